@@ -1,0 +1,1 @@
+"""Each operation turns a call into a job for the runtime."""

@@ -1,0 +1,1 @@
+"""Regions, splitting and the cost model. Pure: no socket, thread or OpenCL."""

@@ -1,0 +1,65 @@
+"""Records that describe nodes and devices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Node:
+    """A service that the master is connected to."""
+
+    name: str
+    address: str
+    memory: int
+
+
+@dataclass(frozen=True)
+class Device:
+    """An OpenCL device, as users see it. `node` is its node's name."""
+
+    name: str
+    node: str
+    platform: str
+    type: str
+    memory: int
+    max_work_group_size: int
+    preferred_vector_width: int
+    model: str
+    driver: str
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a driver says of a device. Devices with equal traits behave alike."""
+
+    platform: str
+    model: str
+    driver: str
+    type: str  # "cpu", "gpu" or "accelerator"
+    compute_units: int
+    clock_mhz: int
+    global_memory: int
+    local_memory: int
+    largest_buffer: int
+    max_work_group_size: int
+    max_work_item_sizes: tuple[int, ...]
+    preferred_vector_width: int  # of float
+    address_bits: int
+    extensions: tuple[str, ...]
+    shares_host_memory: bool
+
+    @property
+    def has_double(self) -> bool:
+        return "cl_khr_fp64" in self.extensions
+
+    @property
+    def arithmetic(self) -> tuple[str, str, str]:
+        """Equal for devices that round alike."""
+        return self.platform, self.model, self.driver
+
+    @property
+    def nominal_speed(self) -> float:
+        """Rough lane-cycles a second, to rank devices until they are measured."""
+        lanes = max(self.preferred_vector_width, 16 if self.type == "gpu" else 1)
+        return max(self.compute_units, 1) * max(self.clock_mhz, 100) * 1e6 * lanes

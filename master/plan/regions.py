@@ -1,0 +1,152 @@
+"""Sets of bytes of an array."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Spans = NDArray[np.int64]
+
+
+class Region:
+    """An immutable set of byte offsets, as sorted [start, stop) spans that do not touch.
+
+    A buffer holds a region *packed*: its spans one after another, with no gaps.
+    """
+
+    __slots__ = ("_key", "nbytes", "spans", "start", "stop")
+
+    def __init__(self, spans: ArrayLike = ()) -> None:
+        """Takes sorted spans that do not overlap; they may touch or be empty."""
+        pairs = np.asarray(spans, np.int64).reshape(-1, 2)
+        if len(pairs) > 1:
+            pairs = pairs[pairs[:, 0] < pairs[:, 1]]
+            edges = np.ones(pairs.size, bool)
+            edges[1:-1] = np.repeat(pairs[:-1, 1] != pairs[1:, 0], 2)
+            pairs = pairs.ravel()[edges].reshape(-1, 2)
+            self.nbytes = int((pairs[:, 1] - pairs[:, 0]).sum())
+        else:
+            self.nbytes = int(pairs[0, 1] - pairs[0, 0]) if len(pairs) else 0
+        self.spans: Spans = pairs if self.nbytes else pairs[:0]
+        self.start = int(pairs[0, 0]) if self.nbytes else 0
+        self.stop = int(pairs[-1, 1]) if self.nbytes else 0
+        self._key = self.spans.tobytes()
+
+    @classmethod
+    def span(cls, start: int, stop: int) -> Region:
+        return cls((start, stop))
+
+    @classmethod
+    def box(cls, shape: Sequence[int], itemsize: int, picks: Sequence[Sequence[int]]) -> Region:
+        """The elements of a C-ordered array whose index on each axis is in that axis's pick.
+
+        Picks are ascending and without repeats. Axes past the last pick are whole.
+        """
+        strides = [itemsize] * len(shape)
+        for axis in range(len(shape) - 1, 0, -1):
+            strides[axis - 1] = strides[axis] * shape[axis]
+        axes = len(picks)
+        while axes and len(picks[axes - 1]) == shape[axes - 1]:
+            axes -= 1
+        if not axes:
+            return cls.span(0, strides[0] * shape[0] if shape else itemsize)
+        last, run = picks[axes - 1], strides[axes - 1]
+        starts = np.zeros(1, np.int64)
+        if len(last) and last[-1] - last[0] + 1 == len(last):
+            axes -= 1
+            starts += int(last[0]) * run
+            run *= len(last)
+        for pick, stride in zip(picks[:axes], strides):
+            indices = np.arange(pick.start, pick.stop, pick.step) if type(pick) is range else pick
+            starts = np.add.outer(starts, np.asarray(indices, np.int64) * stride).ravel()
+        return cls(np.stack([starts, starts + run], axis=1))
+
+    def __bool__(self) -> bool:
+        return self.nbytes > 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Region) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"Region({self.nbytes} bytes in {len(self.spans)} spans, {self.start}:{self.stop})"
+
+    def __and__(self, other: Region) -> Region:
+        if self._misses(other):
+            return EMPTY
+        if other._plainly_covers(self):
+            return self
+        if self._plainly_covers(other):
+            return other
+        return self._combine(other, keep=(False, False, False, True))
+
+    def __sub__(self, other: Region) -> Region:
+        if self._misses(other):
+            return self
+        if other._plainly_covers(self):
+            return EMPTY
+        return self._combine(other, keep=(False, True, False, False))
+
+    def __or__(self, other: Region) -> Region:
+        if not other or self._plainly_covers(other):
+            return self
+        if not self or other._plainly_covers(self):
+            return other
+        return self._combine(other, keep=(False, True, True, True))
+
+    def within(self, layout: Region) -> Region:
+        """Where these bytes lie in a buffer that holds `layout` packed. `layout` covers them."""
+        if self == layout:
+            return Region.span(0, self.nbytes)
+        if len(layout.spans) == 1:
+            return Region(self.spans - layout.start) if layout.start else self
+        holder = np.searchsorted(layout.spans[:, 0], self.spans[:, 0], "right") - 1
+        return Region(self.spans - layout._gaps_before()[holder, None])
+
+    def select(self, packed: Region) -> Region:
+        """The bytes that lie at `packed` in a buffer holding this region: `within`'s inverse."""
+        if len(self.spans) == 1:
+            return Region(packed.spans + self.start) if self.start else packed
+        gaps = self._gaps_before()
+        seams = self.spans[:, 0] - gaps
+        starts = np.union1d(packed.spans.ravel(), seams)
+        pairs = np.stack([starts[:-1], starts[1:]], axis=1)[packed._holds(starts[:-1])]
+        return Region(pairs + gaps[np.searchsorted(seams, pairs[:, 0], "right") - 1, None])
+
+    def pieces(self, max_bytes: int, max_spans: int) -> Iterator[Region]:
+        """This region in order, cut so that each piece is within both limits."""
+        if self.nbytes <= max_bytes and len(self.spans) <= max_spans:
+            yield self
+            return
+        for first in range(0, len(self.spans), max_spans):
+            group = Region(self.spans[first : first + max_spans])
+            for start in range(0, group.nbytes, max_bytes):
+                yield group.select(Region.span(start, min(start + max_bytes, group.nbytes)))
+
+    def _gaps_before(self) -> Spans:
+        """For each span, how many offsets below it are outside the region."""
+        return np.asarray(self.spans[:, 1] - np.cumsum(self.spans[:, 1] - self.spans[:, 0]))
+
+    def _misses(self, other: Region) -> bool:
+        return self.stop <= other.start or other.stop <= self.start
+
+    def _plainly_covers(self, other: Region) -> bool:
+        solid = self.nbytes == self.stop - self.start
+        return (solid and self.start <= other.start and other.stop <= self.stop) or self == other
+
+    def _holds(self, offsets: Spans) -> NDArray[np.bool_]:
+        return np.asarray(np.searchsorted(self.spans.ravel(), offsets, "right") % 2, bool)
+
+    def _combine(self, other: Region, keep: tuple[bool, ...]) -> Region:
+        """`keep` says which bytes stay: those in neither, in self, in other, in both."""
+        edges = np.concatenate([self.spans.ravel(), other.spans.ravel()])
+        edges.sort(kind="stable")  # merges the two sorted runs in linear time
+        membership = self._holds(edges[:-1]) + 2 * other._holds(edges[:-1])
+        return Region(np.stack([edges[:-1], edges[1:]], axis=1)[np.array(keep)[membership]])
+
+
+EMPTY = Region()

@@ -1,0 +1,126 @@
+"""The plain data that operations hand to the runtime: launches, and the buffers they name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Union
+
+from .hardware import Traits
+from .regions import Region
+
+
+@dataclass(frozen=True)
+class Source:
+    """An OpenCL program. A node runs no binary of it that fails `check`."""
+
+    text: str = field(repr=False)
+    options: str = ""
+    check: Callable[[], Sequence[Launch]] | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Read:
+    """The bytes of `region` of `array`, packed in order."""
+
+    array: Any
+    region: Region
+
+    @property
+    def nbytes(self) -> int:
+        return self.region.nbytes
+
+
+@dataclass(frozen=True)
+class Write:
+    """The next version of `region` of `array`, packed in order.
+
+    It starts with the present contents if `keep`; otherwise the task must write all of it.
+    """
+
+    array: Any
+    region: Region
+    keep: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.region.nbytes
+
+
+@dataclass(frozen=True)
+class Merge:
+    """A device's own copy of `region`, shared by all its tasks in the job.
+
+    The elements, of `unit` bytes, that each device changed are merged at the end.
+    """
+
+    array: Any
+    region: Region
+    unit: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.region.nbytes
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A buffer that `launch` fills through its `OUTPUT` argument, such as packed panels.
+
+    Equal values are one buffer, so a device makes it once for all the tasks of a job.
+    """
+
+    nbytes: int
+    launch: Launch
+
+
+@dataclass(frozen=True, eq=False)
+class Known:
+    """A buffer of a known-answer check: its contents, and what they must become."""
+
+    before: bytes
+    after: bytes | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.before)
+
+
+@dataclass(frozen=True)
+class Local:
+    """A `local` pointer argument."""
+
+    nbytes: int
+
+
+class Output:
+    """Stands for a `Derived` buffer in the launch that fills it."""
+
+
+OUTPUT = Output()
+
+Buffer = Union[Read, Write, Merge, Derived, Known]
+Argument = Union[Buffer, Local, Output, bytes, None]  # bytes: by value; None: a null pointer
+
+
+class Launch(NamedTuple):
+    source: Source
+    kernel: str
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...]
+    arguments: tuple[Argument, ...]
+    global_offset: tuple[int, ...] | None = None
+
+
+Step = Sequence[Launch]
+
+
+class Task(NamedTuple):
+    """The unit of dispatch and of retry.
+
+    Its steps run in order on one device. What a step reads needs room only during that step;
+    what it writes stays until the task ends.
+    """
+
+    work: float
+    steps: Callable[[Traits], Sequence[Step]]
