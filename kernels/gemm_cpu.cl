@@ -1,0 +1,198 @@
+// Matrix products on a CPU: packed panels and a tile of C in registers. Work-groups of one.
+//
+// The lines of an operand are the rows of A or the columns of B. Packing cuts k into blocks of
+// DEPTH, and the lines into panels of `width` (ROWS for A, COLUMNS for B), padded with zeros:
+//
+//     packed[start * padded_lines + panel * depth * width + (p - start) * width + line % width]
+//
+// where `start` is the first p of the block and `depth` is DEPTH, or less in the last block.
+//
+//                              B panels: a work-group's block of them stays in L2
+//                            +----+----+----+
+//                      depth | 0  | 1  | 2  |
+//                  depth     +----+----+----+
+//               +---------+  +----+----+----+
+//     A panel,  |    0    |  |tile| -> | -> |   a tile is ROWS x COLUMNS
+//     in L1     +---------+  +----+----+----+
+//               |    1    |  | -> | -> | -> |
+//               +---------+  +----+----+----+
+//
+// Each element sums a block in order of p, then adds that to C, wherever it lies in its tile.
+
+#ifndef WIDTH
+#define WIDTH 8  // elements in a vector
+#endif
+#ifndef ROWS
+#define ROWS 6
+#endif
+#ifndef VECTORS
+#define VECTORS 2  // across a tile
+#endif
+#ifndef DEPTH
+#define DEPTH 256
+#endif
+#ifndef UNROLL
+#define UNROLL 4  // steps of p in one turn of the innermost loop
+#endif
+
+#define COLUMNS (VECTORS * WIDTH)
+#define CACHE_LINE (64 / (int)sizeof(real))
+#define LOAD(pointer) JOIN(vload, WIDTH)(0, pointer)
+#define STORE(value, pointer) JOIN(vstore, WIDTH)(value, 0, pointer)
+#define SINGLE_ITEM __attribute__((reqd_work_group_size(1, 1, 1)))
+
+// OpenCL's own prefetch() does nothing on PoCL.
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__) || defined(__arm__))
+#define PREFETCH(pointer) __builtin_prefetch(pointer)
+#else
+#define PREFETCH(pointer)
+#endif
+
+typedef JOIN(SCALAR, WIDTH) vector;
+
+typedef struct {
+    int first, end;
+} Range;
+
+// This work-group's even share of `count` things, among the groups along `dimension`.
+INLINE Range share(int count, int dimension)
+{
+    const int group = get_group_id(dimension), groups = get_num_groups(dimension);
+    const int each = count / groups, spare = count % groups;
+    const int first = group * each + LESSER(group, spare);
+    const Range range = {first, first + each + (group < spare)};
+    return range;
+}
+
+// Stores, or adds, the top left corner of `sums`, whose rows are `pitch` vectors apart.
+INLINE void write_corner(global real *c, int n, const vector *sums, int pitch, int rows,
+                         int columns, bool add)
+{
+    ROLLED for (int row = 0; row < rows; row++) {
+        global real *target = c + row * n;
+        const vector *source = sums + row * pitch;
+        int column = 0;
+        ROLLED for (; column + WIDTH <= columns; column += WIDTH) {
+            const vector sum = source[column / WIDTH];
+            STORE(add ? LOAD(target + column) + sum : sum, target + column);
+        }
+        ROLLED for (; column < columns; column++) {
+            const real sum = ((const real *)source)[column];
+            target[column] = add ? target[column] + sum : sum;
+        }
+    }
+}
+
+INLINE void pack_piece(global const real *restrict source, global real *restrict target,
+                       int width, int lines, int steps, int line_step, int k_step)
+{
+    if (lines < width) {
+        ROLLED for (int p = 0; p < steps; p++)
+            ROLLED for (int line = 0; line < width; line++)
+                target[p * width + line] = line < lines ? source[line * line_step + p * k_step] : 0;
+    } else if (line_step == 1) {
+        ROLLED for (int p = 0; p < steps; p++, source += k_step, target += width)
+            UNROLLED for (int line = 0; line < width; line++)
+                target[line] = source[line];
+    } else {
+        ROLLED for (int p = 0; p < steps; p++, source++, target += width)
+            _Pragma("unroll 8") for (int line = 0; line < width; line++)
+                target[line] = source[line * line_step];
+    }
+}
+
+// Work-groups share (panels, blocks of k, matrices).
+// Requires that width is ROWS or COLUMNS, and that line_step or k_step is 1.
+kernel SINGLE_ITEM void pack(global const real *restrict source, global real *restrict packed,
+                             int count, int lines, int k, int line_step, int k_step, int width)
+{
+    const int panel_count = CEILING(lines, width);
+    const Range panels = share(panel_count, 0), blocks = share(CEILING(k, DEPTH), 1);
+    const Range matrices = share(count, 2);
+    // Read the source along its rows, few enough at a time for the hardware to prefetch them.
+    const int sweep = line_step == 1 ? 8 : DEPTH;
+
+    for (int matrix = matrices.first; matrix < matrices.end; matrix++)
+        for (int block = blocks.first; block < blocks.end; block++) {
+            const int start = block * DEPTH, depth = LESSER(DEPTH, k - start);
+            global const real *from = source + matrix * lines * k + start * k_step;
+            global real *to = packed + (matrix * k + start) * panel_count * width;
+            for (int p = 0; p < depth; p += sweep)
+                for (int panel = panels.first; panel < panels.end; panel++) {
+                    const int line = panel * width, steps = LESSER(sweep, depth - p);
+                    global const real *piece = from + line * line_step + p * k_step;
+                    global real *target = to + line * depth + p * width;
+                    if (width == ROWS)
+                        pack_piece(piece, target, ROWS, lines - line, steps, line_step, k_step);
+                    else
+                        pack_piece(piece, target, COLUMNS, lines - line, steps, line_step, k_step);
+                }
+        }
+}
+
+INLINE void add_outer_product(vector sums[ROWS][VECTORS], global const real *a,
+                              global const vector *b)
+{
+    UNROLLED for (int row = 0; row < ROWS; row++)
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            sums[row][v] += a[row] * b[v];
+}
+
+// `rows` and `columns` are what is left of C from this tile on.
+INLINE void multiply_tile(global const real *a, global const vector *b, global real *c, int n,
+                          int depth, int rows, int columns, bool add)
+{
+    vector sums[ROWS][VECTORS];
+    UNROLLED for (int row = 0; row < ROWS; row++) {
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            sums[row][v] = 0;
+        UNROLLED for (int column = 0; column < COLUMNS; column += CACHE_LINE)
+            PREFETCH(c + (size_t)row * n + column);
+        PREFETCH(c + (size_t)row * n + COLUMNS - 1);
+    }
+
+    ROLLED for (int turns = depth / UNROLL; turns > 0; turns--) {
+        UNROLLED for (int p = 0; p < UNROLL; p++)
+            add_outer_product(sums, a + p * ROWS, b + p * VECTORS);
+        a += UNROLL * ROWS;
+        b += UNROLL * VECTORS;
+    }
+    ROLLED for (int p = 0; p < depth % UNROLL; p++)
+        add_outer_product(sums, a + p * ROWS, b + p * VECTORS);
+
+    if (rows >= ROWS && columns >= COLUMNS) {
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                global real *target = c + row * n + v * WIDTH;
+                STORE(add ? LOAD(target) + sums[row][v] : sums[row][v], target);
+            }
+    } else {
+        // A copy, because an array that is indexed at run time cannot live in registers.
+        vector edge[ROWS * VECTORS];
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                edge[row * VECTORS + v] = sums[row][v];
+        write_corner(c, n, edge, VECTORS, LESSER(rows, ROWS), LESSER(columns, COLUMNS), add);
+    }
+}
+
+// Work-groups share (panels of A, panels of B, the batch). Requires packed operands.
+kernel SINGLE_ITEM void multiply_panels(PRODUCT_PARAMETERS, int batch)
+{
+    const int a_panel_count = CEILING(m, ROWS), b_panel_count = CEILING(n, COLUMNS);
+    const Range a_panels = share(a_panel_count, 0), b_panels = share(b_panel_count, 1);
+    const Range products = share(batch, 2);
+
+    for (int z = products.first; z < products.end; z++)
+        for (int start = 0; start < k; start += DEPTH) {
+            const int depth = LESSER(DEPTH, k - start);
+            global const real *a_block = a + (pairs[2 * z] * k + start) * a_panel_count * ROWS;
+            global const real *b_block =
+                b + (pairs[2 * z + 1] * k + start) * b_panel_count * COLUMNS;
+            for (int i = a_panels.first * ROWS; i < a_panels.end * ROWS; i += ROWS)
+                for (int j = b_panels.first * COLUMNS; j < b_panels.end * COLUMNS; j += COLUMNS)
+                    multiply_tile(a_block + i * depth, (global const vector *)(b_block + j * depth),
+                                  c + (z * m + i) * n + j, n, depth, m - i, n - j,
+                                  accumulate || start > 0);
+        }
+}

@@ -1,0 +1,218 @@
+"""The CPU family: kernels/gemm_cpu.cl and kernels/gemm_cpu_thin.cl."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...plan.tasks import OUTPUT, Launch
+from .variant import Case, Matrices, Product, Variant, ceiling, round_up
+
+DEPTH = 256
+# The block of packed B that a work-group keeps in L2, with room left for A and C to pass through.
+B_BLOCK_BYTES = 192 * 1024
+GROUPS_PER_CORE = 8
+# PoCL compiles a kernel again for a grid that is larger than this in any dimension.
+MOST_GROUPS = 65534
+
+# Products with no more rows than this, or no larger than SMALL each way, are not packed.
+FEW_ROWS = 12
+SMALL = 48
+# Up to this many results, k is cut into slices to give every core work.
+FEW_RESULTS = 256
+SLICE_DEPTH = 64 * DEPTH
+
+STRIP_VECTORS = 8
+BLOCK_VECTORS = 1024
+DOT_ROWS = 4
+# Rows that the hardware prefetches well when they are read side by side.
+STREAMS = 8
+
+# Register tiles as (rows, vectors across, bytes in a vector).
+AVX512 = (6, 4, 64)
+AVX512_TALL = (12, 2, 64)
+AVX2 = (6, 2, 32)  # also 24 of aarch64's 32 registers
+AVX2_WIDE = (4, 3, 32)
+NEON = (8, 3, 16)
+NEON_16_REGISTERS = (4, 2, 16)
+SSE = (6, 2, 16)
+
+
+@dataclass(frozen=True)
+class CpuVariant(Variant):
+    """Keeps `rows` by `vectors` vectors of `width` elements in registers."""
+
+    rows: int
+    vectors: int
+    width: int
+    cores: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.width
+
+    @property
+    def name(self) -> str:
+        return f"cpu-{self.rows}x{self.columns}"
+
+    @property
+    def tile_multiple(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    def _files(self) -> Sequence[str]:
+        return "gemm_slices.cl", "gemm_cpu.cl", "gemm_cpu_thin.cl"
+
+    def _tunables(self) -> dict[str, int]:
+        return {
+            "ROWS": self.rows,
+            "VECTORS": self.vectors,
+            "WIDTH": self.width,
+            "DEPTH": DEPTH,
+            "BLOCK_VECTORS": BLOCK_VECTORS,
+        }
+
+    def _multiply(self, product: Product) -> Launch:
+        m, n, k = product.shape
+        if m > FEW_ROWS and n > max(self.width, self.columns // 2) and max(m, n, k) > SMALL:
+            return self._panels(product)
+        return self._in_slices(product, SLICE_DEPTH if m * n <= FEW_RESULTS else k, 1, self._thin)
+
+    def _panels(self, product: Product) -> Launch:
+        m, n, k = product.shape
+        a_panels, b_panels = ceiling(m, self.rows), ceiling(n, self.columns)
+        panel_bytes = min(k, DEPTH) * self.columns * self.dtype.itemsize
+        across = ceiling(b_panels, max(B_BLOCK_BYTES // panel_bytes, 1))
+        # Products are shared out first, then rows, and columns more finely only as a last resort.
+        deep = min(product.batch, MOST_GROUPS)
+        down = self._cuts(a_panels, across * deep)
+        across = max(across, self._cuts(b_panels, down * deep))
+        packed = product._replace(
+            a=self._packed(product.a, self.rows),
+            b=self._packed(product.b.flipped(), self.columns).flipped(),
+        )
+        groups = (down, across, deep)
+        return self._launch("multiply_panels", groups, 1, *packed.parameters, product.batch)
+
+    def _packed(self, operand: Matrices, width: int) -> Matrices:
+        """Its rows in panels of `width`."""
+        buffer, count, lines, k, _ = operand
+        deep = min(count, MOST_GROUPS)
+        panels, blocks = ceiling(lines, width), ceiling(k, DEPTH)
+        # Cut across the source's rows, so that each work-group reads whole ones.
+        if operand.transposed:
+            groups = (self._cuts(panels, blocks * deep), min(blocks, MOST_GROUPS), deep)
+        else:
+            down = self._cuts(panels, deep)
+            groups = (down, self._cuts(blocks, down * deep), deep)
+        layout = (count, lines, k, operand.row_step, operand.column_step, width)
+        launch = self._launch("pack", groups, 1, buffer, OUTPUT, *layout)
+        return operand._replace(buffer=self._derived(count * panels * width * k, launch))
+
+    def _thin(self, product: Product, slices: int, slice_depth: int) -> Launch:
+        a, b = product.a, product.b
+        m, n, k = product.shape
+        swapped = product._replace(a=b.flipped(), b=a.flipped())
+        if k >= 2 * self.width:
+            if n == 1 and a.is_row_major:
+                return self._dots(product, slices, slice_depth, swapped=False)
+            if m <= FEW_ROWS and m < n and b.is_column_major:
+                return self._dots(swapped, slices, slice_depth, swapped=True)
+        if n == 1 and a.is_column_major:
+            return self._strips(swapped, slices, slice_depth, swapped=True)
+        return self._strips(product, slices, slice_depth, swapped=False)
+
+    def _dots(self, product: Product, slices: int, slice_depth: int, swapped: bool) -> Launch:
+        product = product._replace(b=self._row_major(product.b.flipped()).flipped())
+        deep = self._cuts(product.batch * slices, 1)
+        groups = (self._cuts(ceiling(product.a.rows, DOT_ROWS), deep), 1, deep)
+        work = (product.batch, slices, slice_depth, swapped)
+        return self._launch("multiply_dots", groups, 1, *product.parameters, *work)
+
+    def _strips(self, product: Product, slices: int, slice_depth: int, swapped: bool) -> Launch:
+        product = product._replace(b=self._row_major(product.b))
+        a, b = product.a, product.b
+        m, n, _ = product.shape
+        height = 8 if n <= self.width else 1 if m == 1 and n > 2 * self.width else 4
+        strip_columns = STRIP_VECTORS // height * self.width
+        deep = self._cuts(product.batch * slices, 1)
+
+        def block_length(length: int, strip: int, most: int) -> int:
+            # Long runs of memory matter more here than balance, so there is one block a core.
+            blocks = max(ceiling(length, most // strip * strip), ceiling(self.cores, deep))
+            return round_up(ceiling(length, blocks), strip)
+
+        room = BLOCK_VECTORS * self.width
+        if m < n:
+            block_rows = min(round_up(m, height), 64)
+            block_columns = block_length(n, strip_columns, room // block_rows)
+        else:
+            block_columns = min(round_up(n, strip_columns), 64)
+            block_rows = block_length(m, height, room // block_columns)
+        strided = n > SMALL or (m > SMALL and a.transposed)
+        return self._launch(
+            "multiply_strips",
+            (ceiling(n, block_columns), ceiling(m, block_rows), deep),
+            1,
+            *product.parameters,
+            *(product.batch, slices, slice_depth, swapped, a.row_step, a.column_step, b.size),
+            *(height, block_rows, block_columns, STREAMS if strided else DEPTH),
+        )
+
+    def _row_major(self, operand: Matrices) -> Matrices:
+        if operand.is_row_major:
+            return operand._replace(transposed=False)
+        buffer, count, rows, columns, _ = operand.flipped()
+        down, across = (min(ceiling(length, 64), MOST_GROUPS) for length in (rows, columns))
+        groups = (down, across, self._cuts(count, down * across))
+        launch = self._launch("transpose", groups, 1, buffer, OUTPUT, count, rows, columns)
+        return operand._replace(buffer=self._derived(operand.size, launch), transposed=False)
+
+    def _cuts(self, units: int, groups: int) -> int:
+        """Into how many parts to cut `units`, in each of `groups`, to keep every core busy."""
+        return min(units, ceiling(GROUPS_PER_CORE * self.cores, groups))
+
+    def _check(self) -> list[Launch]:
+        m, n, width = self.rows + 1, self.columns + self.width + 1, self.width
+        packed = [
+            Case(m, n, 5, batch=2),
+            Case(m, n, 6, a_transposed=True, b_transposed=True, accumulate=True),
+            Case(2, 3, DEPTH + 1),
+        ]
+        thin = [
+            Case(9, 3, 5, b_transposed=True, batch=2),
+            Case(5, 2 * width + 1, 3, a_transposed=True, accumulate=True),
+            Case(SMALL + 8 * width + 1, 1, STREAMS + 2, a_transposed=True),
+            Case(5, 1, 2 * width + 1, batch=2, accumulate=True),
+            Case(2, 5, 2 * width + 1, a_transposed=True, b_transposed=True),
+        ]
+        sliced = [Case(1, 1, 4 * width + 1, batch=2), Case(2, 2, 2 * width + 1, accumulate=True)]
+        return [
+            *(self._panels(self._known(case)) for case in packed),
+            *(self._multiply(self._known(case)) for case in thin),
+            *(self._in_slices(self._known(case), 2 * width, 1, self._thin) for case in sliced),
+        ]
+
+
+def cpu_candidates(dtype: np.dtype[Any], float_lanes: int, cores: int) -> list[CpuVariant]:
+    # A driver's compiler may use narrower or wider registers than the device reports, so each list
+    # reaches into its neighbour's.
+    if float_lanes >= 16:
+        tiles = [AVX512, AVX2, AVX512_TALL]
+    elif float_lanes >= 8:
+        tiles = [AVX2, AVX2_WIDE, AVX512]
+    else:
+        tiles = [AVX2, NEON, SSE, NEON_16_REGISTERS]
+    return [_variant(dtype, tile, max(cores, 1)) for tile in tiles]
+
+
+def cpu_variants(dtype: np.dtype[Any]) -> list[CpuVariant]:
+    tiles = [AVX2, AVX2_WIDE, AVX512, AVX512_TALL, NEON, SSE, NEON_16_REGISTERS]
+    return [_variant(dtype, tile, cores=2) for tile in tiles]
+
+
+def _variant(dtype: np.dtype[Any], tile: tuple[int, int, int], cores: int) -> CpuVariant:
+    rows, vectors, vector_bytes = tile
+    return CpuVariant(dtype, rows, vectors, vector_bytes // dtype.itemsize, cores)
