@@ -2,10 +2,10 @@
 //
 //     C[z](i, j) (+)= sum over p < k of A[pairs[2z]](i, p) * B[pairs[2z + 1]](p, j)
 //
-//               k             n             n
-//           +-------+     +-------+     +-------+      A(i, p) = a[i * a_row_step + p * a_k_step]
-//         m |   A   |   k |   B   |   m |   C   |      B(p, j) = b[p * b_k_step + j * b_column_step]
-//           +-------+     +-------+     +-------+      C(i, j) = c[i * n + j]
+//             k             n             n
+//         +-------+     +-------+     +-------+    A(i, p) = a[i * a_row_step + p * a_k_step]
+//       m |   A   |   k |   B   |   m |   C   |    B(p, j) = b[p * b_k_step + j * b_column_step]
+//         +-------+     +-------+     +-------+    C(i, j) = c[i * n + j]
 //
 // Matrices follow one another without padding, and no buffer reaches 2^31 elements.
 // Unless `accumulate` is set, C may hold anything and is never read.
@@ -27,7 +27,6 @@
 #define ROLLED _Pragma("unroll 1")
 #define INLINE static inline __attribute__((always_inline))
 
-// Macros, because linking a driver's built-in library in is much of a short program's build.
 #define LESSER(x, y) ((x) < (y) ? (x) : (y))
 #define CEILING(count, unit) (((count) - 1) / (unit) + 1)
 

@@ -7,7 +7,7 @@
 //
 // where `start` is the first p of the block and `depth` is DEPTH, or less in the last block.
 //
-//                              B panels: a work-group's block of them stays in L2
+//                            B panels: a work-group's block of them stays in cache
 //                            +----+----+----+
 //                      depth | 0  | 1  | 2  |
 //                  depth     +----+----+----+
@@ -29,10 +29,14 @@
 #define VECTORS 2  // across a tile
 #endif
 #ifndef DEPTH
-#define DEPTH 256
+#define DEPTH 512
 #endif
-#ifndef UNROLL
-#define UNROLL 4  // steps of p in one turn of the innermost loop
+#ifndef UNROLL  // steps of p in one turn of the innermost loop
+#ifdef __arm__
+#define UNROLL 1  // any more, and LLVM spills the tile on 32-bit ARM
+#else
+#define UNROLL 4
+#endif
 #endif
 
 #define COLUMNS (VECTORS * WIDTH)
@@ -40,6 +44,17 @@
 #define LOAD(pointer) JOIN(vload, WIDTH)(0, pointer)
 #define STORE(value, pointer) JOIN(vstore, WIDTH)(value, 0, pointer)
 #define SINGLE_ITEM __attribute__((reqd_work_group_size(1, 1, 1)))
+
+// PoCL compiles a kernel's body three times over, but a function that stays apart only once.
+// Unless told the width, clang may cut 512-bit vectors in two, and then runs out of registers.
+#if defined(__clang__) && defined(__x86_64__)
+#define APART static __attribute__((noinline, min_vector_width(WIDTH * PRECISION)))
+// Passing a vector wider than the CPU's to a built-in function is harmless.
+#pragma clang diagnostic ignored "-Wunknown-warning-option"
+#pragma clang diagnostic ignored "-Wpsabi"
+#else
+#define APART static __attribute__((noinline))
+#endif
 
 // OpenCL's own prefetch() does nothing on PoCL.
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__) || defined(__arm__))
@@ -65,8 +80,8 @@ INLINE Range share(int count, int dimension)
 }
 
 // Stores, or adds, the top left corner of `sums`, whose rows are `pitch` vectors apart.
-INLINE void write_corner(global real *c, int n, const vector *sums, int pitch, int rows,
-                         int columns, bool add)
+APART void write_corner(global real *c, int n, const vector *sums, int pitch, int rows,
+                        int columns, bool add)
 {
     ROLLED for (int row = 0; row < rows; row++) {
         global real *target = c + row * n;
@@ -83,14 +98,10 @@ INLINE void write_corner(global real *c, int n, const vector *sums, int pitch, i
     }
 }
 
-INLINE void pack_piece(global const real *restrict source, global real *restrict target,
-                       int width, int lines, int steps, int line_step, int k_step)
+INLINE void pack_whole_piece(global const real *source, global real *target, int width, int steps,
+                             int line_step, int k_step)
 {
-    if (lines < width) {
-        ROLLED for (int p = 0; p < steps; p++)
-            ROLLED for (int line = 0; line < width; line++)
-                target[p * width + line] = line < lines ? source[line * line_step + p * k_step] : 0;
-    } else if (line_step == 1) {
+    if (line_step == 1) {
         ROLLED for (int p = 0; p < steps; p++, source += k_step, target += width)
             UNROLLED for (int line = 0; line < width; line++)
                 target[line] = source[line];
@@ -99,6 +110,20 @@ INLINE void pack_piece(global const real *restrict source, global real *restrict
             _Pragma("unroll 8") for (int line = 0; line < width; line++)
                 target[line] = source[line * line_step];
     }
+}
+
+// Packs `steps` values of p of one panel. `lines` is what is left of the operand from it on.
+APART void pack_piece(global const real *restrict source, global real *restrict target, int width,
+                      int lines, int steps, int line_step, int k_step)
+{
+    if (lines < width)
+        ROLLED for (int p = 0; p < steps; p++)
+            ROLLED for (int line = 0; line < width; line++)
+                target[p * width + line] = line < lines ? source[line * line_step + p * k_step] : 0;
+    else if (width == ROWS)
+        pack_whole_piece(source, target, ROWS, steps, line_step, k_step);
+    else
+        pack_whole_piece(source, target, COLUMNS, steps, line_step, k_step);
 }
 
 // Work-groups share (panels, blocks of k, matrices).
@@ -110,7 +135,7 @@ kernel SINGLE_ITEM void pack(global const real *restrict source, global real *re
     const Range panels = share(panel_count, 0), blocks = share(CEILING(k, DEPTH), 1);
     const Range matrices = share(count, 2);
     // Read the source along its rows, few enough at a time for the hardware to prefetch them.
-    const int sweep = line_step == 1 ? 8 : DEPTH;
+    const int sweep = line_step == 1 ? 16 : DEPTH;
 
     for (int matrix = matrices.first; matrix < matrices.end; matrix++)
         for (int block = blocks.first; block < blocks.end; block++) {
@@ -120,12 +145,8 @@ kernel SINGLE_ITEM void pack(global const real *restrict source, global real *re
             for (int p = 0; p < depth; p += sweep)
                 for (int panel = panels.first; panel < panels.end; panel++) {
                     const int line = panel * width, steps = LESSER(sweep, depth - p);
-                    global const real *piece = from + line * line_step + p * k_step;
-                    global real *target = to + line * depth + p * width;
-                    if (width == ROWS)
-                        pack_piece(piece, target, ROWS, lines - line, steps, line_step, k_step);
-                    else
-                        pack_piece(piece, target, COLUMNS, lines - line, steps, line_step, k_step);
+                    pack_piece(from + line * line_step + p * k_step, to + line * depth + p * width,
+                               width, lines - line, steps, line_step, k_step);
                 }
         }
 }
@@ -139,8 +160,8 @@ INLINE void add_outer_product(vector sums[ROWS][VECTORS], global const real *a,
 }
 
 // `rows` and `columns` are what is left of C from this tile on.
-INLINE void multiply_tile(global const real *a, global const vector *b, global real *c, int n,
-                          int depth, int rows, int columns, bool add)
+APART void multiply_tile(global const real *a, global const vector *b, global real *c, int n,
+                         int depth, int rows, int columns, bool add)
 {
     vector sums[ROWS][VECTORS];
     UNROLLED for (int row = 0; row < ROWS; row++) {

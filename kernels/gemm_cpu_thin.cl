@@ -11,57 +11,71 @@
 // to compute the transpose of C, so a is indexed by pairs[2z + 1] and b by pairs[2z].
 
 #ifndef BLOCK_VECTORS
-#define BLOCK_VECTORS 1024  // room for the sums of one block of strips
+#define BLOCK_VECTORS 2048  // room for the sums of one block of strips
 #endif
 
-#define MOST_STRIP_VECTORS 8
+#define STRIP_VECTORS 8
 #define DOT_ROWS 4
 
-INLINE vector load_some(global const real *source, int count)
+// A block of C, and the operands from its first row and column and the first p of a sweep.
+typedef struct {
+    global const real *a, *b;
+    int a_row_step, a_k_step, b_k_step;
+    int rows, vectors;  // `vectors` is rounded up to whole strips
+} Block;
+
+// Continues the block's sums for `steps` values of p, in strips of `height` rows. Rows past the
+// block's repeat its last, and lanes past the end of a row of B take what follows it in the buffer.
+// Neither reaches C.
+INLINE void extend_strips(Block block, vector *block_sums, int height, int steps, bool fresh)
 {
-    vector result = 0;
-    ROLLED for (int lane = 0; lane < LESSER(count, WIDTH); lane++)
-        ((real *)&result)[lane] = source[lane];
-    return result;
+    const int span = STRIP_VECTORS / height;
+    ROLLED for (int i = 0; i < block.rows; i += height)
+        ROLLED for (int v = 0; v < block.vectors; v += span) {
+            vector sums[STRIP_VECTORS], *kept = block_sums + i * block.vectors + v;
+            UNROLLED for (int s = 0; s < STRIP_VECTORS; s++)
+                sums[s] = 0;
+            if (!fresh)
+                UNROLLED for (int s = 0; s < STRIP_VECTORS; s++)
+                    sums[s] = kept[s / span * block.vectors + s % span];
+
+            global const real *a = block.a + i * block.a_row_step, *b = block.b + v * WIDTH;
+            ROLLED for (int p = 0; p < steps; p++, a += block.a_k_step, b += block.b_k_step)
+                UNROLLED for (int s = 0; s < STRIP_VECTORS; s++)
+                    sums[s] += a[LESSER(s / span, block.rows - 1 - i) * block.a_row_step]
+                               * LOAD(b + s % span * WIDTH);
+
+            UNROLLED for (int s = 0; s < STRIP_VECTORS; s++)
+                kept[s / span * block.vectors + s % span] = sums[s];
+        }
 }
 
-// Continues, for `steps` values of p, the sums of a strip of `height` rows by `span` vectors.
-// Rows past `rows` repeat the last, and lanes past the end of a row of B take what follows it,
-// up to the `b_left` elements that the buffer still has. Neither is ever written to C.
-INLINE void extend_strip(int height, int span, vector *block, int pitch, bool fresh,
-                         global const real *a, int a_row_step, int a_k_step, int rows,
-                         global const real *b, int n, int b_left, int steps)
+// `b_left` is how many elements B's buffer has from block->b on.
+APART void sweep_block(const Block *block, vector *restrict sums, int height, int steps, bool fresh,
+                       int b_left)
 {
-    vector sums[MOST_STRIP_VECTORS];
-    global const real *a_rows[MOST_STRIP_VECTORS];
-    UNROLLED for (int row = 0; row < height; row++) {
-        a_rows[row] = a + LESSER(row, rows - 1) * a_row_step;
-        UNROLLED for (int v = 0; v < span; v++)
-            sums[row * span + v] = fresh ? 0 : block[row * pitch + v];
-    }
+    int whole = steps;
+    while (whole > 0 && b_left - (whole - 1) * block->b_k_step < block->vectors * WIDTH)
+        whole--;
 
-    size_t along = 0;
-    ROLLED for (; steps > 0 && b_left >= span * WIDTH; steps--) {
-        UNROLLED for (int v = 0; v < span; v++) {
-            const vector right = LOAD(b + v * WIDTH);
-            UNROLLED for (int row = 0; row < height; row++)
-                sums[row * span + v] += a_rows[row][along] * right;
-        }
-        along += a_k_step, b += n, b_left -= n;
-    }
-    UNROLLED for (int row = 0; row < height; row++)
-        UNROLLED for (int v = 0; v < span; v++)
-            block[row * pitch + v] = sums[row * span + v];
+    if (height == 1)
+        extend_strips(*block, sums, 1, whole, fresh);
+    else if (height == 4)
+        extend_strips(*block, sums, 4, whole, fresh);
+    else
+        extend_strips(*block, sums, 8, whole, fresh);
 
-    // The very end of the buffer, where a whole vector cannot be read.
-    ROLLED for (; steps > 0; steps--) {
-        ROLLED for (int v = 0; v < span; v++) {
-            const vector right = load_some(b + v * WIDTH, b_left - v * WIDTH);
-            ROLLED for (int row = 0; row < LESSER(height, rows); row++)
-                block[row * pitch + v] += a[row * a_row_step + along] * right;
+    // The very end of the buffer, where whole vectors cannot be read.
+    ROLLED for (int p = whole; p < steps; p++)
+        ROLLED for (int v = 0; v < block->vectors; v++) {
+            const int offset = p * block->b_k_step + v * WIDTH;
+            vector right = 0;
+            ROLLED for (int lane = 0; lane < LESSER(b_left - offset, WIDTH); lane++)
+                ((real *)&right)[lane] = block->b[offset + lane];
+            ROLLED for (int i = 0; i < block->rows; i++)
+                sums[i * block->vectors + v] +=
+                    block->a[i * block->a_row_step + p * block->a_k_step] * right;
         }
-        along += a_k_step, b += n, b_left -= n;
-    }
 }
 
 // One work-group for each block of C along dimensions 0 (columns) and 1 (rows); those along 2
@@ -74,10 +88,10 @@ kernel SINGLE_ITEM void multiply_strips(PRODUCT_PARAMETERS, int batch, int slice
                                         int swapped, int a_row_step, int a_k_step, int b_size,
                                         int height, int block_rows, int block_columns, int sweep)
 {
-    vector block[BLOCK_VECTORS];
+    vector sums[BLOCK_VECTORS];
     const int left = get_group_id(0) * block_columns, top = get_group_id(1) * block_rows;
     const int rows = LESSER(block_rows, m - top), columns = LESSER(block_columns, n - left);
-    const int pitch = block_columns / WIDTH, strip_columns = MOST_STRIP_VECTORS / height * WIDTH;
+    const int span = STRIP_VECTORS / height, vectors = CEILING(columns, span * WIDTH) * span;
     const Range work = share(batch * slices, 2);
 
     for (int w = work.first; w < work.end; w++) {
@@ -88,22 +102,14 @@ kernel SINGLE_ITEM void multiply_strips(PRODUCT_PARAMETERS, int batch, int slice
 
         for (int start = first, stop; start < end; start = stop) {
             stop = start + LESSER(DEPTH, end - start);
-            for (int p = start; p < stop; p += sweep)
-                for (int i = 0; i < rows; i += height)
-                    for (int j = 0; j < columns; j += strip_columns) {
-                        const int b_offset = b_corner + p * n + j;
-#define EXTEND_STRIP(HEIGHT)                                                                  \
-    extend_strip(HEIGHT, MOST_STRIP_VECTORS / HEIGHT, block + i * pitch + j / WIDTH, pitch,   \
-                 p == start, a_top + i * a_row_step + p * a_k_step, a_row_step, a_k_step,     \
-                 rows - i, b + b_offset, n, b_size - b_offset, LESSER(sweep, stop - p))
-                        if (height == 1)
-                            EXTEND_STRIP(1);
-                        else if (height == 4)
-                            EXTEND_STRIP(4);
-                        else
-                            EXTEND_STRIP(8);
-                    }
-            write_corner(c + (w * m + top) * n + left, n, block, pitch, rows, columns,
+            for (int p = start; p < stop; p += sweep) {
+                const int b_offset = b_corner + p * n;
+                const Block block = {a_top + p * a_k_step, b + b_offset, a_row_step, a_k_step, n,
+                                     rows, vectors};
+                sweep_block(&block, sums, height, LESSER(sweep, stop - p), p == start,
+                            b_size - b_offset);
+            }
+            write_corner(c + (w * m + top) * n + left, n, sums, vectors, rows, columns,
                          accumulate || start > first);
         }
     }
@@ -162,8 +168,9 @@ kernel SINGLE_ITEM void multiply_dots(PRODUCT_PARAMETERS, int batch, int slices,
 
                 UNROLLED for (int row = 0; row < DOT_ROWS; row++)
                     if (row < m - i) {
-                        const int index = w * m * n + (swapped ? j * m + i + row : (i + row) * n + j);
-                        c[index] = accumulate ? c[index] + sums[row] : sums[row];
+                        global real *target =
+                            c + w * m * n + (swapped ? j * m + i + row : (i + row) * n + j);
+                        *target = accumulate ? *target + sums[row] : sums[row];
                     }
             }
     }
@@ -175,8 +182,8 @@ kernel SINGLE_ITEM void transpose(global const real *restrict source, global rea
                                   int count, int rows, int columns)
 {
     const Range down = share(rows, 0), across = share(columns, 1), matrices = share(count, 2);
-    for (int matrix = matrices.first; matrix < matrices.end; matrix++)
+    for (int z = matrices.first; z < matrices.end; z++)
         ROLLED for (int j = across.first; j < across.end; j++)
             ROLLED for (int i = down.first; i < down.end; i++)
-                target[(matrix * columns + j) * rows + i] = source[(matrix * rows + i) * columns + j];
+                target[(z * columns + j) * rows + i] = source[(z * rows + i) * columns + j];
 }

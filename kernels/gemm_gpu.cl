@@ -145,7 +145,8 @@ kernel WHOLE_GROUP void multiply_tiles(PRODUCT_PARAMETERS, int a_transposed, int
             UNROLLED for (int row = 0; row < ITEM_ROWS; row += 4) {
                 const quad factors = a_slabs[side][p * PITCH(TILE_ROWS) + row / 4 * GROUP_ROWS + y];
                 UNROLLED for (int q = 0; q < ITEM_COLUMNS / 4; q++) {
-                    const quad right = b_slabs[side][p * PITCH(TILE_COLUMNS) + q * GROUP_COLUMNS + x];
+                    const quad right =
+                        b_slabs[side][p * PITCH(TILE_COLUMNS) + q * GROUP_COLUMNS + x];
                     sums[row][q] += factors.x * right;
                     sums[row + 1][q] += factors.y * right;
                     sums[row + 2][q] += factors.z * right;

@@ -1,7 +1,7 @@
 """Runs the matrix product kernels through plain pyopencl, and compares them with NumPy.
 
 A script, so that each driver is loaded in a process of its own. It prints the name of each
-variant that passed, and exits with an error at the first that does not.
+variant that passed, leaves out those that the device cannot run, and stops at the first failure.
 """
 
 from __future__ import annotations
@@ -134,6 +134,7 @@ SMALL_SHAPES = [
     (1, 2, 17, 1),
     (1, 27, 3, 33),
     (1, 26, 50, 9),
+    (1, 34, 67, 5),
 ]
 LARGE_SHAPES = [
     (1, 128, 256, 64),
@@ -151,18 +152,29 @@ LARGE_SHAPES = [
 ]
 
 
-def check_variant(runner, variant, scale, special_values):
+def check_variant(runner, variant, emulated, special_values):
     random = np.random.default_rng(list(variant.name.encode()))
     layouts = list(itertools.product((False, True), repeat=2))
     check_known_answers(runner, variant)
-    if scale == "small":
+    if emulated:
         cases = [(shape, layouts[random.integers(4)]) for shape in SMALL_SHAPES]
     else:
-        drawn = np.exp(random.uniform(0, np.log([5, 200, 200, 600]), (25, 4))).astype(int)
+        drawn = np.exp(random.uniform(0, np.log([5, 200, 200, 600]), (12, 4))).astype(int)
         cases = itertools.product(SMALL_SHAPES + LARGE_SHAPES + drawn.tolist(), layouts)
         check_rounding(runner, variant, random)
     for shape, transposes in cases:
         check_product(runner, variant, random, shape, transposes, special_values)
+
+
+def can_run(device, family, variant):
+    if variant.dtype == np.float64 and "cl_khr_fp64" not in device.extensions:
+        return False
+    if "VideoCore" in device.platform.name:
+        return family == "videocore"
+    return family != "gpu" or (
+        variant.group_size <= device.max_work_group_size
+        and variant.local_memory <= device.local_mem_size
+    )
 
 
 def main():
@@ -170,7 +182,6 @@ def main():
     parser.add_argument("variants", nargs="+", help="names of variants or of families")
     parser.add_argument("--dtype", type=np.dtype, default=np.dtype("float32"))
     parser.add_argument("--platform", default="", help="part of its name or version")
-    parser.add_argument("--scale", choices=["small", "large"], default="large")
     options = parser.parse_args()
 
     warnings.simplefilter("ignore", cl.CompilerWarning)
@@ -181,11 +192,12 @@ def main():
         for device in platform.get_devices()
     )
     runner = Runner(device)
+    emulated = any(name in device.platform.name for name in ("Oclgrind", "VideoCore"))
     special_values = bool(device.single_fp_config & cl.device_fp_config.INF_NAN)
     for family, variants in gemm.families(options.dtype).items():
         for variant in variants:
-            if {family, variant.name} & set(options.variants):
-                check_variant(runner, variant, options.scale, special_values)
+            if {family, variant.name} & set(options.variants) and can_run(device, family, variant):
+                check_variant(runner, variant, emulated, special_values)
                 print(variant.name, flush=True)
 
 

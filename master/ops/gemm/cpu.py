@@ -11,43 +11,52 @@ import numpy as np
 from ...plan.tasks import OUTPUT, Launch
 from .variant import Case, Matrices, Product, Variant, ceiling, round_up
 
-DEPTH = 256
-# The block of packed B that a work-group keeps in L2, with room left for A and C to pass through.
-B_BLOCK_BYTES = 192 * 1024
+# Equal in every variant, so that panels and strips sum in one order whichever variant wins.
+DEPTH = 512
+# KiB of packed B that a work-group keeps in cache. A large block wins where L2 is large or L3
+# is fast; a small one suits a small or shared L2, as on a Raspberry Pi.
+LARGE_BLOCK = 1024
+MEDIUM_BLOCK = 512
+SMALL_BLOCK = 192
 GROUPS_PER_CORE = 8
 # PoCL compiles a kernel again for a grid that is larger than this in any dimension.
 MOST_GROUPS = 65534
 
-# Products with no more rows than this, or no larger than SMALL each way, are not packed.
-FEW_ROWS = 12
-SMALL = 48
+# Products with no more rows or columns than this, or no more than SMALL of both, are not packed.
+FEW_LINES = 32
+SMALL = 64
+# Dot products beat packing up to this many rows.
+FEW_DOTS = 16
 # Up to this many results, k is cut into slices to give every core work.
-FEW_RESULTS = 256
-SLICE_DEPTH = 64 * DEPTH
+FEW_RESULTS = SMALL * SMALL
+SLICE_DEPTH = 32 * DEPTH
 
+# As in gemm_cpu_thin.cl.
 STRIP_VECTORS = 8
-BLOCK_VECTORS = 1024
+BLOCK_VECTORS = 2048
 DOT_ROWS = 4
+
 # Rows that the hardware prefetches well when they are read side by side.
 STREAMS = 8
 
 # Register tiles as (rows, vectors across, bytes in a vector).
 AVX512 = (6, 4, 64)
-AVX512_TALL = (12, 2, 64)
 AVX2 = (6, 2, 32)  # also 24 of aarch64's 32 registers
-AVX2_WIDE = (4, 3, 32)
 NEON = (8, 3, 16)
-NEON_16_REGISTERS = (4, 2, 16)
-SSE = (6, 2, 16)
+SIXTEEN_NARROW_REGISTERS = (4, 2, 16)  # armv7 and SSE
 
 
 @dataclass(frozen=True)
 class CpuVariant(Variant):
-    """Keeps `rows` by `vectors` vectors of `width` elements in registers."""
+    """Keeps `rows` by `vectors` vectors of `width` elements in registers.
+
+    Variants that differ only in `block_kib` or `cores` have equal sources, so they share one build.
+    """
 
     rows: int
     vectors: int
     width: int
+    block_kib: int
     cores: int
 
     @property
@@ -56,7 +65,8 @@ class CpuVariant(Variant):
 
     @property
     def name(self) -> str:
-        return f"cpu-{self.rows}x{self.columns}"
+        suffix = "" if self.block_kib == LARGE_BLOCK else f"-{self.block_kib}k"
+        return f"cpu-{self.rows}x{self.columns}{suffix}"
 
     @property
     def tile_multiple(self) -> tuple[int, int]:
@@ -76,7 +86,8 @@ class CpuVariant(Variant):
 
     def _multiply(self, product: Product) -> Launch:
         m, n, k = product.shape
-        if m > FEW_ROWS and n > max(self.width, self.columns // 2) and max(m, n, k) > SMALL:
+        few_rows = FEW_DOTS if product.b.transposed else FEW_LINES
+        if m > few_rows and n > FEW_LINES and max(m, n) > SMALL:
             return self._panels(product)
         return self._in_slices(product, SLICE_DEPTH if m * n <= FEW_RESULTS else k, 1, self._thin)
 
@@ -84,7 +95,7 @@ class CpuVariant(Variant):
         m, n, k = product.shape
         a_panels, b_panels = ceiling(m, self.rows), ceiling(n, self.columns)
         panel_bytes = min(k, DEPTH) * self.columns * self.dtype.itemsize
-        across = ceiling(b_panels, max(B_BLOCK_BYTES // panel_bytes, 1))
+        across = ceiling(b_panels, max(1024 * self.block_kib // panel_bytes, 1))
         # Products are shared out first, then rows, and columns more finely only as a last resort.
         deep = min(product.batch, MOST_GROUPS)
         down = self._cuts(a_panels, across * deep)
@@ -112,15 +123,15 @@ class CpuVariant(Variant):
         return operand._replace(buffer=self._derived(count * panels * width * k, launch))
 
     def _thin(self, product: Product, slices: int, slice_depth: int) -> Launch:
+        """Chooses the kernel that reads the larger operand along its rows in memory."""
         a, b = product.a, product.b
         m, n, k = product.shape
         swapped = product._replace(a=b.flipped(), b=a.flipped())
-        if k >= 2 * self.width:
-            if n == 1 and a.is_row_major:
-                return self._dots(product, slices, slice_depth, swapped=False)
-            if m <= FEW_ROWS and m < n and b.is_column_major:
-                return self._dots(swapped, slices, slice_depth, swapped=True)
-        if n == 1 and a.is_column_major:
+        if n == 1 and a.is_row_major and k > 1:
+            return self._dots(product, slices, slice_depth, swapped=False)
+        if m <= FEW_DOTS and m < n and b.is_column_major and k >= 2 * self.width:
+            return self._dots(swapped, slices, slice_depth, swapped=True)
+        if n == 1:
             return self._strips(swapped, slices, slice_depth, swapped=True)
         return self._strips(product, slices, slice_depth, swapped=False)
 
@@ -146,10 +157,10 @@ class CpuVariant(Variant):
 
         room = BLOCK_VECTORS * self.width
         if m < n:
-            block_rows = min(round_up(m, height), 64)
+            block_rows = min(round_up(m, height), SMALL)
             block_columns = block_length(n, strip_columns, room // block_rows)
         else:
-            block_columns = min(round_up(n, strip_columns), 64)
+            block_columns = round_up(min(n, SMALL), strip_columns)
             block_rows = block_length(m, height, room // block_columns)
         strided = n > SMALL or (m > SMALL and a.transposed)
         return self._launch(
@@ -165,7 +176,7 @@ class CpuVariant(Variant):
         if operand.is_row_major:
             return operand._replace(transposed=False)
         buffer, count, rows, columns, _ = operand.flipped()
-        down, across = (min(ceiling(length, 64), MOST_GROUPS) for length in (rows, columns))
+        down, across = (min(ceiling(length, SMALL), MOST_GROUPS) for length in (rows, columns))
         groups = (down, across, self._cuts(count, down * across))
         launch = self._launch("transpose", groups, 1, buffer, OUTPUT, count, rows, columns)
         return operand._replace(buffer=self._derived(operand.size, launch), transposed=False)
@@ -198,21 +209,30 @@ class CpuVariant(Variant):
 
 def cpu_candidates(dtype: np.dtype[Any], float_lanes: int, cores: int) -> list[CpuVariant]:
     # A driver's compiler may use narrower or wider registers than the device reports, so each list
-    # reaches into its neighbour's.
+    # reaches into its neighbour's. Every further tile costs a build.
     if float_lanes >= 16:
-        tiles = [AVX512, AVX2, AVX512_TALL]
+        choices = [
+            (AVX512, LARGE_BLOCK),
+            (AVX512, MEDIUM_BLOCK),
+            (AVX2, LARGE_BLOCK),
+            (AVX2, SMALL_BLOCK),
+        ]
     elif float_lanes >= 8:
-        tiles = [AVX2, AVX2_WIDE, AVX512]
+        choices = [(AVX2, LARGE_BLOCK), (AVX2, SMALL_BLOCK), (AVX512, MEDIUM_BLOCK)]
     else:
-        tiles = [AVX2, NEON, SSE, NEON_16_REGISTERS]
-    return [_variant(dtype, tile, max(cores, 1)) for tile in tiles]
+        choices = [
+            (NEON, SMALL_BLOCK),
+            (NEON, LARGE_BLOCK),
+            (AVX2, SMALL_BLOCK),
+            (AVX2, LARGE_BLOCK),
+            (SIXTEEN_NARROW_REGISTERS, SMALL_BLOCK),
+        ]
+    return [
+        CpuVariant(dtype, rows, vectors, vector_bytes // dtype.itemsize, block, max(cores, 1))
+        for (rows, vectors, vector_bytes), block in choices
+    ]
 
 
 def cpu_variants(dtype: np.dtype[Any]) -> list[CpuVariant]:
-    tiles = [AVX2, AVX2_WIDE, AVX512, AVX512_TALL, NEON, SSE, NEON_16_REGISTERS]
-    return [_variant(dtype, tile, cores=2) for tile in tiles]
-
-
-def _variant(dtype: np.dtype[Any], tile: tuple[int, int, int], cores: int) -> CpuVariant:
-    rows, vectors, vector_bytes = tile
-    return CpuVariant(dtype, rows, vectors, vector_bytes // dtype.itemsize, cores)
+    lists = (cpu_candidates(dtype, float_lanes, cores=2) for float_lanes in (8, 16, 4))
+    return list(dict.fromkeys(variant for variants in lists for variant in variants))

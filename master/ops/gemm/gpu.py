@@ -82,7 +82,9 @@ class GpuVariant(Variant):
         m, n, _ = product.shape
         # Neighbouring work-items should read neighbouring elements of the larger operand.
         teams_adjacent = a.is_row_major if m > n else b.is_column_major
-        largest_team = min(NEIGHBOURS, self.group_size) if teams_adjacent else self.group_size // 16
+        largest_team = (
+            min(NEIGHBOURS, self.group_size) if teams_adjacent else self.group_size // NEIGHBOURS
+        )
         team = 1
         while 2 * team <= min(largest_team, slice_depth // TERMS_PER_MEMBER):
             team *= 2
