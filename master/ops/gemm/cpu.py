@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,9 @@ class CpuVariant(Variant):
         deep = min(product.batch, MOST_GROUPS)
         down = self._cuts(a_panels, across * deep)
         across = max(across, self._cuts(b_panels, down * deep))
+        if deep * across < GROUPS_PER_CORE * self.cores:
+            # With this few groups, one left over would keep the other cores waiting.
+            down = min(a_panels, round_up(down, self.cores // gcd(self.cores, deep * across)))
         packed = product._replace(
             a=self._packed(product.a, self.rows),
             b=self._packed(product.b.flipped(), self.columns).flipped(),
