@@ -77,25 +77,16 @@ def test_kernels_agree_with_numpy(dtype, variants):
 
 
 @pytest.fixture
-def oclgrind(tmp_path):
+def oclgrind(oclgrind_environment):
     """Runs variants under Oclgrind, and fails on any race or bad access that it reports."""
-    libraries = [
-        library
-        for folder in ("/usr/lib", "/usr/local/lib", Path(sys.prefix, "lib"))
-        for pattern in ("liboclgrind-rt-icd.so", "*/liboclgrind-rt-icd.so")
-        for library in Path(folder).glob(pattern)
-    ]
-    if not libraries:
-        pytest.skip("Oclgrind is not installed")
-    (tmp_path / "oclgrind.icd").write_text(f"{libraries[0]}\n")
 
     def run(variants, **settings):
         passed, log = run_driver(
             *names(variants),
             *("--dtype", variants[0].dtype, "--platform", "Oclgrind"),
-            OCL_ICD_VENDORS=str(tmp_path),
             OCLGRIND_DATA_RACES="1",
             OCLGRIND_UNIFORM_WRITES="1",
+            **oclgrind_environment,
             **settings,
         )
         # Every report about a kernel names it, and none changes the exit status.

@@ -117,6 +117,12 @@ class Region:
         pairs = np.stack([starts[:-1], starts[1:]], axis=1)[packed._holds(starts[:-1])]
         return Region(pairs + gaps[np.searchsorted(seams, pairs[:, 0], "right") - 1, None])
 
+    def widened(self, unit: int) -> Region:
+        """The whole elements, of `unit` bytes, that this region touches."""
+        starts, stops = self.spans[:, 0] // unit * unit, -(-self.spans[:, 1] // unit) * unit
+        starts[1:] = np.maximum(starts[1:], stops[:-1])
+        return Region(np.stack([starts, stops], axis=1))
+
     def pieces(self, max_bytes: int, max_spans: int) -> Iterator[Region]:
         """This region in order, cut so that each piece is within both limits."""
         if self.nbytes <= max_bytes and len(self.spans) <= max_spans:

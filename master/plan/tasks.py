@@ -124,3 +124,33 @@ class Task(NamedTuple):
 
     work: float
     steps: Callable[[Traits], Sequence[Step]]
+
+
+def footprint(steps: Sequence[Step], page: int) -> tuple[int, int]:
+    """The memory that a task holds at most: (shared by all tasks of the job, its own)."""
+
+    def size(buffer: Buffer) -> int:
+        inputs = buffer.launch.arguments if isinstance(buffer, Derived) else ()
+        needed = sum(size(each) for each in inputs if isinstance(each, (Read, Derived)))
+        return needed + -(-buffer.nbytes // page) * page
+
+    lasting: dict[Write | Merge, int] = {}
+    passing = 0
+    for step in steps:
+        buffers = {argument for launch in step for argument in launch.arguments}
+        lasting.update((each, size(each)) for each in buffers if isinstance(each, (Write, Merge)))
+        reads = (size(each) for each in buffers if isinstance(each, (Read, Derived)))
+        passing = max(passing, sum(reads))
+    merged = sum(nbytes for buffer, nbytes in lasting.items() if isinstance(buffer, Merge))
+    # A merged buffer is held twice: as changed, and as it was.
+    return 2 * merged, max(sum(lasting.values()) - merged + passing, page)
+
+
+def largest_buffer(steps: Sequence[Step]) -> int:
+    largest = 0
+    for argument in (each for step in steps for launch in step for each in launch.arguments):
+        if isinstance(argument, (Read, Write, Merge, Derived)):
+            largest = max(largest, argument.nbytes)
+        if isinstance(argument, Derived):
+            largest = max(largest, largest_buffer([[argument.launch]]))
+    return largest

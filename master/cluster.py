@@ -1,0 +1,238 @@
+"""The front door."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import numbers
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from types import TracebackType
+from typing import Any, TypeVar, Union
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from .launch.connect import Connector
+from .net.addresses import parse_addresses
+from .ops.arrays import ClusterArray
+from .ops.matmul import matmul
+from .ops.user.program import Program
+from .plan.hardware import Device, Node
+from .runtime.context import Context
+from .runtime.engine import Engine
+from .runtime.fleet import Fleet, Scope
+from .runtime.report import Run
+
+T = TypeVar("T")
+DeviceFilter = Union[str, Callable[[Device], object], None]
+
+_SUBMIT_THREADS = 32
+_MOST_LOCAL_NODES = 256
+
+
+class Cluster:
+    """The OpenCL devices of many machines, used as one. docs/api.md describes every option."""
+
+    def __init__(
+        self,
+        nodes: str | Iterable[str] | None = None,
+        *,
+        min_nodes: int | None = None,
+        timeout: float = 30,
+        devices: DeviceFilter = None,
+        split: str = "auto",
+        key: str | os.PathLike[str] | None = None,
+        kernel_timeout: float | None = None,
+    ) -> None:
+        """Uses `nodes`, else those in CLSPAN_NODES, else those that zeroconf finds."""
+        addresses = parse_addresses(os.environ.get("CLSPAN_NODES", "") if nodes is None else nodes)
+        if nodes is not None and not addresses:
+            raise ValueError("the list of nodes is empty; leave it out to find nodes by zeroconf")
+        if min_nodes is not None and operator.index(min_nodes) < 0:
+            raise ValueError(f"min_nodes cannot be {min_nodes}")
+        self._open(
+            _scope(devices, split, kernel_timeout, timeout),
+            lambda connector: connector.connect(self._context, addresses, key, min_nodes),
+        )
+
+    @classmethod
+    def local(
+        cls,
+        n: int = 1,
+        *,
+        min_nodes: int | None = None,
+        timeout: float = 30,
+        devices: DeviceFilter = None,
+        split: str = "auto",
+        key: str | os.PathLike[str] | None = None,
+        kernel_timeout: float | None = None,
+    ) -> Cluster:
+        """Starts `n` nodes that share this machine's cores and end with this process.
+
+        It takes the options of `Cluster()`, though nodes that only it can reach use no key.
+        """
+        if not max(min_nodes or 1, 1) <= operator.index(n) <= _MOST_LOCAL_NODES:
+            raise ValueError(f"n must be from {min_nodes or 1} to {_MOST_LOCAL_NODES}, not {n}")
+        cluster = cls.__new__(cls)
+        cluster._open(
+            _scope(devices, split, kernel_timeout, timeout),
+            lambda connector: connector.start_local(cluster._context, n),
+        )
+        return cluster
+
+    @property
+    def nodes(self) -> list[Node]:
+        self._context.engine.check_open()
+        return self._context.fleet.nodes(self._context.scope)
+
+    @property
+    def devices(self) -> list[Device]:
+        self._context.engine.check_open()
+        return [device.record for device in self._context.fleet.within(self._context.scope)]
+
+    @property
+    def last_run(self) -> Run | None:
+        """This thread's latest launch or product."""
+        return getattr(self._context.per_thread, "last_run", None)
+
+    def on(self, *places: Node | Device | str | Iterable[Node | Device | str]) -> Cluster:
+        """A view that runs only on these nodes and devices, sharing connections and arrays."""
+        single = (Node, Device, str)
+        listed: list[Any] = []
+        for place in places:
+            listed += (
+                place if isinstance(place, Iterable) and not isinstance(place, single) else [place]
+            )
+        if not all(isinstance(place, single) for place in listed):
+            raise TypeError(f"on() takes nodes, devices or their names, not {listed!r:.200}")
+        names = {place if isinstance(place, str) else place.name for place in listed}
+        known = {name for device in self.devices for name in (device.name, device.node)}
+        if not names or names - known:
+            raise ValueError(
+                f"on() takes one or more of {sorted(known)}, not {sorted(names - known)}"
+            )
+        outer = self._context.scope
+        scope = dataclasses.replace(
+            outer, admits=lambda d: (d.name in names or d.node in names) and outer.admits(d)
+        )
+        view = copy.copy(self)
+        view._context, view._is_view = dataclasses.replace(self._context, scope=scope), True
+        return view
+
+    def matmul(self, a: ArrayLike | ClusterArray, b: ArrayLike | ClusterArray) -> Any:
+        """As `numpy.matmul`, for float32 and float64. Given a cluster array, it returns one."""
+        return matmul(self._context, a, b)
+
+    def program(
+        self, source: str | os.PathLike[str], options: str | Sequence[str] | None = ""
+    ) -> Program:
+        """Builds OpenCL C, given as text or as a `pathlib.Path`."""
+        return Program(self._context, source, options)
+
+    def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> ClusterArray:
+        """Copies `values` to the nodes."""
+        self._context.engine.check_open()
+        values = np.asarray(values, dtype)
+        array = ClusterArray(self._context, values.shape, values.dtype.newbyteorder("="))
+        array.set(values)
+        return array
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> ClusterArray:
+        return ClusterArray(self._context, shape, dtype)
+
+    def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Makes the call in another thread."""
+        self._context.engine.check_open()
+        if not callable(call):
+            raise TypeError(f"submit() takes a function and its arguments, not {call!r:.80}")
+        per_thread = self._context.per_thread
+
+        def run() -> T:
+            per_thread.is_submitted = True
+            return call(*args, **kwargs)
+
+        future = self._executor.submit(run)
+        with self._futures_lock:
+            self._futures.add(future)
+        return future
+
+    def finish(self) -> None:
+        """Waits for submitted calls and queued work, and raises the first error of the latter."""
+        if not getattr(self._context.per_thread, "is_submitted", False):  # or it would await itself
+            with self._futures_lock:
+                futures = list(self._futures)
+            wait(futures)
+        self._context.engine.finish()
+
+    def close(self) -> None:
+        """Finishes, then disconnects. Closing a view only finishes."""
+        try:
+            if not self._context.engine.closed:
+                self.finish()
+        finally:
+            self._shut_down()
+
+    def __enter__(self) -> Cluster:
+        self._context.engine.check_open()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind:  # queued work is abandoned, so that nothing delays or hides this error
+            self._shut_down()
+        else:
+            self.close()
+
+    def __repr__(self) -> str:
+        if self._context.engine.closed:
+            return "<closed cluster>"
+        return f"<cluster of {', '.join(device.name for device in self.devices) or 'no devices'}>"
+
+    def _open(self, scope: Scope, connect: Callable[[Connector], None]) -> None:
+        engine, fleet = Engine(), Fleet()
+        connector = Connector(fleet, scope)
+        self._context = Context(engine, fleet, scope)
+        self._is_view = False
+        self._executor = ThreadPoolExecutor(_SUBMIT_THREADS, "clspan submit")
+        self._futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+        self._futures_lock = threading.Lock()
+        self._disconnect = weakref.finalize(
+            self._context.lifeline, engine.shut_down, connector.close
+        )
+        try:
+            connect(connector)
+        except BaseException:
+            self._shut_down()
+            raise
+
+    def _shut_down(self) -> None:
+        if not self._is_view:
+            self._disconnect()
+            self._executor.shutdown(wait=False, cancel_futures=True)
+            self._context.engine.join()
+
+
+def _scope(
+    devices: DeviceFilter, split: str, kernel_timeout: float | None, timeout: float
+) -> Scope:
+    if split not in ("auto", "always"):
+        raise ValueError(f"split must be 'auto' or 'always', not {split!r}")
+    for name, seconds in ("timeout", timeout), ("kernel_timeout", kernel_timeout or 0):
+        if not isinstance(seconds, numbers.Real):
+            raise TypeError(f"{name} is a number of seconds, not {seconds!r}")
+        if not float(seconds) >= 0:
+            raise ValueError(f"{name} cannot be {seconds}")
+    if kernel_timeout == 0:
+        raise ValueError("kernel_timeout must be above 0, or None for no limit")
+    if not (devices is None or callable(devices) or devices in ("cpu", "gpu", "accelerator")):
+        raise ValueError(f"devices must be 'gpu', 'cpu' or a predicate, not {devices!r}")
+    admits = devices if callable(devices) else lambda device: devices in (None, device.type)
+    year = 365 * 24 * 3600.0  # as good as forever, which timers do not take
+    limit = kernel_timeout and min(float(kernel_timeout), year)
+    return Scope(admits, split == "always", limit, min(float(timeout), year))

@@ -1,0 +1,177 @@
+"""Finds a cluster's first nodes, and says what is wrong when there are too few."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import logging
+import os
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from node.keys import ClusterKey, KeyFileError
+
+from ..errors import AuthError, NoNodesError
+from ..net.addresses import Address
+from ..net.dial import VersionError, dial
+from ..runtime.context import Context
+from ..runtime.fleet import Fleet, Scope
+from .local import LocalNodes
+
+log = logging.getLogger("clspan")
+
+_USERS_FRAME = 5  # how far a warning is from the user's own call
+_BROWSE_SECONDS = 0.5
+_BROWSE_AGAIN_SECONDS = 1.3  # where a firewall drops direct answers, multicast ones take this long
+_STRAGGLER_SECONDS = 0.5  # once there are enough nodes, others can join later
+
+
+class Connector:
+    """Owns whatever brings nodes to the fleet. Its coroutines run in the event loop."""
+
+    def __init__(self, fleet: Fleet, scope: Scope) -> None:
+        self._fleet, self._scope, self._members = fleet, scope, fleet.members
+        self._key: ClusterKey | None = None
+        self._discovery: Any = None
+        self._local: LocalNodes | None = None
+
+    def connect(
+        self,
+        context: Context,
+        addresses: list[Address],
+        key: str | os.PathLike[str] | None,
+        min_nodes: int | None,
+    ) -> None:
+        try:
+            self._key = ClusterKey(key)
+        except KeyFileError as error:
+            raise AuthError(str(error)) from None
+        if self._key.is_new:
+            log.warning(
+                "clspan: made a new cluster key, %s\n%s", self._key.path, self._key.copy_advice
+            )
+        if addresses:
+            context.engine.call(lambda _: self._dial(addresses, min_nodes or 1))
+        elif not context.engine.call(lambda _: self._discover(min_nodes)):
+            warnings.warn(
+                f"no clspan node was found, so one starts on this machine{self._fleet.problems()}",
+                stacklevel=_USERS_FRAME,
+            )
+            self.start_local(context, 1)
+        elif problems := self._refusals():
+            warnings.warn(f"some nodes are left out:{problems}", stacklevel=_USERS_FRAME)
+        if addresses and (problems := self._fleet.problems()):
+            warnings.warn(
+                f"some nodes are left out:{self._refusals() or problems}", stacklevel=_USERS_FRAME
+            )
+
+    def start_local(self, context: Context, count: int) -> None:
+        self._local = nodes = LocalNodes(count)
+        context.engine.call(lambda _: self._start(nodes))
+
+    async def close(self) -> None:
+        self._members.close()
+        if self._discovery:
+            await self._discovery.close()
+        if self._local:
+            self._local.stop()
+
+    async def _dial(self, addresses: list[Address], needed: int) -> None:
+        assert self._key
+        for address in addresses:
+            self._members.add(
+                str(address), str(address), functools.partial(dial, [address], self._key)
+            )
+        contacts = self._members.contacts.values()
+
+        def is_hopeless() -> bool:
+            unsettled = sum(not _is_refusal(each.problem) for each in contacts if not each.is_live)
+            return all(each.tried for each in contacts) and not unsettled
+
+        await self._until(lambda: self._count() >= needed or is_hopeless(), self._scope.timeout)
+        await self._conclude(needed, patience=4 * _STRAGGLER_SECONDS)
+
+    async def _discover(self, min_nodes: int | None) -> bool:
+        """Returns False if the network has no node, and the caller did not insist on one."""
+        from ..net.discovery import Discovery  # slow to import, and often not needed
+
+        def found(instance: str, name: str, addresses: list[Address]) -> None:
+            assert self._key
+            label = f"{name} ({', '.join(map(str, addresses))})"
+            self._members.add(
+                instance, label, functools.partial(dial, addresses, self._key, instance)
+            )
+
+        self._discovery = Discovery(found, self._members.withdraw)
+        try:
+            self._discovery.start()
+        except (OSError, RuntimeError) as error:
+            raise NoNodesError(f"cannot browse for nodes ({error}); list their addresses") from None
+        contacts = self._members.contacts
+        await asyncio.sleep(_BROWSE_SECONDS)
+        if min_nodes:
+            await self._until(
+                lambda: self._count() >= min_nodes, self._scope.timeout - _BROWSE_SECONDS
+            )
+        else:
+            await self._until(lambda: bool(contacts), _BROWSE_AGAIN_SECONDS - _BROWSE_SECONDS)
+            await self._until(lambda: self._count() > 0 or self._all_tried(), self._scope.timeout)
+            if not self._members.links and not self._refusals():
+                return False
+        await self._conclude(min_nodes or 1, _STRAGGLER_SECONDS)
+        return True
+
+    async def _start(self, nodes: LocalNodes) -> None:
+        names = [f"local-{number}" for number in range(nodes.count)]
+        for number, name in enumerate(names):
+            self._members.add(name, name, functools.partial(nodes.start, number))
+        contacts = [self._members.contacts[name] for name in names]
+        await self._until(lambda: all(contact.tried for contact in contacts), float("inf"))
+        for contact in contacts:
+            if contact.problem:
+                raise NoNodesError(f"cannot start a node on this machine: {contact.problem}")
+        await self._conclude(1, patience=0)
+
+    async def _conclude(self, needed: int, patience: float) -> None:
+        await self._until(self._all_tried, patience)
+        self._fleet.keep_names()
+        count, devices = self._count(), self._fleet.devices
+        if count >= needed:
+            return
+        problems = [each.problem for each in self._members.contacts.values()]
+        if not devices and any(isinstance(problem, AuthError) for problem in problems):
+            raise AuthError(f"no node accepts this master's key:{self._refusals()}")
+        if devices and not count:
+            listed = ", ".join(f"{each.name} ({each.traits.model})" for each in devices)
+            raise NoNodesError(f"no device matches `devices=`; the nodes have {listed}")
+        raise NoNodesError(
+            f"found {count} of the {needed} nodes needed{self._refusals() or self._fleet.problems()}"
+        )
+
+    def _refusals(self) -> str:
+        """The nodes' problems and the fix, if any node answered but could not be used."""
+        problems = [each.problem for each in list(self._members.contacts.values())]
+        if not any(map(_is_refusal, problems)):
+            return ""
+        text = self._fleet.problems()
+        if self._key and any(isinstance(problem, AuthError) for problem in problems):
+            key = self._key
+            text += f"\nThis master's key is {key.path} ({key.fingerprint}).\n{key.copy_advice}"
+        return text
+
+    def _count(self) -> int:
+        return len(self._fleet.nodes(self._scope))
+
+    def _all_tried(self) -> bool:
+        return all(contact.tried for contact in self._members.contacts.values())
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and (remaining := deadline - time.monotonic()) > 0:
+            await self._members.changed.wait(min(remaining, 0.1))
+
+
+def _is_refusal(problem: BaseException | None) -> bool:
+    return isinstance(problem, (AuthError, VersionError))

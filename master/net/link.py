@@ -1,0 +1,232 @@
+"""The control connection to one node: tickets out, outcomes back, and heartbeats."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import rpyc
+from rpyc.core.consts import HANDLE_CALL
+
+from node import wire
+
+from ..errors import BuildError, ClusterError, KernelError
+from .dial import Session
+from .outcome import Outcome
+
+# Counted in beats rather than seconds, so that a pause of the master does not condemn its nodes.
+_SILENT_BEATS = 20
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_EXCHANGE_BYTES = 1 << 20
+
+
+class NodeLost(ClusterError):
+    """The node is gone, and with it everything that it held."""
+
+
+class LoopChannel(wire.Channel):
+    """Blocks until `attach`; from then on the event loop feeds it, and it never blocks."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._incoming = bytearray()
+        self._outgoing = bytearray()
+
+    def attach(self, on_frame: Callable[[], object], on_error: Callable[[str], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._on_frame, self._on_error = on_frame, on_error
+        self._waiting_to_send = False
+        self.connection.setblocking(False)
+        self._loop.add_reader(self.connection, self._read)
+
+    def recv(self) -> bytes:
+        if not self._loop:
+            return super().recv()
+        end = self._frame_end()
+        payload = bytes(self._incoming[wire.LENGTH.size : end])
+        del self._incoming[:end]
+        return payload
+
+    def send(self, payload: bytes) -> None:
+        if self.closed:
+            raise EOFError
+        if not self._loop:
+            return super().send(payload)
+        self._outgoing += wire.frame(payload)
+        if not self._waiting_to_send:
+            self._write()
+
+    def close(self) -> None:
+        if self._loop and not self.closed:
+            self._loop.remove_reader(self.connection)
+            self._loop.remove_writer(self.connection)
+            wire.hang_up(self.connection)  # a forked child may hold it open too
+        super().close()
+
+    def _frame_end(self) -> int:
+        """Zero until a whole frame has come."""
+        if len(self._incoming) < wire.LENGTH.size:
+            return 0
+        length = wire.checked_length(wire.LENGTH.unpack_from(self._incoming)[0], wire.MAX_MESSAGE)
+        return wire.LENGTH.size + length if wire.LENGTH.size + length <= len(self._incoming) else 0
+
+    def _read(self) -> None:
+        try:
+            received = self.connection.recv(1 << 16)  # more than a TLS record, so none is left over
+            if not received:
+                raise ConnectionResetError("it closed the connection")
+            self._incoming += received
+            while not self.closed and self._frame_end():
+                self._on_frame()
+        except _WOULD_BLOCK:
+            pass
+        except Exception as error:
+            self._on_error(str(error))
+
+    def _write(self) -> None:
+        assert self._loop
+        try:
+            while self._outgoing:
+                del self._outgoing[: self.connection.send(self._outgoing[: 1 << 14])]
+        except _WOULD_BLOCK:
+            pass
+        except OSError as error:
+            self._loop.call_soon(self._on_error, str(error))
+            self._outgoing.clear()
+        if self._waiting_to_send != bool(self._outgoing):
+            self._waiting_to_send = bool(self._outgoing)
+            if self._outgoing:
+                self._loop.add_writer(self.connection, self._write)
+            else:
+                self._loop.remove_writer(self.connection)
+
+
+class Link:
+    """Made in the thread that dialled; used only in the event loop once `start` is called."""
+
+    def __init__(self, session: Session) -> None:
+        self.address, self.description, control, self.pipe = session
+        self.name: str = self.description["name"]
+        self.memory: int = self.description["memory"]
+        self.free_memory = self.memory
+        self.on_pressure: Callable[[], object] = bool
+        self.ended = Outcome()  # its error is a NodeLost
+        self._channel = LoopChannel(control)
+        self._rpyc = rpyc.connect_channel(self._channel, config=wire.RPYC_CONFIG)
+        self._tickets = itertools.count(1)
+        self._pending: dict[int, Outcome] = {}
+        self._failures: dict[tuple[str, int], ClusterError] = {}
+        self._outbox: list[bytes] = []
+        self._unanswered = self._silent_beats = 0
+        self._refusals: int | None = None
+        self._flush_is_due = False
+        try:
+            self._exchange = self._rpyc.root.exchange
+        except Exception:
+            self.close("it did not answer")
+            raise
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._channel.attach(lambda: self._rpyc.serve(None), self.close)
+        self._beat()
+
+    def tell(self, *message: Any) -> None:
+        if not self.ended.done:
+            self._outbox.append(wire.pack(message))
+            self._flush_soon()
+
+    def ask(self, kind: str, *fields: Any, label: str = "") -> Outcome:
+        outcome = Outcome(next(self._tickets), label)
+        if self.ended.done:
+            outcome.settle(error=self.ended.error)
+        else:
+            self.tell(kind, outcome.ticket, *fields)
+            self._pending[outcome.ticket] = outcome
+        return outcome
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Guards a use of `pipe`: if that breaks, so does the link."""
+        try:
+            yield
+        except OSError as error:
+            self.close(str(error))
+        if self.ended.error:
+            raise self.ended.error
+
+    def close(self, reason: str) -> None:
+        if self.ended.done:
+            return
+        error = NodeLost(f"lost node {self.name}: {reason}")
+        self._channel.close()
+        self._rpyc.close()
+        self.pipe.close()
+        self._outbox.clear()
+        self.ended.settle(error=error)
+        pending, self._pending = self._pending, {}
+        for outcome in pending.values():
+            outcome.settle(error=error)
+
+    def _flush_soon(self) -> None:
+        """All that is said in one turn of the loop travels in one call."""
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        while self._outbox:
+            size = count = 0
+            while count < len(self._outbox) and size < _EXCHANGE_BYTES:
+                size += len(self._outbox[count])
+                count += 1
+            messages, self._outbox = self._outbox[:count], self._outbox[count:]
+            self._call(messages)
+        if self._pending and not self._unanswered:
+            self._call([])  # for the node to answer when something ends
+
+    def _call(self, messages: list[bytes]) -> None:
+        self._unanswered += 1
+        with contextlib.suppress(EOFError):
+            reply = self._rpyc.async_request(HANDLE_CALL, self._exchange, (b"".join(messages),), ())
+            reply.add_callback(self._receive)
+
+    def _receive(self, reply: Any) -> None:
+        self._unanswered -= 1
+        self._silent_beats = 0
+        events, self.free_memory, refusals = wire.unpack(reply.value)
+        for ticket, failure, value in events:
+            outcome = self._pending.pop(ticket)
+            outcome.settle(value, failure and self._error(outcome, *failure))
+        if self._refusals not in (None, refusals):
+            self.on_pressure()
+        self._refusals = refusals
+        if self._pending and not self._unanswered:
+            self._flush_soon()
+
+    def _error(self, outcome: Outcome, kind: str, text: str, origin: int) -> ClusterError:
+        """Work that fails because earlier work did shares its error."""
+        if kind == wire.BUILD_FAILED and origin == outcome.ticket:
+            return BuildError(text)
+        if (kind, origin) not in self._failures:
+            error = self._failures[kind, origin] = KernelError(f"{outcome.label}: {text}")
+            error._kind, error._ticket = kind, origin
+        return self._failures[kind, origin]
+
+    def _beat(self) -> None:
+        if self.ended.done:
+            return
+        self._silent_beats += 1
+        if self._silent_beats > _SILENT_BEATS:
+            self.close(f"it was silent for {_SILENT_BEATS * wire.HEARTBEAT_SECONDS:g} s")
+            return
+        if not self._unanswered:
+            self._call([])
+        self._loop.call_later(wire.HEARTBEAT_SECONDS, self._beat)

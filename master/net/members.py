@@ -1,0 +1,103 @@
+"""Keeps a link to every node that can be reached, dialling again those that cannot."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .dial import Session
+from .link import Link
+from .outcome import Signal, start_thread
+
+log = logging.getLogger("clspan")
+
+_FIRST_RETRY_SECONDS = 0.2
+_LONGEST_RETRY_SECONDS = 3.0
+
+
+@dataclass
+class Contact:
+    """A way to reach one node."""
+
+    label: str
+    connect: Callable[[], Session]
+    wanted: bool = True
+    tried: bool = False
+    problem: BaseException | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.tried and not self.problem
+
+
+class Members:
+    def __init__(self, on_join: Callable[[Link], None]) -> None:
+        self.contacts: dict[str, Contact] = {}
+        self.links: dict[str, Link] = {}  # by instance
+        self.changed = Signal()
+        self._on_join = on_join
+        self._keepers: set[asyncio.Future[None]] = set()
+
+    def add(self, key: str, label: str, connect: Callable[[], Session]) -> None:
+        if contact := self.contacts.get(key):
+            contact.label, contact.connect, contact.wanted = label, connect, True
+            return
+        self.contacts[key] = Contact(label, connect)
+        keeper = asyncio.ensure_future(self._keep(key))
+        self._keepers.add(keeper)
+        keeper.add_done_callback(self._keepers.discard)
+
+    def withdraw(self, key: str) -> None:
+        """Stops dialling. A live link stays, since anyone can forge a zeroconf goodbye."""
+        if key in self.contacts:
+            self.contacts[key].wanted = False
+
+    def close(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        for link in list(self.links.values()):
+            link.close("the cluster was closed")
+
+    async def _keep(self, key: str) -> None:
+        contact, pause = self.contacts[key], _FIRST_RETRY_SECONDS
+        while contact.wanted:
+            try:
+                link = await self._open(contact)
+            except Exception as error:
+                contact.tried, contact.problem = True, error
+                self.changed.notify()
+            else:
+                contact.tried, contact.problem, pause = True, None, _FIRST_RETRY_SECONDS
+                await self._serve(link)
+                contact.problem = link.ended.error
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+        del self.contacts[key]
+        self.changed.notify()
+
+    async def _open(self, contact: Contact) -> Link:
+        opening = start_thread(lambda: Link(contact.connect()))
+        try:
+            link: Link = await opening.result()
+        except asyncio.CancelledError:
+            opening.when_done(lambda: opening.error or opening.value.close("no longer needed"))
+            raise
+        return link
+
+    async def _serve(self, link: Link) -> None:
+        instance = link.description["instance"]
+        if twin := self.links.get(instance):
+            link.close("it is connected at another address")
+            self.changed.notify()
+            await twin.ended.settled()
+            return
+        self.links[instance] = link
+        link.ended.when_done(lambda: self.links.pop(instance))
+        link.start()
+        self._on_join(link)
+        self.changed.notify()
+        await link.ended.settled()
+        log.warning("clspan: %s", link.ended.error)
+        self.changed.notify()

@@ -1,0 +1,187 @@
+"""Moves array bytes between the master's memory and a node's buffers."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from node import wire
+from node.arena import map_buffer
+
+from ..plan.regions import Region
+from .outcome import in_thread
+
+Bytes = NDArray[np.uint8]
+
+_PIECE_BYTES = 8 << 20  # a cancelled transfer stops between pieces
+_MEASURABLE_BYTES = 256 << 10
+_THREAD_BYTES = 256 << 10  # a smaller copy is quicker than starting a thread
+
+
+def packed_spans(region: Region) -> bytes:
+    return region.spans.astype("<i8", copy=False).tobytes()
+
+
+def copy_bytes(target: Bytes, to: Region, source: Bytes, origin: Region) -> None:
+    """Copies the bytes at `origin`, in order, to the equally many at `to`."""
+    if len(to.spans) > 1 and len(origin.spans) > 1:
+        packed, whole = np.empty(to.nbytes, np.uint8), Region.span(0, to.nbytes)
+        copy_bytes(packed, whole, source, origin)
+        source, origin = packed, whole
+    scattering = len(to.spans) > 1
+    sparse, region = (target, to) if scattering else (source, origin)
+    dense = source[origin.start : origin.stop] if scattering else target[to.start : to.stop]
+    done = 0
+    for rows in _as_rows(sparse, region):
+        part = dense[done : done + rows.size].reshape(rows.shape)
+        np.copyto(*((rows, part) if scattering else (part, rows)))
+        done += rows.size
+
+
+def _as_rows(memory: Bytes, region: Region) -> list[Bytes]:
+    """Views of the region's spans: a single strided one if they are evenly laid out."""
+    spans = region.spans
+    if len(spans) > 2:
+        steps = np.diff(spans, axis=0)
+        if (steps == steps[0, 0]).all():
+            shape, strides = (len(spans), region.nbytes // len(spans)), (int(steps[0, 0]), 1)
+            return [np.ndarray(shape, np.uint8, memory.data, region.start, strides)]
+    return [memory[start:stop] for start, stop in spans.tolist()]
+
+
+async def copy_aside(target: Bytes, to: Region, source: Bytes, origin: Region) -> None:
+    """`copy_bytes`, without holding up the event loop."""
+    if to.nbytes < _THREAD_BYTES:
+        copy_bytes(target, to, source, origin)
+    else:
+        await in_thread(lambda: copy_bytes(target, to, source, origin))
+
+
+class Pipe(Protocol):
+    """A buffer is (id, size); `there` lies in it, and `here` lies in `memory`."""
+
+    bytes_per_second: float
+
+    async def upload(
+        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+    ) -> None: ...
+
+    async def download(
+        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+    ) -> None: ...
+
+    def forget(self, buffer: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class SharedPipe:
+    """To a node on this machine, whose arena the master maps."""
+
+    bytes_per_second = 4e9
+
+    def __init__(self, arena: int) -> None:
+        self._arena: int | None = arena
+        self._views: dict[int, Bytes] = {}
+
+    async def upload(
+        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+    ) -> None:
+        await copy_aside(self.view(buffer), there, memory, here)
+
+    async def download(
+        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+    ) -> None:
+        await copy_aside(memory, here, self.view(buffer), there)
+
+    def view(self, buffer: tuple[int, int]) -> Bytes:
+        if self._arena is None:
+            raise ConnectionResetError("the node is gone")
+        if buffer[0] not in self._views:
+            self._views[buffer[0]] = np.frombuffer(map_buffer(self._arena, *buffer), np.uint8)
+        return self._views[buffer[0]]
+
+    def forget(self, buffer: int) -> None:
+        self._views.pop(buffer, None)
+
+    def close(self) -> None:
+        self._views.clear()
+        if self._arena is not None:
+            os.close(self._arena)
+            self._arena = None
+
+
+class SocketPipe:
+    """A connection for each direction, since two threads must never share a TLS socket."""
+
+    def __init__(self, up: socket.socket, down: socket.socket) -> None:
+        self.bytes_per_second = 100e6  # until measured
+        self._streams = {wire.UPLOAD: up, wire.DOWNLOAD: down}
+        self._turns: dict[str, asyncio.Lock] = {}
+        self._in_use = {kind: threading.Lock() for kind in self._streams}
+
+    async def upload(
+        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+    ) -> None:
+        await self._transfer(wire.UPLOAD, buffer[0], there, memory, here)
+
+    async def download(
+        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+    ) -> None:
+        await self._transfer(wire.DOWNLOAD, buffer[0], there, memory, here)
+
+    def forget(self, buffer: int) -> None:
+        """Nothing of a remote buffer is kept here."""
+
+    def close(self) -> None:
+        for kind, stream in self._streams.items():
+            wire.hang_up(stream)
+            with self._in_use[kind]:  # soon free, now that its thread cannot block
+                stream.close()
+
+    async def _transfer(
+        self, kind: str, buffer: int, there: Region, memory: Bytes, here: Region
+    ) -> None:
+        cancelled = threading.Event()
+
+        def move() -> float:
+            with self._in_use[kind]:
+                started = time.perf_counter()
+                self._move(kind, buffer, there, memory.data, here, cancelled.is_set)
+                return time.perf_counter() - started
+
+        async with self._turns.setdefault(kind, asyncio.Lock()):
+            seconds = await in_thread(move, cancelled.set)
+        if there.nbytes >= _MEASURABLE_BYTES:
+            weight = min(there.nbytes / (8 * _MEASURABLE_BYTES), 1) / 2
+            self.bytes_per_second *= (there.nbytes / seconds / self.bytes_per_second) ** weight
+
+    def _move(
+        self,
+        kind: str,
+        buffer: int,
+        there: Region,
+        memory: memoryview,
+        here: Region,
+        is_cancelled: Callable[[], bool],
+    ) -> None:
+        stream, done = self._streams[kind], 0
+        for piece in there.pieces(_PIECE_BYTES, wire.MAX_SPANS):
+            spans = here.select(Region.span(done, done + piece.nbytes)).spans.tolist()
+            done += piece.nbytes
+            last = done == there.nbytes or is_cancelled()
+            acknowledge = last and kind == wire.UPLOAD
+            wire.send_message(stream, (kind, buffer, packed_spans(piece), acknowledge))
+            (wire.send_spans if kind == wire.UPLOAD else wire.receive_spans)(stream, memory, spans)
+            if acknowledge:
+                wire.receive_message(stream)
+            if last:
+                return

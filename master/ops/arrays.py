@@ -1,0 +1,193 @@
+"""Arrays that stay on the nodes."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ..errors import ClusterError
+from ..plan.slices import Selection
+from ..runtime.assign import assign
+from ..runtime.context import Context
+from ..runtime.engine import Operation
+from ..runtime.moves import Traffic
+from ..runtime.store import Copy, Store
+
+
+class FreedError(ClusterError, ValueError):
+    """The array was used after `free`."""
+
+
+class ClusterArray:
+    """A C-ordered array on the nodes. Make one with `cluster.array` or `cluster.zeros`."""
+
+    def __init__(self, context: Context, shape: Any, dtype: DTypeLike) -> None:
+        template = np.empty((), dtype)
+        if template.dtype.hasobject or not template.dtype.isnative or template.shape:
+            raise TypeError(f"a cluster array holds plain values in native byte order, not {dtype}")
+        context.engine.check_open()
+        self._shape: tuple[int, ...] = np.broadcast_to(template, shape).shape
+        self._dtype = template.dtype
+        self._context = context
+        self._store = Store.zeros(self.size * self._dtype.itemsize)
+        self._release = weakref.finalize(self, context.engine.release, self._store)
+        self._release.atexit = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._store.nbytes
+
+    def get(self) -> np.ndarray:
+        """Waits for the queued work that writes the array, and returns its contents."""
+        return self[...]  # type: ignore[no-any-return]
+
+    def set(self, values: ArrayLike) -> None:
+        """Replaces the contents with a number, or with an array of the same shape and kind."""
+        if isinstance(values, (np.ndarray, ClusterArray)) and not np.can_cast(
+            values.dtype, self._dtype, "same_kind"
+        ):
+            raise TypeError(f"cannot set a {self._dtype} array to {values.dtype} values")
+        values = np.asarray(values, self._dtype)
+        if values.shape not in ((), self._shape):
+            raise ValueError(f"cannot set an array of shape {self._shape} to shape {values.shape}")
+        self[...] = values
+
+    def copy(self) -> ClusterArray:
+        """Queues a copy, which is made on the nodes."""
+        context, source = self._context, self._store_for(self._context)
+        twin = ClusterArray(context, self._shape, self._dtype)
+        target, fleet, scope = twin._store, context.fleet, context.scope
+        context.engine.submit(
+            Operation(
+                lambda _: assign(target, target.whole, source, fleet, scope),
+                "copy",
+                reads=[source],
+                writes=[target],
+                queued=True,
+            )
+        )
+        return twin
+
+    def free(self) -> None:
+        """Releases the memory, once queued work is done with it."""
+        self._release()
+
+    def __getitem__(self, index: Any) -> Any:
+        store = self._store_for(self._context)
+        selection = Selection(self._shape, self._dtype.itemsize, index)
+        packed = self._context.engine.call(
+            lambda _: store.read(selection.region, Traffic()), reads=[store]
+        )
+        if not selection.region:
+            return np.empty(selection.shape, self._dtype)
+        part = self._as_box(packed, selection)[selection.residue]
+        values = np.asarray(part, order="C").reshape(selection.shape)
+        return values[()] if selection.is_scalar else values
+
+    def __setitem__(self, index: Any, values: ArrayLike) -> None:
+        context, store = self._context, self._store_for(self._context)
+        selection = Selection(self._shape, self._dtype.itemsize, index)
+        region, fleet, scope = selection.region, context.fleet, context.scope
+        given = np.asarray(values, self._dtype)
+        if given.shape != selection.shape:
+            spread = np.empty(selection.shape, self._dtype)
+            spread[...] = given
+            given = spread
+
+        async def write(_: Operation) -> None:
+            if not selection.fills_box:
+                packed = await store.read(region, Traffic())
+                part = self._as_box(packed, selection)[selection.residue]
+                part[...] = given.reshape(part.shape)
+            else:
+                packed = contents
+            source = Store(store.nbytes)
+            Copy(source, packed, region, region)
+            await assign(store, region, source, fleet, scope)
+
+        if region and selection.fills_box:  # then the residue only flips axes, and undoes itself
+            box = given.reshape(selection.box_shape)[selection.residue]
+            contents = np.asarray(box, order="C").reshape(-1).view(np.uint8)
+        if region:
+            context.engine.call(write, writes=[store])
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("len() of an array with no dimensions")
+        return self._shape[0]
+
+    def __iter__(self) -> Any:
+        return iter(self.get())
+
+    def __bool__(self) -> bool:
+        return bool(self.get())
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a cluster array cannot be viewed without a copy")
+        return np.asarray(self.get(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """`ndarray @ cluster_array` runs on the cluster. NumPy does the rest on fetched copies."""
+        if ufunc is np.matmul and method == "__call__" and not options:
+            return self._matmul(*inputs)
+        written = (*options.get("out", ()), *inputs[: method == "at"])
+        if any(isinstance(each, ClusterArray) for each in written):
+            return NotImplemented
+        fetched = (each.get() if isinstance(each, ClusterArray) else each for each in inputs)
+        return getattr(ufunc, method)(*fetched, **options)
+
+    def __matmul__(self, other: Any) -> Any:
+        return self._matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return self._matmul(other, self)
+
+    def __copy__(self) -> ClusterArray:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> ClusterArray:
+        return self.copy()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a cluster array cannot be pickled; pickle the result of get()")
+
+    def __repr__(self) -> str:
+        freed = "" if self._release.alive else ", freed"
+        return f"ClusterArray(shape={self._shape}, dtype={self._dtype}{freed})"
+
+    def _matmul(self, a: Any, b: Any) -> Any:
+        from .matmul import matmul  # which makes cluster arrays in its turn
+
+        return matmul(self._context, a, b)
+
+    def _as_box(self, packed: np.ndarray, selection: Selection) -> np.ndarray:
+        return packed.view(self._dtype).reshape(selection.box_shape)
+
+    def _store_for(self, context: Context) -> Store:
+        self._context.engine.check_open()
+        if context.engine is not self._context.engine:
+            raise ValueError("the array belongs to another cluster; pass its get() instead")
+        if not self._release.alive:
+            raise FreedError("the array was freed")
+        return self._store

@@ -1,0 +1,82 @@
+"""`numpy.matmul`'s rules for shapes and types, in front of the product job."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..runtime.context import Context
+from ..runtime.store import Store
+from .arrays import ClusterArray
+from .product import Operand, ProductJob
+from .tuning import Tuner
+
+
+def matmul(context: Context, a: Any, b: Any) -> Any:
+    context.engine.check_open()
+    resident = isinstance(a, ClusterArray) or isinstance(b, ClusterArray)
+    a, b = (each if isinstance(each, ClusterArray) else np.asarray(each) for each in (a, b))
+    for name, operand in ("a", a), ("b", b):
+        if operand.dtype.kind != "f" or operand.dtype.itemsize not in (4, 8):
+            raise TypeError(
+                f"matmul takes float32 and float64, but {name} is {operand.dtype}; "
+                f"pass {name}.astype(np.float32)"
+            )
+        if not operand.ndim:
+            raise ValueError(f"matmul takes vectors and matrices, but {name} is a scalar")
+    dtype = np.dtype(f"f{max(a.dtype.itemsize, b.dtype.itemsize)}")
+    a_shape = a.shape if a.ndim > 1 else (1, *a.shape)
+    b_shape = b.shape if b.ndim > 1 else (*b.shape, 1)
+    mismatch = f"cannot multiply shapes {a.shape} and {b.shape}"
+    if a_shape[-1] != b_shape[-2]:
+        raise ValueError(f"{mismatch}: {a_shape[-1]} columns meet {b_shape[-2]} rows")
+    try:
+        batch = np.broadcast_shapes(a_shape[:-2], b_shape[:-2])
+    except ValueError:
+        raise ValueError(f"{mismatch}: their batch dimensions do not broadcast") from None
+    shape = (*batch, *a.shape[-2:-1], *b.shape[-1:][: b.ndim - 1])
+
+    result: Any = ClusterArray(context, shape, dtype) if resident else np.zeros(shape, dtype)
+    target = result._store if resident else Store.borrow(result, is_result=True)
+    if resident and result.nbytes > sum(d.memory.capacity for d in context.fleet.devices):
+        np.empty(shape, dtype)  # the rest would spill to the master: fail now if it cannot
+    if not result.size or not a_shape[-1]:
+        context.skip("matmul", [each._store_for(context) for each in (a, b) if _is_resident(each)])
+    else:
+        left = _operand(context, a, a_shape, batch, dtype)
+        right = _operand(context, b, b_shape, batch, dtype)
+        if right.matrices == 1 and not left.transposed and left.matrices == len(left.picks):
+            # A stack of matrices times one matrix is a single, taller product.
+            first = right.picks[:1]
+            left = left._replace(matrices=1, rows=left.matrices * left.rows, picks=first)
+            right = right._replace(picks=first)
+        tuner = context.memos.setdefault((Tuner, dtype), Tuner(context.fleet, dtype))
+        job = ProductJob(left, right, target, dtype, tuner.tuned_for, context.scope.always_split)
+        context.run(job, "matmul", {left.store, right.store}, [target])
+    return result if resident or shape else result[()]
+
+
+def _is_resident(array: Any) -> bool:
+    return isinstance(array, ClusterArray)
+
+
+def _operand(
+    context: Context, array: Any, shape: tuple[int, ...], batch: tuple[int, ...], dtype: np.dtype
+) -> Operand:
+    transposed = False
+    if _is_resident(array):
+        store = array._store_for(context)
+    if not _is_resident(array) or array.dtype != dtype:
+        array = np.asarray(array)
+        array = array if array.ndim > 1 else array.reshape(shape)
+        # Matrices that NumPy merely repeats are sent once.
+        array = array[tuple(slice(None) if step else slice(1) for step in array.strides[:-2])]
+        shape = array.shape
+        transposed = abs(array.strides[-2]) < abs(array.strides[-1]) and 1 not in shape[-2:]
+        stored = array.swapaxes(-1, -2) if transposed else array
+        store = Store.borrow(np.ascontiguousarray(stored, dtype))
+    count = math.prod(shape[:-2])
+    picks = np.broadcast_to(np.arange(count).reshape(shape[:-2]), batch).ravel()
+    return Operand(store, count, shape[-2], shape[-1], transposed, picks)

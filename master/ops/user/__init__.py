@@ -1,0 +1,1 @@
+"""Users' own kernels: reading their source, checking their arguments, and splitting launches."""

@@ -1,0 +1,218 @@
+"""Checks a launch's sizes and arguments against the kernel's parameters."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Union
+
+import numpy as np
+
+from ...plan.ndrange import Sizes
+from ...plan.tasks import Local
+from ...runtime.context import Context
+from ...runtime.store import Store
+from ..arrays import ClusterArray
+from .analysis import Parameter, ValueType
+
+_UNSUPPORTED = ("image", "sampler_t", "queue_t", "pipe")
+
+
+@dataclass(eq=False)
+class Array:
+    """One array of a launch, however many parameters it is passed for."""
+
+    store: Store
+    name: str
+    is_written: bool = False
+    unit: int = 1  # the size of the elements that are written
+
+
+Bound = Union[Array, Local, bytes, None]
+
+
+def check_sizes(
+    global_size: Any, local_size: Any, offset: Any, required: Sizes
+) -> tuple[Sizes, Sizes | None, Sizes]:
+    """`required` is the kernel's reqd_work_group_size, or zeros."""
+    size = _sizes("global_size", global_size, 0)
+    local = None if local_size is None else _sizes("local_size", local_size, 1, size)
+    start = (0,) * len(size) if offset is None else _sizes("global_offset", offset, 0, size)
+    if required[0]:
+        local = local or required[: len(size)]
+        if (*local, 1, 1)[:3] != required:
+            raise ValueError(f"the kernel requires work-groups of {required}, not {local}")
+    if local and any(whole % part for whole, part in zip(size, local)):
+        raise ValueError(f"local_size {local} does not divide global_size {size}")
+    if math.prod(size) + max(start) >= 2**63:
+        raise ValueError(f"global_size {size} at offset {start} is past the limit of 2**63")
+    return size, local, start
+
+
+def _sizes(name: str, given: Any, least: int, like: Sizes | None = None) -> Sizes:
+    try:
+        sizes = tuple(map(operator.index, given if np.iterable(given) else [given]))
+    except TypeError:
+        raise TypeError(f"{name} must be a tuple of integers, not {given!r:.80}") from None
+    if not 1 <= len(sizes) <= 3 or min(sizes) < least:
+        raise ValueError(f"{name} must be one to three integers of {least} or more: {given!r:.80}")
+    if like and len(sizes) != len(like):
+        raise ValueError(f"{name} {sizes} and global_size {like} differ in dimensions")
+    return sizes
+
+
+def bind(
+    context: Context, kernel: str, parameters: Sequence[Parameter], arguments: Sequence[Any]
+) -> tuple[list[Bound], list[Array]]:
+    """Returns a value for each parameter, and the distinct arrays among them."""
+    for parameter in parameters:
+        if parameter.type_name.startswith(_UNSUPPORTED) and "*" not in parameter.type_name:
+            raise TypeError(
+                f"{_describe(kernel, parameter)}: images, samplers and pipes are not supported yet"
+            )
+    if len(arguments) != len(parameters):
+        listed = ", ".join(f"{each.type_name} {each.name}" for each in parameters)
+        missing = ", ".join(each.name for each in parameters[len(arguments) :])
+        raise TypeError(
+            f"{kernel}({listed}) takes {len(parameters)} arguments after the two sizes, "
+            f"but got {len(arguments)}" + (f"; missing: {missing}" if missing else "")
+        )
+    bound: list[Bound] = []
+    arrays: dict[Any, Array] = {}
+    for parameter, argument in zip(parameters, arguments):
+        try:
+            if parameter.space == "private":
+                bound.append(_value(parameter.value, argument))
+            elif parameter.space == "local":
+                bound.append(_local(argument))
+            else:
+                bound.append(_array(context, parameter, argument, arrays))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{_describe(kernel, parameter)}: {error}") from None
+    return bound, list(arrays.values())
+
+
+def _describe(kernel: str, parameter: Parameter) -> str:
+    return f"parameter {parameter.name} ({parameter.type_name}) of {kernel}"
+
+
+def _local(argument: Any) -> Local:
+    if type(argument).__name__ != "LocalMemory":  # by name, as a master need not load OpenCL
+        raise TypeError(f"it takes a pyopencl.LocalMemory, not {type(argument).__name__}")
+    if argument.size < 1:
+        raise ValueError("local memory must have at least one byte")
+    return Local(argument.size)
+
+
+def _array(
+    context: Context, parameter: Parameter, argument: Any, arrays: dict[Any, Array]
+) -> Array | None:
+    if argument is None:
+        return None
+    if not isinstance(argument, (ClusterArray, np.ndarray)):
+        raise TypeError(f"it takes a NumPy or cluster array, not {type(argument).__name__}")
+    pointee, dtype, writes = parameter.value, argument.dtype, parameter.may_write
+    _check_elements(pointee, dtype)
+    if isinstance(argument, ClusterArray):
+        key: Any = argument._store_for(context)
+    else:
+        if not argument.flags.c_contiguous:
+            raise ValueError("the array is not C-contiguous; pass numpy.ascontiguousarray of it")
+        if writes and not argument.flags.writeable:
+            if not parameter.is_const:
+                raise ValueError("the array is read-only, and the kernel may write it")
+            writes = False
+        key = range(argument.ctypes.data, argument.ctypes.data + argument.nbytes)
+        for other, array in arrays.items():
+            shared = type(other) is range and other.start < key.stop and key.start < other.stop
+            if shared and key and other != key:
+                raise ValueError(f"the array partly overlaps the one given for {array.name}")
+    if not argument.nbytes:
+        return None
+    if key not in arrays:
+        arrays[key] = Array(Store.borrow(argument) if type(key) is range else key, parameter.name)
+    array = arrays[key]
+    if writes:
+        if isinstance(argument, np.ndarray):  # the first view given may have been read-only
+            array.store.home = Store.borrow(argument).home
+        unit = math.lcm(array.unit, pointee.size if pointee.size > 1 else dtype.itemsize)
+        array.is_written, array.unit = True, math.gcd(unit, argument.nbytes)
+    return array
+
+
+def _check_elements(pointee: ValueType, dtype: np.dtype[Any]) -> None:
+    if dtype.hasobject or not dtype.isnative:
+        raise TypeError(f"the array must hold plain values in native byte order, not {dtype}")
+    wanted = pointee.scalar
+    if wanted is None:
+        if dtype.names and pointee.size and pointee.size != dtype.itemsize:
+            raise TypeError(
+                f"the struct has {pointee.size} bytes but the array's items have {dtype.itemsize}; "
+                "make the dtype with align=True"
+            )
+        return
+    given = _component(dtype)
+    if given is None or wanted.itemsize == 1:  # mixed records, or a kernel that works on bytes
+        return
+    if wanted.kind == "f":
+        matches = given == wanted or (wanted.itemsize == given.itemsize == 2)
+    else:  # bytes may be packed pixels, and signedness changes no bit
+        matches = given.kind != "f" and given.itemsize in (1, wanted.itemsize)
+    if not matches:
+        raise TypeError(f"it takes {wanted} data, not {dtype}; convert the array with astype")
+
+
+def _component(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    """The one numeric type that an item is made of, if there is one."""
+    if dtype.kind == "c":
+        return np.dtype(f"f{dtype.itemsize // 2}")
+    if dtype.names:
+        kinds = {_component(dtype[name].base) for name in dtype.names}
+        return kinds.pop() if len(kinds) == 1 else None
+    return None if dtype.kind == "V" else dtype
+
+
+def _value(declared: ValueType, argument: Any) -> bytes:
+    scalar = declared.scalar
+    if isinstance(argument, np.ndarray) and argument.size == 1 and not argument.ndim:
+        argument = argument[()]
+    if scalar is not None and declared.lanes == 1:
+        return _number(scalar, argument)
+    if scalar is not None and isinstance(argument, (complex, np.complexfloating)):
+        argument = argument.real, argument.imag
+    is_plain = isinstance(argument, np.ndarray) and argument.dtype.kind in "biuf"
+    if scalar is not None and (is_plain or isinstance(argument, (tuple, list))):
+        if len(argument) not in (declared.lanes, declared.size // scalar.itemsize):
+            raise ValueError(f"it takes {declared.lanes} numbers, not {len(argument)}")
+        return b"".join(_number(scalar, each) for each in argument).ljust(declared.size, b"\0")
+    if not isinstance(argument, (np.generic, np.ndarray, bytes)):
+        raise TypeError(f"it takes a NumPy value of that layout, not {type(argument).__name__}")
+    if not isinstance(argument, bytes):
+        _check_elements(declared, argument.dtype)
+        argument = argument.tobytes()
+    if len(argument) != (declared.size or len(argument)) or not 0 < len(argument) <= 1 << 16:
+        raise TypeError(f"it takes {declared.size or 'some'} bytes, not {len(argument)}")
+    return bytes(argument)
+
+
+def _number(dtype: np.dtype[Any], argument: Any) -> bytes:
+    if isinstance(argument, np.generic):
+        given = argument.dtype
+        if given == dtype or (
+            given.kind + dtype.kind in ("iu", "ui") and given.itemsize == dtype.itemsize
+        ):
+            return argument.tobytes()
+        argument = argument.item()
+    if not isinstance(argument, numbers.Real if dtype.kind == "f" else numbers.Integral):
+        kind = "a number" if dtype.kind == "f" else "an integer"
+        raise TypeError(f"it takes {kind}, not {type(argument).__name__}")
+    try:
+        if dtype.kind == "f":
+            return struct.pack(f"<{dtype.char}", argument)
+        return int(argument).to_bytes(dtype.itemsize, "little", signed=dtype.kind == "i")
+    except (OverflowError, struct.error):
+        raise ValueError(f"{argument!r:.40} is out of range for {dtype}") from None

@@ -1,0 +1,92 @@
+"""Parses OpenCL C on the master, with libclang. That needs no OpenCL driver."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+_PRELUDE_NAME = "/clspan/prelude.h"
+_MAIN_NAME = "clspan-program.cl"
+_SCALARS = "char uchar short ushort int uint long ulong half float double"
+_INTEGER_MACROS = """CLK_LOCAL_MEM_FENCE CLK_GLOBAL_MEM_FENCE CLK_IMAGE_MEM_FENCE CHAR_BIT CHAR_MAX
+    CHAR_MIN SCHAR_MAX SCHAR_MIN UCHAR_MAX SHRT_MAX SHRT_MIN USHRT_MAX INT_MAX INT_MIN UINT_MAX
+    LONG_MAX LONG_MIN ULONG_MAX FP_ILOGB0 FP_ILOGBNAN"""
+_LIMITS = "DIG MANT_DIG MAX_10_EXP MAX_EXP MIN_10_EXP MIN_EXP RADIX"
+_CONSTANTS = "E LOG2E LOG10E LN2 LN10 PI PI_2 PI_4 1_PI 2_PI 2_SQRTPI SQRT2 SQRT1_2"
+
+
+@functools.cache
+def _prelude() -> str:
+    """What clang's own OpenCL header would declare: the wheel does not ship it.
+
+    Only types matter here. The macros' values are placeholders, so the analysis distrusts a
+    parse in which the preprocessor tests one.
+    """
+    lines = [
+        "#pragma OPENCL EXTENSION cl_khr_fp16 : enable",
+        *(f"typedef unsigned {name} u{name};" for name in ("char", "short", "int", "long")),
+        "typedef __SIZE_TYPE__ size_t; typedef __PTRDIFF_TYPE__ ptrdiff_t;",
+        "typedef __INTPTR_TYPE__ intptr_t; typedef __UINTPTR_TYPE__ uintptr_t;",
+        "typedef uint cl_mem_fence_flags;",
+        "int printf(__constant const char *format, ...);",
+        "#define NULL ((void *)0)",
+    ]
+    for scalar in _SCALARS.split():
+        for lanes in ("", 2, 3, 4, 8, 16):
+            name = f"{scalar}{lanes}"
+            if lanes:
+                lines.append(f"typedef {scalar} {name} __attribute__((ext_vector_type({lanes})));")
+            lines.append(f"#define as_{name}(x) __builtin_astype((x), {name})")
+    return "\n".join(lines + [f"#define {name} {value}" for name, value in PLACEHOLDERS.items()])
+
+
+PLACEHOLDERS = {
+    **dict.fromkeys(_INTEGER_MACROS.split(), "1"),
+    **{f"{kind}_{limit}": "1" for kind in ("FLT", "DBL") for limit in _LIMITS.split()},
+    **dict.fromkeys(["MAXFLOAT", "HUGE_VALF", "INFINITY", "NAN"], "1.0f"),
+    **dict.fromkeys(["FLT_MAX", "FLT_MIN", "FLT_EPSILON"], "1.0f"),
+    **dict.fromkeys(["HUGE_VAL", "DBL_MAX", "DBL_MIN", "DBL_EPSILON"], "1.0"),
+    **{f"M_{name}": "1.0" for name in _CONSTANTS.split()},
+    **{f"M_{name}_F": "1.0f" for name in _CONSTANTS.split()},
+}
+
+
+def parse(
+    text: str, options: Sequence[str], name: str = _MAIN_NAME, flags: Sequence[str] = ()
+) -> Any:
+    """A translation unit, whose diagnostics the caller must check. None if clang gave up."""
+    from clang import cindex
+
+    kept = [
+        option
+        for previous, option in zip(["", *options], options)
+        if option.startswith(("-D", "-U", "-cl-std=")) or previous in ("-D", "-U")
+    ]
+    arguments = [
+        *("-x", "cl", "-cl-std=CL1.2", "-target", "spir64", "-cl-no-stdinc", "-nostdinc", "-w"),
+        *("-Xclang", "-fdeclare-opencl-builtins", "-include", _PRELUDE_NAME),
+        # Errors in this clang, but only warnings in the older ones inside most drivers.
+        *("-Wno-int-conversion", "-Wno-implicit-int", *kept, *flags),
+    ]
+    files = [(name, text), (_PRELUDE_NAME, _prelude())]
+    try:
+        return cindex.Index.create().parse(name, arguments, files)
+    except cindex.TranslationUnitLoadError:
+        return None
+
+
+def computed_includes(
+    text: str, path: Path | None, options: Sequence[str], folders: Sequence[Path]
+) -> dict[tuple[Path | None, int], Path]:
+    """The file that each #include reaches, by its place. This resolves `#include MACRO`."""
+    main = Path(path or _MAIN_NAME).resolve()
+    unit = parse(text, options, str(main), [f"-I{folder}" for folder in folders])
+    found = {}
+    for inclusion in unit.get_includes() if unit else ():
+        if inclusion.source:
+            includer = Path(inclusion.source.name).resolve()
+            place = (None if includer == main and not path else includer), inclusion.location.line
+            found[place] = Path(inclusion.include.name)
+    return found

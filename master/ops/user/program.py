@@ -1,0 +1,147 @@
+"""Programs and kernels, as users hold them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ...errors import BuildError, ClusterError
+from ...net.outcome import together
+from ...plan.tasks import Source
+from ...runtime.context import Context
+from ...runtime.device import RemoteDevice
+from ...runtime.dispatch import no_device_error
+from ...runtime.engine import Operation
+from ...runtime.report import Plan, Run
+from .analysis import Analysis
+from .arguments import Array, bind, check_sizes
+from .launch import KernelState, LaunchJob
+from .source import prepare
+
+_PROGRAMS_REMEMBERED = 256
+
+
+class Kernel:
+    """Call it as a pyopencl kernel, less the queue."""
+
+    def __init__(self, context: Context, state: KernelState, required_group: Sequence[int]) -> None:
+        self._context, self._state = context, state
+        self._required_group = tuple(required_group)
+
+    def __call__(
+        self, global_size: Any, local_size: Any, *arguments: Any, global_offset: Any = None
+    ) -> Run:
+        """Blocks if any argument is a NumPy array. Otherwise the launch is queued."""
+        job, arrays = self._job(global_size, local_size, arguments, global_offset)
+        reads = [array.store for array in arrays]
+        if not job:
+            return self._context.skip(self._state.name, reads)
+        writes = [array.store for array in arrays if array.is_written]
+        return self._context.run(job, self._state.name, reads, writes)
+
+    def explain(
+        self, global_size: Any, local_size: Any, *arguments: Any, global_offset: Any = None
+    ) -> Plan:
+        """What that launch would do: who gets what, which bytes move, and why. Runs nothing."""
+        job, arrays = self._job(global_size, local_size, arguments, global_offset)
+        context, name = self._context, self._state.name
+        if not job:
+            return Plan(name, (), {}, {}, {}, {}, "its range is empty")
+
+        async def plan(_: Operation) -> Plan:
+            found = await job.explain(await context.fleet.await_devices(context.scope))
+            if not isinstance(found, Plan):
+                raise no_device_error(name, found)
+            return found
+
+        found: Plan = context.engine.call(plan, reads=[array.store for array in arrays])
+        return found
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{p.type_name} {p.name}" for p in self._state.facts.parameters)
+        return f"<kernel {self._state.name}({listed})>"
+
+    def _job(
+        self, global_size: Any, local_size: Any, arguments: Sequence[Any], offset: Any
+    ) -> tuple[LaunchJob | None, list[Array]]:
+        context, state = self._context, self._state
+        context.engine.check_open()
+        sizes = check_sizes(global_size, local_size, offset, self._required_group)
+        bound, arrays = bind(context, state.name, state.facts.parameters, arguments)
+        if 0 in sizes[0]:
+            return None, arrays
+        return LaunchJob(state, sizes, bound, arrays, context.scope.always_split), arrays
+
+
+class Program:
+    """Its kernels are its attributes. `program["name"]` reaches any of them, whatever the name."""
+
+    def __init__(
+        self, context: Context, source: str | os.PathLike[str], options: str | Sequence[str] | None
+    ) -> None:
+        context.engine.check_open()
+        self.__context = context
+        self.__source = prepare(source, options)
+        self.__described = context.engine.call(lambda _: _build(context, self.__source))
+        self.__analysis: Analysis | None = None
+        self.__kernels: dict[str, Kernel] = {}
+
+    def __getitem__(self, name: str) -> Kernel:
+        if name not in self.__kernels:
+            if name not in self.__described:
+                known = ", ".join(self.__described) or "none"
+                raise KeyError(f"the program has no kernel {name!r}; its kernels: {known}")
+            signature, _, required_group, _ = self.__described[name]
+            # Kept by the cluster, so that making the program again does not forget its rates.
+            states = self.__context.memos.setdefault(KernelState, {})
+            key = self.__source, name, signature
+            if not (state := states.get(key)):
+                self.__analysis = self.__analysis or Analysis(self.__source)
+                facts = self.__analysis.facts(name, signature)
+                if len(states) >= _PROGRAMS_REMEMBERED:
+                    states.clear()
+                state = states[key] = KernelState(self.__source, name, facts, signature)
+            self.__kernels[name] = Kernel(self.__context, state, required_group)
+        return self.__kernels[name]
+
+    def __getattr__(self, name: str) -> Kernel:
+        if name.startswith("_Program__"):  # not made yet, as when it is copied
+            raise AttributeError(name)
+        try:
+            kernel = vars(self)[name] = self[name]
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
+        return kernel
+
+    def __iter__(self) -> Any:
+        """The kernels' names."""
+        return iter(self.__described)
+
+    def __dir__(self) -> list[str]:
+        return list(self.__described)
+
+    def __repr__(self) -> str:
+        return f"<program with kernels {', '.join(self.__described) or 'none'}>"
+
+
+async def _build(context: Context, source: Source) -> dict[str, Any]:
+    """Builds on every device. Returns the kernels, each as the first device to have it saw it."""
+    failures: dict[str, list[str]] = {}
+
+    async def build(device: RemoteDevice) -> dict[str, Any] | None:
+        try:
+            return await device.build(source)
+        except ClusterError as error:
+            failures.setdefault(str(error), []).append(device.name)
+            return None
+
+    while True:
+        failures.clear()
+        devices = await context.fleet.await_devices(context.scope)
+        built = [each for each in await together(map(build, devices)) if each is not None]
+        if built:
+            return {name: kernel for each in reversed(built) for name, kernel in each.items()}
+        if not all(device.link.ended.done for device in devices):
+            logs = (f"on {', '.join(names)}:\n{log}" for log, names in failures.items())
+            raise BuildError("the program does not build " + "\n".join(logs))

@@ -1,0 +1,91 @@
+"""Cuts a batch of matrix products into tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+# Thinner tiles compute poorly, and their rows are too short to move well.
+_THINNEST = 64
+_BYTE_WEIGHT = 32  # fetching an element from memory, in floating-point operations
+
+
+class Extent(NamedTuple):
+    """`batch` products of m by k and k by n matrices."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+
+    @property
+    def work(self) -> float:
+        batch, m, n, k = self
+        return float(batch * (2 * m * n * k + _BYTE_WEIGHT * (m * k + k * n + m * n)))
+
+    def count(self, tile: Extent) -> int:
+        """How many tasks `tile` cuts this into. One task takes all the steps along k."""
+        return -(self.batch // -tile.batch) * -(self.m // -tile.m) * -(self.n // -tile.n)
+
+
+class Tile(NamedTuple):
+    batch: range
+    rows: range
+    columns: range
+
+
+def choose_tile(
+    whole: Extent,
+    multiples: tuple[int, int],
+    fits: Callable[[Extent], bool],
+    wanted: int,
+    needed: int,
+) -> Extent | None:
+    """The largest tile that fits, and gives `needed` tasks, or `wanted` if they are not too thin."""
+    units = {"batch": 1, "m": multiples[0], "n": multiples[1], "k": 1}
+
+    def halve(tile: Extent, thinnest: int, **weights: float) -> Extent | None:
+        floors = {axis: 1 if axis == "batch" else thinnest for axis in weights}
+        axes = [axis for axis in weights if getattr(tile, axis) >= 2 * floors[axis]]
+        if not axes:
+            return None
+        axis = max(axes, key=lambda axis: weights[axis] * getattr(tile, axis))
+        half, unit = -(getattr(tile, axis) // -2), units[axis]
+        return tile._replace(**{axis: -(half // -unit) * unit if half > 2 * unit else half})
+
+    # Batches share nothing, so they are cut first. Rows come before columns, being contiguous.
+    first = float("inf")
+    tile = whole
+    while whole.count(tile) < wanted and (half := halve(tile, _THINNEST, batch=first, m=2, n=1)):
+        tile = half
+    while whole.count(tile) < needed and (half := halve(tile, 1, batch=first, m=2, n=1)):
+        tile = half
+    while not fits(tile):
+        # Operands are sent again for each tile but not for each step, so k gives way first.
+        if not (half := halve(tile, 1, batch=first, m=1, n=1, k=2)):
+            return None
+        tile = half
+    return tile
+
+
+def steps_of(length: int, step: int) -> list[range]:
+    return [range(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def order_tiles(whole: Extent, tile: Extent, devices: int) -> list[Tile]:
+    """An order in which equal runs of tiles, one a device, need the fewest operand bytes."""
+    columns = steps_of(whole.n, tile.n)
+    bands = min(
+        range(1, min(devices, len(columns)) + 1),
+        key=lambda bands: bands * whole.m + -(devices // -bands) * whole.n,
+    )
+    return [
+        Tile(batch, rows, panel)
+        for batch in steps_of(whole.batch, tile.batch)
+        for band in range(bands)
+        for number, rows in enumerate(steps_of(whole.m, tile.m))
+        # Back and forth, so that a device short of memory reuses the panel that it still has.
+        for panel in columns[len(columns) * band // bands : len(columns) * (band + 1) // bands][
+            :: -1 if number % 2 else 1
+        ]
+    ]

@@ -1,0 +1,100 @@
+"""Gives part of a cluster array new contents, on the nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..errors import ClusterError
+from ..net.link import NodeLost
+from ..plan.regions import Region
+from .device import RemoteDevice
+from .fleet import Fleet, Scope
+from .memory import OutOfMemory
+from .moves import ZEROS, Traffic
+from .store import Copy, Store
+
+
+async def assign(target: Store, region: Region, source: Store, fleet: Fleet, scope: Scope) -> None:
+    """The bytes go where `target` or else `source` has them now. Failing changes nothing."""
+    staged, traffic = Store(target.nbytes), Traffic()
+    full: set[RemoteDevice] = set()
+    try:
+        while missing := region - staged.valid:
+            source.raise_if_lost()
+            devices = [device for device in await fleet.await_devices(scope) if device not in full]
+            if not devices:
+                raise ClusterError(f"no device has room for {missing.nbytes} more bytes")
+            try:
+                for device, piece in _placement(missing, [target, source], devices):
+                    await _stage(staged, device, piece, source, traffic)
+            except OutOfMemory as error:
+                full.add(error.device)
+            except NodeLost:
+                for copy in [copy for copy in staged.copies if copy.error]:
+                    copy.drop()
+        pieces = staged.copies[:]
+        target.adopt(pieces)
+    finally:
+        staged.clear()
+    if region != target.whole:
+        for piece in pieces:
+            await _absorb(target, piece, traffic)
+
+
+def _placement(
+    region: Region, homes: list[Store], devices: list[RemoteDevice]
+) -> Iterator[tuple[RemoteDevice, Region]]:
+    """Lazy, so that each choice sees the memory that the ones before it took."""
+    for store in homes:
+        for copy in sorted(store.copies, key=lambda copy: -copy.layout.nbytes):
+            block = copy.block
+            if block and block.device in devices and not copy.error and region & copy.layout:
+                yield block.device, region & copy.layout
+                region -= copy.layout
+    devices = sorted(devices, key=lambda device: -device.nominal_speed)
+    while region:
+        fitting = (d for d in devices if region.nbytes <= min(d.memory.unused, _largest(d)))
+        if device := next(fitting, None):
+            yield device, region
+            return
+        device = max(devices, key=lambda device: device.memory.unused)
+        size = min(_largest(device) // 4, region.nbytes)
+        yield device, (piece := region.select(Region.span(0, size)))
+        region -= piece
+
+
+def _largest(device: RemoteDevice) -> int:
+    return min(device.memory.capacity, device.traits.largest_buffer)
+
+
+async def _stage(
+    staged: Store, device: RemoteDevice, piece: Region, source: Store, traffic: Traffic
+) -> None:
+    await device.memory.reserve(piece.nbytes)
+    try:
+        block = await device.memory.allocate(piece.nbytes)
+        try:
+            await source.fill(block, piece, piece, traffic)
+            Copy(staged, block, piece, piece)
+        finally:
+            block.unpin()
+    finally:
+        device.memory.unreserve(piece.nbytes)
+
+
+async def _absorb(target: Store, piece: Copy, traffic: Traffic) -> None:
+    """Folds a piece into a larger block beside it, so that many small writes leave no litter."""
+    if not piece.block or not piece.valid:
+        return
+    device, part = piece.block.device, piece.valid
+    beside = (c for c in target.copies if c.block and c.block.device is device and c is not piece)
+    home = next((c for c in beside if not c.error and not part - c.layout), None)
+    if not home and target.nbytes <= min(device.memory.unused // 2, _largest(device)):
+        zeros = next((copy for copy in target.copies if copy.place is ZEROS), None)
+        if zeros and zeros.valid | part == target.whole:
+            home = await target.place_on(device, target.whole, traffic)
+            home.on_device.unpin()
+    if home and piece.valid:
+        await target.fill(home.on_device, home.layout, part - home.valid, traffic)  # never waits
+        home.valid |= part
+        piece.drop()

@@ -1,0 +1,55 @@
+"""What an operation needs in order to run: the runtime, and the devices that it may use."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from .dispatch import Dispatch
+from .engine import Engine, Operation
+from .fleet import Fleet, Scope
+from .job import Job
+from .report import Run
+from .store import Store
+
+
+class Lifeline:
+    """Shared by a cluster, its views, programs and arrays. When the last goes, it shuts down."""
+
+
+@dataclass(frozen=True)
+class Context:
+    engine: Engine
+    fleet: Fleet
+    scope: Scope
+    lifeline: Lifeline = field(default_factory=Lifeline)
+    per_thread: threading.local = field(default_factory=threading.local)
+    memos: dict[Any, Any] = field(default_factory=dict)  # what operations keep between jobs
+
+    def run(self, job: Job, label: str, reads: Collection[Store], writes: Collection[Store]) -> Run:
+        """Queues the job if it touches only cluster arrays, and otherwise waits for it."""
+        fleet, scope = self.fleet, self.scope
+        queued = all(store.home is None for store in (*reads, *writes))
+        operation = Operation(
+            lambda operation: Dispatch(job, fleet, scope, operation).run(),
+            label,
+            reads,
+            writes,
+            queued,
+        )
+        run: Run = self.engine.submit(operation)
+        self.per_thread.last_run = run
+        return run
+
+    def skip(self, label: str, reads: Collection[Store] = ()) -> Run:
+        """The run of a call that has no work to do. It still fails if its inputs have."""
+
+        async def check(_: Operation) -> None:
+            for store in reads:
+                store.raise_if_lost()
+
+        run: Run = self.engine.submit(Operation(check, label, reads))
+        self.per_thread.last_run = run
+        return run

@@ -1,0 +1,155 @@
+"""A device on a node: its programs, and its in-order queue of commands."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from node import wire
+
+from ..errors import KernelError
+from ..net.link import Link
+from ..net.outcome import Outcome
+from ..plan.hardware import Device, Traits
+from ..plan.tasks import OUTPUT, Derived, Known, Launch, Local, Source
+from .memory import Block, Memory
+
+_PROGRAMS_KEPT = 256
+
+
+class RemoteDevice:
+    record: Device  # set by `rename`
+    name: str
+
+    def __init__(self, link: Link, index: int) -> None:
+        self.link = link
+        self.index = index
+        self.traits = Traits(**link.description["devices"][index])
+        self.duty: float = link.description["duty"]
+        self.nominal_speed = self.traits.nominal_speed * self.duty
+        self.memory = Memory(self, min(link.memory, self.traits.global_memory))
+        self.loss: KernelError | None = None  # of the device's own memory, when a worker ended
+        self.memos: dict[Any, Any] = {}  # what operations have learnt about it
+        self._programs: dict[Source, int] = {}  # least recently used first
+        self._descriptions: dict[int, Outcome] = {}
+        self._program_ids = itertools.count()
+
+    def rename(self) -> None:
+        traits, siblings = self.traits, self.link.description["devices"][: self.index]
+        number = sum(sibling["type"] == traits.type for sibling in siblings)
+        self.name = f"{self.link.name}/{traits.type}{number}"
+        self.record = Device(
+            name=self.name,
+            node=self.link.name,
+            platform=traits.platform,
+            type=traits.type,
+            memory=self.memory.capacity,
+            max_work_group_size=traits.max_work_group_size,
+            preferred_vector_width=traits.preferred_vector_width,
+            model=traits.model,
+            driver=traits.driver,
+        )
+
+    def program(self, source: Source) -> int:
+        number = self._programs.pop(source, None)
+        if number is None:
+            number = next(self._program_ids)
+            check = source.check and _encode_check(source.check())
+            self.link.tell(wire.DEFINE, self.index, number, source.text, source.options, check)
+            if len(self._programs) >= _PROGRAMS_KEPT:
+                oldest = self._programs.pop(next(iter(self._programs)))
+                self._descriptions.pop(oldest, None)
+                self.link.ask(wire.FORGET, self.index, oldest)
+        self._programs[source] = number
+        return number
+
+    async def build(self, source: Source) -> dict[str, Any]:
+        """Builds once, and returns what the driver says of each kernel."""
+        number = self.program(source)
+        outcome = self._descriptions.get(number)
+        if not outcome or isinstance(outcome.error, KernelError):  # a crash may not recur
+            outcome = self.run([("describe", number)], label=f"compiling on {self.name}")
+            self._descriptions[number] = outcome
+        _, (kernels,) = await outcome.result()
+        return dict(kernels)
+
+    def run(
+        self,
+        commands: Sequence[tuple[Any, ...]],
+        reads: Iterable[Block] = (),
+        writes: Iterable[Block] = (),
+        label: str = "",
+        limit: float | None = None,
+    ) -> Outcome:
+        """Queues commands. The node skips them if what they use came from a batch that failed."""
+        blocks = [*reads, *writes]
+        after = {
+            block.written.ticket
+            for block in blocks
+            if block.written and (block.unstored or not block.written.done or block.written.error)
+        }
+        label = label or f"moving data on {self.name}"
+        outcome = self.link.ask(wire.RUN, self.index, tuple(after), limit, commands, label=label)
+        for block in blocks:
+            block.last_use = outcome
+        for block in writes:
+            block.written = outcome
+        if not self.traits.shares_host_memory:
+            outcome.when_done(lambda: self._notice_loss(outcome.error))
+        return outcome
+
+    def compute(
+        self,
+        commands: Sequence[tuple[Any, ...]],
+        reads: Iterable[Block],
+        writes: Sequence[Block],
+        label: str = "",
+        limit: float | None = None,
+    ) -> Outcome:
+        """`run`, for commands whose results stay in the device's own memory if it has one."""
+        outcome = self.run(commands, reads, writes, label, limit)
+        for block in writes:
+            block.unstored = not self.traits.shares_host_memory
+        return outcome
+
+    def cancel(self, outcomes: Iterable[Outcome]) -> None:
+        if tickets := [outcome.ticket for outcome in outcomes if not outcome.done]:
+            self.link.tell(wire.CANCEL, self.index, tickets)
+
+    def _notice_loss(self, error: BaseException | None) -> None:
+        if isinstance(error, KernelError) and error._kind == wire.LOST:
+            self.loss = error
+
+
+def encode_launch(launch: Launch, reference: Callable[[Any], Any]) -> tuple[Any, ...]:
+    arguments = [
+        argument
+        if argument is None or type(argument) is bytes
+        else argument.nbytes
+        if type(argument) is Local
+        else reference(argument)
+        for argument in launch.arguments
+    ]
+    return launch.kernel, launch.global_size, launch.local_size, launch.global_offset, arguments
+
+
+def _encode_check(launches: Sequence[Launch]) -> tuple[Any, Any]:
+    contents: list[tuple[bytes, bytes | None]] = []
+    encoded: list[tuple[Any, ...]] = []
+    references: dict[Known | Derived, tuple[int]] = {}
+
+    def reference(buffer: Known | Derived) -> tuple[int]:
+        if buffer not in references:
+            own = references[buffer] = (len(contents),)
+            if isinstance(buffer, Known):
+                contents.append((buffer.before, buffer.after))
+            else:
+                contents.append((b"\xff" * buffer.nbytes, None))  # NaNs, to show up if read
+                fill = encode_launch(buffer.launch, lambda a: own if a is OUTPUT else reference(a))
+                encoded.append(fill)
+        return references[buffer]
+
+    for launch in launches:
+        encoded.append(encode_launch(launch, reference))
+    return contents, encoded

@@ -1,0 +1,274 @@
+"""The thread that runs operations, in the order that their arrays require.
+
+Callers only post to it and wait, so neither Ctrl-C nor the garbage collector can catch the
+runtime's state half changed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any
+
+from ..errors import ClusterError
+from ..net.outcome import Outcome
+from .report import Run, Tally
+from .store import Store
+
+_QUEUE_DEPTH = 1024  # per thread; a caller that is further ahead waits
+_CANCEL_SECONDS = 5
+_POLL_SECONDS = 0.25  # on Windows, Ctrl-C cannot interrupt an endless wait
+
+
+class Cancelled(ClusterError):
+    """The work was given up before it ended."""
+
+
+class Operation:
+    """`body` runs once every earlier operation that conflicts with it has been issued."""
+
+    def __init__(
+        self,
+        body: Callable[[Operation], Awaitable[Any]] | None,
+        label: str = "",
+        reads: Collection[Store] = (),
+        writes: Collection[Store] = (),
+        queued: bool = False,
+    ) -> None:
+        self.body = body
+        self.reads, self.writes, self.queued = reads, writes, queued
+        self.tally = Tally(label)
+        self.issued = Outcome()  # its arrays now show its results, or promises of them
+        self.after: list[Operation] = []
+        self.task: asyncio.Future[None] | None = None
+        self.is_running = self.is_cancelled = self.done = False
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.started = time.perf_counter()
+        self.gate = threading.Lock()  # open once done
+        self.gate.acquire()
+
+    def conclude(self, value: Any, error: BaseException | None) -> None:
+        if not self.done:
+            self.tally.seconds = time.perf_counter() - self.started
+            self.value, self.error, self.done = value, error, True
+            self.gate.release()
+
+    def block(self, timeout: float = float("inf")) -> None:
+        while not self.done and timeout > 0:
+            if self.gate.acquire(timeout=_POLL_SECONDS):
+                self.gate.release()
+            timeout -= _POLL_SECONDS
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.closed = False
+        self._process = os.getpid()
+        self._loop = asyncio.SelectorEventLoop()  # the only kind with add_reader on Windows
+        self._inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._is_awake = False
+        self._unfinished: dict[Operation, None] = {}
+        self._unreported: dict[BaseException, None] = {}
+        self._per_thread = threading.local()
+        self._thread = threading.Thread(target=self._serve, name="clspan", daemon=True)
+        self._thread.start()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ClusterError("the cluster is closed")
+        if os.getpid() != self._process:
+            raise ClusterError("a cluster cannot be used across fork; make one in this process")
+
+    def submit(self, operation: Operation) -> Run:
+        """Queues it, or for a blocking operation runs it to its end."""
+        self.check_open()
+        if not operation.queued:
+            self.wait(operation, start=True)
+        else:
+            backlog = self._per_thread.__dict__.setdefault("backlog", deque())
+            while backlog and backlog[0].done:
+                backlog.popleft()
+            if len(backlog) >= _QUEUE_DEPTH:
+                backlog[_QUEUE_DEPTH // 2].block()
+            backlog.append(operation)
+            self._start(operation)
+        return Run(operation.tally, lambda: self.wait(operation), lambda: operation.done)
+
+    def call(self, body: Callable[[Operation], Awaitable[Any]], **arrays: Any) -> Any:
+        operation = Operation(body, **arrays)
+        self.submit(operation)
+        value, operation.value = operation.value, None
+        return value
+
+    def wait(self, operation: Operation, start: bool = False) -> None:
+        """Ctrl-C cancels the operation, and the unfinished ones that it waits for."""
+        try:
+            if start:
+                self._start(operation)
+            operation.block()
+        except BaseException:
+            self._post(self._cancel, operation)
+            operation.block(_CANCEL_SECONDS)
+            raise
+        if error := operation.error:
+            vars(error)["_reported"] = True
+            self._post(self._unreported.pop, error, None)
+            raise error.with_traceback(None) if isinstance(error, ClusterError) else error
+
+    def finish(self) -> None:
+        """Waits for all queued work, and raises the first of its errors not yet raised."""
+
+        async def drain(operation: Operation) -> None:
+            operation.after = [other for other in self._unfinished if other.queued]
+            for other in operation.after:
+                if not other.done and other.task:
+                    await asyncio.wait([other.task])
+            errors = [error for error in self._unreported if not vars(error).get("_reported")]
+            self._unreported.clear()
+            if errors:
+                raise errors[0]
+
+        self.call(drain)
+
+    def release(self, store: Store) -> None:
+        """Frees an array once its users are done. Safe in a finalizer."""
+
+        async def clear(_: Operation) -> None:
+            store.clear()
+
+        self._post(self._begin, Operation(clear, writes=[store]))
+
+    def shut_down(self, clean_up: Callable[[], Awaitable[None]]) -> None:
+        """Abandons what is unfinished. Does not wait, so it is safe in a finalizer."""
+
+        async def stop() -> None:
+            try:
+                for operation in list(self._unfinished):
+                    self._cancel(operation)
+                await clean_up()
+                if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                    for task in others:
+                        task.cancel()
+                    await asyncio.wait(others, timeout=_CANCEL_SECONDS)
+            finally:
+                self._loop.stop()
+
+        def begin_stopping() -> None:
+            self._stopping = self._loop.create_task(stop())
+
+        if not self.closed and os.getpid() == self._process:
+            self.closed = True
+            self._post(begin_stopping)
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join(3 * _CANCEL_SECONDS)
+
+    def _start(self, operation: Operation) -> None:
+        self._post(self._begin, operation)
+        if self._loop.is_closed():  # it closed just now, and may have missed this
+            operation.conclude(None, ClusterError("the cluster is closed"))
+
+    def _post(self, function: Callable[..., object], *arguments: Any) -> None:
+        self._inbox.append((function, arguments))
+        if not self._is_awake:  # waking costs a system call, and lets go of the GIL
+            try:
+                self._is_awake = True
+                self._loop.call_soon_threadsafe(self._read_inbox)
+            except RuntimeError:  # the loop is closed
+                self._inbox.clear()
+                self._is_awake = False
+            except BaseException:
+                self._is_awake = False
+                raise
+
+    def _read_inbox(self) -> None:
+        self._is_awake = False
+        for _ in range(len(self._inbox)):
+            function, arguments = self._inbox.popleft()
+            function(*arguments)
+
+    def _serve(self) -> None:
+        asyncio.set_event_loop(self._loop)
+        self._loop.run_forever()
+        self._loop.close()
+        late = [
+            arguments[0] for function, arguments in list(self._inbox) if function == self._begin
+        ]
+        for operation in [*self._unfinished, *late]:
+            operation.conclude(None, ClusterError("the cluster is closed"))
+
+    def _begin(self, operation: Operation) -> None:
+        after = operation.after
+        for store in operation.reads:
+            if store.writer:
+                after.append(store.writer)
+            store.readers[operation] = None
+        for store in operation.writes:
+            if store.writer:
+                after.append(store.writer)
+            after += (reader for reader in store.readers if reader is not operation)
+            store.writer, store.readers = operation, {}
+        self._unfinished[operation] = None
+        operation.task = self._loop.create_task(self._perform(operation))
+
+    async def _perform(self, operation: Operation) -> None:
+        value, error = None, None
+        try:
+            # Even a cancelled operation keeps its place, or later ones could overtake earlier.
+            for earlier in operation.after:
+                await earlier.issued.settled()
+            if operation.is_cancelled or self.closed:
+                raise asyncio.CancelledError
+            operation.is_running = True
+            assert operation.body
+            value = await operation.body(operation)
+        except asyncio.CancelledError:
+            error = self._cancellation(operation)
+        except Exception as failure:
+            error = failure
+        if error and operation.queued:
+            if not operation.issued.done:
+                for store in operation.writes:
+                    store.fail(error)
+            if not operation.is_cancelled and not vars(error).get("_reported"):
+                self._unreported[error] = None
+        operation.issued.settle()
+        self._forget(operation)
+        operation.conclude(value, error)
+
+    def _forget(self, operation: Operation) -> None:
+        for store in (*operation.reads, *operation.writes):
+            store.readers.pop(operation, None)
+            if store.writer is operation:
+                store.writer = None
+            if store.home is not None:
+                store.clear()
+        del self._unfinished[operation]
+        operation.after, operation.reads, operation.writes = [], (), ()
+        operation.body = operation.task = None
+
+    def _cancel(self, operation: Operation) -> None:
+        if operation not in self._unfinished:  # Ctrl-C may have come before it was posted
+            operation.conclude(None, self._cancellation(operation))
+        pending = [operation]
+        while pending:
+            operation = pending.pop()
+            if operation.task and not operation.is_cancelled:
+                operation.is_cancelled = True
+                pending += (earlier for earlier in operation.after if earlier.queued)
+                if operation.is_running:
+                    operation.task.cancel()
+                else:
+                    operation.conclude(None, self._cancellation(operation))
+
+    def _cancellation(self, operation: Operation) -> Cancelled:
+        cause = "the cluster was closed" if self.closed else "it was interrupted"
+        error = Cancelled(f"{operation.tally.label or 'the call'} was cancelled: {cause}")
+        vars(error)["_reported"] = True  # whoever cancelled it knows
+        return error

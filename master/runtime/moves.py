@@ -1,0 +1,131 @@
+"""Moves bytes between any two places: the master's memory, and blocks on devices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Union
+
+import numpy as np
+
+from node import wire
+
+from ..net.pipes import Bytes, copy_aside, copy_bytes, packed_spans
+from ..plan.regions import Region
+from .memory import Block
+
+# Up to this much rides on the control connection, in order with the launches and with no wait.
+_INLINE_BYTES = 32 << 10
+_RELAY_BYTES = 16 << 20
+
+
+class Zeros:
+    """A place that holds zeros, and costs nothing to read."""
+
+
+ZEROS = Zeros()
+Place = Union[Block, Bytes, Zeros]
+
+
+@dataclass
+class Traffic:
+    sent: int = 0
+    received: int = 0
+    between_nodes: int = 0
+
+
+async def move(
+    target: Block | Bytes, to: Region, source: Place, origin: Region, traffic: Traffic
+) -> None:
+    """Both regions are offsets in their place. The caller keeps both blocks pinned."""
+    if not isinstance(target, Block):
+        if isinstance(source, Block):
+            await _download(source, origin, target, to, traffic)
+        elif isinstance(source, Zeros):
+            zeros = np.zeros(to.nbytes, np.uint8)
+            await copy_aside(target, to, zeros, Region.span(0, to.nbytes))
+        else:
+            await copy_aside(target, to, source, origin)
+    elif isinstance(source, Zeros):
+        for piece in _pieces(to):
+            zero = "write", target.reference, packed_spans(piece), None
+            target.device.run([zero], writes=[target])
+    elif not isinstance(source, Block):
+        await _upload(target, to, source, origin, traffic)
+    elif source.device is target.device:
+        _copy_on_device(target, to, source, origin)
+    else:
+        await _relay(target, to, source, origin, traffic)
+
+
+async def store(block: Block, part: Region) -> None:
+    """Waits until the node's memory holds this part of the block's present contents."""
+    if block.unstored:
+        written = block.written
+        for piece in _pieces(part):
+            outcome = block.device.run([("store", block.reference, packed_spans(piece))], [block])
+        await outcome.result()
+        if part.nbytes == block.nbytes and block.written is written:
+            block.unstored = False
+    elif block.written:
+        await block.written.result()
+
+
+async def _upload(
+    block: Block, there: Region, memory: Bytes, here: Region, traffic: Traffic
+) -> None:
+    device = block.device
+    if there.nbytes <= _INLINE_BYTES:
+        content = np.empty(there.nbytes, np.uint8)
+        copy_bytes(content, Region.span(0, there.nbytes), memory, here)
+        write = "write", block.reference, packed_spans(there), content.tobytes()
+        device.run([write], writes=[block])
+    else:
+        if block.last_use:
+            await block.last_use.settled()
+        with device.link.in_use():
+            await device.link.pipe.upload(block.reference, there, memory, here)
+        if not device.traits.shares_host_memory:
+            for piece in _pieces(there):
+                device.run([("load", block.reference, packed_spans(piece))], writes=[block])
+    traffic.sent += there.nbytes
+
+
+async def _download(
+    block: Block, there: Region, memory: Bytes, here: Region, traffic: Traffic
+) -> None:
+    device = block.device
+    if there.nbytes <= _INLINE_BYTES:
+        read = "read", block.reference, packed_spans(there)
+        _, (content,) = await device.run([read], [block]).result()
+        copy_bytes(memory, here, np.frombuffer(content, np.uint8), Region.span(0, there.nbytes))
+    else:
+        await store(block, there)
+        with device.link.in_use():
+            await device.link.pipe.download(block.reference, there, memory, here)
+    traffic.received += there.nbytes
+
+
+def _copy_on_device(target: Block, to: Region, source: Block, origin: Region) -> None:
+    done = 0
+    for piece in _pieces(to):
+        part = origin.select(Region.span(done, done + piece.nbytes))
+        copy = "copy", target.reference, packed_spans(piece), source.reference, packed_spans(part)
+        target.device.compute([copy], [source], [target])
+        done += piece.nbytes
+
+
+async def _relay(
+    target: Block, to: Region, source: Block, origin: Region, traffic: Traffic
+) -> None:
+    staging = np.empty(min(to.nbytes, _RELAY_BYTES), np.uint8)
+    for start in range(0, to.nbytes, _RELAY_BYTES):
+        part = Region.span(start, min(start + _RELAY_BYTES, to.nbytes))
+        here = Region.span(0, part.nbytes)
+        await _download(source, origin.select(part), staging, here, traffic)
+        await _upload(target, to.select(part), staging, here, traffic)
+    if source.device.link is not target.device.link:
+        traffic.between_nodes += to.nbytes
+
+
+def _pieces(region: Region) -> list[Region]:
+    return list(region.pieces(region.nbytes, wire.MAX_SPANS))

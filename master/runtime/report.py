@@ -1,0 +1,147 @@
+"""What users learn of a run, before it and after."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .moves import Traffic
+
+
+@dataclass
+class Tally:
+    """Filled in by the runtime as a job goes."""
+
+    label: str = ""
+    seconds: float = 0.0
+    retries: int = 0
+    why_whole: str | None = None
+    traffic: Traffic = field(default_factory=Traffic)
+    work: dict[str, float] = field(default_factory=dict)
+    busy: dict[str, float] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    arithmetics: set[tuple[str, str, str]] = field(default_factory=set)
+
+
+class Run:
+    """The report of one launch or product. Reading a field waits, and raises the run's error."""
+
+    def __init__(self, tally: Tally, wait: Callable[[], object], is_done: Callable[[], bool]):
+        self._tally, self._wait, self._is_done = tally, wait, is_done
+
+    def wait(self) -> Run:
+        self._wait()
+        return self
+
+    @property
+    def seconds(self) -> float:
+        """From the call to the end of its work."""
+        return self.wait()._tally.seconds
+
+    @property
+    def kernel_seconds(self) -> float:
+        """How long the busiest device spent in kernels."""
+        return max(self.wait()._tally.busy.values(), default=0.0)
+
+    @property
+    def work(self) -> dict[str, float]:
+        """The share of each device that did some. They add up to 1."""
+        return as_shares(self.wait()._tally.work)
+
+    @property
+    def bytes_sent(self) -> int:
+        return self.wait()._tally.traffic.sent
+
+    @property
+    def bytes_received(self) -> int:
+        return self.wait()._tally.traffic.received
+
+    @property
+    def bytes_between_nodes(self) -> int:
+        """Those that pass through the master count as received and sent too."""
+        return self.wait()._tally.traffic.between_nodes
+
+    @property
+    def retries(self) -> int:
+        return self.wait()._tally.retries
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """Why each other device did nothing."""
+        tally = self.wait()._tally
+        return {name: why for name, why in tally.left_out.items() if name not in tally.work}
+
+    @property
+    def why_whole(self) -> str | None:
+        """Why the launch could not be split, if it could not."""
+        return self.wait()._tally.why_whole
+
+    @property
+    def mixed(self) -> bool:
+        """Whether devices of different models or drivers took part. They may round differently."""
+        return len(self.wait()._tally.arithmetics) > 1
+
+    def __repr__(self) -> str:
+        if not self._is_done():
+            return f"<run of {self._tally.label}, not finished>"
+        try:
+            return str(self)
+        except Exception as error:
+            return f"<run of {self._tally.label}, failed: {error}>"
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self._tally.label}: {self.seconds:.3g} s, {self.kernel_seconds:.3g} s in kernels; "
+            f"sent {format_size(self.bytes_sent)}, received {format_size(self.bytes_received)}, "
+            f"{format_size(self.bytes_between_nodes)} between nodes",
+            *(f"  {name}: {share:.1%}" for name, share in self.work.items()),
+            *_reasons(self.left_out, self.why_whole),
+        ]
+        if self.retries:
+            lines.append(f"  retries: {self.retries}")
+        if self.mixed:
+            lines.append("  mixed unlike devices, which may round differently")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a launch would do. At run time, faster devices take work from slower ones."""
+
+    kernel: str
+    local_size: tuple[int, ...]
+    work: dict[str, float]
+    bytes_sent: dict[str, dict[str, int]]  # by device, then by parameter
+    buffers: dict[str, str]  # what happens to each parameter's array
+    left_out: dict[str, str]
+    why_whole: str | None
+
+    def __str__(self) -> str:
+        lines = [f"{self.kernel}, in work-groups of {self.local_size}"]
+        for name, share in self.work.items():
+            sent = ", ".join(
+                f"{what} {format_size(n)}" for what, n in self.bytes_sent[name].items() if n
+            )
+            lines.append(f"  {name}: {share:.1%}; is sent {sent or 'nothing'}")
+        lines += (f"  {name}: {fate}" for name, fate in self.buffers.items())
+        return "\n".join(lines + _reasons(self.left_out, self.why_whole))
+
+    __repr__ = __str__
+
+
+def as_shares(work: dict[str, float]) -> dict[str, float]:
+    total = sum(work.values())
+    return {name: amount / total for name, amount in sorted(work.items())}
+
+
+def _reasons(left_out: dict[str, str], why_whole: str | None) -> list[str]:
+    lines = [f"  not split: {why_whole}"] if why_whole else []
+    return lines + [f"  {name} left out: {why}" for name, why in left_out.items()]
+
+
+def format_size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} GB"

@@ -1,0 +1,228 @@
+"""Where the current bytes of an array are."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..errors import ClusterError
+from ..net.outcome import Outcome
+from ..net.pipes import Bytes
+from ..plan.regions import EMPTY, Region
+from .device import RemoteDevice
+from .memory import Block
+from .moves import ZEROS, Place, Traffic, move
+
+if TYPE_CHECKING:
+    from .engine import Operation
+
+
+class Copy:
+    """A place that holds `layout` packed, of which `valid` is current."""
+
+    def __init__(
+        self, store: Store, place: Place | BaseException, layout: Region, valid: Region
+    ) -> None:
+        self.store = store
+        self.place = place
+        self.layout = layout
+        self.valid = valid
+        self.block = place if isinstance(place, Block) else None
+        self.filling: Outcome | None = None
+        store.copies.append(self)
+        if self.block:
+            self.block.owner = self
+
+    @property
+    def error(self) -> BaseException | None:
+        if self.block:
+            return self.block.error
+        return self.place if isinstance(self.place, BaseException) else None
+
+    @property
+    def on_device(self) -> Block:
+        assert self.block
+        return self.block
+
+    def drop(self) -> None:
+        self.valid = EMPTY
+        self.store.copies.remove(self)
+        if self.block:
+            self.block.disown()
+
+    def is_dispensable(self) -> bool:
+        return not self._unique()
+
+    async def save(self) -> None:
+        store, version, unique = self.store, self.store.version, self._unique()
+        saved = self.error or await store.read(unique, Traffic())
+        if store is self.store and store.version == version and self.valid:
+            Copy(store, saved, unique, unique)
+            if self.error:
+                self.drop()
+
+    def _unique(self) -> Region:
+        unique = self.valid
+        for other in self.store.copies:
+            if unique and other is not self and not other.error:
+                unique -= other.valid
+        return unique
+
+
+class Store:
+    """An array's bytes. Each is valid in at least one copy, though that copy may have failed."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.whole = Region.span(0, nbytes)
+        self.copies: list[Copy] = []
+        self.version = 0
+        self.home: Bytes | None = None  # a NumPy array's memory, where writes must end up
+        self.is_result = False  # `home` is new, so nobody sees it until the job has succeeded
+        self.writer: Operation | None = None
+        self.readers: dict[Operation, None] = {}
+
+    @classmethod
+    def borrow(cls, array: np.ndarray, is_result: bool = False) -> Store:
+        """Stands for a C-contiguous NumPy array during one blocking call."""
+        store = cls(array.nbytes)
+        store.home = np.asarray(array).reshape(-1).view(np.uint8)
+        store.is_result = is_result
+        Copy(store, store.home, store.whole, store.whole)
+        return store
+
+    @classmethod
+    def zeros(cls, nbytes: int) -> Store:
+        store = cls(nbytes)
+        Copy(store, ZEROS, store.whole, store.whole)
+        return store
+
+    @property
+    def valid(self) -> Region:
+        """What the copies cover, which is not everything in a store of partial results."""
+        return functools.reduce(operator.or_, (copy.valid for copy in self.copies), EMPTY)
+
+    def clear(self) -> None:
+        self.version += 1
+        for copy in self.copies[:]:
+            copy.drop()
+
+    def fail(self, error: BaseException) -> None:
+        self.clear()
+        Copy(self, error, self.whole, self.whole)
+
+    def adopt(self, copies: Iterable[Copy]) -> None:
+        """Makes these the only holders of their valid bytes. They come from any store."""
+        self.version += 1
+        adopted, written = list(copies), EMPTY
+        for copy in adopted:
+            copy.store.copies.remove(copy)
+            copy.store = self
+            written |= copy.valid
+        for copy in self.copies[:]:
+            copy.valid -= written
+            if not copy.valid:
+                copy.drop()
+        self.copies += adopted
+
+    def missing_from(self, device: RemoteDevice) -> int:
+        """How many bytes would have to travel for the device to hold all of them."""
+        missing = self.whole
+        for copy in self.copies:
+            if copy.place is ZEROS or (copy.block and copy.block.device is device):
+                missing -= copy.valid
+        return missing.nbytes
+
+    def raise_if_lost(self) -> None:
+        for copy in self.copies:
+            if (error := copy.error) and not copy.is_dispensable():
+                raise error
+
+    async def read(self, region: Region, traffic: Traffic) -> Bytes:
+        packed = np.empty(region.nbytes, np.uint8)
+        await self.fill(packed, region, region, traffic)
+        return packed
+
+    async def place_on(self, device: RemoteDevice, region: Region, traffic: Traffic) -> Copy:
+        """A current copy whose layout is `region`, with its block pinned."""
+        copy = self._find(device, region)
+        if copy and copy.block:
+            block = copy.block.pin()
+        else:
+            block = await device.memory.allocate(region.nbytes)
+            if self._find(device, region):  # another task got there first
+                block.unpin()
+                return await self.place_on(device, region, traffic)
+            copy = Copy(self, block, region, EMPTY)
+        try:
+            while copy.filling:
+                await copy.filling.settled()
+            if copy.valid != region:
+                await self._complete(copy, block, traffic)
+        except BaseException:
+            block.unpin()
+            raise
+        return copy
+
+    async def fill(
+        self, target: Block | Bytes, layout: Region, needed: Region, traffic: Traffic
+    ) -> None:
+        """Brings `needed` into a place that holds `layout`, from the nearest copies."""
+        device = target.device if isinstance(target, Block) else None
+        while needed:
+            before = needed
+            # Eviction adds and drops copies while this waits, hence the outer loop.
+            for copy in sorted(self.copies, key=lambda copy: _distance(copy, device)):
+                part = needed & copy.valid
+                if part and not copy.error and await _supply(copy, part, target, layout, traffic):
+                    needed -= part
+            if needed is before:
+                failed = (copy.error for copy in self.copies if needed & copy.valid)
+                if error := next(failed, ClusterError("the array was freed")):
+                    raise error
+
+    def _find(self, device: RemoteDevice, region: Region) -> Copy | None:
+        for copy in self.copies:
+            block = copy.block
+            if block and block.device is device and copy.layout == region and not block.error:
+                return copy
+        return None
+
+    async def _complete(self, copy: Copy, block: Block, traffic: Traffic) -> None:
+        copy.filling = filling = Outcome()
+        try:
+            await self.fill(block, copy.layout, copy.layout - copy.valid, traffic)
+            copy.valid = copy.layout
+        finally:
+            copy.filling = None
+            filling.settle()
+
+
+def _distance(copy: Copy, device: RemoteDevice | None) -> float:
+    if copy.block:
+        there = copy.block.device
+        return 0 if there is device else 1 + 1 / there.link.pipe.bytes_per_second
+    return -1 if copy.place is ZEROS else 1
+
+
+async def _supply(
+    copy: Copy, part: Region, target: Block | Bytes, layout: Region, traffic: Traffic
+) -> bool:
+    """Returns False if the copy turns out to have failed."""
+    assert not isinstance(copy.place, BaseException)
+    if copy.block:
+        copy.block.pin()
+    try:
+        await move(target, part.within(layout), copy.place, part.within(copy.layout), traffic)
+    except ClusterError:
+        if not copy.error:
+            raise
+        return False
+    finally:
+        if copy.block:
+            copy.block.unpin()
+    return True

@@ -1,0 +1,1 @@
+"""The clspan service. This folder works on its own, and owns the wire format."""

@@ -1,0 +1,113 @@
+"""Shared memory: one sparse file per master, in which a buffer's id is its offset."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from typing import Any
+
+from .wire import ProtocolError
+
+
+def whole_pages(nbytes: int, page: int = mmap.PAGESIZE) -> int:
+    return max(-(-nbytes // page), 1) * page
+
+
+@functools.cache
+def _libc() -> Any:
+    libc: Any = ctypes.CDLL(None, use_errno=True)
+    libc.map = getattr(libc, "mmap64", None) or libc.mmap  # 64-bit offsets on a 32-bit Pi too
+    libc.map.restype = ctypes.c_void_p
+    libc.map.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+def map_buffer(descriptor: int, buffer: int, nbytes: int) -> memoryview:
+    """Maps one buffer until the last view of it is gone.
+
+    The mmap module would hold a file descriptor for each, and run out of them.
+    """
+    libc, size = _libc(), whole_pages(nbytes)
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    address = libc.map(None, size, access, mmap.MAP_SHARED, descriptor, buffer)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), f"cannot map {size} bytes of shared memory")
+    pages = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(pages, libc.munmap, address, size).atexit = False
+    return memoryview(pages).cast("B")
+
+
+class Budget:
+    """The memory that all masters together may hold on this node."""
+
+    def __init__(self, total: int) -> None:
+        self.total = self.free = total
+        self.refusals = 0  # masters watch this, and give up what they only keep as a cache
+        self._lock = threading.Lock()
+
+    def take(self, nbytes: int) -> bool:
+        with self._lock:
+            if nbytes > self.free:
+                self.refusals += 1
+                return False
+            self.free -= nbytes
+            return True
+
+    def give_back(self, nbytes: int) -> None:
+        with self._lock:
+            self.free += nbytes
+
+
+class Arena:
+    """One master's buffers. Ids are never reused, so a late message cannot reach a new buffer."""
+
+    def __init__(self, budget: Budget) -> None:
+        if hasattr(os, "memfd_create"):
+            self.descriptor = os.memfd_create("clspan")
+        else:
+            with tempfile.TemporaryFile() as file:
+                self.descriptor = os.dup(file.fileno())
+        self._budget = budget
+        self._end = 0
+        self._sizes: dict[int, int] = {}
+        self._views: dict[int, memoryview] = {}
+        self._lock = threading.Lock()
+
+    def lease(self, nbytes: int) -> int | None:
+        size = whole_pages(nbytes)
+        if not self._budget.take(size):
+            return None
+        buffer, self._end = self._end, self._end + size
+        self._sizes[buffer] = size
+        os.ftruncate(self.descriptor, self._end)
+        return buffer
+
+    def view(self, buffer: int) -> memoryview:
+        with self._lock:
+            if buffer not in self._sizes:
+                raise ProtocolError(f"buffer {buffer} is not leased")
+            if buffer not in self._views:
+                self._views[buffer] = map_buffer(self.descriptor, buffer, self._sizes[buffer])
+            return self._views[buffer]
+
+    def release(self, buffer: int) -> None:
+        with self._lock:
+            size = self._sizes.pop(buffer)
+            self._views.pop(buffer, None)
+        if hasattr(mmap, "MADV_REMOVE"):
+            with mmap.mmap(self.descriptor, size, offset=buffer) as pages:
+                pages.madvise(mmap.MADV_REMOVE)
+        self._budget.give_back(size)
+
+    def close(self) -> None:
+        with self._lock:
+            self._budget.give_back(sum(self._sizes.values()))
+            self._sizes.clear()
+            self._views.clear()
+            os.close(self.descriptor)

@@ -1,0 +1,30 @@
+"""Runs a module of this folder as part of the package `node`, wherever the folder was copied."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+
+def command(module: str) -> list[str]:
+    """The command line that runs `module.main()` in a new process."""
+    return [sys.executable, str(Path(__file__).resolve()), module]
+
+
+def run(module: str) -> None:
+    folder = Path(__file__).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
+    spec = importlib.util.spec_from_file_location("node", folder / "__init__.py")
+    assert spec is not None
+    sys.modules["node"] = importlib.util.module_from_spec(spec)
+    try:
+        main = importlib.import_module(f"node.{module}").main
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error}. Run: {sys.executable} -m pip install -r {folder / 'requirements.txt'}")
+    main()
+
+
+if __name__ == "__main__":
+    run(sys.argv.pop(1))

@@ -1,0 +1,128 @@
+"""A worker's view of the arena, and the commands that move bytes within it.
+
+A reference is (buffer id, size in bytes). A CPU device computes in the arena itself. Any other
+device has its own copy of each buffer, which `load` and `store` bring up to date.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from .arena import map_buffer
+from .wire import SPAN
+
+Reference = tuple[int, int]
+
+# Changes closer than this are reported as one span, which bounds the size of the report.
+_GRAIN = 4096
+_COMPARE_BYTES = 256 * _GRAIN
+
+
+class Buffer(NamedTuple):
+    host: NDArray[np.uint8]
+    device: Any
+
+
+class Buffers:
+    def __init__(self, queue: Any, arena: int, shared: bool, recovering: bool) -> None:
+        self._queue = queue
+        self._arena = arena
+        self._shared = shared
+        self._recovering = recovering
+        self._pages: dict[int, memoryview] = {}
+        self._buffers: dict[int, Buffer] = {}
+
+    def find(self, reference: Reference) -> Buffer:
+        number, nbytes = reference
+        buffer = self._buffers.get(number)
+        # Exact sizes, so that a checking driver sees an access just past an array's end.
+        if buffer is None or len(buffer.host) != nbytes:
+            if not buffer:
+                self._pages[number] = map_buffer(self._arena, number, nbytes)
+            host = np.frombuffer(self._pages[number], np.uint8, nbytes)
+            buffer = self._buffers[number] = self._wrap(host)
+        return buffer
+
+    def on_device(self, reference: Reference) -> Any:
+        return self.find(reference).device
+
+    def drop(self, number: int) -> None:
+        self._buffers.pop(number, None)
+        self._pages.pop(number, None)
+
+    def load(self, reference: Reference, spans: bytes) -> None:
+        if not self._shared:
+            host, device = self.find(reference)
+            for start, stop in SPAN.iter_unpack(spans):
+                cl.enqueue_copy(self._queue, device, host[start:stop], dst_offset=start)
+
+    def store(self, reference: Reference, spans: bytes) -> None:
+        if not self._shared:
+            host, device = self.find(reference)
+            for start, stop in SPAN.iter_unpack(spans):
+                cl.enqueue_copy(self._queue, host[start:stop], device, src_offset=start)
+
+    def write(self, reference: Reference, spans: bytes, content: bytes | None) -> None:
+        """No content means zeros."""
+        host, done = self.find(reference).host, 0
+        for start, stop in SPAN.iter_unpack(spans):
+            size = stop - start
+            host[start:stop] = np.frombuffer(content, np.uint8, size, done) if content else 0
+            done += size
+        self.load(reference, spans)
+
+    def read(self, reference: Reference, spans: bytes) -> bytes:
+        self.store(reference, spans)
+        host = self.find(reference).host.data
+        return b"".join(host[start:stop] for start, stop in SPAN.iter_unpack(spans))
+
+    def copy(self, target: Reference, spans: bytes, origin: Reference, origins: bytes) -> None:
+        """The two lists of spans hold equally many bytes, but may be cut differently."""
+        to, source = self.find(target), self.find(origin)
+        pending, position, end = SPAN.iter_unpack(origins), 0, 0
+        for start, stop in SPAN.iter_unpack(spans):
+            while start < stop:
+                if position == end:
+                    position, end = next(pending)
+                size = min(stop - start, end - position)
+                if self._shared:
+                    to.host[start : start + size] = source.host[position : position + size]
+                else:
+                    offsets = {"src_offset": position, "dst_offset": start}
+                    cl.enqueue_copy(
+                        self._queue, to.device, source.device, byte_count=size, **offsets
+                    )
+                start, position = start + size, position + size
+
+    def changes(self, reference: Reference, original: Reference) -> bytes:
+        """Spans that cover every byte in which two stored buffers differ, and end on such bytes."""
+        new, old = self.find(reference).host, self.find(original).host
+        differs = np.zeros(_COMPARE_BYTES, bool)
+        grains = [np.zeros(1, bool)]
+        for start in range(0, len(new), _COMPARE_BYTES):
+            part = slice(start, start + _COMPARE_BYTES)
+            size = len(new[part])
+            np.not_equal(new[part], old[part], out=differs[:size])
+            differs[size:] = False
+            grains.append(differs.reshape(-1, _GRAIN)[: -(-size // _GRAIN)].any(axis=1))
+        changed = np.concatenate([*grains, grains[0]])
+        spans = np.flatnonzero(changed[1:] != changed[:-1]).reshape(-1, 2) * _GRAIN
+        for span in spans:
+            first, last = slice(span[0], span[0] + _GRAIN), slice(span[1] - _GRAIN, span[1])
+            span[0] = first.start + np.flatnonzero(new[first] != old[first])[0]
+            span[1] = last.start + np.flatnonzero(new[last] != old[last])[-1] + 1
+        return spans.astype("<i8").tobytes()
+
+    def _wrap(self, host: NDArray[np.uint8]) -> Buffer:
+        context, flags = self._queue.context, cl.mem_flags.READ_WRITE
+        if self._shared:
+            return Buffer(host, cl.Buffer(context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=host))
+        if self._recovering:
+            return Buffer(
+                host, cl.Buffer(context, flags | cl.mem_flags.COPY_HOST_PTR, hostbuf=host)
+            )
+        return Buffer(host, cl.Buffer(context, flags, len(host)))

@@ -1,0 +1,141 @@
+"""The cluster key: one PEM file that every member presents and trusts."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import hashlib
+import os
+import re
+import ssl
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+SYSTEM_KEY = Path("/etc/clspan/cluster.pem")
+_USER_KEY = Path(".config/clspan/cluster.pem")
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
+
+
+class KeyFileError(ValueError):
+    """The key cannot be made, read or used."""
+
+
+class ClusterKey:
+    """Loads the key, making it first if there is none."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        chosen = path or os.environ.get("CLSPAN_KEY")
+        self.path = Path(chosen).expanduser() if chosen else _default_path()
+        self.is_new = False
+        try:
+            if not self.path.exists():
+                pem = _generate()
+                with _as_invoking_user(self.path):
+                    self.is_new = _create(self.path, pem)
+            certificate = _CERTIFICATE.search(self.path.read_bytes())
+            if not certificate:
+                raise ValueError("it holds no certificate")
+            self._certificate = ssl.PEM_cert_to_DER_cert(certificate[0].decode("ascii"))
+            self.client = self._context(ssl.PROTOCOL_TLS_CLIENT)
+            self.server = self._context(ssl.PROTOCOL_TLS_SERVER)
+        except (OSError, ValueError) as error:
+            raise KeyFileError(
+                f"cannot use {self.path} as the cluster key: {error}. "
+                "Copy the whole file again from a machine of the cluster, readable by this user."
+            ) from None
+        self.server.num_tickets = 0
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._certificate).hexdigest()[:16]
+
+    @property
+    def copy_advice(self) -> str:
+        return (
+            "Every machine of the cluster needs this same file. To copy it to HOST:\n"
+            f"  ssh HOST mkdir -p {_USER_KEY.parent.as_posix()}\n"
+            f'  scp -p "{self.path}" HOST:{_USER_KEY.as_posix()}\n'
+            f"then restart the service there. The systemd unit reads {SYSTEM_KEY.as_posix()}."
+        )
+
+    def _context(self, side: ssl._SSLMethod) -> ssl.SSLContext:
+        context = ssl.SSLContext(side)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.check_hostname = False  # membership is the key, not a name
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_cert_chain(self.path, password=b"")
+        context.load_verify_locations(cadata=self._certificate)
+        return context
+
+
+def _sudo_user() -> tuple[int, int, Path] | None:
+    if "SUDO_UID" not in os.environ or os.geteuid() != 0:
+        return None
+    import pwd
+
+    user = pwd.getpwuid(int(os.environ["SUDO_UID"]))
+    return user.pw_uid, user.pw_gid, Path(user.pw_dir)
+
+
+def _default_path() -> Path:
+    user = _sudo_user()
+    own = (user[2] if user else Path.home()) / _USER_KEY
+    return SYSTEM_KEY if not os.path.exists(own) and os.path.exists(SYSTEM_KEY) else own
+
+
+@contextlib.contextmanager
+def _as_invoking_user(path: Path) -> Iterator[None]:
+    """Under sudo, a key made among the user's own files must be one that the user can read."""
+    user = _sudo_user()
+    if not user or next(p for p in path.absolute().parents if p.exists()).stat().st_uid != user[0]:
+        yield
+        return
+    group = os.getegid()
+    os.setegid(user[1])
+    os.seteuid(user[0])
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(group)
+
+
+def _create(path: Path, pem: bytes) -> bool:
+    """Returns False if another process made the key first."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)  # mode 600
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(pem)
+            file.flush()
+            os.fsync(descriptor)
+        os.link(draft, path)  # unlike a rename, never replaces the winner's key
+    except FileExistsError:
+        return False
+    finally:
+        os.unlink(draft)
+    return True
+
+
+def _generate() -> bytes:
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "clspan cluster")])
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        # A Pi has no battery clock, so the certificate must hold at any date.
+        .not_valid_before(datetime.datetime(1970, 1, 1))
+        .not_valid_after(datetime.datetime(9999, 12, 31, 23, 59, 59))
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return secret + certificate.public_bytes(pem)

@@ -1,0 +1,42 @@
+"""A node that one master started for itself, and reaches through an inherited socket."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+
+from . import wire
+from .drivers import NoDeviceError
+from .host import default_memory, survey, usable_cores
+from .session import Session
+
+
+def _end_with(master: int, session: Session) -> None:
+    """The socket alone would not tell: a child that the master forked keeps it open."""
+    while os.getppid() == master:
+        time.sleep(wire.HEARTBEAT_SECONDS)
+    session.interrupt()
+
+
+def main() -> None:
+    descriptor, master, number, count = map(int, sys.argv[1:])
+    control = socket.socket(fileno=descriptor)
+    cores = usable_cores()
+    threads = max(cores // count + (number < cores % count), 1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(OSError, EOFError, KeyboardInterrupt):
+        try:
+            host = survey(f"local-{number}", 0, None, threads, default_memory() // count)
+        except NoDeviceError as error:
+            wire.send_message(control, {"protocol": wire.PROTOCOL, "error": str(error)})
+            return
+        with contextlib.closing(Session(host, control)) as session:
+            threading.Thread(target=_end_with, args=(master, session), daemon=True).start()
+            wire.send_message(control, session.description())
+            socket.send_fds(control, [b"\0"], [session.arena.descriptor])
+            session.serve()

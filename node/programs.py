@@ -1,0 +1,107 @@
+"""A worker's OpenCL programs: built on first use, and checked before any other."""
+
+from __future__ import annotations
+
+import secrets
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import pyopencl as cl
+
+from . import wire
+
+# VC4CL's compiler is not deterministic, so a wrong binary may be followed by a right one.
+_BUILD_ATTEMPTS = 4
+
+
+class BuildFailure(Exception):
+    """The program did not compile, or computed wrong answers."""
+
+
+class Programs:
+    def __init__(self, queue: Any) -> None:
+        self._queue = queue
+        self._definitions: dict[int, tuple[str, str, Any]] = {}
+        self._kernels: dict[int, dict[str, Any]] = {}
+
+    def define(self, program: int, text: str, options: str, check: Any) -> None:
+        self._definitions[program] = text, options, check
+
+    def forget(self, program: int) -> None:
+        self._definitions.pop(program, None)
+        self._kernels.pop(program, None)
+
+    def is_built(self, program: int) -> bool:
+        return program in self._kernels
+
+    def kernels(self, program: int) -> dict[str, Any]:
+        if program not in self._kernels:
+            self._kernels[program] = self._build_checked(*self._definitions[program])
+        return self._kernels[program]
+
+    def describe(self, program: int) -> dict[str, Any]:
+        return {name: self._describe(kernel) for name, kernel in self.kernels(program).items()}
+
+    def enqueue(self, kernel: Any, launch: Any, find_buffer: Callable[[Any], Any]) -> Any:
+        global_size, local_size, offset, arguments = launch
+        for index, argument in enumerate(arguments):
+            if type(argument) is tuple:
+                argument = find_buffer(argument)
+            elif type(argument) is int:
+                argument = cl.LocalMemory(argument)
+            kernel.set_arg(index, argument)
+        return cl.enqueue_nd_range_kernel(self._queue, kernel, global_size, local_size, offset)
+
+    def _build_checked(self, text: str, options: str, check: Any) -> dict[str, Any]:
+        for attempt in range(_BUILD_ATTEMPTS):
+            # A new name in the code keeps the driver's own cache from returning the same binary.
+            salt = f"\nconstant int clspan_{secrets.token_hex(8)} = 0;\n" if attempt else ""
+            kernels = self._build(text + salt, options)
+            if not check or self._passes(kernels, *check):
+                return kernels
+        raise BuildFailure(f"{_BUILD_ATTEMPTS} builds in a row failed their known-answer check")
+
+    def _build(self, text: str, options: str) -> dict[str, Any]:
+        program = cl.Program(self._queue.context, text)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # pyopencl warns of any compiler output
+                program.build(f"{options} -cl-kernel-arg-info")
+            return {kernel.function_name: kernel for kernel in program.all_kernels()}
+        except (cl.Error, ValueError) as error:
+            raise BuildFailure(str(error)[: wire.MAX_GREETING]) from None
+
+    def _passes(self, kernels: dict[str, Any], contents: Any, launches: Any) -> bool:
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        buffers = [cl.Buffer(self._queue.context, flags, hostbuf=before) for before, _ in contents]
+        for name, *launch in launches:
+            self.enqueue(kernels[name], launch, lambda reference: buffers[reference[0]])
+        self._queue.finish()
+        for buffer, (_, expected) in zip(buffers, contents):
+            if expected is not None:
+                result = bytearray(len(expected))
+                cl.enqueue_copy(self._queue, result, buffer)
+                if result != expected:
+                    return False
+        return True
+
+    def _describe(self, kernel: Any) -> tuple[Any, ...]:
+        query, device = cl.kernel_work_group_info, self._queue.device
+        return (
+            [_parameter(kernel, index) for index in range(kernel.num_args)],
+            kernel.get_work_group_info(query.WORK_GROUP_SIZE, device),
+            kernel.get_work_group_info(query.COMPILE_WORK_GROUP_SIZE, device),
+            kernel.get_work_group_info(query.LOCAL_MEM_SIZE, device),
+        )
+
+
+def _parameter(kernel: Any, index: int) -> tuple[str, str, str, bool]:
+    space = kernel.get_arg_info(index, cl.kernel_arg_info.ADDRESS_QUALIFIER)
+    qualifiers = kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_QUALIFIER)
+    return (
+        kernel.get_arg_info(index, cl.kernel_arg_info.NAME),
+        kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_NAME),
+        cl.kernel_arg_address_qualifier.to_string(space).lower(),
+        bool(qualifiers & cl.kernel_arg_type_qualifier.CONST),
+    )

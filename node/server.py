@@ -1,0 +1,134 @@
+"""Accepts connections, and serves those that prove they hold the cluster key."""
+
+from __future__ import annotations
+
+import logging
+import selectors
+import socket
+import ssl
+import threading
+import time
+
+from . import wire
+from .keys import ClusterKey
+from .session import Host, Session
+
+log = logging.getLogger("clspan")
+
+_HANDSHAKE_SECONDS = 10
+_MAX_HANDSHAKES = 128  # beyond this the oldest is dropped, so strangers cannot fill the node
+
+
+def listen(addresses: list[str], port: int) -> list[socket.socket]:
+    """Listens on one port at each address, or everywhere if there are none. Port 0 picks one."""
+    if not addresses:
+        if socket.has_dualstack_ipv6():
+            return [socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)]
+        addresses = ["0.0.0.0"]
+    listeners: list[socket.socket] = []
+    for address in addresses:
+        family, *_, target = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+        listeners.append(socket.create_server(target, family=family))
+        port = listeners[0].getsockname()[1]
+    return listeners
+
+
+class Server:
+    """Handshakes all run in one thread, without blocking; a peer gets a thread only after it."""
+
+    def __init__(self, host: Host, key: ClusterKey, listeners: list[socket.socket]) -> None:
+        self._host = host
+        self._key = key
+        self._listeners = listeners
+        self._selector = selectors.DefaultSelector()
+        self._handshakes: dict[ssl.SSLSocket, tuple[str, float]] = {}  # peer, deadline
+        self._sessions: dict[str, tuple[Session, threading.Thread]] = {}
+        self._last_complaint = -float("inf")
+        for listener in listeners:
+            listener.setblocking(False)
+            self._selector.register(listener, selectors.EVENT_READ, self._accept)
+
+    def poll(self, seconds: float) -> None:
+        for key, _ in self._selector.select(seconds):
+            key.data(key.fileobj)
+        for connection, (_, deadline) in list(self._handshakes.items()):
+            if deadline < time.monotonic() or len(self._handshakes) > _MAX_HANDSHAKES:
+                self._end_handshake(connection)
+                connection.close()
+
+    def close(self) -> None:
+        for connection in [*self._listeners, *self._handshakes]:
+            connection.close()
+        sessions = list(self._sessions.values())
+        for session, _ in sessions:
+            session.interrupt()
+        for _, thread in sessions:
+            thread.join(5)
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            plain, address = listener.accept()
+            with plain:
+                wire.tune(plain)
+                plain.setblocking(False)
+                connection = self._key.server.wrap_socket(
+                    plain, server_side=True, do_handshake_on_connect=False
+                )
+        except OSError:  # it has hung up already
+            return
+        self._handshakes[connection] = address[0], time.monotonic() + _HANDSHAKE_SECONDS
+        self._selector.register(connection, selectors.EVENT_READ, self._advance)
+
+    def _advance(self, connection: ssl.SSLSocket) -> None:
+        try:
+            connection.do_handshake()
+        except ssl.SSLWantReadError:
+            self._selector.modify(connection, selectors.EVENT_READ, self._advance)
+        except ssl.SSLWantWriteError:
+            self._selector.modify(connection, selectors.EVENT_WRITE, self._advance)
+        except OSError as error:
+            peer = self._end_handshake(connection)
+            connection.close()
+            if time.monotonic() - self._last_complaint > 5:  # strangers must not fill the log
+                self._last_complaint = time.monotonic()
+                log.warning("refused %s, which did not show the cluster key (%s)", peer, error)
+        else:
+            peer = self._end_handshake(connection)
+            threading.Thread(target=self._serve, args=(connection, peer), daemon=True).start()
+
+    def _end_handshake(self, connection: ssl.SSLSocket) -> str:
+        self._selector.unregister(connection)
+        return self._handshakes.pop(connection)[0]
+
+    def _serve(self, connection: ssl.SSLSocket, peer: str) -> None:
+        try:
+            connection.settimeout(_HANDSHAKE_SECONDS)
+            greeting = wire.receive_message(connection)
+            connection.settimeout(None)
+            if greeting["protocol"] != wire.PROTOCOL:
+                wire.send_message(connection, {"protocol": wire.PROTOCOL})
+                raise wire.ProtocolError(f"it speaks protocol {greeting['protocol']!r}")
+            if "session" in greeting:
+                session, _ = self._sessions[greeting["session"]]
+                wire.send_message(connection, {"protocol": wire.PROTOCOL})
+                session.serve_data(connection)
+            else:
+                self._serve_master(connection, peer)
+        except (wire.ProtocolError, LookupError, TypeError, ValueError) as error:
+            log.warning("dropped %s: %r", peer, error)
+        except (OSError, EOFError):
+            pass  # it left
+        finally:
+            connection.close()
+
+    def _serve_master(self, connection: ssl.SSLSocket, peer: str) -> None:
+        session = Session(self._host, connection)
+        self._sessions[session.token] = session, threading.current_thread()
+        log.info("master %s connected", peer)
+        try:
+            wire.send_message(connection, session.description())
+            session.serve()
+        finally:
+            session.close()
+            del self._sessions[session.token]
+            log.info("master %s left", peer)

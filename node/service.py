@@ -1,0 +1,109 @@
+"""Serves this machine's OpenCL devices to masters that hold the cluster key."""
+
+from __future__ import annotations
+
+if __name__ == "__main__" and not __package__:
+    import bootstrap  # type: ignore[import-not-found]
+
+    bootstrap.run("service")
+    raise SystemExit
+
+import argparse
+import contextlib
+import logging
+import re
+import signal
+import socket
+import sys
+import time
+
+from . import network, wire
+from .announce import Announcer
+from .drivers import NoDeviceError
+from .host import default_memory, survey, usable_cores
+from .keys import ClusterKey
+from .server import Server, listen
+
+log = logging.getLogger("clspan")
+
+_MIN_MEMORY = 1 << 20
+_ADDRESS_CHECK_SECONDS = 5
+
+
+def memory_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\d{1,2})?) *(?:([kmgt])(i?b?)|b?)", text.strip().lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 2G")
+    base = 1000 if match[3] == "b" else 1024
+    size = int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
+    if not _MIN_MEMORY <= size < 1 << 60:
+        raise argparse.ArgumentTypeError(f"{size} bytes is out of range; give a size such as 512M")
+    return size
+
+
+def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="service.py", description=__doc__)
+    add = parser.add_argument
+    add("--port", type=int, default=wire.DEFAULT_PORT, help="0 picks one (default: %(default)s)")
+    add("--name", help="how masters show this node (default: the host name)")
+    add("--devices", help="gpu, cpu, device numbers or parts of names, with commas (default: all)")
+    add("--threads", type=int, default=usable_cores(), help="PoCL's threads (default: %(default)s)")
+    add(
+        "--memory",
+        type=memory_size,
+        default=default_memory(),
+        help="the most that masters may hold here, such as 512M (default: 3/4 of RAM)",
+    )
+    add("--duty", type=float, default=1.0, metavar="F", help="work this fraction of the time")
+    options = parser.parse_args(arguments)
+    if not 0 <= options.port <= 65535:
+        parser.error("--port must be from 0 to 65535")
+    if options.threads < 1:
+        parser.error("--threads must be at least 1")
+    if not 0 < options.duty <= 1:
+        parser.error("--duty must be above 0 and at most 1")
+    name = options.name
+    if name is not None and not (name.isprintable() and 0 < len(name.encode()) <= 200):
+        parser.error("--name must be printable text of 1 to 200 bytes")
+    return options
+
+
+def serve(options: argparse.Namespace) -> None:
+    addresses = network.allowed_addresses()
+    key = ClusterKey()
+    if key.is_new:
+        log.warning("made a new cluster key, %s\n%s", key.path, key.copy_advice)
+    where = ", ".join(addresses) or "every address"
+    try:
+        listeners = listen(addresses, options.port)
+    except OSError as error:
+        sys.exit(f"clspan: cannot listen on port {options.port} of {where}: {error.strerror}")
+    port = listeners[0].getsockname()[1]
+    name = options.name or socket.gethostname().partition(".")[0]
+    host = survey(name, port, options.devices, options.threads, options.memory, options.duty)
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(contextlib.closing(Server(host, key, listeners)))
+        announcer = stack.enter_context(contextlib.closing(Announcer(host, port)))
+        announcer.refresh()
+        log.info("%s is listening on port %d of %s, key %s", name, port, where, key.fingerprint)
+        while True:
+            deadline = time.monotonic() + _ADDRESS_CHECK_SECONDS
+            while time.monotonic() < deadline:
+                server.poll(0.5)
+            announcer.refresh()
+
+
+def main() -> None:
+    options = parse_options()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%F %T")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        serve(options)
+    except KeyboardInterrupt:
+        log.info("stopped")
+    except (NoDeviceError, ValueError) as error:
+        sys.exit(f"clspan: {error}")
+
+
+if __name__ == "__main__":
+    main()

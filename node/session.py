@@ -1,0 +1,137 @@
+"""One master's stay on the node: its rpyc service, workers, memory and data connections."""
+
+from __future__ import annotations
+
+import mmap
+import secrets
+import selectors
+import socket
+import ssl
+import time
+from typing import Any, NamedTuple
+
+import rpyc
+
+from . import wire
+from .arena import Arena, Budget
+from .drivers import Found
+from .workers import Worker
+
+
+class Host(NamedTuple):
+    """What all the sessions of a node share."""
+
+    name: str
+    tag: str  # tells equal names apart, and is the same after a restart
+    instance: str  # new at each start
+    devices: list[Found]
+    budget: Budget
+    duty: float
+
+
+class Session(rpyc.Service):  # type: ignore[misc]
+    """`serve` runs in the thread that owns the control connection, and starts every worker."""
+
+    def __init__(self, host: Host, control: socket.socket) -> None:
+        self.token = secrets.token_hex(16)
+        self.arena = Arena(host.budget)
+        self._host = host
+        self._control = control
+        self._streams: list[socket.socket] = []
+        self._messages = wire.unpacker()
+        self._events: list[Any] = []
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(control, selectors.EVENT_READ)
+        self._workers = [
+            Worker(device, host.duty, self.arena, self._selector, self._events)
+            for device in host.devices
+        ]
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "protocol": wire.PROTOCOL,
+            "session": self.token,
+            "name": self._host.name,
+            "tag": self._host.tag,
+            "instance": self._host.instance,
+            "memory": self._host.budget.total,
+            "page": mmap.PAGESIZE,
+            "duty": self._host.duty,
+            "devices": [device.traits for device in self._host.devices],
+        }
+
+    def serve(self) -> None:
+        """Returns by raising, when the master leaves."""
+        connection = self._connect(wire.Channel(self._control), wire.RPYC_CONFIG)
+        while True:
+            connection.serve(None)
+
+    def exposed_exchange(self, payload: bytes) -> bytes:
+        """Takes messages and returns events.
+
+        It returns when there are events, when the master has more to say, or after a heartbeat.
+        So one connection carries both ways at once, though only one thread may use it.
+        """
+        self._messages.feed(payload)
+        for message in self._messages:
+            self._accept(message)
+        deadline = time.monotonic() + wire.HEARTBEAT_SECONDS
+        master_spoke = isinstance(self._control, ssl.SSLSocket) and self._control.pending() > 0
+        while True:
+            for worker in self._workers:
+                worker.tend()
+            wait = 0 if master_spoke or self._events else max(deadline - time.monotonic(), 0)
+            for key, _ in self._selector.select(wait):
+                if key.data:
+                    key.data.receive()
+                else:
+                    master_spoke = True
+            if master_spoke or self._events or not wait:
+                break
+        budget = self._host.budget
+        reply = wire.pack((self._events, budget.free, budget.refusals))
+        self._events.clear()
+        return reply
+
+    def _accept(self, message: Any) -> None:
+        kind = message[0]
+        if kind in (wire.RUN, wire.RELEASE, wire.FORGET):
+            self._workers[message[2]].accept(message)
+        elif kind == wire.LEASE:
+            self._events.append((message[1], None, self.arena.lease(message[2])))
+        elif kind == wire.CANCEL:
+            self._workers[message[1]].cancel(message[2])
+        elif kind == wire.DEFINE:
+            self._workers[message[1]].accept(message)
+        else:
+            raise wire.ProtocolError(f"unknown message {kind!r}")
+
+    def serve_data(self, stream: socket.socket) -> None:
+        """Moves raw bytes between a data connection and the arena. Returns by raising."""
+        self._streams.append(stream)
+        while True:
+            kind, buffer, packed_spans, acknowledge = wire.receive_message(stream)
+            view = self.arena.view(buffer)
+            spans = list(wire.SPAN.iter_unpack(packed_spans))
+            if not all(0 <= start <= stop <= len(view) for start, stop in spans):
+                raise wire.ProtocolError(f"a transfer reaches outside buffer {buffer}")
+            if kind == wire.UPLOAD:
+                wire.receive_spans(stream, view, spans)
+            else:
+                wire.send_spans(stream, view, spans)
+            del view  # or an idle connection would keep a released buffer mapped
+            if acknowledge:
+                wire.send_message(stream, None)
+
+    def interrupt(self) -> None:
+        """Makes `serve` end. Any thread may call this."""
+        wire.hang_up(self._control)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            if worker.is_running:
+                worker.stop()
+        for connection in [self._control, *self._streams]:
+            wire.hang_up(connection)
+        self._selector.close()
+        self.arena.close()

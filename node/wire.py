@@ -1,0 +1,162 @@
+"""What master and node say to each other. docs/protocol.md describes the conversation."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+import msgpack
+
+PROTOCOL = 1
+DEFAULT_PORT = 18861
+SERVICE_TYPE = "_clspan._tcp.local."
+
+MAX_GREETING = 1 << 20
+MAX_MESSAGE = 64 << 20
+MAX_SOURCE = 8 << 20
+MAX_SPANS = 1 << 14  # in one transfer
+HEARTBEAT_SECONDS = 0.5
+
+# Messages of `exchange`.
+LEASE = "lease"  # ticket, nbytes -> the buffer's id
+RELEASE = "release"  # ticket, device, buffer ids
+DEFINE = "define"  # device, program id, text, options, known-answer check
+FORGET = "forget"  # ticket, device, program id
+RUN = "run"  # ticket, device, tickets it depends on, time limit, commands -> seconds, values
+CANCEL = "cancel"  # device, tickets
+
+# Requests of a data connection.
+UPLOAD = "upload"  # buffer, spans, whether to acknowledge; the bytes follow
+DOWNLOAD = "download"  # buffer, spans; the bytes come back
+
+# Kinds of failure. A failure is (kind, text, the ticket where it began).
+BUILD_FAILED = "build"
+REFUSED = "refused"  # the driver rejected a command
+CRASHED = "crashed"
+TIMED_OUT = "timed out"
+CANCELLED = "cancelled"
+LOST = "lost"  # device memory written before the given ticket went with a dead worker
+
+RPYC_CONFIG = {
+    "allow_safe_attrs": False,
+    "allow_pickle": False,
+    "close_catchall": True,
+    "sync_request_timeout": None,
+}
+
+LENGTH = struct.Struct("!I")
+SPAN = struct.Struct("<qq")
+
+# Spans shorter than this are gathered, since each send costs a system call and a TLS record.
+_SEND_BYTES = 256 << 10
+
+
+class ProtocolError(ConnectionError):
+    """The peer broke the protocol or one of its limits."""
+
+
+def pack(message: object) -> bytes:
+    return bytes(msgpack.packb(message))
+
+
+def unpack(payload: bytes) -> Any:
+    return msgpack.unpackb(payload, use_list=False, strict_map_key=False)
+
+
+def unpacker() -> Any:
+    """Parses messages that arrive back to back on a stream."""
+    return msgpack.Unpacker(use_list=False, strict_map_key=False, max_buffer_size=2 * MAX_MESSAGE)
+
+
+def frame(payload: bytes) -> bytes:
+    return LENGTH.pack(checked_length(len(payload), MAX_MESSAGE)) + payload
+
+
+def checked_length(length: int, limit: int) -> int:
+    if length > limit:
+        raise ProtocolError(f"a message of {length} bytes is over the limit of {limit}")
+    return length
+
+
+def receive_into(connection: socket.socket, view: memoryview) -> None:
+    done, total = 0, len(view)
+    while done < total:
+        count = connection.recv_into(view[done:])
+        if not count:
+            raise ConnectionResetError("the connection was closed")
+        done += count
+
+
+def receive_frame(connection: socket.socket, limit: int = MAX_MESSAGE) -> bytes:
+    header = bytearray(LENGTH.size)
+    receive_into(connection, memoryview(header))
+    payload = bytearray(checked_length(LENGTH.unpack(header)[0], limit))
+    receive_into(connection, memoryview(payload))
+    return bytes(payload)
+
+
+def send_message(connection: socket.socket, message: object) -> None:
+    connection.sendall(frame(pack(message)))
+
+
+def receive_message(connection: socket.socket, limit: int = MAX_GREETING) -> Any:
+    return unpack(receive_frame(connection, limit))
+
+
+def send_spans(connection: socket.socket, view: memoryview, spans: Iterable[Any]) -> None:
+    gathered: list[memoryview] = []
+    size = 0
+    for start, stop in spans:
+        gathered.append(view[start:stop])
+        size += stop - start
+        if size >= _SEND_BYTES:
+            connection.sendall(gathered[0] if len(gathered) == 1 else b"".join(gathered))
+            gathered, size = [], 0
+    if gathered:
+        connection.sendall(b"".join(gathered))
+
+
+def receive_spans(connection: socket.socket, view: memoryview, spans: Iterable[Any]) -> None:
+    for start, stop in spans:
+        receive_into(connection, view[start:stop])
+
+
+def tune(connection: socket.socket) -> None:
+    """Sends small messages at once, and lets the kernel notice a peer that vanished."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in [("TCP_KEEPIDLE", 10), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4)]:
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Wakes whichever thread is blocked on the connection. That thread closes it."""
+    try:
+        # Not SSLSocket.shutdown, which would let its owner's next send go out unencrypted.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
+    except OSError:
+        return
+
+
+class Channel:
+    """An rpyc channel with a size limit, and without rpyc's compression and copying."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.closed = False
+
+    def poll(self, timeout: object) -> bool:
+        return True  # recv blocks instead
+
+    def recv(self) -> bytes:
+        return receive_frame(self.connection)
+
+    def send(self, payload: bytes) -> None:
+        self.connection.sendall(frame(payload))
+
+    def close(self) -> None:
+        self.closed = True
+        self.connection.close()

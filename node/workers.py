@@ -1,0 +1,179 @@
+"""The supervisor's handle on a worker: feeds it, and replaces it when it dies."""
+
+from __future__ import annotations
+
+import logging
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import time
+from collections import deque
+from typing import Any
+
+from . import bootstrap, wire
+from .arena import Arena
+from .drivers import Found, describe_exit
+
+log = logging.getLogger("clspan")
+
+# How long cancelled work may run on before its worker is killed. That loses nothing on a device
+# that computes in the arena, but loses the results in any other device's own memory.
+_GRACE_SECONDS = {True: 0.25, False: 3.0}
+
+
+class Worker:
+    """Reports the outcome of each ticket, in order, to `events`."""
+
+    def __init__(
+        self,
+        device: Found,
+        duty: float,
+        arena: Arena,
+        selector: selectors.BaseSelector,
+        events: list[Any],
+    ) -> None:
+        self._device = device
+        self._duty = duty
+        self._arena = arena
+        self._selector = selector
+        self._events = events
+        self._shared: bool = device.traits["shares_host_memory"]
+        self._process: subprocess.Popen[bytes] | None = None
+        self._unsent = bytearray()
+        self._waiting_to_send = False
+        self._unanswered: deque[Any] = deque()
+        self._definitions: dict[int, Any] = {}
+        self._failures: dict[int, Any] = {}
+        self._cancelled: dict[int, float] = {}  # ticket to deadline
+        self._next_ticket = self._lost_before = 0
+
+    def accept(self, message: Any) -> None:
+        if not self._unanswered and self._process and self._process.poll() is not None:
+            self._replace()  # it died idle, which is no fault of this message
+        if not self._process:
+            self._start()
+        if message[0] == wire.DEFINE:
+            self._definitions[message[2]] = message
+        else:
+            self._unanswered.append(message)
+        self._unsent += wire.pack(message)
+
+    def cancel(self, tickets: Any) -> None:
+        deadline = time.monotonic() + _GRACE_SECONDS[self._shared]
+        for ticket in set(tickets).intersection(message[1] for message in self._unanswered):
+            self._cancelled.setdefault(ticket, deadline)
+
+    def tend(self) -> None:
+        """Sends what the worker can take, and ends cancelled work that is overdue."""
+        if self._cancelled:
+            deadline = self._cancelled.get(self._unanswered[0][1])
+            if deadline and deadline < time.monotonic():
+                self._replace()
+        if self._unsent:
+            try:
+                del self._unsent[: self._socket.send(self._unsent)]
+            except BlockingIOError:
+                pass
+            except ConnectionError:
+                self._unsent.clear()  # `receive` is about to find it dead
+        if self._process and self._waiting_to_send != bool(self._unsent):
+            self._waiting_to_send = bool(self._unsent)
+            interest = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
+            self._selector.modify(self._socket, interest, self)
+
+    def receive(self) -> None:
+        if self._take_answers() is None:
+            self._replace()
+
+    def stop(self) -> int:
+        """Returns the exit status."""
+        assert self._process
+        self._process.kill()
+        status = self._process.wait()
+        while self._take_answers():
+            pass
+        self._selector.unregister(self._socket)
+        self._socket.close()
+        self._process = None
+        self._unsent.clear()
+        return status
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def _take_answers(self) -> bool | None:
+        """Returns whether any bytes came, or None if no more ever will."""
+        try:
+            received = self._socket.recv(1 << 16)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            return None
+        self._unpacker.feed(received)
+        for answer in self._unpacker:
+            self._report(self._unanswered.popleft(), answer[1], answer[2])
+        return True if received else None
+
+    def _report(self, message: Any, failure: Any, value: Any) -> None:
+        kind, ticket = message[:2]
+        if kind == wire.RELEASE:
+            for buffer in message[3]:
+                self._arena.release(buffer)
+        elif kind == wire.FORGET:
+            del self._definitions[message[3]]
+        if failure:
+            self._failures[ticket] = failure
+        self._cancelled.pop(ticket, None)
+        self._next_ticket = ticket + 1
+        self._events.append((ticket, failure, value))
+
+    def _start(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*bootstrap.command("worker"), str(theirs.fileno()), str(os.getpid())],
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **self._device.environment},
+                pass_fds=[theirs.fileno(), self._arena.descriptor],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C in the service's terminal is for the supervisor
+            )
+        self._socket.setblocking(False)
+        self._selector.register(self._socket, selectors.EVENT_READ, self)
+        self._waiting_to_send = False
+        self._unpacker = wire.unpacker()
+        setup = {
+            **self._device._asdict(),
+            "arena": self._arena.descriptor,
+            "duty": self._duty,
+            "failures": self._failures,
+            "lost_before": self._lost_before,
+        }
+        for message in [setup, *self._definitions.values(), *self._unanswered]:
+            self._unsent += wire.pack(message)
+
+    def _replace(self) -> None:
+        """Fails the batch that was running. A new worker takes up those that had not begun."""
+        status = self.stop()
+        if self._unanswered:
+            culprit = self._unanswered.popleft()
+            kind, ticket = culprit[:2]
+            if kind != wire.RUN:
+                failure = None
+            elif ticket in self._cancelled:
+                failure = wire.CANCELLED, "cancelled", ticket
+            elif status == -signal.SIGALRM:
+                failure = wire.TIMED_OUT, f"ran past the limit of {culprit[4]:g} s", ticket
+            else:
+                failure = wire.CRASHED, f"its worker {describe_exit(status)}", ticket
+                log.warning("the worker for %s %s", self._device, describe_exit(status))
+            self._report(culprit, failure, None)
+        if not self._shared:
+            self._lost_before = self._next_ticket
+        for message in [m for m in self._unanswered if m[1] in self._cancelled]:
+            self._unanswered.remove(message)
+            self._report(message, (wire.CANCELLED, "cancelled", message[1]), None)
+        if self._unanswered:
+            self._start()

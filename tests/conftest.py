@@ -1,0 +1,60 @@
+"""Tests run on whichever driver OCL_ICD_VENDORS names, or else on those installed."""
+
+import contextlib
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from services import Service, oclgrind_library
+
+from master import Cluster
+
+os.environ["CLSPAN_INTERFACES"] = "127.0.0.1"
+os.environ.pop("CLSPAN_NODES", None)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def key_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("key") / "cluster.pem"
+    os.environ["CLSPAN_KEY"] = str(path)
+    return path
+
+
+@pytest.fixture
+def start_service():
+    """Starts services that end with the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *options, **settings: stack.enter_context(Service(*options, **settings))
+
+
+@pytest.fixture(scope="module")
+def services():
+    """Two services, named a and b."""
+    with Service("--name", "a", "--threads", 1) as a, Service("--name", "b", "--threads", 1) as b:
+        yield [a, b]
+
+
+@pytest.fixture(scope="module")
+def cluster(services):
+    """Both services over TCP and TLS. Each gets a share of every job."""
+    with Cluster([each.address for each in services], min_nodes=2, split="always") as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def oclgrind_environment(tmp_path_factory):
+    """For a node with a second kind of device: one that has its own memory, and checks accesses."""
+    if not oclgrind_library():
+        pytest.skip("Oclgrind is not installed")
+    file = tmp_path_factory.mktemp("vendors") / "oclgrind.icd"
+    file.write_text(f"{oclgrind_library()}\n")
+    return {"OCL_ICD_VENDORS": str(file)}
