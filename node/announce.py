@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 
-from zeroconf import ServiceInfo, Zeroconf
+from zeroconf import Error, ServiceInfo, Zeroconf
 
 from . import network, wire
 from .session import Host
@@ -18,11 +19,12 @@ class Announcer:
         self._port = port
         self._addresses: list[str] = []
         self._zeroconf: Zeroconf | None = None
+        self._problem = ""
 
     def refresh(self) -> None:
-        """Announces again if the addresses changed, as they do at boot and under DHCP."""
+        """Announces again after a failure or a change of address, as at boot and under DHCP."""
         addresses = network.own_addresses()
-        if addresses == self._addresses:
+        if self._zeroconf and addresses == self._addresses:
             return
         self.close()
         self._addresses = addresses
@@ -37,12 +39,16 @@ class Announcer:
             parsed_addresses=addresses,
         )
         try:
-            self._zeroconf = Zeroconf(interfaces=network.multicast_addresses())
+            self._zeroconf = network.open_zeroconf()
             self._zeroconf.register_service(record, cooperating_responders=True)
-        except (OSError, RuntimeError) as error:
-            log.warning("cannot announce over zeroconf (%s); masters must list this node", error)
+        except (OSError, RuntimeError, Error) as error:
+            self.close()
+            if self._problem != str(error):
+                self._problem = str(error)
+                log.warning("cannot announce over zeroconf (%s); list this node's address", error)
 
     def close(self) -> None:
-        if self._zeroconf:
-            self._zeroconf.close()
-            self._zeroconf = None
+        zeroconf, self._zeroconf = self._zeroconf, None
+        if zeroconf:
+            with contextlib.suppress(OSError, Error):  # the goodbye is a courtesy
+                zeroconf.close()

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import importlib.util
+import os
+import signal
 import sys
 from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
 
 
 def command(module: str) -> list[str]:
@@ -13,8 +18,18 @@ def command(module: str) -> list[str]:
     return [sys.executable, str(Path(__file__).resolve()), module]
 
 
+def end_with_parent(parent: int) -> None:
+    """For a process that may be stuck in a driver when the one that started it is killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        raise SystemExit
+
+
 def run(module: str) -> None:
     folder = Path(__file__).resolve().parent
+    if folder.stat().st_uid != os.geteuid():  # under sudo, the owner could not delete our files
+        sys.dont_write_bytecode = True
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
     spec = importlib.util.spec_from_file_location("node", folder / "__init__.py")
     assert spec is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -9,9 +10,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from . import bootstrap, wire
 
@@ -21,6 +22,7 @@ _NO_DRIVER = (
     "no OpenCL device was found. Install a driver: `sudo apt install pocl-opencl-icd` on Debian, "
     "Ubuntu or Raspberry Pi OS, or `pip install pocl-binary-distribution` on x86-64 Linux"
 )
+_NO_DEVICE = "has no usable device"
 _NO_LINKER = "PoCL needs the system linker, ld. Install it: `sudo apt install binutils`"
 
 
@@ -50,21 +52,23 @@ def find_devices(threads: int, wanted: str | None) -> tuple[list[Found], list[st
     """The usable devices that match `wanted`, and what was wrong with the other drivers."""
     # pyopencl's cache would hide build errors on some drivers, and keep a miscompiled binary.
     base = {"POCL_MAX_PTHREAD_COUNT": str(threads), "PYOPENCL_NO_CACHE": "1"}
-    environments = [{**base, "OCL_ICD_VENDORS": str(file)} for file in _driver_files()]
-    with ThreadPoolExecutor() as pool:
-        probes = list(pool.map(_probe, environments))
-    if not any(devices for devices, _ in probes):
-        probes.append(_probe(base))  # loaders that cannot be pointed at one file, such as macOS's
+    probes = _probe([{**base, "OCL_ICD_VENDORS": str(file)} for file in _driver_files()])
+    if all(problem and problem.endswith(_NO_DEVICE) for _, problem in probes):
+        probes += _probe([base])  # loaders that cannot be pointed at one file, such as macOS's
+    # Two files can name one driver, and some loaders list every driver whatever they are told.
+    listings: dict[tuple[str, ...], list[Found]] = {}
+    for devices, _ in probes:
+        listings.setdefault(tuple(map(str, devices)), devices)
     problems = [problem for _, problem in probes if problem]
     usable: list[Found] = []
-    for device in (device for devices, _ in probes for device in devices):
+    for device in (device for devices in listings.values() for device in devices):
         if _is_pocl_cpu(device) and not shutil.which("ld"):
             problems.append(_NO_LINKER)
         elif not (_is_pocl_cpu(device) and any(map(_is_pocl_cpu, usable))):  # one CPU, used once
             usable.append(device)
     problems = list(dict.fromkeys(problems))
     if not usable:
-        raise NoDeviceError("; ".join([*problems, _NO_DRIVER]))
+        raise NoDeviceError("; ".join(problems + [_NO_DRIVER] * (_NO_LINKER not in problems)))
     chosen = [
         device for i, device in enumerate(usable) if not wanted or _matches(device, i, wanted)
     ]
@@ -102,26 +106,50 @@ def _driver_files() -> list[Path]:
     return list({file.resolve(): file for file in files}.values())
 
 
-def _probe(environment: dict[str, str]) -> tuple[list[Found], str | None]:
-    driver = environment.get("OCL_ICD_VENDORS", "the default OpenCL loader")
-    with tempfile.TemporaryFile() as answer:  # not stdout: drivers print there
-        try:
-            process = subprocess.run(
-                [*bootstrap.command("probe"), str(answer.fileno())],
+def _probe(environments: list[dict[str, str]]) -> list[tuple[list[Found], str | None]]:
+    """Runs them all at once, and leaves no process behind however it ends."""
+    with contextlib.ExitStack() as stack:
+        started = []
+        for environment in environments:
+            # Drivers print to stdout, and a helper that one starts could hold a pipe open.
+            answer, errors = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+            process = subprocess.Popen(
+                [*bootstrap.command("probe"), str(answer.fileno()), str(os.getpid())],
                 env={**os.environ, **environment},
                 pass_fds=[answer.fileno()],
                 stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_PROBE_SECONDS,
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
             )
-        except subprocess.TimeoutExpired:
-            return [], f"{driver} did not list its devices in {_PROBE_SECONDS} s"
-        answer.seek(0)
-        listing = answer.read()
-    if process.returncode or not listing:
-        last_words = "".join(process.stderr.strip().splitlines()[-1:])
-        return [], f"listing {driver} {describe_exit(process.returncode)}. {last_words}".strip()
+            stack.callback(_end, process)
+            started.append((environment, process, answer, errors))
+        deadline = time.monotonic() + _PROBE_SECONDS
+        return [_collect(deadline, *probe) for probe in started]
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    with contextlib.suppress(subprocess.TimeoutExpired):  # stuck inside the operating system
+        process.wait(1)
+
+
+def _collect(
+    deadline: float,
+    environment: dict[str, str],
+    process: subprocess.Popen[bytes],
+    answer: IO[bytes],
+    errors: IO[bytes],
+) -> tuple[list[Found], str | None]:
+    driver = environment.get("OCL_ICD_VENDORS", "the default OpenCL loader")
+    try:
+        status = process.wait(deadline - time.monotonic())
+    except subprocess.TimeoutExpired:
+        return [], f"{driver} did not list its devices in {_PROBE_SECONDS} s"
+    answer.seek(0)
+    listing = answer.read()
+    if status or not listing:
+        errors.seek(0)
+        last_words = "".join(errors.read().decode(errors="replace").strip().splitlines()[-1:])
+        return [], f"listing {driver} {describe_exit(status)}. {last_words}".strip()
     devices = [Found(environment, *entry) for entry in wire.unpack(listing)]
-    return devices, None if devices else f"{driver} has no usable device"
+    return devices, None if devices else f"{driver} {_NO_DEVICE}"

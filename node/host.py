@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
 import os
 import secrets
 import sys
 import uuid
+from pathlib import Path
 
 from .arena import Budget
 from .drivers import find_devices
@@ -29,6 +31,28 @@ def default_memory() -> int:
     return min(ram * 3 // 4, sys.maxsize * 3 // 4)
 
 
+def keep_out_of_users_cache() -> None:
+    """`sudo -E` keeps the user's home, where root's files would break the user's own programs."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
+    if os.geteuid() == 0 and next(p for p in (cache, *cache.parents) if p.exists()).stat().st_uid:
+        os.environ["XDG_CACHE_HOME"] = os.path.expanduser("~root/.cache")
+
+
+def _hardware_address() -> str:
+    """The one thing that cloned SD cards do not share.
+
+    `uuid.getnode` is the last resort: it can differ with which adapters are up, or be random.
+    """
+    adapters = []
+    for folder in Path("/sys/class/net").glob("*"):
+        with contextlib.suppress(OSError):
+            is_made_up = (folder / "addr_assign_type").read_text().strip() != "0"
+            address = (folder / "address").read_text().strip()
+            if address.strip("0:"):
+                adapters.append((not (folder / "device").exists(), is_made_up, address))
+    return min(adapters)[-1] if adapters else "" if sys.platform == "linux" else str(uuid.getnode())
+
+
 def survey(
     name: str, port: int, devices: str | None, threads: int, memory: int, duty: float = 1.0
 ) -> Host:
@@ -37,7 +61,6 @@ def survey(
         log.info("skipped: %s", problem)
     for number, device in enumerate(found):
         log.info("device %d: %s", number, device)
-    # Cloned SD cards share everything but the network adapter's address.
-    identity = repr((uuid.getnode(), allowed_addresses(), port)) if port else name
+    identity = repr((_hardware_address(), allowed_addresses(), port)) if port else name
     tag = hashlib.sha256(identity.encode()).hexdigest()[:6]
     return Host(name, tag, secrets.token_hex(8), found, Budget(memory), duty)

@@ -33,6 +33,12 @@ class ClusterKey:
                 pem = _generate()
                 with _as_invoking_user(self.path):
                     self.is_new = _create(self.path, pem)
+        except OSError as error:
+            raise KeyFileError(
+                f"cannot find or make the cluster key {self.path}: {error.strerror}. "
+                "Copy the key there, readable by this user, or name another file in CLSPAN_KEY."
+            ) from None
+        try:
             certificate = _CERTIFICATE.search(self.path.read_bytes())
             if not certificate:
                 raise ValueError("it holds no certificate")
@@ -74,7 +80,10 @@ def _sudo_user() -> tuple[int, int, Path] | None:
         return None
     import pwd
 
-    user = pwd.getpwuid(int(os.environ["SUDO_UID"]))
+    try:
+        user = pwd.getpwuid(int(os.environ["SUDO_UID"]))
+    except (KeyError, ValueError):  # inherited by a container that has other users
+        return None
     return user.pw_uid, user.pw_gid, Path(user.pw_dir)
 
 

@@ -12,15 +12,15 @@ import time
 
 from . import wire
 from .drivers import NoDeviceError
-from .host import default_memory, survey, usable_cores
+from .host import default_memory, keep_out_of_users_cache, survey, usable_cores
 from .session import Session
 
 
-def _end_with(master: int, session: Session) -> None:
+def _end_with(master: int) -> None:
     """The socket alone would not tell: a child that the master forked keeps it open."""
     while os.getppid() == master:
         time.sleep(wire.HEARTBEAT_SECONDS)
-    session.interrupt()
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def main() -> None:
@@ -28,15 +28,16 @@ def main() -> None:
     control = socket.socket(fileno=descriptor)
     cores = usable_cores()
     threads = max(cores // count + (number < cores % count), 1)
+    keep_out_of_users_cache()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(OSError, EOFError, KeyboardInterrupt):
+        threading.Thread(target=_end_with, args=(master,), daemon=True).start()
         try:
             host = survey(f"local-{number}", 0, None, threads, default_memory() // count)
         except NoDeviceError as error:
             wire.send_message(control, {"protocol": wire.PROTOCOL, "error": str(error)})
             return
         with contextlib.closing(Session(host, control)) as session:
-            threading.Thread(target=_end_with, args=(master, session), daemon=True).start()
             wire.send_message(control, session.description())
             socket.send_fds(control, [b"\0"], [session.arena.descriptor])
             session.serve()

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from . import wire
+from . import bootstrap, wire
 
 
 def _traits(device: Any) -> dict[str, Any]:
@@ -50,6 +50,7 @@ def _sees_host_writes(device: Any) -> bool:
 
 
 def main() -> None:
+    bootstrap.end_with_parent(int(sys.argv[2]))
     found = []
     with contextlib.suppress(cl.LogicError):  # the loader found no platform
         for platform_index, platform in enumerate(cl.get_platforms()):

@@ -76,7 +76,8 @@ class Server:
                 )
         except OSError:  # it has hung up already
             return
-        self._handshakes[connection] = address[0], time.monotonic() + _HANDSHAKE_SECONDS
+        peer = address[0].removeprefix("::ffff:")  # IPv4, as a dual-stack socket shows it
+        self._handshakes[connection] = peer, time.monotonic() + _HANDSHAKE_SECONDS
         self._selector.register(connection, selectors.EVENT_READ, self._advance)
 
     def _advance(self, connection: ssl.SSLSocket) -> None:
@@ -107,17 +108,25 @@ class Server:
             connection.settimeout(None)
             if greeting["protocol"] != wire.PROTOCOL:
                 wire.send_message(connection, {"protocol": wire.PROTOCOL})
-                raise wire.ProtocolError(f"it speaks protocol {greeting['protocol']!r}")
-            if "session" in greeting:
+                raise wire.ProtocolError(
+                    f"it speaks protocol {greeting['protocol']!r} and this node {wire.PROTOCOL}"
+                )
+            if greeting.get("instance") not in (None, self._host.instance):
+                # The master follows a stale zeroconf record, and will for a long time.
+                reply = {"protocol": wire.PROTOCOL, "instance": self._host.instance}
+                wire.send_message(connection, reply)
+            elif "session" in greeting:
                 session, _ = self._sessions[greeting["session"]]
                 wire.send_message(connection, {"protocol": wire.PROTOCOL})
                 session.serve_data(connection)
             else:
                 self._serve_master(connection, peer)
-        except (wire.ProtocolError, LookupError, TypeError, ValueError) as error:
-            log.warning("dropped %s: %r", peer, error)
-        except (OSError, EOFError):
+        except wire.ProtocolError as error:
+            log.warning("dropped %s: %.200s", peer, error)
+        except (ConnectionError, ssl.SSLError, socket.timeout, EOFError):
             pass  # it left
+        except Exception as error:
+            log.warning("dropped %s: %.200r", peer, error)
         finally:
             connection.close()
 

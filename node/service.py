@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 if __name__ == "__main__" and not __package__:
-    import bootstrap  # type: ignore[import-not-found]
+    import os
+    import runpy
+    import sys
 
-    bootstrap.run("service")
+    # Not imported: under sudo that would leave root's bytecode here before `bootstrap` can object.
+    sys.argv.insert(1, "service")
+    folder = os.path.dirname(os.path.realpath(__file__))
+    runpy.run_path(os.path.join(folder, "bootstrap.py"), run_name="__main__")
     raise SystemExit
 
 import argparse
 import contextlib
+import errno
 import logging
+import os
 import re
 import signal
 import socket
@@ -20,7 +27,7 @@ import time
 from . import network, wire
 from .announce import Announcer
 from .drivers import NoDeviceError
-from .host import default_memory, survey, usable_cores
+from .host import default_memory, keep_out_of_users_cache, survey, usable_cores
 from .keys import ClusterKey
 from .server import Server, listen
 
@@ -77,7 +84,11 @@ def serve(options: argparse.Namespace) -> None:
     try:
         listeners = listen(addresses, options.port)
     except OSError as error:
-        sys.exit(f"clspan: cannot listen on port {options.port} of {where}: {error.strerror}")
+        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        fix = "Check CLSPAN_INTERFACES"
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            fix = "Choose another with --port"
+        sys.exit(f"clspan: cannot listen on port {options.port} of {where}: {reason}. {fix}.")
     port = listeners[0].getsockname()[1]
     name = options.name or socket.gethostname().partition(".")[0]
     host = survey(name, port, options.devices, options.threads, options.memory, options.duty)
@@ -97,6 +108,7 @@ def main() -> None:
     options = parse_options()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%F %T")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    keep_out_of_users_cache()
     try:
         serve(options)
     except KeyboardInterrupt:

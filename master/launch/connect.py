@@ -108,7 +108,11 @@ class Connector:
         try:
             self._discovery.start()
         except (OSError, RuntimeError) as error:
-            raise NoNodesError(f"cannot browse for nodes ({error}); list their addresses") from None
+            problem = f"cannot browse for nodes ({error}); list their addresses"
+            if min_nodes:
+                raise NoNodesError(problem) from None
+            log.warning("clspan: %s", problem)
+            return False
         contacts = self._members.contacts
         await asyncio.sleep(_BROWSE_SECONDS)
         if min_nodes:
@@ -146,9 +150,8 @@ class Connector:
         if devices and not count:
             listed = ", ".join(f"{each.name} ({each.traits.model})" for each in devices)
             raise NoNodesError(f"no device matches `devices=`; the nodes have {listed}")
-        raise NoNodesError(
-            f"found {count} of the {needed} nodes needed{self._refusals() or self._fleet.problems()}"
-        )
+        details = self._refusals() or self._fleet.problems()
+        raise NoNodesError(f"found {count} of the {needed} nodes needed{details}")
 
     def _refusals(self) -> str:
         """The nodes' problems and the fix, if any node answered but could not be used."""

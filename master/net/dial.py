@@ -78,9 +78,11 @@ def _connect(family: int, target: Any, key: ClusterKey) -> socket.socket:
             return key.client.wrap_socket(plain)
         except ssl.SSLCertVerificationError:
             raise AuthError("it holds another cluster key") from None
+        except ssl.SSLError as error:
+            raise ConnectionError(f"it does not answer as a clspan node ({error.reason})") from None
 
 
-def _greet(connection: socket.socket, **greeting: str) -> dict[str, Any]:
+def _greet(connection: socket.socket, **greeting: str | None) -> dict[str, Any]:
     wire.send_message(connection, {"protocol": wire.PROTOCOL, **greeting})
     reply: dict[str, Any] = wire.receive_message(connection)
     if reply["protocol"] != wire.PROTOCOL:
@@ -96,7 +98,7 @@ def _open_session(
 ) -> Session:
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(control)
-        description = _greet(control)
+        description = _greet(control, instance=instance)
         if instance not in (None, description["instance"]):
             raise ConnectionError("another node answers at its address")
         up, down = (on_failure.enter_context(_connect(*target, key)) for _ in range(2))

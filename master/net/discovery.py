@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+import secrets
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from zeroconf import DNSQuestionType, ServiceStateChange, Zeroconf
+from zeroconf import DNSOutgoing, DNSQuestion, DNSQuestionType, ServiceStateChange, Zeroconf
 from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZeroconf
 
 from node import network, wire
 
 from .addresses import Address
+
+_QUERY, _POINTER, _INTERNET = 0, 12, 1  # DNS flags, record type and class
+_FIRST_PAUSE_SECONDS = 0.2
+_LONGEST_PAUSE_SECONDS = 60.0
 
 
 class Discovery:
@@ -23,29 +29,53 @@ class Discovery:
         self._found, self._gone = found, gone
         self._zeroconfs: list[AsyncZeroconf] = []
         self._browsers: list[AsyncServiceBrowser] = []
-        self._lookups: set[asyncio.Future[None]] = set()
+        self._tasks: set[asyncio.Future[None]] = set()
 
     def start(self) -> None:
         # A question from a port of our own is answered at once, where a multicast answer may be
         # held back for over a second. But only the shared port hears nodes that start later.
-        for unicast in (True, False):
-            zeroconf = AsyncZeroconf(interfaces=network.multicast_addresses(), unicast=unicast)
-            self._zeroconfs.append(zeroconf)
-            browser = AsyncServiceBrowser(
-                zeroconf.zeroconf,
-                wire.SERVICE_TYPE,
-                handlers=[self._on_change],
-                question_type=DNSQuestionType.QM,
-            )
-            self._browsers.append(browser)
+        self._spawn(self._ask(self._browse(unicast=True)))
+        with contextlib.suppress(OSError):  # another program keeps that port to itself
+            self._browse(unicast=False)
 
     async def close(self) -> None:
-        for lookup in self._lookups:
-            lookup.cancel()
+        for task in self._tasks:
+            task.cancel()
         for browser in self._browsers:
             await browser.async_cancel()
         for zeroconf in self._zeroconfs:
             await zeroconf.async_close()
+
+    def _browse(self, unicast: bool) -> Zeroconf:
+        zeroconf = network.open_zeroconf(unicast)
+        self._zeroconfs.append(AsyncZeroconf(zc=zeroconf))
+        browser = AsyncServiceBrowser(
+            zeroconf,
+            wire.SERVICE_TYPE,
+            handlers=[self._on_change],
+            question_type=DNSQuestionType.QM,
+        )
+        self._browsers.append(browser)
+        return zeroconf
+
+    async def _ask(self, zeroconf: Zeroconf) -> None:
+        """A node ignores a packet that it saw in the last second, and browsers' are all alike.
+
+        So each of these has an id of its own. They also find nodes whose announcement was lost.
+        """
+        await zeroconf.async_wait_for_start()
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            query = DNSOutgoing(_QUERY, multicast=False, id_=1 + secrets.randbelow(0xFFFF))
+            query.add_question(DNSQuestion(wire.SERVICE_TYPE, _POINTER, _INTERNET))
+            zeroconf.async_send(query)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.ensure_future(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def _on_change(
         self, zeroconf: Zeroconf, name: str, state_change: ServiceStateChange, **_: Any
@@ -54,9 +84,7 @@ class Discovery:
         if state_change is ServiceStateChange.Removed:
             self._gone(instance)
         else:
-            lookup = asyncio.ensure_future(self._look_up(zeroconf, name, instance))
-            self._lookups.add(lookup)
-            lookup.add_done_callback(self._lookups.discard)
+            self._spawn(self._look_up(zeroconf, name, instance))
 
     async def _look_up(self, zeroconf: Zeroconf, name: str, instance: str) -> None:
         record = AsyncServiceInfo(wire.SERVICE_TYPE, name)

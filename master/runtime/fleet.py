@@ -65,7 +65,11 @@ class Fleet:
 
     def problems(self) -> str:
         contacts = list(self.members.contacts.values())
-        return "".join(f"\n  {c.label}: {c.problem}" for c in contacts if c.problem)
+        return "".join(
+            f"\n  {contact.label}: {contact.problem or 'it has not answered yet'}"
+            for contact in contacts
+            if not contact.is_live
+        )
 
     def _join(self, link: Link) -> None:
         joined = [RemoteDevice(link, index) for index in range(len(link.description["devices"]))]
