@@ -102,7 +102,7 @@ class Buffers:
         """Spans that cover every byte in which two stored buffers differ, and end on such bytes."""
         new, old = self.find(reference).host, self.find(original).host
         differs = np.zeros(_COMPARE_BYTES, bool)
-        grains = [np.zeros(1, bool)]
+        grains: list[Any] = [np.zeros(1, bool)]
         for start in range(0, len(new), _COMPARE_BYTES):
             part = slice(start, start + _COMPARE_BYTES)
             size = len(new[part])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Union
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Spans = NDArray[np.int64]
+Pick = Union[Sequence[int], Spans]
 
 
 class Region:
@@ -39,7 +41,7 @@ class Region:
         return cls((start, stop))
 
     @classmethod
-    def box(cls, shape: Sequence[int], itemsize: int, picks: Sequence[Sequence[int]]) -> Region:
+    def box(cls, shape: Sequence[int], itemsize: int, picks: Sequence[Pick]) -> Region:
         """The elements of a C-ordered array whose index on each axis is in that axis's pick.
 
         Picks are ascending and without repeats. Axes past the last pick are whole.

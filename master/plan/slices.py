@@ -34,7 +34,7 @@ class Selection:
         box = _box(shape, itemsize, [pick if pick.step > 0 else pick[::-1] for pick in picks])
         self.region = Region.box(shape, itemsize, box) if selected.size else Region()
         self.box_shape = tuple(map(len, box))
-        self.residue = (*map(_within, picks, box), ...)
+        self.residue: Any = (*map(_within, picks, box), ...)
         self.fills_box = math.prod(self.box_shape) == selected.size
 
 

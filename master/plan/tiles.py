@@ -41,7 +41,7 @@ def choose_tile(
     wanted: int,
     needed: int,
 ) -> Extent | None:
-    """The largest tile that fits, and gives `needed` tasks, or `wanted` if they are not too thin."""
+    """The largest tile that fits and gives `needed` tasks, or `wanted` if not too thin."""
     units = {"batch": 1, "m": multiples[0], "n": multiples[1], "k": 1}
 
     def halve(tile: Extent, thinnest: int, **weights: float) -> Extent | None:

@@ -32,13 +32,13 @@ async def assign(target: Store, region: Region, source: Store, fleet: Fleet, sco
             except NodeLost:
                 for copy in [copy for copy in staged.copies if copy.error]:
                     copy.drop()
-        pieces = staged.copies[:]
-        target.adopt(pieces)
+        copies = staged.copies[:]
+        target.adopt(copies)
     finally:
         staged.clear()
     if region != target.whole:
-        for piece in pieces:
-            await _absorb(target, piece, traffic)
+        for copy in copies:
+            await _absorb(target, copy, traffic)
 
 
 def _placement(

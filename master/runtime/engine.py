@@ -218,7 +218,8 @@ class Engine:
         operation.task = self._loop.create_task(self._perform(operation))
 
     async def _perform(self, operation: Operation) -> None:
-        value, error = None, None
+        value = None
+        error: BaseException | None = None
         try:
             # Even a cancelled operation keeps its place, or later ones could overtake earlier.
             for earlier in operation.after:

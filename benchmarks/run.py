@@ -1,0 +1,32 @@
+"""Runs the benchmarks, and prints a table. docs/benchmarks.md describes each."""
+
+import argparse
+import os
+import tempfile
+
+import latency
+import matmul
+import memory
+import transfer
+
+BENCHMARKS = {
+    "resident": matmul.resident,
+    "local": matmul.local,
+    "dask": matmul.against_dask,
+    "transfer": transfer.bulk,
+    "latency": latency.tiny_launch,
+    "memory": memory.footprints,
+    "tuning": matmul.first_use,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)} (default: all)")
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(CLSPAN_INTERFACES="127.0.0.1", CLSPAN_KEY=f"{folder}/cluster.pem")
+        print("| work | clspan | peer | figure | target |\n| --- | --- | --- | --- | --- |")
+        for name in names:
+            BENCHMARKS[name]()

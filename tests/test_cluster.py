@@ -1,0 +1,130 @@
+"""Options, views, futures, threads and the life of a cluster."""
+
+import asyncio
+import gc
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+from numpy.testing import assert_array_equal
+from services import wait_until
+
+from master import Cluster, ClusterError, NoNodesError
+
+SCALE = "kernel void scale(global int *x, int by) { x[get_global_id(0)] *= by; }"
+
+
+def test_records_describe_nodes_and_devices(cluster):
+    assert [node.name for node in cluster.nodes] == ["a", "b"]
+    assert len({device.name for device in cluster.devices}) == len(cluster.devices)
+    for device in cluster.devices:
+        assert device.node in ("a", "b")
+        assert device.type in ("cpu", "gpu", "accelerator")
+        assert min(device.memory, device.max_work_group_size, device.preferred_vector_width) > 0
+
+
+def test_a_view_runs_only_there_and_shares_arrays(cluster):
+    array = cluster.array(np.ones(24, np.int32))
+    for place in cluster.nodes[0], cluster.devices[-1], "b":
+        with cluster.on(place) as view:
+            run = view.program(SCALE).scale((24,), None, array, 2)
+            assert set(run.work) == {device.name for device in view.devices}
+            assert len(view.nodes) == 1
+    assert_array_equal(array, 8)
+    with pytest.raises(ValueError, match="nowhere"):
+        cluster.on("nowhere")
+
+
+def test_devices_can_be_chosen(services):
+    addresses = [each.address for each in services]
+    with Cluster(addresses, devices=lambda device: device.node == "b") as cluster:
+        assert [node.name for node in cluster.nodes] == ["b"]
+    with pytest.raises(NoNodesError, match="no device matches"):
+        Cluster(addresses, devices=lambda device: device.memory > 1e18)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"split": "never"}, {"devices": "tpu"}, {"timeout": -1}, {"kernel_timeout": 0}],
+    ids=str,
+)
+def test_bad_options_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Cluster.local(**options)
+
+
+def test_a_small_job_goes_to_one_device(services):
+    with Cluster([each.address for each in services], min_nodes=2) as cluster:
+        run = cluster.program(SCALE).scale((24,), None, np.ones(24, np.int32), 2)
+        assert run is cluster.last_run
+        assert len(run.work) == 1
+        assert "more time than it saves" in str(run)
+        assert (run.bytes_sent, run.bytes_received, run.retries) == (96, 96, 0)
+
+
+def test_futures_carry_results_errors_and_callbacks(cluster):
+    scale, values, called = cluster.program(SCALE).scale, np.ones(24, np.int32), threading.Event()
+    future = cluster.submit(scale, (12,), None, values, 3, global_offset=(12,))
+    future.add_done_callback(lambda _: called.set())
+    failing = cluster.submit(scale, (12,), None, values)
+    assert isinstance(future, Future)
+    assert len(future.result().work) == 2
+    assert called.wait(60)
+    assert isinstance(failing.exception(), TypeError)
+    assert_array_equal(values, [1] * 12 + [3] * 12)
+
+
+def test_threads_share_a_cluster(cluster):
+    scale, shared = cluster.program(SCALE).scale, cluster.array(np.ones(48, np.int32))
+
+    def work(number):
+        values = np.arange(20_000, dtype=np.int32)
+        run = scale((120,), (4,), values, number)
+        assert cluster.last_run is run
+        assert_array_equal(values[:120], np.arange(120) * number)
+        scale((48,), (4,), shared, 2)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(30)))
+    assert_array_equal(shared, 2**30)
+
+
+def test_it_works_inside_an_event_loop(services):
+    async def main():
+        with Cluster([services[0].address]) as cluster:
+            return await asyncio.wrap_future(cluster.submit(cluster.array([1, 2]).get))
+
+    assert_array_equal(asyncio.run(main()), [1, 2])
+
+
+def test_a_closed_cluster_refuses_use(services):
+    cluster = Cluster([services[0].address])
+    array, program, view = cluster.zeros(4, np.int32), cluster.program(SCALE), cluster.on("a")
+    future = cluster.submit(program.scale, (4,), None, array, 2)
+    cluster.close()
+    cluster.close()
+    assert future.result().work
+    for use in [
+        array.get,
+        lambda: view.zeros(1),
+        lambda: program.scale((4,), None, array, 2),
+        lambda: cluster.matmul(np.ones(1), np.ones(1)),
+        lambda: cluster.submit(print),
+    ]:
+        with pytest.raises(ClusterError, match="closed"):
+            use()
+
+
+def test_a_forgotten_cluster_leaves_nothing_behind():
+    process = psutil.Process()
+    before = set(process.children()), set(threading.enumerate()), process.num_fds()
+    array = Cluster.local().array([1, 2])
+    gc.collect()
+    assert_array_equal(array, [1, 2])
+    del array
+    gc.collect()
+    wait_until(lambda: set(process.children()) <= before[0])
+    wait_until(lambda: set(threading.enumerate()) <= before[1])
+    assert process.num_fds() <= before[2]

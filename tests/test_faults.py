@@ -1,0 +1,157 @@
+"""Crashes, time limits, Ctrl-C, lost nodes and competing masters."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from services import ROOT, wait_until
+
+from master import Cluster, ClusterError, KernelError, NoNodesError
+
+pytestmark = pytest.mark.heavy
+
+SOURCE = """
+kernel void bump(global int *x, int turns) {
+    int i = get_global_id(0);
+    uint noise = i;
+    for (int turn = 0; turn < turns; turn++) noise = noise * noise + 12345;
+    x[i] += 1 + (noise == 7 && turns == -1 - i);
+}
+kernel void spin(global int *x) {
+    x[get_global_id(0)] = 9;
+    for (uint n = 1; n; n = n * n * 2 + 1) x[get_global_id(0)] += x[n % 8] != 0;
+}
+kernel void crash(global int *x, int far) { x[get_global_id(0)] = 9; x[(long)far << 30] = 1; }
+"""
+
+
+def assert_usable(cluster):
+    values = np.zeros(8, np.int32)
+    cluster.program(SOURCE).bump((8,), (1,), values, 0)
+    assert_array_equal(values, 1)
+
+
+def wait_for_a_busy_worker(service):
+    before = sum(worker.cpu_times().user for worker in service.workers)
+    wait_until(lambda: sum(worker.cpu_times().user for worker in service.workers) > before + 0.2)
+
+
+@pytest.fixture(scope="module")
+def program(cluster):
+    if any(device.type != "cpu" for device in cluster.devices):
+        pytest.skip("wild writes and endless kernels are safe to try only on a CPU")
+    return cluster.program(SOURCE)
+
+
+def test_a_crash_harms_no_array(cluster, program):
+    values, bystander = np.zeros(8, np.int32), cluster.array(np.arange(8))
+    with pytest.raises(KernelError, match=r"crash.*signal"):
+        program.crash((8,), (1,), values, 1 << 30)
+    assert_array_equal(values, 0)
+    assert_array_equal(bystander, np.arange(8))
+    assert_usable(cluster)
+
+
+def test_a_queued_failure_stays_with_its_array_until_set(cluster, program):
+    view = cluster.on("a")
+    program, array = view.program(SOURCE), view.zeros(8, np.int32)
+    program.crash((8,), (1,), array, 1 << 30)
+    program.bump((8,), (1,), array, 0)
+    with pytest.raises(KernelError, match="crash"):
+        view.finish()
+    for use in array.get, lambda: array.copy().get():
+        with pytest.raises(KernelError, match="crash"):
+            use()
+    array.set(np.arange(8))
+    program.bump((8,), (1,), array, 0)
+    assert_array_equal(array, np.arange(1, 9))
+    view.finish()
+
+
+def test_a_kernel_past_its_limit_is_ended(services, program):
+    values = np.zeros(8, np.int32)
+    with Cluster([services[0].address], kernel_timeout=0.3) as cluster:
+        with pytest.raises(KernelError, match=r"limit of 0\.3 s"):
+            cluster.program(SOURCE).spin((8,), (1,), values)
+        assert_array_equal(values, 0)
+        assert_usable(cluster)
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_ctrl_c_cancels_the_call(cluster, services, program, resident):
+    values = cluster.zeros(8, np.int32) if resident else np.zeros(8, np.int32)
+
+    def interrupt():
+        wait_for_a_busy_worker(services[0])
+        os.kill(os.getpid(), signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        program.spin((8,), (1,), values).wait()
+    signal.signal(signal.SIGINT, previous)
+    assert resident or not values.any()
+    assert_usable(cluster)
+    cluster.finish()
+
+
+def test_a_lost_node_costs_only_time(services, start_service, program):
+    doomed, values = start_service("--threads", 1), np.arange(256, dtype=np.int32)
+    with Cluster([services[0].address, doomed.address], min_nodes=2, split="always") as cluster:
+        assert_usable(cluster)
+        future = cluster.submit(cluster.program(SOURCE).bump, (256,), (1,), values, 4_000_000)
+        wait_for_a_busy_worker(doomed)
+        doomed.process.kill()
+        assert future.result().retries
+        assert_array_equal(values, np.arange(1, 257))
+        assert [node.name for node in cluster.nodes] == ["a"]
+
+
+def test_with_every_node_lost_a_call_waits_then_raises(start_service):
+    service = start_service()
+    with Cluster([service.address], timeout=0.5) as cluster:
+        bump, values = cluster.program(SOURCE).bump, np.zeros(8, np.int32)
+        service.stop()
+        with pytest.raises(NoNodesError, match="every node is lost"):
+            bump((8,), (1,), values, 0)
+        assert_array_equal(values, 0)
+
+
+def test_a_killed_master_frees_what_it_held(start_service, program):
+    service = start_service("--memory", "8M")
+    script = f"""
+import numpy as np, master
+cluster = master.Cluster([{service.address!r}])
+run = cluster.program({SOURCE!r}).spin((8,), (1,), cluster.array(np.ones(1_500_000, np.int32)))
+print(flush=True)
+run.wait()
+"""
+    command = [sys.executable, "-c", script]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as master:
+        master.stdout.readline()
+        wait_for_a_busy_worker(service)
+        master.kill()
+    wait_until(lambda: not service.workers)
+    with Cluster([service.address]) as cluster:
+        assert cluster.program(SOURCE).bump((8,), (1,), np.ones(1_500_000, np.int32), 0).work
+
+
+def test_masters_share_a_nodes_memory(start_service):
+    address = start_service("--memory", "4M").address
+    a = np.random.default_rng(0).integers(-4, 5, (600, 600)).astype(np.float32)
+    with Cluster([address]) as first, Cluster([address]) as second:
+        futures = [each.submit(each.matmul, a, a) for each in (first, second) * 2]
+        for future in futures:
+            assert_array_equal(future.result(), a @ a)
+
+
+def test_arrays_that_fit_no_device_are_refused(start_service):
+    with Cluster([start_service("--memory", "1M").address]) as cluster:
+        with pytest.raises(ClusterError, match="bytes of memory"):
+            cluster.program(SOURCE).bump((8,), (1,), np.zeros(1 << 20, np.int32), 0)
+        assert_usable(cluster)

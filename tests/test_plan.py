@@ -1,0 +1,117 @@
+"""The planner, on imaginary arrays and devices."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, basic_indices
+
+from master.plan.costs import Choice, Offer, apportion, interleave
+from master.plan.regions import Region
+from master.plan.slices import Selection
+from master.plan.tiles import Extent, choose_tile, order_tiles
+
+offsets = st.frozensets(st.integers(0, 40))
+
+
+def region_of(members):
+    return Region([(each, each + 1) for each in sorted(members)])
+
+
+def members_of(region):
+    return [each for start, stop in region.spans.tolist() for each in range(start, stop)]
+
+
+@given(offsets, offsets)
+def test_regions_behave_as_sets(left, right):
+    a, b = region_of(left), region_of(right)
+    assert a.nbytes == len(left)
+    assert a & b == region_of(left & right)
+    assert a | b == region_of(left | right)
+    assert a - b == region_of(left - right)
+
+
+@given(offsets, offsets)
+def test_packing_a_region_can_be_undone(part, rest):
+    layout = region_of(part | rest)
+    packed = region_of(part).within(layout)
+    assert members_of(packed) == [sorted(part | rest).index(each) for each in sorted(part)]
+    assert layout.select(packed) == region_of(part)
+
+
+@given(offsets, st.integers(1, 9), st.integers(1, 4))
+def test_pieces_cover_a_region_within_their_limits(members, max_bytes, max_spans):
+    pieces = list(region_of(members).pieces(max_bytes, max_spans))
+    assert [each for piece in pieces for each in members_of(piece)] == sorted(members)
+    assert all(p.nbytes <= max_bytes and len(p.spans) <= max_spans for p in pieces)
+
+
+@given(st.data(), array_shapes(min_dims=0, max_dims=3, max_side=60))
+def test_a_selection_picks_what_numpy_picks(data, shape):
+    index = data.draw(basic_indices(shape, allow_newaxis=True))
+    array = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    selection = Selection(shape, 4, index)
+    assert selection.shape == array[index].shape
+    if selection.region:
+        packed = array.reshape(-1).view(np.uint8)[members_of(selection.region)]
+        box = packed.view(np.int32).reshape(selection.box_shape)
+        np.testing.assert_array_equal(box[selection.residue].reshape(selection.shape), array[index])
+
+
+@given(st.lists(st.floats(0.01, 100), min_size=1, max_size=9), st.integers(0, 200))
+def test_every_device_gets_a_task(speeds, more):
+    counts = apportion(len(speeds) + more, speeds)
+    assert sum(counts) == len(speeds) + more
+    assert min(counts) >= 1
+    assert [interleave(counts).count(owner) for owner in range(len(counts))] == counts
+
+
+def test_shares_follow_speed():
+    assert apportion(70, [6, 1]) == [60, 10]
+
+
+@pytest.mark.parametrize(
+    ("offers", "chosen"),
+    [
+        ({"slow": Offer(2e-4, 0, 0), "fast": Offer(1e-4, 0, 0)}, ["fast"]),
+        ({"slow": Offer(6, 0, 0), "fast": Offer(1, 0, 0)}, ["fast", "slow"]),
+        ({"near": Offer(1, 0, 0), "far": Offer(1, 0, 2)}, ["near"]),
+        ({"a": Offer(1, 3, 0), "b": Offer(1, 3, 0)}, ["a"]),
+    ],
+    ids=["tiny job", "large job", "slow link", "bound by the master's link"],
+)
+def test_a_device_is_used_only_if_it_saves_time(offers, chosen):
+    choice = Choice(offers, most=100, always_split=False)
+    assert choice.chosen == chosen
+    assert set(choice.left_out) == set(offers) - set(chosen)
+    assert len(Choice(offers, most=100, always_split=True).chosen) == 2
+
+
+@given(
+    st.builds(Extent, st.integers(1, 4), *[st.integers(1, 300)] * 3),
+    st.integers(1, 7),
+    st.integers(300, 100_000),
+)
+def test_tiles_fit_and_cover_the_result_once(whole, devices, room):
+    def fits(tile):
+        return tile.batch * (tile.m * tile.k + tile.k * tile.n + tile.m * tile.n) <= room
+
+    needed = min(devices, whole.batch * whole.m * whole.n)
+    tile = choose_tile(whole, (6, 16), fits, 4 * devices, needed)
+    tiles = order_tiles(whole, tile, devices)
+    covered = np.zeros(whole[:3], int)
+    for each in tiles:
+        covered[tuple(slice(axis.start, axis.stop) for axis in each)] += 1
+    assert fits(tile)
+    assert len(tiles) >= needed
+    assert (covered == 1).all()
+
+
+def test_four_devices_take_a_quadrant_each():
+    tiles = order_tiles(Extent(1, 400, 400, 400), Extent(1, 100, 100, 400), 4)
+    for first in range(0, 16, 4):
+        share = tiles[first : first + 4]
+        for axis in ("rows", "columns"):
+            assert len(set(itertools.chain(*(getattr(tile, axis) for tile in share)))) == 200

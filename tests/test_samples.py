@@ -1,0 +1,54 @@
+"""The samples, run as a user would."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from services import ROOT
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture
+def run(services, tmp_path):
+    def run_sample(name, *arguments, status=0):
+        nodes = ",".join(each.address for each in services)
+        done = subprocess.run(
+            [sys.executable, ROOT / "samples" / name, *arguments],
+            env={**os.environ, "CLSPAN_NODES": nodes, "PYTHONPATH": str(ROOT)},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == status, done.stderr
+        return done.stdout + done.stderr
+
+    return run_sample
+
+
+@pytest.mark.parametrize("options", [[], ["--local", "2"]], ids=["services", "local"])
+def test_matmul_shows_a_split(run, options):
+    output = run("app_matmul.py", "--size", "301", *options)
+    assert output.count("%") >= 2
+    assert "GFLOP/s" in output
+    assert "OK" in output
+
+
+def test_matmul_names_a_bad_address(run):
+    assert "is not a node's address" in run("app_matmul.py", "--nodes", "host:port", status=1)
+
+
+@pytest.mark.parametrize("name", ["app_sum.py", "app_async.py"])
+def test_sample_checks_its_result(run, name):
+    assert "OK" in run(name)
+
+
+def test_mandelbrot_is_black_inside_the_set(run, tmp_path):
+    run("app_mandelbrot.py", "--width", "90", "--height", "60")
+    pixels = np.asarray(Image.open(tmp_path / "mandelbrot.png"))
+    assert pixels.shape == (60, 90, 3)
+    assert not pixels[30, 55:65].any()
+    assert pixels[0].any(axis=1).all()
