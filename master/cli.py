@@ -10,9 +10,8 @@ from node.keys import ClusterKey, KeyFileError
 
 def show_key(_: argparse.Namespace) -> None:
     key = ClusterKey()
-    print(f"key:         {key.path}{' (made just now)' if key.is_new else ''}")
-    print(f"fingerprint: {key.fingerprint}")
-    print(key.copy_advice)
+    age = " (made just now)" if key.is_new else ""
+    print(f"key:         {key.path}{age}\nfingerprint: {key.fingerprint}\n{key.copy_advice}")
 
 
 def main() -> None:

@@ -40,6 +40,7 @@ class Announcer:
         )
         try:
             self._zeroconf = network.open_zeroconf()
+            network.hear_own_interfaces_only(self._zeroconf)
             self._zeroconf.register_service(record, cooperating_responders=True)
         except (OSError, RuntimeError, Error) as error:
             self.close()

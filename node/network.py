@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import os
-import socket
 import sys
 from typing import TYPE_CHECKING
 
@@ -14,8 +13,7 @@ import ifaddr
 if TYPE_CHECKING:
     from zeroconf import Zeroconf
 
-_IP_MULTICAST_ALL = 49
-_IPV6_MULTICAST_ALL = 29
+_MULTICAST_ALL = (0, 49), (41, 29)  # Linux's level and option, for IPv4 and IPv6
 
 
 def allowed_addresses() -> list[str]:
@@ -49,13 +47,16 @@ def open_zeroconf(unicast: bool = False) -> Zeroconf:
 
     addresses = own_addresses()
     interfaces = [address for address in addresses if ":" not in address] or addresses
-    zeroconf = Zeroconf(interfaces=interfaces, unicast=unicast)
-    # Linux would also deliver what arrives on interfaces that only another program has joined.
-    listener = getattr(zeroconf.engine, "_listen_socket", None)
-    if listener and sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            if listener.family == socket.AF_INET:
-                listener.setsockopt(socket.IPPROTO_IP, _IP_MULTICAST_ALL, 0)
-            else:
-                listener.setsockopt(socket.IPPROTO_IPV6, _IPV6_MULTICAST_ALL, 0)
-    return zeroconf
+    return Zeroconf(interfaces=interfaces, unicast=unicast)
+
+
+def hear_own_interfaces_only(zeroconf: Zeroconf) -> None:
+    """Linux also delivers multicast from interfaces that only another program has joined.
+
+    Call this once `zeroconf` has started.
+    """
+    if sys.platform == "linux":
+        for reader in zeroconf.engine.readers:
+            for option in _MULTICAST_ALL:
+                with contextlib.suppress(OSError):  # it is for the other kind of address
+                    reader.sock.setsockopt(*option, 0)

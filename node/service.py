@@ -84,7 +84,7 @@ def serve(options: argparse.Namespace) -> None:
     try:
         listeners = listen(addresses, options.port)
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         fix = "Check CLSPAN_INTERFACES"
         if error.errno in (errno.EADDRINUSE, errno.EACCES):
             fix = "Choose another with --port"

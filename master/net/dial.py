@@ -52,8 +52,13 @@ def dial(addresses: Sequence[Address], key: ClusterKey, instance: str | None = N
                 errors.append(error)
     finally:
         for attempt in attempts:
-            attempt.add_done_callback(lambda loser: loser.exception() or loser.result().close())
+            attempt.add_done_callback(_discard)
     raise max(errors, key=lambda error: isinstance(error, ClusterError))
+
+
+def _discard(attempt: Future[socket.socket]) -> None:
+    if not attempt.exception():
+        attempt.result().close()
 
 
 def _start_connecting(family: int, target: Any, key: ClusterKey) -> Future[socket.socket]:

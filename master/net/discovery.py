@@ -8,7 +8,13 @@ import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from zeroconf import DNSOutgoing, DNSQuestion, DNSQuestionType, ServiceStateChange, Zeroconf
+from zeroconf import (  # type: ignore[attr-defined]  # the first two are not in its __all__
+    DNSOutgoing,
+    DNSQuestion,
+    DNSQuestionType,
+    ServiceStateChange,
+    Zeroconf,
+)
 from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZeroconf
 
 from node import network, wire
@@ -36,7 +42,7 @@ class Discovery:
         # held back for over a second. But only the shared port hears nodes that start later.
         self._spawn(self._ask(self._browse(unicast=True)))
         with contextlib.suppress(OSError):  # another program keeps that port to itself
-            self._browse(unicast=False)
+            self._spawn(self._confine(self._browse(unicast=False)))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -57,6 +63,10 @@ class Discovery:
         )
         self._browsers.append(browser)
         return zeroconf
+
+    async def _confine(self, zeroconf: Zeroconf) -> None:
+        await zeroconf.async_wait_for_start()
+        network.hear_own_interfaces_only(zeroconf)
 
     async def _ask(self, zeroconf: Zeroconf) -> None:
         """A node ignores a packet that it saw in the last second, and browsers' are all alike.
