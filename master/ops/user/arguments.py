@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,9 +18,9 @@ from ...plan.tasks import Local
 from ...runtime.context import Context
 from ...runtime.store import Store
 from ..arrays import ClusterArray
-from .analysis import Parameter, ValueType
+from .analysis import Facts, Parameter, ValueType
 
-_UNSUPPORTED = ("image", "sampler_t", "queue_t", "pipe")
+_UNSUPPORTED = re.compile(r"(\w+ )*(image[123]d\w*_t|sampler_t|queue_t)|pipe .*")
 
 
 @dataclass(eq=False)
@@ -66,11 +67,12 @@ def _sizes(name: str, given: Any, least: int, like: Sizes | None = None) -> Size
 
 
 def bind(
-    context: Context, kernel: str, parameters: Sequence[Parameter], arguments: Sequence[Any]
+    context: Context, kernel: str, facts: Facts, arguments: Sequence[Any]
 ) -> tuple[list[Bound], list[Array]]:
     """Returns a value for each parameter, and the distinct arrays among them."""
+    parameters = facts.parameters
     for parameter in parameters:
-        if parameter.type_name.startswith(_UNSUPPORTED) and "*" not in parameter.type_name:
+        if _UNSUPPORTED.fullmatch(parameter.type_name):
             raise TypeError(
                 f"{_describe(kernel, parameter)}: images, samplers and pipes are not supported yet"
             )
@@ -90,7 +92,7 @@ def bind(
             elif parameter.space == "local":
                 bound.append(_local(argument))
             else:
-                bound.append(_array(context, parameter, argument, arrays))
+                bound.append(_array(context, parameter, facts, argument, arrays))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{_describe(kernel, parameter)}: {error}") from None
     return bound, list(arrays.values())
@@ -109,14 +111,16 @@ def _local(argument: Any) -> Local:
 
 
 def _array(
-    context: Context, parameter: Parameter, argument: Any, arrays: dict[Any, Array]
+    context: Context, parameter: Parameter, facts: Facts, argument: Any, arrays: dict[Any, Array]
 ) -> Array | None:
     if argument is None:
         return None
     if not isinstance(argument, (ClusterArray, np.ndarray)):
         raise TypeError(f"it takes a NumPy or cluster array, not {type(argument).__name__}")
-    pointee, dtype, writes = parameter.value, argument.dtype, parameter.may_write
+    pointee, dtype, writes = parameter.value, argument.dtype, parameter.name in facts.written
     _check_elements(pointee, dtype)
+    if pointee.lanes == 3 and argument.shape[1:][-1:] == (3,) and dtype == pointee.scalar:
+        raise ValueError("a vector of 3 takes the room of 4; pad the array's last axis to 4")
     if isinstance(argument, ClusterArray):
         key: Any = argument._store_for(context)
     else:
@@ -134,12 +138,14 @@ def _array(
     if not argument.nbytes:
         return None
     if key not in arrays:
-        arrays[key] = Array(Store.borrow(argument) if type(key) is range else key, parameter.name)
+        store = Store.borrow(argument) if isinstance(argument, np.ndarray) else key
+        arrays[key] = Array(store, parameter.name)
     array = arrays[key]
     if writes:
         if isinstance(argument, np.ndarray):  # the first view given may have been read-only
             array.store.home = Store.borrow(argument).home
-        unit = math.lcm(array.unit, pointee.size if pointee.size > 1 else dtype.itemsize)
+        element = pointee.size if pointee.size > 1 else dtype.itemsize
+        unit = math.lcm(array.unit, element, facts.widest_cast)
         array.is_written, array.unit = True, math.gcd(unit, argument.nbytes)
     return array
 
@@ -207,12 +213,13 @@ def _number(dtype: np.dtype[Any], argument: Any) -> bytes:
         ):
             return argument.tobytes()
         argument = argument.item()
-    if not isinstance(argument, numbers.Real if dtype.kind == "f" else numbers.Integral):
+    wanted: Any = numbers.Real if dtype.kind == "f" else numbers.Integral
+    if not isinstance(argument, wanted):
         kind = "a number" if dtype.kind == "f" else "an integer"
         raise TypeError(f"it takes {kind}, not {type(argument).__name__}")
     try:
         if dtype.kind == "f":
             return struct.pack(f"<{dtype.char}", argument)
-        return int(argument).to_bytes(dtype.itemsize, "little", signed=dtype.kind == "i")
+        return operator.index(argument).to_bytes(dtype.itemsize, "little", signed=dtype.kind == "i")
     except (OverflowError, struct.error):
         raise ValueError(f"{argument!r:.40} is out of range for {dtype}") from None

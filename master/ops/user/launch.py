@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ...errors import BuildError, ClusterError
-from ...net.outcome import together
+from ...net.outcome import start_thread, together
 from ...plan.costs import Choice, Offer, apportion, interleave
 from ...plan.ndrange import NDRange, Sizes, choose_local_size
 from ...plan.tasks import Launch, Local, Merge, Read, Source, Task, Write
@@ -17,8 +19,9 @@ from ...runtime.device import RemoteDevice
 from ...runtime.job import Assignment, Lessons, transfer_seconds
 from ...runtime.report import Plan, as_shares
 from ...runtime.store import Store
-from .analysis import Facts
+from .analysis import Analysis, Facts
 from .arguments import Array, Bound
+from .builds import Compiled, build
 
 _GUESSED_CYCLES = 4000  # lane-cycles for one work-item of a kernel that has never run
 _TASK_SECONDS = 0.005
@@ -34,18 +37,26 @@ class KernelState:
 
     source: Source
     name: str
-    facts: Facts
-    signature: Any  # as the first driver reported it
+    analysis: Analysis
+    facts: Facts  # joined over every device that has been asked
     rates: WeakKeyDictionary[RemoteDevice, float] = field(default_factory=WeakKeyDictionary)
     fits: dict[Any, Fit] = field(default_factory=dict)
     seen: dict[Any, str | None] = field(default_factory=dict)  # ranges; why one was rerun whole
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def learn(self, facts: Facts) -> bool:
+        """Takes in another device's view. Returns False if it cannot share launches with these."""
+        with self._lock:
+            if agrees := self.facts.takes_same_arguments(facts):
+                self.facts = self.facts.joined(facts)
+        return agrees
 
     def rate_on(self, device: RemoteDevice) -> float:
         """Work-items a second."""
         if device in self.rates:
             return self.rates[device]
         known = (rate / other.nominal_speed for other, rate in self.rates.items())
-        return max(known, default=1 / _GUESSED_CYCLES) * device.nominal_speed
+        return float(max(known, default=1 / _GUESSED_CYCLES) * device.nominal_speed)
 
 
 class Fit(NamedTuple):
@@ -54,6 +65,7 @@ class Fit(NamedTuple):
     devices: list[RemoteDevice]
     left_out: dict[str, str]
     range: NDRange
+    names: dict[tuple[str, str, str], str]  # what each kind of device calls the kernel
 
 
 class LaunchJob:
@@ -62,12 +74,13 @@ class LaunchJob:
     def __init__(
         self,
         kernel: KernelState,
+        written: frozenset[str],
         sizes: tuple[Sizes, Sizes | None, Sizes],
         arguments: list[Bound],
         arrays: list[Array],
         always_split: bool,
     ) -> None:
-        self._kernel, self._sizes = kernel, sizes
+        self._kernel, self._written, self._sizes = kernel, written, sizes
         self._arguments, self._arrays = arguments, arrays
         self._always_split = always_split
         self._local_bytes = sum(each.nbytes for each in arguments if type(each) is Local)
@@ -76,7 +89,7 @@ class LaunchJob:
         self, devices: list[RemoteDevice], lessons: Lessons, dry_run: bool = False
     ) -> Assignment:
         kernel = self._kernel
-        devices, left_out, whole = self._fit = await self._find_fit(devices, lessons)
+        devices, left_out, whole, _ = self._fit = await self._find_fit(devices, lessons)
         if not devices:
             return Assignment({}, {}, left_out)
         why_whole = kernel.facts.why_whole or lessons.why_whole
@@ -180,9 +193,12 @@ class LaunchJob:
         return tuple(buffer(each) if type(each) is Array else each for each in self._arguments)
 
     def _task(self, source: Source, piece: NDRange, arguments: tuple[Any, ...]) -> Task:
-        offset = piece.offset if any(piece.offset) else None
-        steps = [[Launch(source, self._kernel.name, piece.size, piece.local, arguments, offset)]]
-        return Task(math.prod(piece.size), lambda _: steps)
+        offset, names = piece.offset if any(piece.offset) else None, self._fit.names
+        steps = {
+            name: [[Launch(source, name, piece.size, piece.local, arguments, offset)]]
+            for name in names.values()
+        }
+        return Task(math.prod(piece.size), lambda traits: steps[names[traits.arithmetic]])
 
     def _offer(self, device: RemoteDevice, build_seconds: float) -> Offer:
         setup = stream = 0.0
@@ -208,47 +224,61 @@ class LaunchJob:
     async def _find_fit(self, devices: list[RemoteDevice], lessons: Lessons) -> Fit:
         kernel, (size, local, offset) = self._kernel, self._sizes
         sizes = tuple(array.store.nbytes for array in self._arrays)
-        key = tuple(devices), self._sizes, self._local_bytes, sizes
+        key = tuple(devices), self._sizes, self._local_bytes, sizes, self._written
         if not lessons.room and (fit := kernel.fits.get(key)):
             return fit
         left_out: dict[str, str] = {}
-        group_limits: dict[RemoteDevice, int] = {}
+        suited: dict[RemoteDevice, Compiled] = {}
         may_change = bool(lessons.room)
 
         async def examine(device: RemoteDevice) -> None:
             nonlocal may_change
             try:
-                described = (await device.build(kernel.source)).get(kernel.name)
+                compiled = (await build(device, kernel.source)).get(kernel.name)
             except ClusterError as error:
                 left_out[device.name] = str(error)
                 may_change |= not isinstance(error, BuildError)
                 return
-            if reason := self._obstacle(device, described, lessons.memory_of(device)):
+            if not compiled:
+                left_out[device.name] = "its compiler sees no kernel of that name"
+                return
+            facts = kernel.analysis.known.get(compiled)
+            if not facts:  # parsing would hold up every other operation
+                read = functools.partial(kernel.analysis.facts, compiled)
+                facts = await start_thread(read).result()
+            if not kernel.learn(facts):
+                left_out[device.name] = "its compiler sees the kernel with other parameters"
+            elif reason := self._obstacle(device, compiled, facts, lessons.memory_of(device)):
                 left_out[device.name] = reason
             else:
-                group_limits[device] = min(described[1], device.traits.max_work_group_size)
+                suited[device] = compiled
 
         await together(examine(device) for device in devices)
-        able = [device for device in devices if device in group_limits]
+        able = [device for device in devices if device in suited]
         if not local and able:
+            limit = min(min(suited[d].group_limit, d.traits.max_work_group_size) for d in able)
             axis_limits = [min(each) for each in zip(*(d.traits.max_work_item_sizes for d in able))]
-            local = choose_local_size(size, min(group_limits.values()), axis_limits)
-        fit = Fit(able, left_out, NDRange(size, local or size, offset))
+            local = choose_local_size(size, limit, axis_limits)
+        names = {device.traits.arithmetic: suited[device].driver_name for device in able}
+        fit = Fit(able, left_out, NDRange(size, local or size, offset), names)
         if not may_change:
             _remember(kernel.fits, key, fit)
         return fit
 
-    def _obstacle(self, device: RemoteDevice, described: Any, memory: int) -> str | None:
+    def _obstacle(
+        self, device: RemoteDevice, compiled: Compiled, facts: Facts, memory: int
+    ) -> str | None:
         traits, (size, local, offset) = device.traits, self._sizes
-        if not described or _shape_of(described[0]) != _shape_of(self._kernel.signature):
-            return "its compiler sees another kernel of that name, or none"
-        _, group_limit, _, own_local_bytes = described
-        group_limit = min(group_limit, traits.max_work_group_size)
+        if unforeseen := facts.written - self._written:
+            return f"it came after the call, and its version of the kernel writes {min(unforeseen)}"
+        if facts.uses_double and not traits.has_double:
+            return "the kernel uses double, which it does not support"
+        group_limit = min(compiled.group_limit, traits.max_work_group_size)
         if local and math.prod(local) > group_limit:
             return f"a work-group of {math.prod(local)} is too large: its limit is {group_limit}"
         if local and any(n > limit for n, limit in zip(local, traits.max_work_item_sizes)):
             return f"work-group {local} is too large: its limits are {traits.max_work_item_sizes}"
-        if (needed := own_local_bytes + self._local_bytes) > traits.local_memory:
+        if (needed := compiled.local_bytes + self._local_bytes) > traits.local_memory:
             return f"the kernel needs {needed} bytes of local memory; it has {traits.local_memory}"
         if max(n + start for n, start in zip(size, offset)) >= 2**traits.address_bits:
             return f"the range is too large for its {traits.address_bits}-bit indices"
@@ -257,19 +287,12 @@ class LaunchJob:
         for array in self._arrays:
             if array.store.nbytes > traits.largest_buffer:
                 return f"{array.name} is larger than its buffers of {traits.largest_buffer} bytes"
-        for parameter in self._kernel.facts.parameters:
+        for parameter in facts.parameters:
             scalar = parameter.value.scalar
             is_wide = scalar is not None and scalar.itemsize == 8
-            if is_wide and scalar == "f8" and not traits.has_double:
-                return f"{parameter.name} is double, which it does not support"
             if is_wide and parameter.space == "private" and "VideoCore" in traits.platform:
                 return f"{parameter.name} is a 64-bit value, which VC4CL does not pass correctly"
         return None
-
-
-def _shape_of(parameters: Any) -> list[tuple[str, str]]:
-    """Drivers spell types differently, so only names and address spaces are compared."""
-    return [(name, space) for name, _, space, _ in parameters]
 
 
 async def _build_or_fail_later(device: RemoteDevice, source: Source) -> None:

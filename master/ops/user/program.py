@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...errors import BuildError, ClusterError
 from ...net.outcome import together
 from ...plan.tasks import Source
@@ -16,6 +18,7 @@ from ...runtime.engine import Operation
 from ...runtime.report import Plan, Run
 from .analysis import Analysis
 from .arguments import Array, bind, check_sizes
+from .builds import Compiled, build
 from .launch import KernelState, LaunchJob
 from .source import prepare
 
@@ -38,7 +41,9 @@ class Kernel:
         if not job:
             return self._context.skip(self._state.name, reads)
         writes = [array.store for array in arrays if array.is_written]
-        return self._context.run(job, self._state.name, reads, writes)
+        run = self._context.run(job, self._state.name, reads, writes)
+        # An empty array is passed as a null pointer, so the runtime does not know to block.
+        return run.wait() if any(isinstance(each, np.ndarray) for each in arguments) else run
 
     def explain(
         self, global_size: Any, local_size: Any, *arguments: Any, global_offset: Any = None
@@ -68,10 +73,13 @@ class Kernel:
         context, state = self._context, self._state
         context.engine.check_open()
         sizes = check_sizes(global_size, local_size, offset, self._required_group)
-        bound, arrays = bind(context, state.name, state.facts.parameters, arguments)
+        facts = state.facts
+        bound, arrays = bind(context, state.name, facts, arguments)
         if 0 in sizes[0]:
             return None, arrays
-        return LaunchJob(state, sizes, bound, arrays, context.scope.always_split), arrays
+        return LaunchJob(
+            state, facts.written, sizes, bound, arrays, context.scope.always_split
+        ), arrays
 
 
 class Program:
@@ -84,7 +92,7 @@ class Program:
         self.__context = context
         self.__source = prepare(source, options)
         self.__described = context.engine.call(lambda _: _build(context, self.__source))
-        self.__analysis: Analysis | None = None
+        self.__analysis = Analysis(self.__source)
         self.__kernels: dict[str, Kernel] = {}
 
     def __getitem__(self, name: str) -> Kernel:
@@ -92,17 +100,18 @@ class Program:
             if name not in self.__described:
                 known = ", ".join(self.__described) or "none"
                 raise KeyError(f"the program has no kernel {name!r}; its kernels: {known}")
-            signature, _, required_group, _ = self.__described[name]
+            first, *others = self.__described[name]
             # Kept by the cluster, so that making the program again does not forget its rates.
             states = self.__context.memos.setdefault(KernelState, {})
-            key = self.__source, name, signature
+            key = self.__source, first
             if not (state := states.get(key)):
-                self.__analysis = self.__analysis or Analysis(self.__source)
-                facts = self.__analysis.facts(name, signature)
+                facts = self.__analysis.facts(first)
                 if len(states) >= _PROGRAMS_REMEMBERED:
                     states.clear()
-                state = states[key] = KernelState(self.__source, name, facts, signature)
-            self.__kernels[name] = Kernel(self.__context, state, required_group)
+                state = states[key] = KernelState(self.__source, name, self.__analysis, facts)
+            for other in others:
+                state.learn(state.analysis.facts(other))
+            self.__kernels[name] = Kernel(self.__context, state, first.required_group)
         return self.__kernels[name]
 
     def __getattr__(self, name: str) -> Kernel:
@@ -125,13 +134,13 @@ class Program:
         return f"<program with kernels {', '.join(self.__described) or 'none'}>"
 
 
-async def _build(context: Context, source: Source) -> dict[str, Any]:
-    """Builds on every device. Returns the kernels, each as the first device to have it saw it."""
+async def _build(context: Context, source: Source) -> dict[str, list[Compiled]]:
+    """Builds on every device. Returns the kernels, each as every device that has it saw it."""
     failures: dict[str, list[str]] = {}
 
-    async def build(device: RemoteDevice) -> dict[str, Any] | None:
+    async def attempt(device: RemoteDevice) -> dict[str, Compiled] | None:
         try:
-            return await device.build(source)
+            return await build(device, source)
         except ClusterError as error:
             failures.setdefault(str(error), []).append(device.name)
             return None
@@ -139,9 +148,10 @@ async def _build(context: Context, source: Source) -> dict[str, Any]:
     while True:
         failures.clear()
         devices = await context.fleet.await_devices(context.scope)
-        built = [each for each in await together(map(build, devices)) if each is not None]
+        built = [each for each in await together(map(attempt, devices)) if each is not None]
         if built:
-            return {name: kernel for each in reversed(built) for name, kernel in each.items()}
+            names = (name for each in built for name in each)
+            return {name: [each[name] for each in built if name in each] for name in names}
         if not all(device.link.ended.done for device in devices):
             logs = (f"on {', '.join(names)}:\n{log}" for log, names in failures.items())
             raise BuildError("the program does not build " + "\n".join(logs))

@@ -9,6 +9,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from node.wire import MAX_SOURCE
 
@@ -17,17 +18,21 @@ from .frontend import computed_includes
 
 _MAX_OPTIONS = 64 << 10
 _MAX_INCLUDE_DEPTH = 100
-_SKIPPED = r"""/\*.*?(?:\*/|\Z)|//(?:\\\n|[^\n])*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
-_DIRECTIVE = re.compile(
-    rf"^(?:[ \t]|/\*[^\n]*?\*/)*#[ \t]*(?P<name>\w+)(?P<rest>(?:{_SKIPPED}|\\\n|[^\n])*)|{_SKIPPED}",
+_SPLICE = r"\\[ \t]*\n"
+_COMMENT = r"/\*(?:[^*]|\*(?!/))*(?:\*/|\Z)"
+_SKIPPED = rf"""{_COMMENT}|//(?:{_SPLICE}|[^\n])*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
+_BLANK = rf"(?:[ \t\f\v]|{_SPLICE}|{_COMMENT})*"
+DIRECTIVE = re.compile(  # also matches comments and strings, with no `name`, to step over them
+    rf"^{_BLANK}#{_BLANK}(?P<name>\w+)(?P<rest>(?:{_SKIPPED}|{_SPLICE}|[^\n])*)|{_SKIPPED}",
     re.DOTALL | re.MULTILINE,
 )
-_HEADER_NAME = re.compile(r'\s*(?:"(?P<quoted>[^"]+)"|<(?P<angled>[^>]+)>)')
+_NEXT_OPTION = re.compile(r"\s+(?=-(?:[DUIW]|cl-|[wg](?:\s|$)))")
+_HEADER_NAME = re.compile(rf'{_BLANK}(?:"(?P<quoted>[^"]+)"|<(?P<angled>[^>]+)>)')
 
 
 def prepare(source: str | os.PathLike[str], options: str | Sequence[str] | None) -> Source:
     """`#line` directives keep the compiler's messages pointing into the user's own files."""
-    folders, passed_on = _split_options(options)
+    folders, macros, passed_on = _split_options(options)
     if isinstance(source, os.PathLike):
         path: Path | None = Path(source)
         text = _read(Path(source))
@@ -37,30 +42,53 @@ def prepare(source: str | os.PathLike[str], options: str | Sequence[str] | None)
         path, text = None, re.sub(r"\r\n?", "\n", source.removeprefix("\ufeff"))
     else:
         raise TypeError(f"a program is text or a pathlib.Path, not {type(source).__name__}")
-    flattener = _Flattener(folders, passed_on, text, path)
-    return Source(flattener.expand(text, path), shlex.join(passed_on))
+    # Drivers cut options at spaces and drop quotes, each in its own way, so macros go as text.
+    prefix = "".join(map(_as_directive, macros))
+    prefix = prefix and f'#line 1 "<options>"\n{prefix}'
+    body = _Flattener(folders, macros, text, path).expand(text, path)
+    return Source(prefix + body, shlex.join(passed_on))
 
 
-def _split_options(options: str | Sequence[str] | None) -> tuple[list[Path], list[str]]:
-    """Takes out the include folders. A list's items may hold several options, as in pyopencl."""
-    items = [options] if isinstance(options, str) else list(options or ())
+def _split_options(options: str | Sequence[str] | None) -> tuple[list[Path], list[str], list[str]]:
+    """Returns the include folders, the -D and -U options, and the rest."""
+    items: list[Any] = list(options) if isinstance(options, (list, tuple)) else [options or ""]
     if not all(isinstance(item, (str, os.PathLike)) for item in items):
         raise TypeError(f"build options are a string or a list of strings, not {options!r}")
     if sum(len(str(item)) for item in items) > _MAX_OPTIONS or "\0" in "".join(map(str, items)):
         raise ValueError(f"build options are limited to {_MAX_OPTIONS} characters of text")
     words: list[str] = []
     for item in map(os.fspath, items):
-        if words[-1:] == ["-I"] or (item.startswith("-I") and os.path.isdir(item[2:].strip())):
-            words.append(item)
-        else:
-            words += shlex.split(item.replace("\\", "/") if os.name == "nt" else item)
-    folders, passed_on, remaining = [], [], iter(words)
+        words += _words(item, words[-1] if words else "", isinstance(options, str))
+    folders, macros, passed_on, remaining = [], [], [], iter(words)
     for word in remaining:
-        if word.startswith("-I"):
-            folders.append(Path(word[2:].strip() or next(remaining, ".")))
-        else:
+        if not word.startswith(("-I", "-D", "-U")):
             passed_on.append(word)
-    return folders, passed_on
+        elif not (operand := word[2:].strip() or next(remaining, "")):
+            raise ValueError(f"the build option {word} lacks its value")
+        elif word.startswith("-I"):
+            folders.append(Path(operand if os.path.isdir(operand) else operand.strip('"')))
+        else:
+            macros.append(word[:2] + operand)
+    return folders, macros, passed_on
+
+
+def _words(item: str, previous: str, is_command_line: bool) -> list[str]:
+    """One string is quoted as for a shell. A list's items are not, but may hold several options."""
+    if previous == "-I" or (item.startswith("-I") and os.path.isdir(item[2:].strip())):
+        return [item]
+    if not is_command_line:
+        return [word for word in _NEXT_OPTION.split(item.strip()) if word]
+    try:
+        return shlex.split(item.replace("\\", "/") if os.name == "nt" else item)
+    except ValueError as error:
+        raise ValueError(f"cannot read the build options {item!r:.200}: {error}") from None
+
+
+def _as_directive(option: str) -> str:
+    name, equals, value = option[2:].replace("\n", " ").partition("=")
+    if option.startswith("-U"):
+        return f"#undef {name}\n"
+    return f"#define {name} {value if equals else 1}\n"
 
 
 def _read(path: Path) -> str:
@@ -69,11 +97,11 @@ def _read(path: Path) -> str:
 
 
 class _Flattener:
-    def __init__(self, folders: list[Path], options: list[str], text: str, path: Path | None):
+    def __init__(self, folders: list[Path], macros: list[str], text: str, path: Path | None):
         pyopencl = importlib.util.find_spec("pyopencl")
         bundled = [Path(pyopencl.origin).parent / "cl"] if pyopencl and pyopencl.origin else []
         self._folders = [*folders, Path(), *bundled]
-        self._main = text, path, options
+        self._main = text, path, macros
         self._computed: dict[tuple[Path | None, int], Path] | None = None
         self._open_files: list[Path] = []
         self._size = 0
@@ -104,7 +132,7 @@ class _Flattener:
             return match[0]
 
         self._open_files += [path.resolve()] if path else []
-        body = f'#line 1 "{label}"\n{_DIRECTIVE.sub(rewrite, text)}\n\n'
+        body = f'#line 1 "{label}"\n{DIRECTIVE.sub(rewrite, text)}\n\n'
         if path:
             guard = "CLSPAN_" + hashlib.sha256(bytes(self._open_files.pop())).hexdigest()[:16]
             return f"#ifndef {guard}\n#define {guard}\n{body}#endif\n" if only_once else body
@@ -131,11 +159,5 @@ class _Flattener:
         return self.expand(_read(found), found)
 
 
-def conditions(text: str) -> str:
-    """All the expressions that the preprocessor tests."""
-    tests = ("if", "ifdef", "ifndef", "elif")
-    return " ".join(match["rest"] for match in _DIRECTIVE.finditer(text) if match["name"] in tests)
-
-
 def without_comments(text: str) -> str:
-    return re.sub(_SKIPPED, " ", text, flags=re.DOTALL).replace("\\\n", "")
+    return re.sub(_SKIPPED, " ", re.sub(_SPLICE, "", text), flags=re.DOTALL)

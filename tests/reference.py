@@ -1,0 +1,104 @@
+"""Plain pyopencl on the driver that nodes choose: the answer that a cluster must match.
+
+It runs in a process of its own, so that the tests' process never loads a driver.
+"""
+
+import functools
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import traceback
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+
+class Local(NamedTuple):
+    size: int
+
+
+class Reference:
+    def __init__(self):
+        from node.drivers import find_devices
+
+        found = find_devices(1, None)[0][0]
+        self.traits = found.traits
+        self._cache = tempfile.TemporaryDirectory()  # PoCL fails if processes share one
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", "import reference; reference.serve()"],
+            cwd=os.path.dirname(__file__),
+            env={**os.environ, **found.environment, "POCL_CACHE_DIR": self._cache.name},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self._send((found.platform, found.device))
+
+    def run(self, source, kernel, size, local, *arguments, global_offset=None, options=""):
+        """Returns the arguments as they are afterwards. The given ones stay as they were."""
+        plain = [Local(a.size) if isinstance(a, cl.LocalMemory) else a for a in arguments]
+        self._send((source, options, kernel, size, local, global_offset, plain))
+        answer = pickle.load(self._process.stdout)
+        assert not isinstance(answer, str), answer
+        return answer
+
+    def check(self, cluster, source, kernel, size, local, *arguments, options="", **offset):
+        """Launches on both, compares every array bit for bit, and returns the cluster's run."""
+        if local and np.prod(local) > self.traits["max_work_group_size"]:
+            pytest.skip(f"the device has no work-groups of {local}")
+        expected = self.run(source, kernel, size, local, *arguments, options=options, **offset)
+        run = cluster.program(source, options)[kernel](size, local, *arguments, **offset)
+        for ours, theirs in zip(arguments, expected):
+            if isinstance(ours, np.ndarray):
+                np.testing.assert_array_equal(as_bytes(ours), as_bytes(theirs))
+        return run
+
+    def close(self):
+        self._process.communicate()
+        self._cache.cleanup()
+
+    def _send(self, message):
+        pickle.dump(message, self._process.stdin)
+        self._process.stdin.flush()
+
+
+def as_bytes(array):
+    return array.reshape(-1).view(np.uint8)
+
+
+def is_split(run):
+    return run.why_whole is None and len({name.split("/")[0] for name in run.work}) > 1
+
+
+def serve():
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # drivers print
+    platform, device = pickle.load(sys.stdin.buffer)
+    context = cl.Context([cl.get_platforms()[platform].get_devices()[device]])
+    queue = cl.CommandQueue(context)
+    build = functools.cache(lambda source, options: cl.Program(context, source).build(options))
+
+    def launch(source, options, name, size, local, offset, arguments):
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        arrays = {id(a): a for a in arguments if isinstance(a, np.ndarray)}
+        buffers = {key: cl.Buffer(context, flags, hostbuf=as_bytes(a)) for key, a in arrays.items()}
+        kernel = cl.Kernel(build(source, options), name)
+        for index, a in enumerate(arguments):
+            value = cl.LocalMemory(a.size) if isinstance(a, Local) else buffers.get(id(a), a)
+            kernel.set_arg(index, value.tobytes() if isinstance(value, np.generic) else value)
+        cl.enqueue_nd_range_kernel(queue, kernel, size, local, offset)
+        for key, array in arrays.items():
+            cl.enqueue_copy(queue, as_bytes(array), buffers[key])
+        return arguments
+
+    while sys.stdin.buffer.peek():
+        request = pickle.load(sys.stdin.buffer)
+        try:
+            answer = launch(*request)
+        except cl.Error:
+            answer = traceback.format_exc()
+        pickle.dump(answer, answers)
+        answers.flush()
