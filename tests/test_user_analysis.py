@@ -22,7 +22,8 @@ kernel void other(global int *x) { atomic_dec(x); }
 
 
 def facts_of(declared, body, helpers=HELPERS, options=""):
-    source = f"{helpers}\nkernel void k({declared} p, global float *out) {{ int i = 1; {body}; }}"
+    declared = declared if "[" in declared else f"{declared} p"
+    source = f"{helpers}\nkernel void k({declared}, global float *out) {{ int i = 1; {body}; }}"
     parameters = (
         ("p", "unknown*", "global", "const" in declared),
         ("out", "float*", "global", False),
@@ -38,7 +39,8 @@ def facts_of(declared, body, helpers=HELPERS, options=""):
     ("declared", "body"),
     [
         *(
-            ("global float *", body)
+            (declared, body)
+            for declared in ("global float *", "global float p[]")
             for body in (
                 *("p[i] = 1", "p[i] += 1", "*p = 1", "*(p + i) = 1", "i[p] = 1", "(p)[i] = 1"),
                 *("*p++ = 1", "*(p)++ = 1", "*&p[i] = 1", "out[0] = p[i] = 2", "(0, p)[i] = 1"),
@@ -61,7 +63,8 @@ def facts_of(declared, body, helpers=HELPERS, options=""):
             for body in ("p->a = 1", "p[i].v[1] = 1", "poke(p->v)", "p->q.w = 1", "p[0] = p[1]")
         ),
         *(
-            ("const global float *", body)
+            (declared, body)
+            for declared in ("const global float *", "const global float p[8]")
             for body in (
                 *("((global float *)p)[i] = 1", "poke(p)", "global float *q = p; *q = 1"),
                 *("((global float4 *)p)[i] = 1", "((global float (*)[4])p)[i][0] = 1"),
@@ -72,6 +75,9 @@ def facts_of(declared, body, helpers=HELPERS, options=""):
         ),
         ("const global float4 *", "((global float4 *)p)[i].x = 1"),
         ("const global float4 *", "**(global float4 **)&p = 1"),
+        ("global float p[][4]", "p[i][1] = 1"),
+        ("global float (*p)[4]", "poke(*p)"),
+        ("const global float p[][4]", "*(global float *)p[i] = 1"),
         ("const global S *", "*(global float *)p->v = 1"),
     ],
 )
@@ -84,7 +90,7 @@ def test_every_way_of_writing_is_seen(declared, body):
     [
         *(
             (declared, body)
-            for declared in ("global float *", "const global float *restrict")
+            for declared in ("global float *", "const global float *restrict", "global float p[]")
             for body in (
                 *("*out = p[i]", "out[(int)*p] = 1", "*out += *(p + i) * 2", "*out = peek(p + i)"),
                 *("*out = vload4(i, p).x", "*out = ((const global float4 *)p)[i].y"),
@@ -92,6 +98,8 @@ def test_every_way_of_writing_is_seen(declared, body):
             )
         ),
         ("const global float *", "p += i; *out = *p++"),
+        ("global float p[][4]", "*out = p[i][1]"),
+        ("const global float (*p)[4]", "*out = peek(p[i])"),
         ("Input", "global float *q = NULL, *r = 0; *out = *p"),
         ("global float4 *", "*out = p[i].x + dot(p[0], p[1].wzyx)"),
         ("const global float4 *", "p += i; *out = p->x"),
@@ -145,6 +153,12 @@ def test_what_only_looks_like_global_atomics_is_not(body):
 )
 def test_double_is_needed_only_where_it_is_spelt_out(body, needed):
     assert facts_of("global float *", body).uses_double == needed
+
+
+def test_array_syntax_hides_neither_atomics_nor_types():
+    assert facts_of("global int p[]", "atomic_inc(p)").why_whole
+    assert facts_of("volatile global int p[]", "*out = *p").why_whole
+    assert facts_of("global S p[]", "", options="-cl-std=CL1.1").parameters[0].value.size == 48
 
 
 def test_every_family_of_built_ins_is_understood():

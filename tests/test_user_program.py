@@ -297,3 +297,23 @@ def test_unlike_devices(services, start_service, oclgrind_environment):
             assert "limit is 12" in why_not_small(program.step((64,), (16,), x, 1))
         with pytest.raises(KernelError, match=r"(?s)a/\w+: .*too large.*small/\w+: .*too large"):
             program.step((2 * largest,), (2 * largest,), x, 1)
+
+
+def test_a_device_that_comes_later_may_read_the_kernel_otherwise(
+    services, start_service, oclgrind_environment
+):
+    environment = {**oclgrind_environment, "OCLGRIND_BUILD_OPTIONS": "-DLATE"}
+    late = start_service("--name", "late", environment=environment)
+    source = """
+    kernel void k(global int *x, global int *y) {
+        x[get_global_id(0)] = 1;
+    #ifdef LATE
+        y[get_global_id(0)] = 1;
+    #endif
+    }"""
+    with Cluster([services[0].address, late.address], min_nodes=2, split="always") as cluster:
+        kernel, (x, y) = cluster.on("a").program(source).k, np.zeros((2, 8), np.int32)
+        kernel._context = cluster._context  # as if the other node had only now joined
+        assert "writes y" in str(kernel((8,), (1,), x, y).left_out)
+        assert is_split(kernel((8,), (1,), x, y))
+        assert x.all() and y.any()

@@ -68,7 +68,7 @@ def test_the_chosen_local_size_is_the_same_split_or_not(cluster, reference):
 
 # None of these asks for the size of the range, so one binary serves every example.
 WRITES = """
-kernel void box(global float *x, int4 shape, int4 start) {
+kernel void box(global float x[], int4 shape, int4 start) {
     int4 at = (int4)(get_global_id(0), get_global_id(1), get_global_id(2), 0) - start;
     int i = at.x + shape.x * (at.y + shape.y * at.z);
     x[i] = x[i] * 1.1f + sin((float)(at.x - at.y * at.z));

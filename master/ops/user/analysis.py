@@ -143,7 +143,7 @@ def _value_type(parameter: Parameter, declaration: Any) -> ValueType:
         return ValueType()
     kind = declaration.type.get_canonical()
     if parameter.space != "private":
-        kind = kind.get_pointee()
+        kind = kind.element_type if kind.kind.name.endswith("ARRAY") else kind.get_pointee()
     lanes, size = 1, max(kind.get_size(), 0)
     if kind.kind.name == "EXTVECTOR":
         kind, lanes = kind.element_type, kind.element_count

@@ -9,6 +9,7 @@ from ...plan.ndrange import Sizes
 from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
 from .branches import PROBE_KERNEL, probe
+from .source import with_users_lines
 
 # PoCL renames its built-ins with macros, which also catch a user's `step`, `length` or `dot`.
 _POCL_PREFIX = "_cl_"
@@ -27,7 +28,10 @@ class Compiled(NamedTuple):
 
 
 async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
-    described = await device.build(source)
+    try:
+        described = await device.build(source)
+    except BuildError as error:
+        raise BuildError(with_users_lines(str(error), source.text)) from None
     branches = await _branches(device, source)
     kernels = (
         Compiled(

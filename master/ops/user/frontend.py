@@ -67,7 +67,8 @@ def parse(
     """A translation unit, whose diagnostics the caller must check. None if clang gave up."""
     from clang import cindex
 
-    kept = [option for option in options if option.startswith("-cl-std=")]
+    # 1.2 reads older code too, and the prelude needs it.
+    kept = [each for each in options if each.startswith("-cl-std=") and "CL1." not in each]
     arguments = [
         *("-x", "cl", "-cl-std=CL1.2", "-target", "spir64", "-cl-no-stdinc", "-nostdinc", "-w"),
         *("-Xclang", "-fdeclare-opencl-builtins", "-include", _PRELUDE_NAME),

@@ -159,5 +159,18 @@ class _Flattener:
         return self.expand(_read(found), found)
 
 
+def with_users_lines(log: str, text: str) -> str:
+    """Oclgrind ignores #line in its messages, and numbers the whole text as `input.cl`."""
+    lines = text.split("\n")
+
+    def original(place: re.Match[str]) -> str:
+        for distance, line in enumerate(reversed(lines[: int(place[1]) - 1])):
+            if mark := re.fullmatch(r'#line (\d+) "(.*)"', line):
+                return f"{mark[2]}:{int(mark[1]) + distance}:"
+        return place[0]
+
+    return log if '"input.cl"' in text else re.sub(r"(?m)^input\.cl:(\d+):", original, log)
+
+
 def without_comments(text: str) -> str:
     return re.sub(_SKIPPED, " ", re.sub(_SPLICE, "", text), flags=re.DOTALL)

@@ -25,7 +25,7 @@ class _Type(NamedTuple):
     is_volatile: bool = False
     is_array: bool = False
     is_double: bool = False
-    pointee: Any = None  # a _Type, if this is a pointer
+    pointee: Any = None  # a _Type, if this is a pointer or an array
 
     @property
     def may_be_global(self) -> bool:
@@ -65,7 +65,7 @@ class Walk:
     def _visit(self, node: _Node) -> None:
         if node.kind == "DECL_REF_EXPR" and _kind(node.cursor.referenced) == "FUNCTION_DECL":
             self._visit_call(node)
-        elif node.kind == "DECL_REF_EXPR" and node.type.pointee:
+        elif node.kind == "DECL_REF_EXPR":
             name = self._parameters.get(node.cursor.referenced.hash)
             if name and not self._only_loads(node):
                 self.written.add(name)
@@ -130,17 +130,17 @@ class Walk:
 
     def _forges_pointer(self, node: _Node) -> bool:
         """Whether this may make a writable global pointer of something that was not one."""
-        if node.type.pointee and node.type.pointee.points_to_global:
+        pointee = node.type.pointee
+        if pointee and pointee.points_to_global and not pointee.is_array:
             return True
         if not node.type.points_to_global or node.type.points_to_const:
             return False
         if node.kind == "MEMBER_REF_EXPR":
-            return True  # a union can turn one pointer into another
+            return not node.type.is_array  # a union can turn one pointer into another
         if node.kind not in ("CSTYLE_CAST_EXPR", _IMPLICIT) or not node.operands:
             return False
         operand = node.operands[-1]
-        given = self._type(operand.type)
-        target = given if given.is_array else given.pointee
+        target = self._type(operand.type).pointee
         return target.is_const if target else _kind(operand) != "INTEGER_LITERAL"
 
     def _nodes(self, function: Any) -> Iterator[_Node]:
@@ -155,17 +155,27 @@ class Walk:
     def _type(self, clang_type: Any) -> _Type:
         canonical = clang_type.get_canonical()
         spelling = canonical.spelling
-        if spelling not in self._types:
-            pointee = canonical.get_pointee()
-            is_function = bool(canonical.get_result().spelling)
-            self._types[spelling] = _Type(
-                canonical.get_address_space(),
-                canonical.is_const_qualified(),
-                canonical.is_volatile_qualified(),
-                _kind(canonical).endswith("ARRAY"),
-                not is_function and bool(re.search(r"\bdouble\b", spelling)),
-                self._type(pointee) if pointee.spelling else None,
+        if spelling in self._types:
+            return self._types[spelling]
+        is_function = bool(canonical.get_result().spelling)
+        found = _Type(
+            canonical.get_address_space(),
+            canonical.is_const_qualified(),
+            canonical.is_volatile_qualified(),
+            _kind(canonical).endswith("ARRAY"),
+            not is_function and bool(re.search(r"\bdouble\b", spelling)),
+        )
+        pointee: _Type | None
+        if found.is_array:
+            # libclang gives a parameter `int x[]`, and every use of it, the type as written.
+            # It also moves the elements' qualifiers to the array.
+            pointee = self._type(canonical.element_type)._replace(
+                space=found.space, is_const=found.is_const, is_volatile=found.is_volatile
             )
+        else:
+            target = canonical.get_pointee()
+            pointee = self._type(target) if target.spelling else None
+        self._types[spelling] = found._replace(pointee=pointee)
         return self._types[spelling]
 
 
