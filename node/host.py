@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import hashlib
 import logging
 import os
 import secrets
+import shutil
 import sys
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -31,11 +34,25 @@ def default_memory() -> int:
     return min(ram * 3 // 4, sys.maxsize * 3 // 4)
 
 
-def keep_out_of_users_cache() -> None:
-    """`sudo -E` keeps the user's home, where root's files would break the user's own programs."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
-    if os.geteuid() == 0 and next(p for p in (cache, *cache.parents) if p.exists()).stat().st_uid:
-        os.environ["XDG_CACHE_HOME"] = os.path.expanduser("~root/.cache")
+def choose_cache() -> None:
+    """Gives drivers a cache folder that they can write: without one, PoCL lists no device."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if os.geteuid() == 0 and os.stat(_nearest_existing(cache)).st_uid:
+        # `sudo -E` keeps the user's home, where root's files would break the user's own programs.
+        cache = os.path.expanduser("~root/.cache")
+    folder = _nearest_existing(cache)
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
+        log.info(
+            "cannot write to %s, so compiled kernels are kept only until this node stops", cache
+        )
+        cache = tempfile.mkdtemp(prefix="clspan-")
+        atexit.register(shutil.rmtree, cache, ignore_errors=True)
+    os.environ["XDG_CACHE_HOME"] = cache
+
+
+def _nearest_existing(path: str) -> Path:
+    whole = Path(path).absolute()
+    return next(part for part in (whole, *whole.parents) if os.path.exists(part))
 
 
 def _hardware_address() -> str:

@@ -12,7 +12,7 @@ import time
 
 from . import wire
 from .drivers import NoDeviceError
-from .host import default_memory, keep_out_of_users_cache, survey, usable_cores
+from .host import choose_cache, default_memory, survey, usable_cores
 from .session import Session
 
 
@@ -28,7 +28,7 @@ def main() -> None:
     control = socket.socket(fileno=descriptor)
     cores = usable_cores()
     threads = max(cores // count + (number < cores % count), 1)
-    keep_out_of_users_cache()
+    choose_cache()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(OSError, EOFError, KeyboardInterrupt):
         threading.Thread(target=_end_with, args=(master,), daemon=True).start()

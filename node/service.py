@@ -27,7 +27,7 @@ import time
 from . import network, wire
 from .announce import Announcer
 from .drivers import NoDeviceError
-from .host import default_memory, keep_out_of_users_cache, survey, usable_cores
+from .host import choose_cache, default_memory, survey, usable_cores
 from .keys import ClusterKey
 from .server import Server, listen
 
@@ -107,8 +107,10 @@ def serve(options: argparse.Namespace) -> None:
 def main() -> None:
     options = parse_options()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%F %T")
+    # It would repeat itself at each retry, and describe every stranger's malformed packet.
+    logging.getLogger("zeroconf").setLevel(logging.CRITICAL)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    keep_out_of_users_cache()
+    choose_cache()
     try:
         serve(options)
     except KeyboardInterrupt:

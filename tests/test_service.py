@@ -84,7 +84,7 @@ def test_a_first_start(start_service, tmp_path):
     assert "Traceback" not in service.log
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["TERM", "KILL"])
 def test_stopping_in_a_kernel_leaves_no_worker(start_service, number):
     service = start_service("--threads", 1)
     with Master() as master:
@@ -198,6 +198,16 @@ def test_choosing_among_drivers(pocl, vendors, monkeypatch):
     assert platforms("1") == ["Oclgrind"]
     with pytest.raises(drivers.NoDeviceError, match=r"no device matches 'fpga'.*1: Oclgrind"):
         platforms("fpga")
+
+
+def test_a_user_with_no_cache_folder_can_run_nodes(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file" / "cache"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with Master() as master:
+        assert master("doubled(cluster := Cluster.local())")
+        master("cluster.close()")
+    assert not list(tmp_path.glob("clspan-*"))
 
 
 def test_a_missing_driver_gives_the_command(tmp_path):
