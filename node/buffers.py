@@ -6,7 +6,8 @@ device has its own copy of each buffer, which `load` and `store` bring up to dat
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyopencl as cl
@@ -16,6 +17,10 @@ from .arena import map_buffer
 from .wire import SPAN
 
 Reference = tuple[int, int]
+T = TypeVar("T")
+
+_NO_ROOM = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_RESOURCES
+_HEADROOM = [128 << 10] * 4
 
 # Changes closer than this are reported as one span, which bounds the size of the report.
 _GRAIN = 4096
@@ -34,17 +39,42 @@ class Buffers:
         self._shared = shared
         self._recovering = recovering
         self._pages: dict[int, memoryview] = {}
-        self._buffers: dict[int, Buffer] = {}
+        self._buffers: dict[int, Buffer] = {}  # least recently used first
+        # Not in the arena, which may hold newer bytes that are yet to be loaded.
+        self._swapped_out: dict[int, NDArray[np.uint8]] = {}
+        self._in_use: set[int] = set()
+
+    def with_room(self, command: Callable[..., T], *arguments: Any) -> T:
+        """Runs a command, swapping out other buffers for as long as the device refuses it.
+
+        A device may hold less than it reports: other programs use it, or it limits their number.
+        """
+        self._in_use.clear()
+        while True:
+            try:
+                return command(*arguments)
+            except cl.Error as error:
+                idle = [number for number in self._buffers if number not in self._in_use]
+                if error.code not in _NO_ROOM or self._shared or not idle:
+                    raise
+            for number in idle[: len(idle) // 2 + 1]:
+                contents = np.empty_like(self._buffers[number].host)
+                cl.enqueue_copy(self._queue, contents, self._buffers[number].device)
+                self._swapped_out[number] = contents
+                del self._buffers[number]
 
     def find(self, reference: Reference) -> Buffer:
         number, nbytes = reference
-        buffer = self._buffers.get(number)
+        self._in_use.add(number)
+        buffer = self._buffers.pop(number, None)
         # Exact sizes, so that a checking driver sees an access just past an array's end.
         if buffer is None or len(buffer.host) != nbytes:
-            if not buffer:
+            if number not in self._pages:
                 self._pages[number] = map_buffer(self._arena, number, nbytes)
             host = np.frombuffer(self._pages[number], np.uint8, nbytes)
-            buffer = self._buffers[number] = self._wrap(host)
+            buffer = self._wrap(host, self._swapped_out.get(number))
+            self._swapped_out.pop(number, None)
+        self._buffers[number] = buffer
         return buffer
 
     def on_device(self, reference: Reference) -> Any:
@@ -53,6 +83,7 @@ class Buffers:
     def drop(self, number: int) -> None:
         self._buffers.pop(number, None)
         self._pages.pop(number, None)
+        self._swapped_out.pop(number, None)
 
     def load(self, reference: Reference, spans: bytes) -> None:
         if not self._shared:
@@ -117,12 +148,16 @@ class Buffers:
             span[1] = last.start + np.flatnonzero(new[last] != old[last])[-1] + 1
         return spans.astype("<i8").tobytes()
 
-    def _wrap(self, host: NDArray[np.uint8]) -> Buffer:
-        context, flags = self._queue.context, cl.mem_flags.READ_WRITE
+    def _wrap(self, host: NDArray[np.uint8], swapped_out: NDArray[np.uint8] | None) -> Buffer:
+        flags, contents = cl.mem_flags.READ_WRITE, None
         if self._shared:
-            return Buffer(host, cl.Buffer(context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=host))
-        if self._recovering:
-            return Buffer(
-                host, cl.Buffer(context, flags | cl.mem_flags.COPY_HOST_PTR, hostbuf=host)
-            )
-        return Buffer(host, cl.Buffer(context, flags, len(host)))
+            flags, contents = flags | cl.mem_flags.USE_HOST_PTR, host
+        elif swapped_out is not None and len(swapped_out) == len(host):
+            flags, contents = flags | cl.mem_flags.COPY_HOST_PTR, swapped_out
+        elif self._recovering:
+            flags, contents = flags | cl.mem_flags.COPY_HOST_PTR, host
+        buffer = cl.Buffer(self._queue.context, flags, len(host), contents)
+        if not self._shared:
+            # VC4CL allocates during a launch too, when it is too late to make room.
+            _ = [cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, n) for n in _HEADROOM]
+        return Buffer(host, buffer)

@@ -42,6 +42,12 @@ class Found(NamedTuple):
         return "{model} ({type}; {platform} {driver})".format(**self.traits)
 
 
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def describe_exit(status: int) -> str:
     if status < 0:
         return f"was killed by signal {-status} ({signal.strsignal(-status)})"
@@ -52,6 +58,10 @@ def find_devices(threads: int, wanted: str | None) -> tuple[list[Found], list[st
     """The usable devices that match `wanted`, and what was wrong with the other drivers."""
     # pyopencl's cache would hide build errors on some drivers, and keep a miscompiled binary.
     base = {"POCL_MAX_PTHREAD_COUNT": str(threads), "PYOPENCL_NO_CACHE": "1"}
+    if threads == os.cpu_count() == usable_cores() and "POCL_AFFINITY" not in os.environ:
+        # Otherwise PoCL's threads often wake on one core, and a short kernel takes twice as long.
+        # It pins thread i to core i, which is right only if they are all ours.
+        base["POCL_AFFINITY"] = "1"
     probes = _probe([{**base, "OCL_ICD_VENDORS": str(file)} for file in _driver_files()])
     if all(problem and problem.endswith(_NO_DEVICE) for _, problem in probes):
         probes += _probe([base])  # loaders that cannot be pointed at one file, such as macOS's

@@ -22,12 +22,6 @@ from .session import Host
 log = logging.getLogger("clspan")
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def default_memory() -> int:
     """Three quarters of RAM, and no more than a 32-bit process can map."""
     ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -11,8 +11,8 @@ import threading
 import time
 
 from . import wire
-from .drivers import NoDeviceError
-from .host import choose_cache, default_memory, survey, usable_cores
+from .drivers import NoDeviceError, usable_cores
+from .host import choose_cache, default_memory, survey
 from .session import Session
 
 

@@ -76,8 +76,7 @@ class Programs:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         buffers = [cl.Buffer(self._queue.context, flags, hostbuf=before) for before, _ in contents]
         for name, *launch in launches:
-            self.enqueue(kernels[name], launch, lambda reference: buffers[reference[0]])
-        self._queue.finish()
+            self.enqueue(kernels[name], launch, lambda reference: buffers[reference[0]]).wait()
         for buffer, (_, expected) in zip(buffers, contents):
             if expected is not None:
                 result = bytearray(len(expected))

@@ -26,8 +26,8 @@ import time
 
 from . import network, wire
 from .announce import Announcer
-from .drivers import NoDeviceError
-from .host import choose_cache, default_memory, survey, usable_cores
+from .drivers import NoDeviceError, usable_cores
+from .host import choose_cache, default_memory, survey
 from .keys import ClusterKey
 from .server import Server, listen
 

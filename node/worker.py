@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
 import itertools
 import os
@@ -18,12 +17,11 @@ from typing import Any
 
 import pyopencl as cl
 
-from . import wire
+from . import bootstrap, wire
 from .buffers import Buffers
 from .drivers import POCL
 from .programs import BuildFailure, Programs
 
-_PR_SET_PDEATHSIG = 1
 _POCL_SMALL_GRID = 65535
 
 
@@ -40,6 +38,7 @@ class Executor:
         self._cpu_threads: int = traits["compute_units"] if traits["type"] == "cpu" else 0
         self._compiles_at_launch = traits["platform"] == POCL
         self._compiled: set[tuple[Any, ...]] = set()
+        self._launched: list[Any] = []
         self._rest = self._compile_seconds = self._compile_cpu_seconds = 0.0
         self.programs = Programs(self._queue)
         self.buffers = Buffers(
@@ -58,6 +57,7 @@ class Executor:
                 failure = wire.REFUSED, str(error), ticket
                 self._queue.finish()
             finally:
+                self._launched.clear()
                 if limit:
                     signal.setitimer(signal.ITIMER_REAL, 0)
         self._failures[ticket] = failure
@@ -79,14 +79,17 @@ class Executor:
         values = []
         for name, *arguments in commands:
             if name == "launch":
-                self._launch(*arguments)
+                self.buffers.with_room(self._launch, *arguments)
             elif name == "describe":
-                values.append(self.programs.describe(*arguments))
+                values.append(self.buffers.with_room(self.programs.describe, *arguments))
                 return 0.0, values
             else:
                 self._queue.finish()  # the host is about to touch what kernels use
-                values.append(getattr(self.buffers, name)(*arguments))
+                values.append(self.buffers.with_room(getattr(self.buffers, name), *arguments))
         self._queue.finish()
+        for event in self._launched:  # `finish` need not tell of a launch that failed
+            if (status := event.command_execution_status) < 0:
+                raise OSError(f"the launch failed: {cl.status_code.to_string(status, '%d')}")
         seconds = time.perf_counter() - started - self._compile_seconds
         if self._duty < 1:
             if limit:
@@ -115,11 +118,12 @@ class Executor:
         global_size, local_size, offset, _ = launch
         variant = program, name, local_size, any(offset or ()), max(global_size) < _POCL_SMALL_GRID
         if variant in self._compiled or not self._compiles_at_launch:
-            self.programs.enqueue(kernel, launch, self.buffers.on_device)
+            self._launched.append(self.programs.enqueue(kernel, launch, self.buffers.on_device))
             return
         self._compiled.add(variant)
         with self._compiling():
             event = self.programs.enqueue(kernel, launch, self.buffers.on_device)
+            self._launched.append(event)
             self._queue.flush()
             while event.command_execution_status > cl.command_execution_status.RUNNING:
                 time.sleep(0.0002)
@@ -161,10 +165,7 @@ def _messages(supervisor: socket.socket) -> Iterator[Any]:
 
 
 def main() -> None:
-    if sys.platform == "linux":  # a kernel that never ends must not outlive its supervisor
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(sys.argv[2]):
-        return
+    bootstrap.end_with_parent(int(sys.argv[2]))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would hold every array
     supervisor = socket.socket(fileno=int(sys.argv[1]))
     messages = _messages(supervisor)

@@ -133,3 +133,11 @@ def test_misuse_is_named(cluster, services):
     array.free()
     with pytest.raises(ClusterError, match="freed"):
         array.get()
+
+
+def test_more_arrays_than_vc4cl_has_buffers(any_cluster):
+    add, ones = any_cluster.program(ADD).add, any_cluster.array(np.ones(2, np.int32))
+    arrays = [any_cluster.array(np.full(2, number, np.int32)) for number in range(150)]
+    for array in arrays:
+        add((2,), (2,), array, ones)
+    assert [array[1] for array in arrays] == list(range(1, 151))

@@ -53,7 +53,12 @@ def test_shapes_and_layouts_follow_numpy(cluster, shapes, layouts):
 
 @pytest.mark.parametrize(
     ("left", "right"),
-    [((131, 77), (77, 259)), ((1, 300), (300, 200)), ((2000, 3), (3,)), ((3, 1, 40, 9), (5, 9, 70))],
+    [
+        ((131, 77), (77, 259)),
+        ((1, 300), (300, 200)),
+        ((2000, 3), (3,)),
+        ((3, 1, 40, 9), (5, 9, 70)),
+    ],
 )
 def test_both_nodes_share_a_product(cluster, left, right):
     a, b = integers(*left), integers(*right)
