@@ -7,13 +7,15 @@ POCL_REMOTE names the prefix of a PoCL built with its remote driver, such as one
 from __future__ import annotations
 
 import contextlib
+import functools
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from measure import medians, report, services
@@ -22,7 +24,7 @@ from master import Cluster
 
 SOURCE = "kernel void bump(global int *x) { x[get_global_id(0)] += 1; }"
 SIZE, LAUNCHES = 64, 1000
-_PORT = 10998
+_PORT, _ATTEMPTS = 10998, 50
 
 
 def tiny_launch() -> None:
@@ -34,52 +36,65 @@ def tiny_launch() -> None:
     subprocess.run(["unshare", "-rn", "sh", "-c", inside, sys.executable, __file__], check=True)
 
 
-@contextlib.contextmanager
-def pocl_remote() -> Iterator[Any]:
-    prefix = Path(os.environ["POCL_REMOTE"])
-    common = {"OCL_ICD_VENDORS": str(prefix / "etc/OpenCL/vendors"), "POCL_DISCOVERY": "0"}
-    daemon = subprocess.Popen(
-        [prefix / "bin/pocld", "-a", "127.0.0.1", "-p", str(_PORT)],
-        env={**os.environ, **common, "POCL_DEVICES": "cpu"},
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
-    try:
-        time.sleep(2)
-        os.environ.update(
-            common, POCL_DEVICES="remote", POCL_REMOTE0_PARAMETERS=f"127.0.0.1:{_PORT}/0"
-        )
-        import pyopencl as cl
+def drive_peer(orders: Connection) -> None:
+    os.environ.update(POCL_DEVICES="remote", POCL_REMOTE0_PARAMETERS=f"127.0.0.1:{_PORT}/0")
+    import pyopencl as cl
 
-        (platform,) = (each for each in cl.get_platforms() if "remote" in each.version.lower())
-        yield cl.CommandQueue(cl.Context(platform.get_devices()))
-    finally:
-        daemon.kill()
+    (platform,) = (each for each in cl.get_platforms() if "REMOTE" in each.version)
+    queue = cl.CommandQueue(cl.Context(platform.get_devices()))
+    orders.send("connected")
+    kernel = cl.Program(queue.context, SOURCE).build().bump
+    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4 * SIZE)
+    while work := orders.recv():
+        for _ in range(LAUNCHES):
+            event = kernel(queue, (SIZE,), None, buffer)
+            if work == "blocking":
+                event.wait()
+        orders.send(queue.finish())
+
+
+@contextlib.contextmanager
+def pocl_remote() -> Iterator[Connection]:
+    """Its handshake often hangs, so it is started until it connects."""
+    prefix = Path(os.environ["POCL_REMOTE"])
+    os.environ.update(OCL_ICD_VENDORS=str(prefix / "etc/OpenCL/vendors"), POCL_DISCOVERY="0")
+    for _ in range(_ATTEMPTS):
+        daemon = subprocess.Popen(
+            [prefix / "bin/pocld", "-a", "127.0.0.1", "-p", str(_PORT)],
+            env={**os.environ, "POCL_DEVICES": "cpu"},
+            stdout=subprocess.DEVNULL,
+        )
+        time.sleep(0.5)
+        orders, theirs = multiprocessing.Pipe()
+        client = multiprocessing.get_context("spawn").Process(target=drive_peer, args=[theirs])
+        client.start()
+        try:
+            if orders.poll(2) and orders.recv():
+                yield orders
+                return
+        finally:
+            client.kill()
+            daemon.kill()
+            daemon.wait()
+    raise TimeoutError("PoCL-Remote never connected")
 
 
 def main() -> None:
-    with services(1) as addresses, Cluster(addresses) as cluster, pocl_remote() as queue:
-        import pyopencl as cl
+    def ours(work: str) -> None:
+        for _ in range(LAUNCHES):
+            run = bump((SIZE,), None, array)
+            if work == "blocking":
+                run.wait()
+        cluster.finish()
 
+    def peer(work: str) -> None:
+        orders.send(work)
+        orders.recv()
+
+    with services(1) as addresses, Cluster(addresses) as cluster, pocl_remote() as orders:
         bump, array = cluster.program(SOURCE).bump, cluster.zeros(SIZE, np.int32)
-        kernel = cl.Program(queue.context, SOURCE).build().bump
-        buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4 * SIZE)
-        turns = range(LAUNCHES)
-        for work, ours, peer, target in [
-            (
-                "blocking",
-                lambda: all(bump((SIZE,), None, array).wait() for _ in turns),
-                lambda: [kernel(queue, (SIZE,), None, buffer).wait() for _ in turns],
-                "<= 1.5",
-            ),
-            (
-                "queued",
-                lambda: (all(bump((SIZE,), None, array) for _ in turns), cluster.finish()),
-                lambda: (all(kernel(queue, (SIZE,), None, buffer) for _ in turns), queue.finish()),
-                "<= 0.5",
-            ),
-        ]:
-            seconds = medians(ours, peer)
+        for work, target in ("blocking", "<= 1.5"), ("queued", "<= 0.5"):
+            seconds = medians(functools.partial(ours, work), functools.partial(peer, work))
             times = (f"{each / LAUNCHES * 1e6:.0f} µs" for each in seconds)
             ratio = seconds[0] / seconds[1]
             report(f"tiny launch, {work}, beside PoCL-Remote", *times, ratio, target)
