@@ -69,8 +69,12 @@ class Programs:
                 warnings.simplefilter("ignore")  # pyopencl warns of any compiler output
                 program.build(f"{options} -cl-kernel-arg-info")
             return {kernel.function_name: kernel for kernel in program.all_kernels()}
-        except (cl.Error, ValueError) as error:
-            raise BuildFailure(str(error)[: wire.MAX_GREETING]) from None
+        except ValueError as error:  # pyopencl could not split the options
+            raise BuildFailure(str(error)) from None
+        except cl.Error as error:
+            log = program.get_build_info(self._queue.device, cl.program_build_info.LOG).strip()
+            status = cl.status_code.to_string(error.code, "error %d")
+            raise BuildFailure(f"{log[: wire.MAX_GREETING]}\n({status})".lstrip()) from None
 
     def _passes(self, kernels: dict[str, Any], contents: Any, launches: Any) -> bool:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 from numpy.testing import assert_array_equal
+from services import Service
 
 from master import Cluster, ClusterError
 
@@ -26,8 +27,6 @@ def any_cluster(request):
         with Cluster.local(2, split="always") as cluster:
             yield cluster
         return
-    from services import Service
-
     small = request.param == "small"
     options = ["--memory", "1M"] if small else []
     environment = {} if small else request.getfixturevalue("oclgrind_environment")

@@ -128,3 +128,34 @@ def test_a_forgotten_cluster_leaves_nothing_behind():
     wait_until(lambda: set(process.children()) <= before[0])
     wait_until(lambda: set(threading.enumerate()) <= before[1])
     assert process.num_fds() <= before[2]
+
+
+def test_repeated_launches_keep_their_order_and_their_own_arguments(services):
+    source = """kernel void mix_in(global uint *x, global const uint *y, uint by) {
+        size_t i = get_global_id(0); x[i] = x[i] * by + y[i]; }"""
+    random = np.random.default_rng(0)
+    values = list(random.integers(0, 9, (3, 24), np.uint32))
+    with Cluster([each.address for each in services], min_nodes=2) as cluster:
+        mix_in, arrays = cluster.program(source).mix_in, [cluster.array(x) for x in values]
+        for step, (to, other) in enumerate(random.integers(0, 3, (150, 2))):
+            place = cluster.on("b").program(source).mix_in if step % 40 == 39 else mix_in
+            run = place((24,), None, arrays[to], arrays[other], step)
+            values[to] = values[to] * np.uint32(step) + values[other]
+            if step % 25 == 24:
+                arrays[other][3] = values[other][3] = 7
+        assert list(run.work.values()) == [1]
+        assert len(run.left_out) == len(cluster.devices) - 1
+        assert_array_equal(arrays, values)
+
+
+@pytest.mark.heavy
+def test_a_node_is_not_left_out_for_want_of_a_measured_link(services):
+    a = np.ones((600, 600), np.float32)
+    with Cluster([each.address for each in services], min_nodes=2) as cluster:
+        cluster.on("a").matmul(a, a)
+        cluster.matmul(a[:8], a[:, :8])
+        assert len({link.pipe.bytes_per_second for link in links(cluster)}) == 1
+
+
+def links(cluster):
+    return [device.link for device in cluster._context.fleet.devices]

@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import numpy as np
@@ -124,6 +124,7 @@ class SocketPipe:
 
     def __init__(self, up: socket.socket, down: socket.socket) -> None:
         self.bytes_per_second = 100e6  # until measured
+        self.is_measured = False
         self._streams = {wire.UPLOAD: up, wire.DOWNLOAD: down}
         self._turns: dict[str, asyncio.Lock] = {}
         self._in_use = {kind: threading.Lock() for kind in self._streams}
@@ -161,7 +162,8 @@ class SocketPipe:
         async with self._turns.setdefault(kind, asyncio.Lock()):
             seconds = await in_thread(move, cancelled.set)
         if there.nbytes >= _MEASURABLE_BYTES:
-            weight = min(there.nbytes / (8 * _MEASURABLE_BYTES), 1) / 2
+            weight = min(there.nbytes / (8 * _MEASURABLE_BYTES), 1) / (1 + self.is_measured)
+            self.is_measured = True
             self.bytes_per_second *= (there.nbytes / seconds / self.bytes_per_second) ** weight
 
     def _move(
@@ -185,3 +187,12 @@ class SocketPipe:
                 wire.receive_message(stream)
             if last:
                 return
+
+
+def assume_alike(pipes: Iterable[Pipe]) -> None:
+    """Takes untried links to be as fast as the best, or they might never be tried."""
+    sockets = [pipe for pipe in pipes if isinstance(pipe, SocketPipe)]
+    if best := max((pipe.bytes_per_second for pipe in sockets if pipe.is_measured), default=0):
+        for pipe in sockets:
+            if not pipe.is_measured:
+                pipe.bytes_per_second = best

@@ -18,7 +18,7 @@ from ..plan.regions import Region
 from ..plan.tasks import Read, Step, Task, Write, footprint, largest_buffer
 from ..plan.tiles import Extent, Tile, choose_tile, order_tiles, steps_of
 from ..runtime.device import RemoteDevice
-from ..runtime.job import Assignment, Lessons, transfer_seconds
+from ..runtime.job import Assignment, Job, Lessons, transfer_seconds
 from ..runtime.store import Store
 from .gemm import Matrices, Variant
 
@@ -47,7 +47,7 @@ class Tuned:
     rate: float
 
 
-class ProductJob:
+class ProductJob(Job):
     def __init__(
         self,
         a: Operand,

@@ -9,6 +9,7 @@ from typing import Any
 
 from .dispatch import Dispatch
 from .engine import Engine, Operation
+from .express import run_express
 from .fleet import Fleet, Scope
 from .job import Job
 from .report import Run
@@ -39,6 +40,8 @@ class Context:
             writes,
             queued,
         )
+        if queued:
+            operation.express = lambda operation: run_express(job, fleet, scope, operation)
         run: Run = self.engine.submit(operation)
         self.per_thread.last_run = run
         return run

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Awaitable
 from typing import Any
 
 from node import wire
@@ -12,12 +13,13 @@ from node import wire
 from ..errors import BuildError, ClusterError, KernelError
 from ..net.link import NodeLost
 from ..net.outcome import Outcome, Signal, together
-from ..plan.tasks import Task, Write, footprint
+from ..net.pipes import assume_alike
+from ..plan.tasks import Step, Task, Write, footprint
 from .commit import commit
 from .device import RemoteDevice
 from .engine import Operation
 from .fleet import Fleet, Scope
-from .job import Assignment, CannotSplit, Job, Lessons
+from .job import Assignment, CannotSplit, Job, Lessons, credit
 from .lane import Lane
 from .memory import Block, OutOfMemory
 from .workspace import Workspace
@@ -70,6 +72,7 @@ class Dispatch:
                     store.raise_if_lost()
             devices = devices or await self._fleet.await_devices(self._scope)
             usable = [device for device in devices if device.name not in lessons.left_out]
+            assume_alike(device.link.pipe for device in usable)
             assignment = await self._job.plan(usable, lessons)
             if assignment.tasks or not any(device.link.ended.done for device in devices):
                 break
@@ -82,11 +85,8 @@ class Dispatch:
         tally = self._tally
         return Workspace(device, tally.traffic, tally.label, self._scope.kernel_timeout)
 
-    def _run_in_place(self, assignment: Assignment) -> Any:
-        """A queued update by one device needs no second version, and nobody need wait for it.
-
-        Returns a coroutine if this is one.
-        """
+    def _run_in_place(self, assignment: Assignment) -> Awaitable[bool] | None:
+        """A queued update by one device needs no second version, and nobody need wait for it."""
         if not self._operation.queued or len(assignment.tasks) > 1:
             return None
         ((device, tasks),) = assignment.tasks.items()
@@ -98,7 +98,9 @@ class Dispatch:
             return None
         return self._update(device, tasks[0].work, steps[0], list(writes))
 
-    async def _update(self, device: RemoteDevice, work: float, step: Any, writes: Any) -> bool:
+    async def _update(
+        self, device: RemoteDevice, work: float, step: Step, writes: list[Write]
+    ) -> bool:
         outputs: dict[Any, Block] = {}
         queued: list[Outcome] = []
         workspace, copies = self._workspace(device), []
@@ -121,7 +123,7 @@ class Dispatch:
             copy.store.adopt([copy])
         self._operation.issued.settle()
         await queued[-1].settled_despite_cancel(lambda: device.cancel(queued))
-        self._credit(device, work, (await queued[-1].result())[0])
+        credit(self._job, self._tally, device, work, (await queued[-1].result())[0])
         return True
 
     async def _run_lanes(self, assignment: Assignment) -> bool:
@@ -151,7 +153,7 @@ class Dispatch:
             for lane in lanes:
                 if lane.finished:
                     work = sum(task.work for task in lane.finished)
-                    self._credit(lane.device, work, lane.busy_seconds)
+                    credit(self._job, self._tally, lane.device, work, lane.busy_seconds)
             return True
         finally:
             for lane in lanes:
@@ -207,13 +209,6 @@ class Dispatch:
             self._lessons.left_out[device.name] = str(error)
         elif not device.link.ended.done:
             raise error
-
-    def _credit(self, device: RemoteDevice, work: float, seconds: float) -> None:
-        tally = self._tally
-        tally.work[device.name] = tally.work.get(device.name, 0) + work
-        tally.busy[device.name] = tally.busy.get(device.name, 0) + seconds
-        tally.arithmetics.add(device.traits.arithmetic)
-        self._job.observe(device, work, seconds)
 
 
 def no_device_error(label: str, reasons: dict[str, str]) -> KernelError:

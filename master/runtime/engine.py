@@ -31,6 +31,10 @@ class Cancelled(ClusterError):
 class Operation:
     """`body` runs once every earlier operation that conflicts with it has been issued."""
 
+    # Tried before `body`. It issues the whole operation and returns its outcome, or does nothing.
+    express: Callable[[Operation], Outcome | None] | None = None
+    interrupt: Callable[[], object] | None = None  # set while it runs
+
     def __init__(
         self,
         body: Callable[[Operation], Awaitable[Any]] | None,
@@ -43,9 +47,9 @@ class Operation:
         self.reads, self.writes, self.queued = reads, writes, queued
         self.tally = Tally(label)
         self.issued = Outcome()  # its arrays now show its results, or promises of them
+        self.ended = Outcome()
         self.after: list[Operation] = []
-        self.task: asyncio.Future[None] | None = None
-        self.is_running = self.is_cancelled = self.done = False
+        self.is_cancelled = self.done = False
         self.value: Any = None
         self.error: BaseException | None = None
         self.started = time.perf_counter()
@@ -73,6 +77,8 @@ class Engine:
         self._inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._is_awake = False
         self._unfinished: dict[Operation, None] = {}
+        self._woken: deque[Operation] = deque()
+        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds them only weakly
         self._unreported: dict[BaseException, None] = {}
         self._per_thread = threading.local()
         self._thread = threading.Thread(target=self._serve, name="clspan", daemon=True)
@@ -126,8 +132,8 @@ class Engine:
         async def drain(operation: Operation) -> None:
             operation.after = [other for other in self._unfinished if other.queued]
             for other in operation.after:
-                if not other.done and other.task:
-                    await asyncio.wait([other.task])
+                if not other.done:
+                    await other.ended.settled()
             errors = [error for error in self._unreported if not vars(error).get("_reported")]
             self._unreported.clear()
             if errors:
@@ -215,24 +221,52 @@ class Engine:
             after += (reader for reader in store.readers if reader is not operation)
             store.writer, store.readers = operation, {}
         self._unfinished[operation] = None
-        operation.task = self._loop.create_task(self._perform(operation))
+        self._advance(operation)
+
+    def _wake(self, operation: Operation) -> None:
+        """A whole chain of express operations goes in one turn of the loop, and so one message."""
+        self._woken.append(operation)
+        if len(self._woken) == 1:
+            self._loop.call_soon(self._advance_woken)
+
+    def _advance_woken(self) -> None:
+        while self._woken:
+            self._advance(self._woken[0])
+            self._woken.popleft()
+
+    def _advance(self, operation: Operation) -> None:
+        # Even a cancelled operation keeps its place, or later ones could overtake earlier.
+        for earlier in operation.after:
+            if not earlier.issued.done:
+                earlier.issued.when_done(lambda: self._wake(operation))
+                return
+        if operation.is_cancelled or self.closed:
+            self._end(operation, None, self._cancellation(operation))
+        elif outcome := operation.express and operation.express(operation):
+            operation.issued.settle()
+            outcome.when_done(lambda: self._end(operation, None, outcome.error))
+        else:
+            task = self._loop.create_task(self._perform(operation))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
 
     async def _perform(self, operation: Operation) -> None:
         value = None
         error: BaseException | None = None
         try:
-            # Even a cancelled operation keeps its place, or later ones could overtake earlier.
-            for earlier in operation.after:
-                await earlier.issued.settled()
-            if operation.is_cancelled or self.closed:
+            if operation.is_cancelled:
                 raise asyncio.CancelledError
-            operation.is_running = True
-            assert operation.body
+            task = asyncio.current_task()
+            assert task and operation.body
+            operation.interrupt = task.cancel
             value = await operation.body(operation)
         except asyncio.CancelledError:
             error = self._cancellation(operation)
         except Exception as failure:
             error = failure
+        self._end(operation, value, error)
+
+    def _end(self, operation: Operation, value: Any, error: BaseException | None) -> None:
         if error and operation.queued:
             if not operation.issued.done:
                 for store in operation.writes:
@@ -242,6 +276,7 @@ class Engine:
         operation.issued.settle()
         self._forget(operation)
         operation.conclude(value, error)
+        operation.ended.settle()
 
     def _forget(self, operation: Operation) -> None:
         for store in (*operation.reads, *operation.writes):
@@ -252,7 +287,7 @@ class Engine:
                 store.clear()
         del self._unfinished[operation]
         operation.after, operation.reads, operation.writes = [], (), ()
-        operation.body = operation.task = None
+        operation.body = operation.express = operation.interrupt = None
 
     def _cancel(self, operation: Operation) -> None:
         if operation not in self._unfinished:  # Ctrl-C may have come before it was posted
@@ -260,11 +295,11 @@ class Engine:
         pending = [operation]
         while pending:
             operation = pending.pop()
-            if operation.task and not operation.is_cancelled:
+            if operation in self._unfinished and not operation.is_cancelled:
                 operation.is_cancelled = True
                 pending += (earlier for earlier in operation.after if earlier.queued)
-                if operation.is_running:
-                    operation.task.cancel()
+                if operation.interrupt:
+                    operation.interrupt()
                 else:
                     operation.conclude(None, self._cancellation(operation))
 

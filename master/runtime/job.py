@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple
 
-from ..plan.tasks import Task
+from ..plan.tasks import Launch, Task
 from .device import RemoteDevice
+from .report import Tally
 from .store import Store
 
 # A copy of a cluster array stays for later jobs, so one job bears only part of its cost.
@@ -40,16 +42,37 @@ class Assignment:
     why_whole: str | None = None
 
 
-class Job(Protocol):
-    @property
-    def temporaries(self) -> Sequence[Store]:
-        """Arrays that it made for itself, to be freed when it ends."""
+class Repeat(NamedTuple):
+    """A whole job as one launch, which updates its arrays in place."""
 
+    device: RemoteDevice
+    work: float
+    launch: Launch
+    left_out: dict[str, str]
+    why_whole: str | None
+
+
+class Job(ABC):
+    temporaries: Sequence[Store] = ()  # arrays that it made for itself, freed when it ends
+
+    @abstractmethod
     async def plan(self, devices: list[RemoteDevice], lessons: Lessons) -> Assignment:
         """Assigns nothing if no device can run the job."""
 
+    def repeat(self, devices: list[RemoteDevice]) -> Repeat | None:
+        """An earlier plan, if it is still the best one should the arrays be on its device."""
+        return None
+
+    @abstractmethod
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         """Learns how long the device's kernels took over that much work."""
+
+
+def credit(job: Job, tally: Tally, device: RemoteDevice, work: float, seconds: float) -> None:
+    tally.work[device.name] = tally.work.get(device.name, 0) + work
+    tally.busy[device.name] = tally.busy.get(device.name, 0) + seconds
+    tally.arithmetics.add(device.traits.arithmetic)
+    job.observe(device, work, seconds)
 
 
 def transfer_seconds(store: Store, device: RemoteDevice, is_written: bool = False) -> float:

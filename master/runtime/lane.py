@@ -127,7 +127,8 @@ class Lane:
                 for step in task.steps(self.device.traits):
                     await self._workspace.issue(step, outputs, queued)
             for outcome in queued:
-                self.busy_seconds += (await outcome.result())[0]
+                seconds, _ = await outcome.result()
+                self.busy_seconds += seconds
         finally:
             self.device.cancel(queued)
         self._computing.remove(task)

@@ -147,6 +147,11 @@ class Store:
         await self.fill(packed, region, region, traffic)
         return packed
 
+    def current_on(self, device: RemoteDevice, region: Region) -> Copy | None:
+        """What `place_on` would return, unpinned, if it would have nothing to do."""
+        copy = self._find(device, region)
+        return copy if copy and copy.valid.nbytes == region.nbytes else None
+
     async def place_on(self, device: RemoteDevice, region: Region, traffic: Traffic) -> Copy:
         """A current copy whose layout is `region`, with its block pinned."""
         copy = self._find(device, region)

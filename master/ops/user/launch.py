@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,9 +15,8 @@ from ...plan.costs import Choice, Offer, apportion, interleave
 from ...plan.ndrange import NDRange, Sizes, choose_local_size
 from ...plan.tasks import Launch, Local, Merge, Read, Source, Task, Write
 from ...runtime.device import RemoteDevice
-from ...runtime.job import Assignment, Lessons, transfer_seconds
+from ...runtime.job import Assignment, Job, Lessons, Repeat, transfer_seconds
 from ...runtime.report import Plan, as_shares
-from ...runtime.store import Store
 from .analysis import Analysis, Facts
 from .arguments import Array, Bound
 from .builds import Compiled, build
@@ -29,6 +27,7 @@ _FEWEST_TASKS, _MOST_TASKS = 4, 32  # for each device
 _BUILD_SECONDS = 0.5
 _COMPARE_BYTES_PER_SECOND = 2e9  # copying a buffer on a node, and later comparing the two
 _MEMO_SIZE = 64
+_BRIEF_SECONDS = 0.002  # no split or move can save enough of this to pay
 
 
 @dataclass
@@ -42,6 +41,7 @@ class KernelState:
     rates: WeakKeyDictionary[RemoteDevice, float] = field(default_factory=WeakKeyDictionary)
     fits: dict[Any, Fit] = field(default_factory=dict)
     seen: dict[Any, str | None] = field(default_factory=dict)  # ranges; why one was rerun whole
+    repeats: dict[Any, Repeat] = field(default_factory=dict)  # launches that ran whole
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def learn(self, facts: Facts) -> bool:
@@ -68,9 +68,7 @@ class Fit(NamedTuple):
     names: dict[tuple[str, str, str], str]  # what each kind of device calls the kernel
 
 
-class LaunchJob:
-    temporaries: Sequence[Store] = ()
-
+class LaunchJob(Job):
     def __init__(
         self,
         kernel: KernelState,
@@ -124,6 +122,17 @@ class LaunchJob:
                 return await self.plan(self._fit.devices, lessons)
         return self._assign_pieces(choice, axis, source, left_out)
 
+    def repeat(self, devices: list[RemoteDevice]) -> Repeat | None:
+        kernel = self._kernel
+        last = kernel.repeats.get(self._key(devices))
+        if not last or (
+            len(devices) > 1 and last.work > _BRIEF_SECONDS * kernel.rate_on(last.device)
+        ):
+            return None
+        source, name, size, local, _, offset = last.launch
+        launch = Launch(source, name, size, local, self._buffers(merging=False), offset)
+        return Repeat(last.device, last.work, launch, last.left_out, last.why_whole)
+
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         rates, rate = self._kernel.rates, work / max(seconds, 1e-6)
         rates[device] = (rates.get(device, rate) * rate**3) ** 0.25  # arguments change it quickly
@@ -162,6 +171,11 @@ class LaunchJob:
         self, device: RemoteDevice, left_out: dict[str, str], why_whole: str | None
     ) -> Assignment:
         task = self._task(self._kernel.source, self._fit.range, self._buffers(merging=False))
+        if self._kernel.fits.get(self._fit_key) is self._fit:
+            # Without its arguments, which would keep the arrays alive.
+            launch = task.steps(device.traits)[0][0]._replace(arguments=())
+            repeat = Repeat(device, task.work, launch, left_out, why_whole)
+            _remember(self._kernel.repeats, self._fit_key, repeat)
         return Assignment(
             {device: [task]}, {device: self._kernel.rate_on(device)}, left_out, why_whole
         )
@@ -221,10 +235,14 @@ class LaunchJob:
             for array in self._arrays
         )
 
+    def _key(self, devices: list[RemoteDevice]) -> Any:
+        """Equal for launches that fit the same devices."""
+        sizes = tuple([array.store.nbytes for array in self._arrays])
+        return *devices, self._sizes, self._local_bytes, sizes, self._written, self._always_split
+
     async def _find_fit(self, devices: list[RemoteDevice], lessons: Lessons) -> Fit:
         kernel, (size, local, offset) = self._kernel, self._sizes
-        sizes = tuple(array.store.nbytes for array in self._arrays)
-        key = tuple(devices), self._sizes, self._local_bytes, sizes, self._written
+        key = self._fit_key = self._key(devices)
         if not lessons.room and (fit := kernel.fits.get(key)):
             return fit
         left_out: dict[str, str] = {}
