@@ -10,10 +10,11 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -53,8 +54,16 @@ def drive_peer(orders: Connection) -> None:
         orders.send(queue.finish())
 
 
+def order(client: int, orders: Connection, work: str) -> None:
+    """The client spins on two threads even when idle, so it is stopped between its turns."""
+    os.kill(client, signal.SIGCONT)
+    orders.send(work)
+    orders.recv()
+    os.kill(client, signal.SIGSTOP)
+
+
 @contextlib.contextmanager
-def pocl_remote() -> Iterator[Connection]:
+def pocl_remote() -> Iterator[Callable[[str], None]]:
     """Its handshake often hangs, so it is started until it connects."""
     prefix = Path(os.environ["POCL_REMOTE"])
     os.environ.update(OCL_ICD_VENDORS=str(prefix / "etc/OpenCL/vendors"), POCL_DISCOVERY="0")
@@ -70,7 +79,7 @@ def pocl_remote() -> Iterator[Connection]:
         client.start()
         try:
             if orders.poll(2) and orders.recv():
-                yield orders
+                yield functools.partial(order, client.pid, orders)
                 return
         finally:
             client.kill()
@@ -87,11 +96,7 @@ def main() -> None:
                 run.wait()
         cluster.finish()
 
-    def peer(work: str) -> None:
-        orders.send(work)
-        orders.recv()
-
-    with services(1) as addresses, Cluster(addresses) as cluster, pocl_remote() as orders:
+    with services(1) as addresses, Cluster(addresses) as cluster, pocl_remote() as peer:
         bump, array = cluster.program(SOURCE).bump, cluster.zeros(SIZE, np.int32)
         for work, target in ("blocking", "<= 1.5"), ("queued", "<= 0.5"):
             seconds = medians(functools.partial(ours, work), functools.partial(peer, work))
