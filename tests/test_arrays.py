@@ -140,3 +140,12 @@ def test_more_arrays_than_vc4cl_has_buffers(any_cluster):
     for array in arrays:
         add((2,), (2,), array, ones)
     assert [array[1] for array in arrays] == list(range(1, 151))
+
+
+@pytest.mark.heavy
+def test_a_result_is_never_overwritten_while_any_view_of_it_lives(cluster):
+    ones, twos = (cluster.array(np.full(5 << 20, value, np.uint8)) for value in (1, 2))
+    views = [ones.get()[10:].reshape(2, -1).T, memoryview(ones.get())]
+    address = twos.get().ctypes.data
+    assert twos.get().ctypes.data == address
+    assert all((np.asarray(view) == 1).all() for view in views)

@@ -72,6 +72,7 @@ class Connector:
         context.engine.call(lambda _: self._start(nodes))
 
     async def close(self) -> None:
+        self._fleet.results.close()
         self._members.close()
         if self._discovery:
             await self._discovery.close()

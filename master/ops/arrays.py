@@ -22,6 +22,20 @@ class FreedError(ClusterError, ValueError):
     """The array was used after `free`."""
 
 
+def new_result(
+    context: Context, shape: tuple[int, ...], dtype: np.dtype[Any], resident: bool
+) -> tuple[Any, Store]:
+    """A cluster array of zeros or an uninitialised NumPy array, and where a job writes it."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not resident:
+        array = context.fleet.results.take(nbytes).view(dtype).reshape(shape)
+        return array, Store.borrow(array, is_result=True)
+    if nbytes > sum(device.memory.capacity for device in context.fleet.devices):
+        np.empty(shape, dtype)  # the rest would spill to the master: fail now if it cannot
+    result = ClusterArray(context, shape, dtype)
+    return result, result._store
+
+
 class ClusterArray:
     """A C-ordered array on the nodes. Make one with `cluster.array` or `cluster.zeros`."""
 
@@ -95,10 +109,12 @@ class ClusterArray:
     def __getitem__(self, index: Any) -> Any:
         store = self._store_for(self._context)
         selection = Selection(self._shape, self._dtype.itemsize, index)
-        packed = self._context.engine.call(
-            lambda _: store.read(selection.region, Traffic()), reads=[store]
+        region = selection.region
+        packed = self._context.fleet.results.take(region.nbytes)
+        self._context.engine.call(
+            lambda _: store.fill(packed, region, region, Traffic()), reads=[store]
         )
-        if not selection.region:
+        if not region:
             return np.empty(selection.shape, self._dtype)
         part = self._as_box(packed, selection)[selection.residue]
         values = np.asarray(part, order="C").reshape(selection.shape)

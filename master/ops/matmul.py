@@ -9,7 +9,7 @@ import numpy as np
 
 from ..runtime.context import Context
 from ..runtime.store import Store
-from .arrays import ClusterArray
+from .arrays import ClusterArray, new_result
 from .product import Operand, ProductJob
 from .tuning import Tuner
 
@@ -38,11 +38,10 @@ def matmul(context: Context, a: Any, b: Any) -> Any:
         raise ValueError(f"{mismatch}: their batch dimensions do not broadcast") from None
     shape = (*batch, *a.shape[-2:-1], *b.shape[-1:][: b.ndim - 1])
 
-    result: Any = ClusterArray(context, shape, dtype) if resident else np.zeros(shape, dtype)
-    target = result._store if resident else Store.borrow(result, is_result=True)
-    if resident and result.nbytes > sum(d.memory.capacity for d in context.fleet.devices):
-        np.empty(shape, dtype)  # the rest would spill to the master: fail now if it cannot
+    result, target = new_result(context, shape, dtype, resident)
     if not result.size or not a_shape[-1]:
+        if not resident:
+            result.fill(0)
         context.skip("matmul", [each._store_for(context) for each in (a, b) if _is_resident(each)])
     else:
         left = _operand(context, a, a_shape, batch, dtype)

@@ -13,6 +13,7 @@ from ..net.link import Link
 from ..net.members import Members
 from ..plan.hardware import Device, Node
 from .device import RemoteDevice
+from .results import Results
 
 _SWEEP_SECONDS = 5
 
@@ -32,6 +33,7 @@ class Fleet:
     def __init__(self) -> None:
         self.members = Members(self._join)
         self.devices: list[RemoteDevice] = []  # replaced, never changed, so any thread may read it
+        self.results = Results()
         self._generation = 0
         self._names: dict[tuple[str, str], str] = {}  # by the node's own name and tag
         self._names_are_final = False
@@ -79,6 +81,7 @@ class Fleet:
                 device.memory.yield_to_others()
 
         def sweep() -> None:
+            self.results.release_stale()
             if not link.ended.done:
                 for device in joined:
                     device.memory.release_stale_spares()
