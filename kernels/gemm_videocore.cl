@@ -15,8 +15,6 @@
 #define ROWS 2  // 1 or 2
 #endif
 
-typedef JOIN(SCALAR, 16) vector;
-
 // Writes the lanes from `skip` on.
 INLINE void write_lanes(global real *target, vector sums, int skip, int accumulate)
 {

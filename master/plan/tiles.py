@@ -68,6 +68,23 @@ def choose_tile(
     return tile
 
 
+def ceiling(count: int, unit: int) -> int:
+    """How many units it takes to cover `count`."""
+    return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceiling(count, unit) * unit
+
+
+def even_parts(length: int, count: int, unit: int = 1) -> list[range]:
+    """At most `count` parts, as equal as can be, that start at multiples of `unit`."""
+    units = ceiling(length, unit)
+    count = min(count, units)
+    edges = [min(-(units * part // -count) * unit, length) for part in range(count + 1)]
+    return [range(start, stop) for start, stop in zip(edges, edges[1:])]
+
+
 def steps_of(length: int, step: int) -> list[range]:
     return [range(start, min(start + step, length)) for start in range(0, length, step)]
 

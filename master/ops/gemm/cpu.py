@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...plan.tasks import OUTPUT, Launch
-from .variant import Case, Matrices, Product, Variant, ceiling, round_up
+from ...plan.tiles import ceiling, round_up
+from .variant import Case, Matrices, Product, Variant
 
 # Equal in every variant, so that panels and strips sum in one order whichever variant wins.
 DEPTH = 512
@@ -74,7 +75,7 @@ class CpuVariant(Variant):
         return self.rows, self.columns
 
     def _files(self) -> Sequence[str]:
-        return "gemm_slices.cl", "gemm_cpu.cl", "gemm_cpu_thin.cl"
+        return "cpu_tiles.cl", "gemm_slices.cl", "gemm_cpu.cl", "gemm_cpu_thin.cl"
 
     def _tunables(self) -> dict[str, int]:
         return {

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...plan.tasks import Launch
-from .variant import Case, Product, Variant, ceiling
+from ...plan.tiles import ceiling
+from .variant import Case, Product, Variant
 
 MOST_CANDIDATES = 4
 # Products with no more rows or columns than this, or no larger than SMALL both ways, get no tiles.
@@ -51,7 +52,7 @@ class GpuVariant(Variant):
         return 2 * self.depth * (sum(self.tile_multiple) + 8) * self.dtype.itemsize
 
     def _files(self) -> Sequence[str]:
-        return "gemm_slices.cl", "gemm_gpu.cl"
+        return "gpu_tiles.cl", "gemm_slices.cl", "gemm_gpu.cl"
 
     def _tunables(self) -> dict[str, int]:
         return {

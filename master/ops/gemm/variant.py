@@ -6,13 +6,14 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cached_property
 from typing import Any, NamedTuple, Union
 
 import numpy as np
 
 from ...plan.tasks import OUTPUT, Buffer, Derived, Known, Launch, Output, Source
+from ...plan.tiles import ceiling
+from ..sources import builtin_source
 
 
 class Matrices(NamedTuple):
@@ -104,10 +105,8 @@ class Variant(ABC):
 
     @cached_property
     def source(self) -> Source:
-        text = "\n".join(_kernel_text(name) for name in ("gemm_common.cl", *self._files()))
-        tunables = {"PRECISION": 8 * self.dtype.itemsize, **self._tunables()}
-        options = " ".join(f"-D{name}={value}" for name, value in tunables.items())
-        return Source(text, options, self._check)
+        files = "gemm_common.cl", *self._files()
+        return builtin_source(files, self.dtype, self._tunables(), self._check)
 
     def multiply(
         self, a: Matrices, b: Matrices, c: Buffer, pairs: Buffer, batch: int, accumulate: bool
@@ -185,20 +184,3 @@ class Variant(ABC):
             batch,
             accumulate,
         )
-
-
-def ceiling(count: int, unit: int) -> int:
-    """How many units it takes to cover `count`."""
-    return -(-count // unit)
-
-
-def round_up(count: int, unit: int) -> int:
-    return ceiling(count, unit) * unit
-
-
-@cache
-def _kernel_text(name: str) -> str:
-    package = Path(__file__).resolve().parents[2]
-    installed = package / "kernels" / name
-    path = installed if installed.exists() else package.parent / "kernels" / name
-    return path.read_text(encoding="utf-8")

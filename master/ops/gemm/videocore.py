@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...plan.tasks import OUTPUT, Launch
-from .variant import Case, Matrices, Product, Variant, ceiling
+from ...plan.tiles import ceiling
+from .variant import Case, Matrices, Product, Variant
 
 LANES = 16
 CORES = 12
@@ -34,7 +35,7 @@ class VideoCoreVariant(Variant):
         return ("gemm_videocore.cl",)
 
     def _tunables(self) -> dict[str, int]:
-        return {"ROWS": self.rows}
+        return {"ROWS": self.rows, "WIDTH": LANES}
 
     def _multiply(self, product: Product) -> Launch:
         a, b = product.a, product.b
