@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import numbers
 import operator
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, TypeVar, Union
 
@@ -27,11 +27,11 @@ from .runtime.context import Context
 from .runtime.engine import Engine
 from .runtime.fleet import Fleet, Scope
 from .runtime.report import Run
+from .runtime.submissions import Submissions
 
 T = TypeVar("T")
 DeviceFilter = Union[str, Callable[[Device], object], None]
 
-_SUBMIT_THREADS = 32
 _MOST_LOCAL_NODES = 256
 
 
@@ -118,7 +118,9 @@ class Cluster:
             )
         outer = self._context.scope
         scope = dataclasses.replace(
-            outer, admits=lambda d: (d.name in names or d.node in names) and outer.admits(d)
+            outer,
+            outer=outer,
+            admits=lambda d: (d.name in names or d.node in names) and outer.admits(d),
         )
         view = copy.copy(self)
         view._context, view._is_view = dataclasses.replace(self._context, scope=scope), True
@@ -150,23 +152,11 @@ class Cluster:
         self._context.engine.check_open()
         if not callable(call):
             raise TypeError(f"submit() takes a function and its arguments, not {call!r:.80}")
-        per_thread = self._context.per_thread
-
-        def run() -> T:
-            per_thread.is_submitted = True
-            return call(*args, **kwargs)
-
-        future = self._executor.submit(run)
-        with self._futures_lock:
-            self._futures.add(future)
-        return future
+        return self._submissions.submit(functools.partial(call, *args, **kwargs))
 
     def finish(self) -> None:
         """Waits for submitted calls and queued work, and raises the first error of the latter."""
-        if not getattr(self._context.per_thread, "is_submitted", False):  # or it would await itself
-            with self._futures_lock:
-                futures = list(self._futures)
-            wait(futures)
+        self._submissions.wait()
         self._context.engine.finish()
 
     def close(self) -> None:
@@ -199,9 +189,7 @@ class Cluster:
         connector = Connector(fleet, scope)
         self._context = Context(engine, fleet, scope)
         self._is_view = False
-        self._executor = ThreadPoolExecutor(_SUBMIT_THREADS, "clspan submit")
-        self._futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
-        self._futures_lock = threading.Lock()
+        self._submissions = Submissions()
         self._disconnect = weakref.finalize(
             self._context.lifeline, engine.shut_down, connector.close
         )
@@ -214,7 +202,7 @@ class Cluster:
     def _shut_down(self) -> None:
         if not self._is_view:
             self._disconnect()
-            self._executor.shutdown(wait=False, cancel_futures=True)
+            self._submissions.shut_down()
             self._context.engine.join()
 
 

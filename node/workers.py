@@ -21,6 +21,7 @@ log = logging.getLogger("clspan")
 # How long cancelled work may run on before its worker is killed. That loses nothing on a device
 # that computes in the arena, but loses the results in any other device's own memory.
 _GRACE_SECONDS = {True: 0.25, False: 3.0}
+_CANCELLED = "cancelled by an interrupted call; what it wrote must be set again"
 
 
 class Worker:
@@ -163,7 +164,7 @@ class Worker:
             if kind != wire.RUN:
                 failure = None
             elif ticket in self._cancelled:
-                failure = wire.CANCELLED, "cancelled", ticket
+                failure = wire.CANCELLED, _CANCELLED, ticket
             elif status == -signal.SIGALRM:
                 failure = wire.TIMED_OUT, f"ran past the limit of {culprit[4]:g} s", ticket
             else:
@@ -174,6 +175,6 @@ class Worker:
             self._lost_before = self._next_ticket
         for message in [m for m in self._unanswered if m[1] in self._cancelled]:
             self._unanswered.remove(message)
-            self._report(message, (wire.CANCELLED, "cancelled", message[1]), None)
+            self._report(message, (wire.CANCELLED, _CANCELLED, message[1]), None)
         if self._unanswered:
             self._start()

@@ -146,6 +146,17 @@ def test_more_arrays_than_vc4cl_has_buffers(any_cluster):
 def test_a_result_is_never_overwritten_while_any_view_of_it_lives(cluster):
     ones, twos = (cluster.array(np.full(5 << 20, value, np.uint8)) for value in (1, 2))
     views = [ones.get()[10:].reshape(2, -1).T, memoryview(ones.get())]
-    address = twos.get().ctypes.data
-    assert twos.get().ctypes.data == address
+    for _ in range(4):
+        assert (twos.get() == 2).all()
     assert all((np.asarray(view) == 1).all() for view in views)
+
+
+def test_comparisons_and_numbers_use_the_contents(cluster):
+    array = cluster.array([0, 3])
+    assert_array_equal(array == 0, [True, False])
+    assert_array_equal(array != array.copy(), [False, False])
+    assert float(cluster.array(2.5)) == 2.5
+    for values in None, 1.5, [1.5, 2]:
+        with pytest.raises(TypeError, match="cannot set"):
+            array.set(values)
+    assert_array_equal(array, [0, 3])

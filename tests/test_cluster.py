@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -159,3 +160,23 @@ def test_a_node_is_not_left_out_for_want_of_a_measured_link(services):
 
 def links(cluster):
     return [device.link for device in cluster._context.fleet.devices]
+
+
+def test_closing_waits_for_callbacks_and_what_calls_submit(services):
+    results, attached = [], threading.Event()
+    with Cluster([services[0].address]) as cluster:
+
+        def later(_):
+            time.sleep(0.1)
+            results.append(cluster.submit(lambda: time.sleep(0.1) or cluster.array([7]).get()))
+
+        cluster.submit(attached.wait).add_done_callback(later)
+        attached.set()
+    assert_array_equal(results[0].result(0), [7])
+
+
+def test_one_conflict_does_not_stop_later_launches_from_splitting(cluster):
+    source = "kernel void put(global int *x, int n) { int i = get_global_id(0); x[i % n] = i + 1; }"
+    put, array = cluster.program(source).put, cluster.zeros(24, np.int32)
+    assert put((24,), (1,), array, 1).why_whole
+    assert len(put((24,), (1,), array, 24).work) == 2

@@ -155,3 +155,30 @@ def test_arrays_that_fit_no_device_are_refused(start_service):
         with pytest.raises(ClusterError, match="bytes of memory"):
             cluster.program(SOURCE).bump((8,), (1,), np.zeros(1 << 20, np.int32), 0)
         assert_usable(cluster)
+
+
+def test_an_array_outlives_the_view_that_made_it(services, start_service):
+    doomed = start_service("--name", "doomed")
+    with Cluster([services[0].address, doomed.address], min_nodes=2, timeout=20) as cluster:
+        array = cluster.on("doomed").array([1, 2])
+        doomed.process.kill()
+        wait_until(lambda: len(cluster.nodes) == 1)
+        array.set(5)
+        assert_array_equal(array, [5, 5])
+
+
+@pytest.mark.heavy
+def test_split_jobs_that_compete_for_memory_all_end(start_service):
+    nodes = [start_service("--memory", "5M", "--threads", 1) for _ in range(2)]
+    source = "kernel void add(global int *y, global const int *x) { y[get_global_id(0)] += x[0]; }"
+    with Cluster([node.address for node in nodes], min_nodes=2, split="always") as cluster:
+        add = cluster.program(source).add
+
+        def work(size):
+            y, x = cluster.zeros(size, np.int32), cluster.array(np.ones(size, np.int32))
+            for _ in range(12):
+                add((size,), None, y, x)
+            return y.get()
+
+        for future in [cluster.submit(work, 1 << bits) for bits in (18, 18, 16, 18, 6, 16)]:
+            assert_array_equal(future.result(120), 12)

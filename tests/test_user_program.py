@@ -317,3 +317,46 @@ def test_a_device_that_comes_later_may_read_the_kernel_otherwise(
         assert "writes y" in str(kernel((8,), (1,), x, y).left_out)
         assert is_split(kernel((8,), (1,), x, y))
         assert x.all() and y.any()
+
+
+HEADERS = {
+    "seven.h": "#define V 7\n",
+    "eight.h": "#define V 8\n",
+    "twice.h": "#ifndef A\n#define A\nv += 1;\n#include <twice.h>\n#else\nv += 10;\n#endif\n",
+    "once.h": '_Pragma("once")\nv += 1;\n',
+    "pick.h": "#undef V\n#include H\n",
+}
+
+
+def with_headers(folder, body):
+    for name, text in HEADERS.items():
+        (folder / name).write_text(text)
+    return f"kernel void k(global int *x) {{ int v = 0;\n{body}\nx[get_group_id(0)] = v; }}"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ('#if __has_include("seven.h") && !__has_include(<none.h>)\nv = 7;\n#endif', 7),
+        ('#include "twice.h"', 11),
+        ('#include "once.h"\n#include "once.h"', 1),
+        ("#ifdef get_group_id\nv = 2;\n#endif", 0),
+    ],
+)
+def test_unusual_preprocessing(cluster, tmp_path, body, expected):
+    values = np.full(4, -1, np.int32)
+    cluster.program(with_headers(tmp_path, body), ["-I", tmp_path]).k((4,), (1,), values)
+    assert values.tolist() == [expected] * 4
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '#define H "seven.h"\n#include "pick.h"\n#undef H\n#define H "eight.h"\n#include "pick.h"',
+        '#if __OPENCL_VERSION__ >= 120\n#define H "seven.h"\n#else\n#define H "eight.h"\n#endif\n'
+        "#include H",
+    ],
+)
+def test_an_include_that_could_mean_two_files_is_refused(cluster, tmp_path, body):
+    with pytest.raises(BuildError, match="cannot tell which file H means"):
+        cluster.program(with_headers(tmp_path, body), ["-I", tmp_path])

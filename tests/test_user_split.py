@@ -89,7 +89,7 @@ kernel void add(global const int *a, global int *b, global int *c) {
     c[i] = a[i] + b[i];
     b[i] += a[i];
 }
-kernel void cast_away(global const float4 *x) { ((global float4 *)x)[get_global_id(0)].y += 1; }
+kernel void cast_away(global const float4 *x) { ((global float *)x)[4 * get_global_id(0) + 1]++; }
 typedef struct { int first; char flag; float last; } Record;
 kernel void fields(global Record *r, int n) {
     int i = get_global_id(0);

@@ -77,10 +77,13 @@ class ClusterArray:
 
     def set(self, values: ArrayLike) -> None:
         """Replaces the contents with a number, or with an array of the same shape and kind."""
-        if isinstance(values, (np.ndarray, ClusterArray)) and not np.can_cast(
-            values.dtype, self._dtype, "same_kind"
-        ):
-            raise TypeError(f"cannot set a {self._dtype} array to {values.dtype} values")
+        is_array = isinstance(values, (np.ndarray, ClusterArray))
+        if is_array or not self._dtype.names:
+            given = values.dtype if is_array else np.asarray(values).dtype  # type: ignore[union-attr]
+            # Python's integers have no sign or size of their own.
+            is_free = not is_array and given.kind in "iu" and self._dtype.kind in "biu"
+            if not (is_free or np.can_cast(given, self._dtype, "same_kind")):
+                raise TypeError(f"cannot set a {self._dtype} array to {given} values")
         values = np.asarray(values, self._dtype)
         if values.shape not in ((), self._shape):
             raise ValueError(f"cannot set an array of shape {self._shape} to shape {values.shape}")
@@ -139,7 +142,10 @@ class ClusterArray:
                 packed = contents
             source = Store(store.nbytes)
             Copy(source, packed, region, region)
-            await assign(store, region, source, fleet, scope)
+            place = scope
+            while place.outer and not fleet.within(place):  # the view that made it has no node left
+                place = place.outer
+            await assign(store, region, source, fleet, place)
 
         if region and selection.fills_box:  # then the residue only flips axes, and undoes itself
             box = given.reshape(selection.box_shape)[selection.residue]
@@ -157,6 +163,20 @@ class ClusterArray:
 
     def __bool__(self) -> bool:
         return bool(self.get())
+
+    def __float__(self) -> float:
+        return float(self.get())
+
+    def __int__(self) -> int:
+        return int(self.get())
+
+    def __eq__(self, other: object) -> Any:
+        return self.get() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self.get() != other
+
+    __hash__ = object.__hash__
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

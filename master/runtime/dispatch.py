@@ -178,7 +178,9 @@ class Dispatch:
                 return None
             victim = max(others, key=lambda other: (other.has_ended, other.seconds_for(0)))
             own_seconds = lane.seconds_for(victim.waiting[-1].work)
-            if victim.has_ended or own_seconds < _STEAL_MARGIN * victim.seconds_for(0):
+            # One that has not begun may be waiting for memory that is held up by this very wait.
+            is_stalled = victim.has_ended or not victim.has_begun
+            if is_stalled or own_seconds < _STEAL_MARGIN * victim.seconds_for(0):
                 return victim.waiting.pop()
             await self._progress.wait(_RECONSIDER_SECONDS)
         return lane.waiting.popleft()

@@ -26,6 +26,7 @@ class Scope:
     always_split: bool
     kernel_timeout: float | None
     timeout: float
+    outer: Scope | None = None  # of the cluster or view that this is a view of
     cache: dict[int, list[RemoteDevice]] = field(default_factory=dict, init=False)
 
 
@@ -60,7 +61,8 @@ class Fleet:
         while not (devices := self.within(scope)):
             if (remaining := deadline - time.monotonic()) <= 0:
                 raise NoNodesError(
-                    f"every node is lost, and none came in {scope.timeout:g} s{self.problems()}"
+                    f"every node{' of this view' if scope.outer else ''} is lost, "
+                    f"and none came in {scope.timeout:g} s{self.problems()}"
                 )
             await self.members.changed.wait(remaining)
         return devices

@@ -14,7 +14,7 @@ from ...plan.tasks import Source
 from . import frontend
 from .branches import keep_taken
 from .builds import Compiled
-from .source import without_comments
+from .source import DIRECTIVE, without_comments
 from .walk import Walk
 
 _DTYPES = {
@@ -98,11 +98,27 @@ class _Reading:
     def __init__(self, source: Source, branches: str | None) -> None:
         text = keep_taken(source.text, branches) if branches else source.text
         self._code = without_comments(text)
+        self._probed_function = next(
+            (
+                name
+                for match in DIRECTIVE.finditer(source.text)
+                if (match["name"] or "").startswith(("if", "elif"))
+                for name in RANGE_FUNCTIONS
+                if name in without_comments(match["rest"])
+            ),
+            None,
+        )
         self._unit = frontend.parse(text, shlex.split(source.options))
         parsed = bool(self._unit) and all(d.severity < _ERROR for d in self._unit.diagnostics)
         self._is_faithful = parsed and branches is not None
 
     def facts(self, kernel: Compiled) -> Facts:
+        facts = self._facts(kernel)
+        if name := self._probed_function:  # a split defines it as a macro
+            return facts._replace(why_whole=facts.why_whole or f"an #if asks about {name}")
+        return facts
+
+    def _facts(self, kernel: Compiled) -> Facts:
         parameters = [Parameter(*fields) for fields in kernel.parameters]
         function = self._definition(kernel.name, [parameter.name for parameter in parameters])
         declared = list(function.get_arguments()) if function else [None] * len(parameters)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ _INTEGER_MACROS = """CLK_LOCAL_MEM_FENCE CLK_GLOBAL_MEM_FENCE CLK_IMAGE_MEM_FENC
     LONG_MAX LONG_MIN ULONG_MAX FP_ILOGB0 FP_ILOGBNAN __OPENCL_VERSION__ CLK_NORMALIZED_COORDS_TRUE
     CLK_NORMALIZED_COORDS_FALSE CLK_ADDRESS_NONE CLK_ADDRESS_CLAMP CLK_ADDRESS_CLAMP_TO_EDGE
     CLK_ADDRESS_REPEAT CLK_ADDRESS_MIRRORED_REPEAT CLK_FILTER_NEAREST CLK_FILTER_LINEAR"""
+_CONDITION = re.compile(r"(?m)^\s*#\s*(?:el)?if.*")
+_DRIVER_MACRO = re.compile(r"\b(?:cl_|__(?!has_)|POCL_|FP_FAST_)\w+")
 _LIMITS = "DIG MANT_DIG MAX_10_EXP MAX_EXP MIN_10_EXP MIN_EXP RADIX"
 _CONSTANTS = "E LOG2E LOG10E LN2 LN10 PI PI_2 PI_4 1_PI 2_PI 2_SQRTPI SQRT2 SQRT1_2"
 
@@ -62,7 +65,11 @@ _PLACEHOLDERS = {
 
 
 def parse(
-    text: str, options: Sequence[str], name: str = _MAIN_NAME, flags: Sequence[str] = ()
+    text: str,
+    options: Sequence[str],
+    name: str = _MAIN_NAME,
+    flags: Sequence[str] = (),
+    epilogue: str = "",
 ) -> Any:
     """A translation unit, whose diagnostics the caller must check. None if clang gave up."""
     from clang import cindex
@@ -75,7 +82,7 @@ def parse(
         # Errors in this clang, but only warnings in the older ones inside most drivers.
         *("-Wno-int-conversion", "-Wno-implicit-int", "-Wno-return-type", *kept, *flags),
     ]
-    files = [(name, text), (_PRELUDE_NAME, _prelude())]
+    files = [(name, text), (_PRELUDE_NAME, f"{_prelude()}\n{epilogue}")]
     try:
         return cindex.Index.create().parse(name, arguments, files)
     except cindex.TranslationUnitLoadError:
@@ -91,14 +98,29 @@ def is_valid(declaration: Any) -> bool:
 
 def computed_includes(
     text: str, path: Path | None, macros: Sequence[str], folders: Sequence[Path]
-) -> dict[tuple[Path | None, int], Path]:
-    """The file that each #include reaches, by its place. This resolves `#include MACRO`."""
+) -> dict[tuple[Path | None, int], set[Path]]:
+    """The files that each #include may reach, by its place. This resolves `#include MACRO`.
+
+    The choice may hang on macros that only a driver knows, so they are tried unset and set.
+    """
     main = Path(path or _MAIN_NAME).resolve()
-    unit = parse(text, (), str(main), [*macros, *(f"-I{folder}" for folder in folders)])
-    found = {}
-    for inclusion in unit.get_includes() if unit else ():
-        if inclusion.source:
-            includer = Path(inclusion.source.name).resolve()
-            place = (None if includer == main and not path else includer), inclusion.location.line
-            found[place] = Path(inclusion.include.name)
+    flags = [*macros, *(f"-I{folder}" for folder in folders)]
+    found: dict[tuple[Path | None, int], set[Path]] = {}
+
+    def follow(epilogue: str) -> None:
+        unit = parse(text, (), str(main), flags, epilogue)
+        for inclusion in unit.get_includes() if unit else ():
+            if inclusion.source:
+                includer = Path(inclusion.source.name).resolve()
+                place = None if includer == main and not path else includer
+                reached = found.setdefault((place, inclusion.location.line), set())
+                reached.add(Path(inclusion.include.name))
+
+    follow("")
+    headers = {file for files in found.values() for file in files if file.is_file()}
+    code = "\n".join([text, *(file.read_text("utf-8", "replace") for file in headers)])
+    names = set(_DRIVER_MACRO.findall("\n".join(_CONDITION.findall(code))))
+    names -= {*re.findall(r"#\s*define\s+(\w+)", code), *(m[2:].partition("=")[0] for m in macros)}
+    follow("".join(f"#undef {name}\n" for name in names))
+    follow("".join(f"#undef {name}\n#define {name} 300\n" for name in names))
     return found

@@ -91,12 +91,13 @@ class LaunchJob(Job):
         if not devices:
             return Assignment({}, {}, left_out)
         why_whole = kernel.facts.why_whole or lessons.why_whole
+        self._may_repeat = not (lessons.why_whole or dry_run)
         if not why_whole and max(whole.groups) == 1:
             why_whole = "it has a single work-group"
         if len(devices) == 1:
             return self._assign_whole(devices[0], left_out, why_whole)
         if not (why_whole or self._always_split):
-            why_whole = kernel.seen.get(whole)
+            why_whole = (earlier := kernel.seen.get(whole)) and f"in an earlier launch, {earlier}"
         axis = whole.best_axis(_FEWEST_TASKS * len(devices))
         preamble = whole.preamble(axis, kernel.facts.range_functions)
         build_seconds = _BUILD_SECONDS if preamble and whole not in kernel.seen else 0
@@ -171,7 +172,7 @@ class LaunchJob(Job):
         self, device: RemoteDevice, left_out: dict[str, str], why_whole: str | None
     ) -> Assignment:
         task = self._task(self._kernel.source, self._fit.range, self._buffers(merging=False))
-        if self._kernel.fits.get(self._fit_key) is self._fit:
+        if self._may_repeat and self._kernel.fits.get(self._fit_key) is self._fit:
             # Without its arguments, which would keep the arrays alive.
             launch = task.steps(device.traits)[0][0]._replace(arguments=())
             repeat = Repeat(device, task.work, launch, left_out, why_whole)

@@ -18,6 +18,7 @@ from .frontend import computed_includes
 
 _MAX_OPTIONS = 64 << 10
 _MAX_INCLUDE_DEPTH = 100
+_MAX_SELF_INCLUDES = 8
 _SPLICE = r"\\[ \t]*\n"
 _COMMENT = r"/\*(?:[^*]|\*(?!/))*(?:\*/|\Z)"
 _SKIPPED = rf"""{_COMMENT}|//(?:{_SPLICE}|[^\n])*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
@@ -28,6 +29,9 @@ DIRECTIVE = re.compile(  # also matches comments and strings, with no `name`, to
 )
 _NEXT_OPTION = re.compile(r"\s+(?=-(?:[DUIW]|cl-|[wg](?:\s|$)))")
 _HEADER_NAME = re.compile(rf'{_BLANK}(?:"(?P<quoted>[^"]+)"|<(?P<angled>[^>]+)>)')
+_HAS_INCLUDE = re.compile(rf"\b__has_include{_BLANK}\({_HEADER_NAME.pattern}{_BLANK}\)")
+_PRAGMA_ONCE = re.compile(r'^[ \t]*_Pragma[ \t]*\([ \t]*"once"[ \t]*\)[ \t]*$', re.MULTILINE)
+_GUARD = re.compile(r"(?:ifndef\s+|if\s*!\s*defined\s*\(?\s*)(\w+)\s*\)?\s*")
 
 
 def prepare(source: str | os.PathLike[str], options: str | Sequence[str] | None) -> Source:
@@ -102,7 +106,7 @@ class _Flattener:
         bundled = [Path(pyopencl.origin).parent / "cl"] if pyopencl and pyopencl.origin else []
         self._folders = [*folders, Path(), *bundled]
         self._main = text, path, macros
-        self._computed: dict[tuple[Path | None, int], Path] | None = None
+        self._computed: dict[tuple[Path | None, int], set[Path]] | None = None
         self._open_files: list[Path] = []
         self._size = 0
 
@@ -113,6 +117,7 @@ class _Flattener:
             raise ValueError(f"a program and its includes are limited to {MAX_SOURCE} bytes")
         if "\0" in text:
             raise ValueError(f"{name} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
+        text = _PRAGMA_ONCE.sub("#pragma once", text)
         label = re.sub(r'["\\\n]', "_", name)
         line, position, has_grown, only_once = 1, 0, False, False
 
@@ -126,10 +131,15 @@ class _Flattener:
             if match["name"] == "pragma" and match["rest"].split()[:1] == ["once"]:
                 only_once = True
                 return "\n" * match[0].count("\n")
+            directive = match[0]
+            if match["name"] in ("if", "elif", "define"):
+                directive = _HAS_INCLUDE.sub(
+                    lambda h: "1" if self._find(h, path) else "0", directive
+                )
             # A #line in a branch that is not taken is ignored, so each branch says it again.
             if has_grown and match["name"] in ("else", "elif", "endif"):
-                return match[0] + resume
-            return match[0]
+                return directive + resume
+            return directive
 
         self._open_files += [path.resolve()] if path else []
         body = f'#line 1 "{label}"\n{DIRECTIVE.sub(rewrite, text)}\n\n'
@@ -141,22 +151,48 @@ class _Flattener:
     def _include(self, operand: str, includer: Path | None, line: int) -> str:
         """A missing file is an #error, since it may be in a branch that is not taken."""
         if header := _HEADER_NAME.match(operand):
-            name = (header["quoted"] or header["angled"]).replace("\\", "/")
-            beside = [includer.parent] if includer and header["quoted"] else []
-            options = (folder / name for folder in [*beside, *self._folders])
-            found = next((path for path in options if os.path.isfile(path)), None)
+            name, found = header["quoted"] or header["angled"], self._find(header, includer)
         else:
             if self._computed is None:
                 self._computed = computed_includes(*self._main, self._folders)
             name = operand.split("\n")[0].strip()
-            found = self._computed.get((includer and includer.resolve(), line))
+            choices = self._computed.get((includer and includer.resolve(), line), set())
+            if len(choices) > 1:
+                return f"#error the master cannot tell which file {name} means; name it directly"
+            found = next(iter(choices), None)
         if not found:
             return f"#error the master cannot find the included file {name}"
         if len(self._open_files) > _MAX_INCLUDE_DEPTH:
             raise ValueError(f"includes nest more than {_MAX_INCLUDE_DEPTH} deep at {found}")
-        if found.resolve() in self._open_files:  # a cycle, which the file's own guard would end
+        text, depth = _read(found), self._open_files.count(found.resolve())
+        if depth and _is_guarded(text):
             return ""
-        return self.expand(_read(found), found)
+        if depth > _MAX_SELF_INCLUDES:
+            return f"#error {name} includes itself more than {_MAX_SELF_INCLUDES} deep"
+        return self.expand(text, found)
+
+    def _find(self, header: re.Match[str], includer: Path | None) -> Path | None:
+        name = (header["quoted"] or header["angled"]).replace("\\", "/")
+        beside = [includer.parent] if includer and header["quoted"] else []
+        options = (folder / name for folder in [*beside, *self._folders])
+        return next((path for path in options if os.path.isfile(path)), None)
+
+
+def _is_guarded(text: str) -> bool:
+    """Whether a file gives nothing when it is included from within itself."""
+    code = without_comments(_PRAGMA_ONCE.sub("#pragma once", text)).strip()
+    if re.search(r"(?m)^\s*#\s*pragma\s+once\b", code):
+        return True
+    found = [match for match in DIRECTIVE.finditer(code) if match["name"]]
+    guard = len(found) > 2 and _GUARD.fullmatch(found[0]["name"] + found[0]["rest"])
+    if not guard or (found[1]["name"], found[1]["rest"].split()[:1]) != ("define", [guard[1]]):
+        return False
+    depth = 0
+    for match in found:
+        depth += match["name"].startswith("if") - (match["name"] == "endif")
+        if depth == 0 or (depth == 1 and match["name"].startswith("el")):
+            return depth == 0 and code[: found[0].start()] == code[match.end() :] == ""
+    return False
 
 
 def with_users_lines(log: str, text: str) -> str:
