@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from .launch.connect import Connector
 from .net.addresses import parse_addresses
 from .ops.arrays import ClusterArray
+from .ops.conv2d import conv2d
 from .ops.matmul import matmul
 from .ops.user.program import Program
 from .plan.hardware import Device, Node
@@ -129,6 +130,19 @@ class Cluster:
     def matmul(self, a: ArrayLike | ClusterArray, b: ArrayLike | ClusterArray) -> Any:
         """As `numpy.matmul`, for float32 and float64. Given a cluster array, it returns one."""
         return matmul(self._context, a, b)
+
+    def conv2d(
+        self,
+        x: ArrayLike | ClusterArray,
+        w: ArrayLike | ClusterArray,
+        bias: ArrayLike | ClusterArray | None = None,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | str = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+    ) -> Any:
+        """As `torch.nn.functional.conv2d`. Given a cluster array, it returns one."""
+        return conv2d(self._context, x, w, bias, stride, padding, dilation, groups)
 
     def program(
         self, source: str | os.PathLike[str], options: str | Sequence[str] | None = ""

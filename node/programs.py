@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from . import wire
@@ -78,14 +79,14 @@ class Programs:
 
     def _passes(self, kernels: dict[str, Any], contents: Any, launches: Any) -> bool:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        buffers = [cl.Buffer(self._queue.context, flags, hostbuf=before) for before, _ in contents]
+        buffers = [cl.Buffer(self._queue.context, flags, hostbuf=before) for before, *_ in contents]
         for name, *launch in launches:
             self.enqueue(kernels[name], launch, lambda reference: buffers[reference[0]]).wait()
-        for buffer, (_, expected) in zip(buffers, contents):
+        for buffer, (_, expected, tolerance) in zip(buffers, contents):
             if expected is not None:
                 result = bytearray(len(expected))
                 cl.enqueue_copy(self._queue, result, buffer)
-                if result != expected:
+                if not _agree(result, expected, tolerance):
                     return False
         return True
 
@@ -97,6 +98,13 @@ class Programs:
             kernel.get_work_group_info(query.COMPILE_WORK_GROUP_SIZE, device),
             kernel.get_work_group_info(query.LOCAL_MEM_SIZE, device),
         )
+
+
+def _agree(result: bytearray, expected: bytes, tolerance: tuple[str, float] | None) -> bool:
+    if not tolerance:
+        return result == expected
+    dtype, most = tolerance
+    return np.allclose(np.frombuffer(result, dtype), np.frombuffer(expected, dtype), most, most)
 
 
 def _parameter(kernel: Any, index: int) -> tuple[str, str, str, bool]:

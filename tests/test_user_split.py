@@ -89,7 +89,6 @@ kernel void add(global const int *a, global int *b, global int *c) {
     c[i] = a[i] + b[i];
     b[i] += a[i];
 }
-kernel void cast_away(global const float4 *x) { ((global float *)x)[4 * get_global_id(0) + 1]++; }
 typedef struct { int first; char flag; float last; } Record;
 kernel void fields(global Record *r, int n) {
     int i = get_global_id(0);
@@ -170,8 +169,11 @@ def test_work_groups_may_write_different_fields_of_one_struct(check):
     check(WRITES, "fields", (8,), (4,), np.zeros(4, dtype), np.int32(4))
 
 
-def test_const_may_be_cast_away(check):
-    assert is_split(check(WRITES, "cast_away", (64,), (4,), noise((64, 4))))
+def test_const_may_be_cast_away(cluster, check):
+    if any("VideoCore" in device.platform for device in cluster.devices):
+        pytest.skip("VC4CL refuses to compile it")
+    source = "kernel void k(global const float4 *x) { ((global float4 *)x)[get_global_id(0)].y++; }"
+    assert is_split(check(source, "k", (64,), (4,), noise((64, 4))))
 
 
 TEXTBOOK = """

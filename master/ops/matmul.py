@@ -51,7 +51,7 @@ def matmul(context: Context, a: Any, b: Any) -> Any:
             first = right.picks[:1]
             left = left._replace(matrices=1, rows=left.matrices * left.rows, picks=first)
             right = right._replace(picks=first)
-        tuner = context.memos.setdefault((Tuner, dtype), Tuner(context.fleet, dtype))
+        tuner = Tuner.of(context, dtype)
         job = ProductJob(left, right, target, dtype, tuner.tuned_for, context.scope.always_split)
         context.run(job, "matmul", {left.store, right.store}, [target])
     return result if resident or shape else result[()]

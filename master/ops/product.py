@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import ClusterError
-from ..net.outcome import together
-from ..plan.costs import Choice, Offer, apportion
+from ..plan.costs import Choice, Offer
 from ..plan.hardware import Traits
 from ..plan.regions import Region
-from ..plan.tasks import Read, Step, Task, Write, footprint, largest_buffer
+from ..plan.tasks import Read, Step, Task, Write
 from ..plan.tiles import Extent, Tile, choose_tile, order_tiles, steps_of
 from ..runtime.device import RemoteDevice
-from ..runtime.job import Assignment, Job, Lessons, transfer_seconds
+from ..runtime.job import transfer_seconds
 from ..runtime.store import Store
-from .gemm import Matrices, Variant
+from .builtin import BuiltinJob, Room, TunedFor
+from .gemm import Matrices
 
-_TASK_SECONDS = 0.02  # long enough to hide the cost of a task
-_TASKS_PER_DEVICE = 16
 _MEASURABLE_SECONDS = 0.005
-_MAX_ELEMENTS = 2**31 - 1  # the kernels index with int
 
 
 class Operand(NamedTuple):
@@ -39,72 +33,33 @@ class Operand(NamedTuple):
     picks: np.ndarray
 
 
-@dataclass
-class Tuned:
-    """The variant that a device uses, and its rate in units of `Extent.work` a second."""
-
-    variant: Variant
-    rate: float
-
-
-class ProductJob(Job):
+class ProductJob(BuiltinJob):
     def __init__(
         self,
         a: Operand,
         b: Operand,
         result: Store,
         dtype: np.dtype,
-        tuned_for: Callable[[RemoteDevice], Awaitable[Tuned]],
+        tuned_for: TunedFor,
         always_split: bool = False,
     ) -> None:
+        super().__init__(dtype, tuned_for, always_split)
         self.temporaries: list[Store] = []
         self._operands = a, b
         self._result = result
         self._itemsize = dtype.itemsize
-        self._tuned_for = tuned_for
-        self._always_split = always_split
         self._whole = Extent(len(a.picks), a.rows, b.columns, a.columns)
-        self._tuned: dict[RemoteDevice, Tuned] = {}
-        self._variants: dict[Traits, Variant] = {}
         self._parts: dict[tuple[int, range, range, range], Matrices] = {}
         self._batches: dict[range, tuple[list[np.ndarray], Read]] = {}
-
-    async def plan(self, devices: list[RemoteDevice], lessons: Lessons) -> Assignment:
-        left_out: dict[str, str] = {}
-
-        async def prepare(device: RemoteDevice) -> None:
-            try:
-                self._tuned[device] = await self._tuned_for(device)
-                self._variants[device.traits] = self._tuned[device].variant
-            except ClusterError as error:
-                left_out[device.name] = str(error)
-
-        await together(prepare(device) for device in devices if device not in self._tuned)
-        offers = {device: self._offer(device) for device in devices if device.name not in left_out}
-        batch, m, n, _ = whole = self._whole
-        while offers:
-            choice = Choice(offers, batch * m * n, self._always_split)
-            if tile := self._choose_tile(choice, lessons):
-                break
-            smallest = min(choice.chosen, key=lessons.memory_of)
-            left_out[smallest.name] = f"{lessons.memory_of(smallest)} bytes of memory are too few"
-            del offers[smallest]
-        else:
-            return Assignment({}, {}, left_out)
-        tiles = order_tiles(whole, tile, len(choice.chosen))
-        tasks = (self._task(each, tile.k) for each in tiles)
-        counts = apportion(len(tiles), choice.speeds)
-        return Assignment(
-            {d: list(itertools.islice(tasks, count)) for d, count in zip(choice.chosen, counts)},
-            {device: self._tuned[device].rate for device in choice.chosen},
-            {**left_out, **{device.name: why for device, why in choice.left_out.items()}},
-            "its result is one number" if batch * m * n == 1 else None,
-        )
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         if seconds > _MEASURABLE_SECONDS:
             tuned = self._tuned[device]
             tuned.rate = (tuned.rate * work / seconds) ** 0.5
+
+    @property
+    def _most_tasks(self) -> int:
+        return math.prod(self._whole[:3])
 
     def _offer(self, device: RemoteDevice) -> Offer:
         small, large = sorted((each.store for each in self._operands), key=lambda s: s.nbytes)
@@ -115,38 +70,25 @@ class ProductJob(Job):
             stream += self._result.nbytes / device.link.pipe.bytes_per_second
         return Offer(self._whole.work / self._tuned[device].rate, stream, setup)
 
-    def _choose_tile(self, choice: Choice[RemoteDevice], lessons: Lessons) -> Extent | None:
+    def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
         devices, whole = choice.chosen, self._whole
-        each = min(max(int(choice.seconds / _TASK_SECONDS), 1), _TASKS_PER_DEVICE)
-        if len(devices) == 1:  # then tiles only serve to overlap transfers with computing
-            offer = self._offer(devices[0])
-            each = min(each, max(int((offer.setup + offer.stream) / _TASK_SECONDS * 2), 1))
-        elif self._always_split:
-            each = max(each, 4)
-        # A node's devices share its memory.
-        neighbours = {d: sum(other.link is d.link for other in devices) for d in devices}
-        limits = {
-            (d.traits, d.memory.page, min(lessons.memory_of(d), d.link.memory // neighbours[d]))
-            for d in devices
-        }
 
         def fits(tile: Extent) -> bool:
-            share = 1 if whole.count(tile) == 1 and tile.k == whole.k else 3  # for the pipeline
-            return all(
-                self._fits(tile, traits, page, room // share) for traits, page, room in limits
-            )
+            in_flight = 1 if whole.count(tile) == 1 and tile.k == whole.k else 3
+            return all(self._fits(tile, room, in_flight) for room in rooms)
 
         multiples = self._tuned[devices[0]].variant.tile_multiple
-        return choose_tile(whole, multiples, fits, each * len(devices), len(devices))
+        tile = choose_tile(whole, multiples, fits, self._tasks_wanted(choice), len(devices))
+        return tile and [
+            self._task(each, tile.k) for each in order_tiles(whole, tile, len(devices))
+        ]
 
-    def _fits(self, tile: Extent, traits: Traits, page: int, memory: int) -> bool:
+    def _fits(self, tile: Extent, room: Room, in_flight: int) -> bool:
         batch, m, n, k = tile
-        largest = min(traits.largest_buffer, _MAX_ELEMENTS * self._itemsize)
-        if batch * m * n * self._itemsize > min(memory, largest):
+        if batch * m * n * self._itemsize > min(room.memory, room.largest_buffer):
             return False
         first = Tile(range(batch), range(m), range(n))
-        steps = self._steps(first, [range(k)], traits)
-        return sum(footprint(steps, page)) <= memory and largest_buffer(steps) <= largest
+        return room.holds(self._steps(first, [range(k)], room.traits), in_flight)
 
     def _task(self, tile: Tile, depth: int) -> Task:
         work = Extent(len(tile.batch), len(tile.rows), len(tile.columns), self._whole.k).work

@@ -17,13 +17,15 @@ import platformdirs
 from ..errors import BuildError, ClusterError, KernelError
 from ..net.outcome import Outcome
 from ..plan.tiles import Extent
+from ..runtime.context import Context
 from ..runtime.device import RemoteDevice
 from ..runtime.dispatch import Dispatch
 from ..runtime.engine import Operation
 from ..runtime.fleet import Fleet, Scope
 from ..runtime.store import Store
+from .builtin import Tuned
 from .gemm import Variant, candidates
-from .product import Operand, ProductJob, Tuned
+from .product import Operand, ProductJob
 
 log = logging.getLogger("clspan")
 
@@ -40,6 +42,11 @@ class Tuner:
     def __init__(self, fleet: Fleet, dtype: np.dtype) -> None:
         self._fleet, self._dtype = fleet, dtype
         self._measuring: dict[str, tuple[RemoteDevice, Outcome, asyncio.Future[None]]] = {}
+
+    @classmethod
+    def of(cls, context: Context, dtype: np.dtype) -> Tuner:
+        tuner: Tuner = context.memos.setdefault((cls, dtype), cls(context.fleet, dtype))
+        return tuner
 
     async def tuned_for(self, device: RemoteDevice) -> Tuned:
         """The fastest variant whose binary on this device passes its known-answer check."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
 
@@ -21,10 +21,14 @@ class Source:
 
 @dataclass(frozen=True)
 class Read:
-    """The bytes of `region` of `array`, packed in order."""
+    """The bytes of `region` of `array`, packed in order.
+
+    If they are read `once`, a copy that is made for the step goes when the step ends.
+    """
 
     array: Any
     region: Region
+    once: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -67,19 +71,36 @@ class Merge:
 class Derived:
     """A buffer that `launch` fills through its `OUTPUT` argument, such as packed panels.
 
-    Equal values are one buffer, so a device makes it once for all the tasks of a job.
+    Equal values are one buffer, so a device makes it once for all the tasks of a job. If it is
+    `lasting`, it also serves later jobs, until an array that its launch reads changes.
     """
 
     nbytes: int
     launch: Launch
+    lasting: bool = False
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A device's working memory, shared by its tasks. It keeps its contents through one task.
+
+    Those with one name are one buffer, as large as the largest. Making it larger empties it.
+    """
+
+    name: Hashable
+    nbytes: int
 
 
 @dataclass(frozen=True, eq=False)
 class Known:
-    """A buffer of a known-answer check: its contents, and what they must become."""
+    """A buffer of a known-answer check: its contents, and what they must become.
+
+    A `tolerance` is the numbers' NumPy type and how far off they may be. Without one, bits count.
+    """
 
     before: bytes
     after: bytes | None = None
+    tolerance: tuple[str, float] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -99,7 +120,7 @@ class Output:
 
 OUTPUT = Output()
 
-Buffer = Union[Read, Write, Merge, Derived, Known]
+Buffer = Union[Read, Write, Merge, Derived, Scratch, Known]
 Argument = Union[Buffer, Local, Output, bytes, None]  # bytes: by value; None: a null pointer
 
 
@@ -129,27 +150,42 @@ class Task(NamedTuple):
 def footprint(steps: Sequence[Step], page: int) -> tuple[int, int]:
     """The memory that a task holds at most: (shared by all tasks of the job, its own)."""
 
-    def size(buffer: Buffer) -> int:
-        inputs = buffer.launch.arguments if isinstance(buffer, Derived) else ()
-        needed = sum(size(each) for each in inputs if isinstance(each, (Read, Derived)))
-        return needed + -(-buffer.nbytes // page) * page
+    def pages(nbytes: int) -> int:
+        return -(-nbytes // page) * page
 
-    lasting: dict[Write | Merge, int] = {}
+    def making(buffer: Read | Derived) -> int:
+        """What is held only while the buffer is made."""
+        inputs = buffer.launch.arguments if isinstance(buffer, Derived) else ()
+        return sum(pages(a.nbytes) + making(a) for a in inputs if isinstance(a, (Read, Derived)))
+
+    written: set[Write | Merge] = set()
     passing = 0
     for step in steps:
         buffers = {argument for launch in step for argument in launch.arguments}
-        lasting.update((each, size(each)) for each in buffers if isinstance(each, (Write, Merge)))
-        reads = (size(each) for each in buffers if isinstance(each, (Read, Derived)))
-        passing = max(passing, sum(reads))
-    merged = sum(nbytes for buffer, nbytes in lasting.items() if isinstance(buffer, Merge))
+        written.update(each for each in buffers if isinstance(each, (Write, Merge)))
+        reads = [each for each in buffers if isinstance(each, (Read, Derived))]
+        held = sum(pages(each.nbytes) for each in reads)
+        passing = max(passing, held + max(map(making, reads), default=0))
+    merged = sum(pages(each.nbytes) for each in written if isinstance(each, Merge))
+    own = sum(pages(each.nbytes) for each in written) - merged + passing
+    scratch = scratch_sizes(launch for step in steps for launch in step)
     # A merged buffer is held twice: as changed, and as it was.
-    return 2 * merged, max(sum(lasting.values()) - merged + passing, page)
+    return 2 * merged + sum(map(pages, scratch.values())), max(own, page)
+
+
+def scratch_sizes(launches: Iterable[Launch]) -> dict[Hashable, int]:
+    sizes: dict[Hashable, int] = {}
+    for launch in launches:
+        for buffer in launch.arguments:
+            if type(buffer) is Scratch:
+                sizes[buffer.name] = max(buffer.nbytes, sizes.get(buffer.name, 0))
+    return sizes
 
 
 def largest_buffer(steps: Sequence[Step]) -> int:
     largest = 0
     for argument in (each for step in steps for launch in step for each in launch.arguments):
-        if isinstance(argument, (Read, Write, Merge, Derived)):
+        if isinstance(argument, (Read, Write, Merge, Derived, Scratch)):
             largest = max(largest, argument.nbytes)
         if isinstance(argument, Derived):
             largest = max(largest, largest_buffer([[argument.launch]]))

@@ -31,6 +31,7 @@ class RemoteDevice:
         self.memory = Memory(self, min(link.memory, self.traits.global_memory))
         self.loss: KernelError | None = None  # of the device's own memory, when a worker ended
         self.memos: dict[Any, Any] = {}  # what operations have learnt about it
+        self.derived: dict[Derived, Any] = {}  # the lasting ones, by what makes them
         self._programs: dict[Source, int] = {}  # least recently used first
         self._descriptions: dict[int, Outcome] = {}
         self._program_ids = itertools.count()
@@ -135,7 +136,7 @@ def encode_launch(launch: Launch, reference: Callable[[Any], Any]) -> tuple[Any,
 
 
 def _encode_check(launches: Sequence[Launch]) -> tuple[Any, Any]:
-    contents: list[tuple[bytes, bytes | None]] = []
+    contents: list[tuple[Any, ...]] = []
     encoded: list[tuple[Any, ...]] = []
     references: dict[Known | Derived, tuple[int]] = {}
 
@@ -143,9 +144,9 @@ def _encode_check(launches: Sequence[Launch]) -> tuple[Any, Any]:
         if buffer not in references:
             own = references[buffer] = (len(contents),)
             if isinstance(buffer, Known):
-                contents.append((buffer.before, buffer.after))
+                contents.append((buffer.before, buffer.after, buffer.tolerance))
             else:
-                contents.append((b"\xff" * buffer.nbytes, None))  # NaNs, to show up if read
+                contents.append((b"\xff" * buffer.nbytes, None, None))  # NaNs, to show up if read
                 fill = encode_launch(buffer.launch, lambda a: own if a is OUTPUT else reference(a))
                 encoded.append(fill)
         return references[buffer]

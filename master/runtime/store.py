@@ -14,7 +14,7 @@ from ..net.outcome import Outcome
 from ..net.pipes import Bytes
 from ..plan.regions import EMPTY, Region
 from .device import RemoteDevice
-from .memory import Block
+from .memory import Block, Owner
 from .moves import ZEROS, Place, Traffic, move
 
 if TYPE_CHECKING:
@@ -81,6 +81,7 @@ class Store:
         self.whole = Region.span(0, nbytes)
         self.copies: list[Copy] = []
         self.version = 0
+        self.dependents: dict[Owner, None] = {}  # made from this version, and dropped with it
         self.home: Bytes | None = None  # a NumPy array's memory, where writes must end up
         self.is_result = False  # `home` is new, so nobody sees it until the job has succeeded
         self.writer: Operation | None = None
@@ -107,7 +108,7 @@ class Store:
         return functools.reduce(operator.or_, (copy.valid for copy in self.copies), EMPTY)
 
     def clear(self) -> None:
-        self.version += 1
+        self._change()
         for copy in self.copies[:]:
             copy.drop()
 
@@ -117,7 +118,7 @@ class Store:
 
     def adopt(self, copies: Iterable[Copy]) -> None:
         """Makes these the only holders of their valid bytes. They come from any store."""
-        self.version += 1
+        self._change()
         adopted, written = list(copies), EMPTY
         for copy in adopted:
             copy.store.copies.remove(copy)
@@ -189,6 +190,11 @@ class Store:
                 failed = (copy.error for copy in self.copies if needed & copy.valid)
                 if error := next(failed, ClusterError("the array was freed")):
                     raise error
+
+    def _change(self) -> None:
+        self.version += 1
+        while self.dependents:
+            next(iter(self.dependents)).drop()
 
     def _find(self, device: RemoteDevice, region: Region) -> Copy | None:
         for copy in self.copies:

@@ -77,7 +77,7 @@ class CpuVariant(Variant):
     def _files(self) -> Sequence[str]:
         return "cpu_tiles.cl", "gemm_slices.cl", "gemm_cpu.cl", "gemm_cpu_thin.cl"
 
-    def _tunables(self) -> dict[str, int]:
+    def tunables(self) -> dict[str, int]:
         return {
             "ROWS": self.rows,
             "VECTORS": self.vectors,

@@ -54,7 +54,7 @@ class GpuVariant(Variant):
     def _files(self) -> Sequence[str]:
         return "gpu_tiles.cl", "gemm_slices.cl", "gemm_gpu.cl"
 
-    def _tunables(self) -> dict[str, int]:
+    def tunables(self) -> dict[str, int]:
         return {
             "GROUP_ROWS": self.group[0],
             "GROUP_COLUMNS": self.group[1],

@@ -106,7 +106,7 @@ class Variant(ABC):
     @cached_property
     def source(self) -> Source:
         files = "gemm_common.cl", *self._files()
-        return builtin_source(files, self.dtype, self._tunables(), self._check)
+        return builtin_source(files, self.dtype, self.tunables(), self._check)
 
     def multiply(
         self, a: Matrices, b: Matrices, c: Buffer, pairs: Buffer, batch: int, accumulate: bool
@@ -121,7 +121,7 @@ class Variant(ABC):
     def _files(self) -> Sequence[str]: ...
 
     @abstractmethod
-    def _tunables(self) -> dict[str, int]: ...
+    def tunables(self) -> dict[str, int]: ...
 
     @abstractmethod
     def _multiply(self, product: Product) -> Launch: ...

@@ -34,7 +34,7 @@ class VideoCoreVariant(Variant):
     def _files(self) -> Sequence[str]:
         return ("gemm_videocore.cl",)
 
-    def _tunables(self) -> dict[str, int]:
+    def tunables(self) -> dict[str, int]:
         return {"ROWS": self.rows, "WIDTH": LANES}
 
     def _multiply(self, product: Product) -> Launch:

@@ -1,0 +1,24 @@
+// Packs OIHW filters as conv_common.cl describes. The table has a row for each row of each panel,
+// and then the rows of zeros.
+kernel void pack_filters(global const real *restrict filters, global const real *bias, int has_bias,
+                         global real *restrict packed, int groups, int inputs, int outputs,
+                         int taps, TABLE_PARAMETERS)
+{
+    const int depth = taps * inputs, panels = CEILING(outputs, columns);
+    EACH_ROW(row) {
+        const int panel = row / (depth + 1), p = row - panel * (depth + 1) - 1;
+        const int group = panel / panels, tap = p / inputs;
+        EACH_VECTOR(column) {
+            const int output = (panel - group * panels) * columns + column;
+            const int filter = group * outputs + output;
+            const int count = group < groups ? outputs - output : 0;
+            vector value = 0;
+            if (count > 0 && p >= 0)
+                value = load_lanes(filters + filter * depth + (p - tap * inputs) * taps + tap,
+                                   depth, count);
+            else if (count > 0 && has_bias)
+                value = load_lanes(bias + filter, 1, count);
+            store_lanes(value, packed + row * columns + column, 1, columns - column);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+// What the convolution, pooling and element-wise kernels share.
+//
+// Images are channels-last, so that a vector holds WIDTH channels of one pixel:
+//
+//     x(image, row, column, channel) =
+//         x[x_start + image * image_step + row * row_step + column * column_step + channel]
+//     y(pixel, channel) = y[y_start + pixel * y_step + channel]
+//
+// where `pixel` counts through the output's images, rows and columns. Output (i, j) sees, at tap
+// (u, v) of its window, input row i * row_stride + u * row_dilation - top, and column likewise.
+
+#define IMAGE_PARAMETERS                                                                        \
+    global const real *restrict x, int x_start, int image_step, int row_step, int column_step
+
+#define WINDOW_PARAMETERS                                                                       \
+    int height, int out_height, int window_height, int row_stride, int row_dilation, int top,   \
+        int width, int out_width, int window_width, int column_stride, int column_dilation,     \
+        int left
+
+// y = activate(sum + residual). A residual_step of 0 means that there is no residual.
+#define RESULT_PARAMETERS                                                                       \
+    global real *restrict y, int y_start, int y_step, global const real *residual,              \
+        int residual_start, int residual_step, int activation, real alpha, real beta
+
+// Writes `count` channels of a pixel, in a kernel that has RESULT_PARAMETERS.
+#define FINISH(sum, pixel, channel, count)                                                      \
+    finish(sum, y + y_start + (pixel) * y_step + (channel),                                     \
+           residual + residual_start + (pixel) * residual_step + (channel), residual_step,      \
+           count, activation, alpha, beta)
+
+// Most kernels cover a table of rows and columns, a block to each work-item: on a CPU a large
+// one, and on a GPU a single vector.
+#define TABLE_PARAMETERS int rows, int columns, int rows_each, int columns_each
+#define EACH_ROW(row)                                                                           \
+    for (int row = get_global_id(1) * rows_each, end_row = LESSER(row + rows_each, rows);       \
+         row < end_row; row++)
+#define EACH_VECTOR(column)                                                                     \
+    for (int column = get_global_id(0) * columns_each,                                          \
+             end_column = LESSER(column + columns_each, columns);                               \
+         column < end_column; column += WIDTH)
+
+// Rare paths stay out of line on a CPU, where each copy would add to the compile time.
+#ifdef IS_CPU
+#define RARE static __attribute__((noinline))
+#else
+#define RARE INLINE
+#endif
+
+// Lanes `first` to `end` come from source[lane * step]. The others are zero.
+RARE void gather(real *lanes, global const real *source, int step, int first, int end)
+{
+    for (int lane = 0; lane < WIDTH; lane++)
+        lanes[lane] = lane >= first && lane < end ? source[lane * step] : 0;
+}
+
+RARE void scatter(const real *lanes, global real *target, int step, int count)
+{
+    ROLLED for (int lane = 0; lane < LESSER(count, WIDTH); lane++)
+        target[lane * step] = lanes[lane];
+}
+
+// `count` is how many elements are left, which may be more than a vector holds.
+INLINE vector load_lanes(global const real *source, int step, int count)
+{
+    if (step == 1 && count >= WIDTH)
+        return LOAD(source);
+    if (step == 0 || count == 1)
+        return (vector)(*source);
+    real lanes[WIDTH];
+    gather(lanes, source, step, 0, count);
+    return LOAD(lanes);
+}
+
+INLINE void store_lanes(vector value, global real *target, int step, int count)
+{
+    if (step == 1 && count >= WIDTH) {
+        STORE(value, target);
+        return;
+    }
+    real lanes[WIDTH];
+    STORE(value, lanes);
+    scatter(lanes, target, step, count);
+}
+
+// Unlike clamp(), it keeps NaN.
+INLINE vector limit(vector value, real low, real high)
+{
+    value = value < low ? (vector)low : value;
+    return value > high ? (vector)high : value;
+}
+
+// As in master/ops/tensor/activations.py.
+enum { IDENTITY, CLAMP, LEAKY, HARD_SIGMOID, HARD_SWISH, CURVED };
+
+// A program holds only the one of these that CURVE names, as each takes long to compile.
+#define CURVE_sigmoid(v) (1 / (1 + exp(-v)))
+#define CURVE_swish(v) (v / (1 + exp(-v)))
+#define CURVE_tanh(v) tanh(v)
+#define CURVE_elu(v) (v < 0 ? alpha * expm1(v) : v)
+#define CURVE_softplus(v) ((v < 0 ? (vector)0 : v) + log1p(exp(-fabs(v))))
+#define CURVE_erf(v) erf(v)
+#define CURVE_gelu(v) (v / 2 * (1 + erf(v * alpha)))
+#define CURVE_exp(v) exp(v)
+#define CURVE_log(v) log(v)
+#define CURVE_log1p(v) log1p(v)
+#define CURVE_sqrt(v) sqrt(v)
+#define CURVE_power(v) pow(v, (vector)alpha)
+
+INLINE vector activate(vector value, int activation, real alpha, real beta)
+{
+#ifdef CURVE
+    if (activation == CURVED)
+        return CURVE(value);
+#endif
+    if (activation == IDENTITY)
+        return value;
+    if (activation == CLAMP)
+        return limit(value, alpha, beta);
+    if (activation == LEAKY)
+        return value < 0 ? alpha * value : value;
+    const vector gate = limit(alpha * value + beta, 0, 1);
+    return activation == HARD_SWISH ? gate * value : gate;
+}
+
+INLINE void finish(vector sum, global real *target, global const real *residual, int has_residual,
+                   int count, int activation, real alpha, real beta)
+{
+    if (has_residual)
+        sum += load_lanes(residual, 1, count);
+    store_lanes(activate(sum, activation, alpha, beta), target, 1, count);
+}
+
+// How many of a window's taps, the first of which is at `origin`, lie before `edge`.
+INLINE int taps_before(int edge, int origin, int dilation, int taps)
+{
+    if (origin >= edge)
+        return 0;
+    return origin + (taps - 1) * dilation < edge ? taps : CEILING(edge - origin, dilation);
+}
+
+// The part of an output pixel's window that lies in the image, and where its tap (0, 0) would be.
+#define LOCATE_WINDOW(pixel)                                                                    \
+    const int line = (pixel) / out_width, image = line / out_height;                            \
+    const int row = (line - image * out_height) * row_stride - top;                             \
+    const int column = ((pixel) - line * out_width) * column_stride - left;                     \
+    const int first_u = taps_before(0, row, row_dilation, window_height);                       \
+    const int end_u = taps_before(height, row, row_dilation, window_height);                    \
+    const int first_v = taps_before(0, column, column_dilation, window_width);                  \
+    const int end_v = taps_before(width, column, column_dilation, window_width);                \
+    const int corner = x_start + image * image_step + row * row_step + column * column_step
+#define TAP(u, v) (corner + (u) * row_dilation * row_step + (v) * column_dilation * column_step)

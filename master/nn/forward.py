@@ -1,0 +1,123 @@
+"""The job that runs a network over many samples, a micro-batch to a task."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..ops.builtin import BuiltinJob, Room, TunedFor
+from ..ops.tensor.kit import Kit
+from ..plan.costs import Choice, Offer
+from ..plan.hardware import Traits
+from ..plan.regions import Region
+from ..plan.tasks import Launch, Read, Step, Task, Write
+from ..plan.tiles import ceiling, even_parts, round_up
+from ..runtime.device import RemoteDevice
+from ..runtime.job import transfer_seconds
+from ..runtime.store import Store
+from .network import Form, Network, Port
+
+# A micro-batch is large enough to repay reading the weights, and no larger.
+_WORKING_BYTES = {True: 64 << 20, False: 1 << 30}  # on a CPU, and otherwise
+_LONGEST_SECONDS = 2.0
+_MEASURABLE_SECONDS = 0.005
+
+
+class ForwardJob(BuiltinJob):
+    def __init__(
+        self,
+        network: Network,
+        samples: int,
+        arrays: tuple[Sequence[Store], Sequence[Store]],
+        dtype: np.dtype[Any],
+        tuned_for: TunedFor,
+        always_split: bool,
+        speeds: MutableMapping[RemoteDevice, float],
+    ) -> None:
+        """`speeds` are the devices' measured rates on this model, as shares of their matmul's."""
+        super().__init__(dtype, tuned_for, always_split)
+        self._network, self._samples, self._speeds = network, samples, speeds
+        self._inputs, self._outputs = arrays
+        self._weights = network.weights
+        self._work: dict[Traits, float] = {}
+
+    def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
+        if seconds > _MEASURABLE_SECONDS:
+            speed = work / seconds / self._tuned[device].rate
+            self._speeds[device] = (self._speeds.get(device, speed) * speed) ** 0.5
+
+    @property
+    def _most_tasks(self) -> int:
+        return self._samples
+
+    def _rate(self, device: RemoteDevice) -> float:
+        usual = max(self._speeds.values(), default=1)
+        return self._tuned[device].rate * self._speeds.get(device, usual)
+
+    def _sample_work(self, device: RemoteDevice) -> float:
+        traits = device.traits
+        if traits not in self._work:
+            samples = min(self._samples, self._most_samples(traits))
+            self._work[traits] = self._network.work(
+                self._form(traits, device.memory.capacity, samples)
+            )
+        return self._work[traits]
+
+    def _most_samples(self, traits: Traits) -> int:
+        sample_bytes = max(self._network.working_size, 1) * self._dtype.itemsize
+        most = _WORKING_BYTES[traits.type == "cpu"] // sample_bytes
+        return max(most, 1) if self._network.scales else 1
+
+    def _form(self, traits: Traits, memory: int, samples: int) -> Form:
+        may_grow = 8 * sum(store.nbytes for store in self._weights) < memory
+        return Form(Kit.of(self._variants[traits], traits, memory), samples, may_grow)
+
+    def _offer(self, device: RemoteDevice) -> Offer:
+        stream = sum(transfer_seconds(store, device) for store in self._inputs)
+        stream += sum(store.nbytes for store in self._outputs) / device.link.pipe.bytes_per_second
+        setup = sum(transfer_seconds(store, device) for store in self._weights)
+        return Offer(self._samples * self._sample_work(device) / self._rate(device), stream, setup)
+
+    def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
+        devices, total = choice.chosen, self._samples
+        work, memory = self._sample_work(devices[0]), min(room.memory for room in rooms)
+        # A slow device must not hold up the end with one long task.
+        slowest = min(self._rate(device) for device in devices)
+        seconds = (
+            min(_LONGEST_SECONDS, choice.seconds / 4) if len(devices) > 1 else _LONGEST_SECONDS
+        )
+        most = min(*(self._most_samples(room.traits) for room in rooms), seconds * slowest / work)
+        count = round_up(ceiling(total, max(int(most), 1)), len(devices))
+        largest = ceiling(total, count)
+        # If the weights do not fit at once, each layer is a step, and they stream through.
+        for in_layers in False, True:
+            for size in dict.fromkeys(max(largest >> n, 1) for n in range(largest.bit_length())):
+                steps = functools.partial(self._steps, memory, size, in_layers)
+                if all(room.holds(steps(range(size), room.traits), 1) for room in rooms):
+                    parts = even_parts(total, max(count, ceiling(total, size)))
+                    return [
+                        Task(work * len(part), functools.partial(steps, part)) for part in parts
+                    ]
+        return None
+
+    def _steps(
+        self, memory: int, usual: int, in_layers: bool, part: range, traits: Traits
+    ) -> list[Step]:
+        sizes = (size * self._dtype.itemsize for size in self._network.port_sizes)
+        regions = iter([Region.span(part.start * size, part.stop * size) for size in sizes])
+        ports: list[Any] = [Read(store, next(regions), once=True) for store in self._inputs]
+        ports += (Write(store, next(regions)) for store in self._outputs)
+
+        def bound(launch: Launch) -> Launch:
+            if Port not in map(type, launch.arguments):
+                return launch
+            given: Sequence[Any] = launch.arguments
+            arguments = (ports[each.number] if type(each) is Port else each for each in given)
+            return launch._replace(arguments=tuple(arguments))
+
+        layers = self._network.launches(self._form(traits, memory, usual), len(part))
+        steps: list[Step] = [[bound(launch) for launch in layer] for layer in layers]
+        return steps if in_layers else [[launch for step in steps for launch in step]]

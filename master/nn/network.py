@@ -1,0 +1,213 @@
+"""A fused graph, as launches over a few reused buffers."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..ops.tensor import maps, pools
+from ..ops.tensor.filters import Filters
+from ..ops.tensor.kit import Kit, Result
+from ..ops.tensor.methods import MOVE_COST, Method, choose_method
+from ..plan.tasks import Launch, Read
+from ..plan.views import View
+from ..plan.windows import Layer
+from ..runtime.store import Copy, Store
+from .fusion import fuse
+from .graph import Graph, Operand
+from .nodes import Affine, Convolution, Map, Node, Pool, Value, as_images
+
+_FORMS_KEPT = 16
+
+
+class Constants:
+    """A model's weights. The master keeps them, so any node can be sent them, but only once."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+        self.stores: dict[bytes, Store] = {}  # by content, so that every input size shares them
+
+    def read(self, values: np.ndarray) -> Read:
+        contents = np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8)
+        key = hashlib.sha256(contents.data).digest()
+        if key not in self.stores:
+            store = self.stores[key] = Store(len(contents))
+            Copy(store, contents, store.whole, store.whole)
+        return Read(self.stores[key], self.stores[key].whole)
+
+
+@dataclass(frozen=True)
+class Port:
+    """Stands for an input or output in launches, until a task gives its own part of it."""
+
+    number: int
+
+
+class Form(NamedTuple):
+    """How a pass is done."""
+
+    kit: Kit
+    usual_samples: int  # methods are chosen for this many, so that all passes share their weights
+    may_grow: bool  # whether there is room for weights that are larger but faster
+
+
+class Network:
+    """One pass takes any number of *samples* if `scales`, and otherwise one.
+
+    A sample is an index of axis 0 if the graph keeps those apart, and else all that was traced.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[View],
+        results: Sequence[Operand],
+        constants: Constants,
+        may_scale: bool = True,
+    ) -> None:
+        self.outputs = [graph.copy(result) for result in results]  # fusion drops needless copies
+        self._nodes = fuse(graph.nodes, self.outputs)
+        self._ports = {view.buffer: Port(n) for n, view in enumerate([*inputs, *self.outputs])}
+        self._traced = inputs[0].shape[0] if inputs[0].shape else 1
+        self.scales = may_scale and self._keeps_samples_apart([*inputs, *self.outputs])
+        self.port_sizes = [self._sample_size(value) for value in self._ports]
+        self._slots, self._slot_sizes = self._assign_slots()
+        self._constants: dict[Node, list[Read]] = {
+            node: [constants.read(each) for each in _constants_of(node, constants.dtype)]
+            for node in self._nodes
+        }
+        self._launches: dict[tuple[Form, int], list[list[Launch]]] = {}
+
+    @property
+    def weights(self) -> set[Store]:
+        return {read.array for reads in self._constants.values() for read in reads}
+
+    @property
+    def working_size(self) -> int:
+        """Elements for each sample."""
+        return sum(self._slot_sizes) + sum(self.port_sizes)
+
+    def work(self, form: Form) -> float:
+        """For each sample, in floating-point operations or their like."""
+        samples, total = form.usual_samples, 0.0
+        for node in self._nodes:
+            if isinstance(node, Convolution):
+                total += self._method(form, node).work
+            else:
+                views = node.y, *node.reads
+                total += MOVE_COST * sum(self._scaled(view, samples).size for view in views)
+        return max(total / samples, 1)
+
+    def launches(self, form: Form, samples: int) -> list[list[Launch]]:
+        """For each node. Their arguments include ports."""
+        if (form, samples) not in self._launches:
+            if len(self._launches) >= _FORMS_KEPT:
+                del self._launches[next(iter(self._launches))]
+            made = [self._node_launches(form, samples, node) for node in self._nodes]
+            self._launches[form, samples] = made
+        return self._launches[form, samples]
+
+    def _node_launches(self, form: Form, samples: int, node: Node) -> list[Launch]:
+        kit, constants = form.kit, iter(self._constants[node])
+
+        def bound(view: View) -> View:
+            value = view.buffer
+            buffer: Any = self._ports.get(value) if isinstance(value, Value) else next(constants)
+            if not buffer:
+                slot = self._slots[value]
+                buffer = kit.scratch(f"slot {slot}", samples * self._slot_sizes[slot])
+            return self._scaled(view, samples)._replace(buffer=buffer)
+
+        y, (x, *others) = bound(node.y), map(bound, node.reads)
+        if isinstance(node, Pool):
+            return [pools.pool(kit, node.kind, y, x, node.windows)]
+        if isinstance(node, Map):
+            return maps.apply(
+                kit, node.operation, y, x, others[0] if others else x, node.activation
+            )
+        if isinstance(node, Affine):
+            factors = View.dense(next(constants), node.scale.shape)
+            return maps.apply(kit, "affine", y, x, factors, node.activation)
+        y, x, *others = (_images(view, node) for view in (y, x, *others))
+        result = Result(y, others[0] if others else None, node.activation)
+        convolve = self._method(form, node).convolve
+        return convolve(kit, _layer(node, x), x, Filters(*constants), result)
+
+    def _method(self, form: Form, node: Convolution) -> Method:
+        x = _images(self._scaled(node.x, form.usual_samples), node)
+        return choose_method(form.kit, _layer(node, x), True, form.may_grow)
+
+    def _sample_size(self, value: Value) -> int:
+        return value.size // self._traced if self.scales else value.size
+
+    def _scaled(self, view: View, samples: int) -> View:
+        if not self.scales:
+            return view
+        step = self._sample_size(view.buffer) if isinstance(view.buffer, Value) else 0
+        return view._replace(shape=(samples, *view.shape[1:]), steps=(step, *view.steps[1:]))
+
+    def _keeps_samples_apart(self, ports: list[View]) -> bool:
+        """True if every view runs through the samples on axis 0, and no constant does."""
+        traced = self._traced
+        for view in [*ports, *(view for node in self._nodes for view in (node.y, *node.reads))]:
+            if view.shape[:1] != (traced,):
+                return False
+            size = view.buffer.size if isinstance(view.buffer, Value) else 0
+            if traced > 1 and view.steps[0] * traced != size:
+                return False
+        affines = (node for node in self._nodes if isinstance(node, Affine))
+        return traced > 0 and all(len(node.scale) == 1 for node in affines)
+
+    def _assign_slots(self) -> tuple[dict[Value, int], list[int]]:
+        """Values that are never needed at the same time share a slot."""
+        last_reader = {id(view.buffer): node for node in self._nodes for view in node.reads}
+        slots: dict[Value, int] = {}
+        sizes: list[int] = []
+        free: set[int] = set()
+        for node in self._nodes:
+            value = node.y.buffer
+            if value not in slots and value not in self._ports:
+                size = self._sample_size(value)
+                if not free:
+                    free.add(len(sizes))
+                    sizes.append(size)
+                slot = slots[value] = min(free, key=_misfit(sizes, size))
+                free.remove(slot)
+                sizes[slot] = max(sizes[slot], size)
+            done = (view.buffer for view in node.reads if last_reader[id(view.buffer)] is node)
+            free.update(slots[each] for each in done if isinstance(each, Value) and each in slots)
+        return slots, sizes
+
+
+def _misfit(sizes: list[int], size: int) -> Callable[[int], tuple[bool, int, int]]:
+    """Prefers the smallest slot that is large enough, and else the largest."""
+    return lambda slot: (sizes[slot] < size, abs(sizes[slot] - size), slot)
+
+
+def _constants_of(node: Node, dtype: np.dtype[Any]) -> list[np.ndarray]:
+    """Those that it reads as views, in order, and then its own."""
+    found = [view.buffer for view in node.reads if not isinstance(view.buffer, Value)]
+    if isinstance(node, Affine):
+        found.append(np.stack([node.scale, node.shift]))
+    elif isinstance(node, Convolution):
+        is_scaled = node.scale is not None and (node.scale != 1).any()
+        scale = np.asarray(node.scale if is_scaled else 1, dtype).reshape(-1, 1, 1, 1)
+        found.append(node.weights * scale if is_scaled else node.weights)
+        found += [] if node.bias is None else [node.bias]
+    return found
+
+
+def _images(view: View, node: Convolution) -> View:
+    images = as_images(view, node.channel_axis)
+    assert images
+    return images
+
+
+def _layer(node: Convolution, x: View) -> Layer:
+    filters, inputs = node.weights.shape[:2]
+    images, _, height, width = x.shape
+    return Layer(images, height, width, node.groups, inputs, filters // node.groups, node.windows)

@@ -1,0 +1,97 @@
+"""The few operations that every network is made of."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Union
+
+import numpy as np
+
+from ..ops.tensor.activations import IDENTITY, Activation
+from ..plan.views import View
+from ..plan.windows import Windows
+
+
+@dataclass(eq=False)
+class Value:
+    """The buffer of a view whose elements are computed. Any other view's is a NumPy array."""
+
+    size: int
+
+
+@dataclass(eq=False)
+class Convolution:
+    """y = activation(scale * (x * weights) + bias + residual). A dense layer is a 1 by 1 one."""
+
+    y: View
+    x: View
+    channel_axis: int
+    weights: np.ndarray  # OIHW
+    groups: int
+    windows: Windows
+    scale: np.ndarray | None = None
+    bias: np.ndarray | None = None
+    residual: View | None = None
+    activation: Activation = IDENTITY
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.x, self.residual] if self.residual else [self.x]
+
+
+@dataclass(eq=False)
+class Map:
+    """y = activation(x operation other), element by element."""
+
+    y: View
+    x: View
+    operation: str = "copy"
+    other: View | None = None
+    activation: Activation = IDENTITY
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.x, self.other] if self.other else [self.x]
+
+
+@dataclass(eq=False)
+class Affine:
+    """y = activation(x * scale + shift), where the constants have as many axes as x."""
+
+    y: View
+    x: View
+    scale: np.ndarray
+    shift: np.ndarray
+    activation: Activation = IDENTITY
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.x]
+
+
+@dataclass(eq=False)
+class Pool:
+    """Both views are NCHW."""
+
+    y: View
+    x: View
+    kind: str
+    windows: Windows
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.x]
+
+
+Node = Union[Convolution, Map, Affine, Pool]
+
+
+def as_images(view: View, channel_axis: int) -> View | None:
+    """As NCHW with inner channels, if it can be seen so. Other ranks become a single column."""
+    images: View | None = view
+    if (len(view.shape), channel_axis) != (4, 1):
+        rest = [axis for axis in range(1, len(view.shape)) if axis != channel_axis]
+        moved = view.transposed([0, channel_axis, *rest])
+        images = moved.reshaped((*moved.shape[:2], math.prod(moved.shape[2:]), 1))
+    return images if images and images.has_inner_channels else None

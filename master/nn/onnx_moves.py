@@ -1,0 +1,137 @@
+"""The ONNX operators that only rearrange elements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from ..plan.tiles import ceiling
+from ..plan.views import View
+from .graph import Graph, Operand
+from .onnx_registry import axis_of, integers, operator
+
+_FLOAT_TYPES = 1, 10, 11, "FLOAT", "FLOAT16", "DOUBLE"
+
+
+@operator("Identity", only_moves=True)
+def identity(graph: Graph, x: View) -> View:
+    return x
+
+
+@operator("Cast", to=lambda to: to in _FLOAT_TYPES)
+def cast(graph: Graph, x: View, *, to: Any, saturate: int = 1, round_mode: str = "") -> View:
+    return x
+
+
+@operator("Dropout", constants=(1, 2))
+def dropout(
+    graph: Graph,
+    x: View,
+    ratio: Any = None,
+    training_mode: Any = None,
+    *,
+    seed: int = 0,
+    is_test: int = 1,
+) -> View:
+    if training_mode and (ratio is None or ratio):
+        raise ValueError("training_mode is set; export the model in evaluation mode")
+    return x
+
+
+@operator("Shape")
+def shape(graph: Graph, x: View, *, start: int = 0, end: int | None = None) -> np.ndarray:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@operator("Reshape", constants=[1], only_moves=True)
+def reshape(graph: Graph, x: View, shape: Any, *, allowzero: int = 0) -> View:
+    lengths = [n if n or allowzero else x.shape[axis] for axis, n in enumerate(integers(shape))]
+    if -1 in lengths:
+        lengths[lengths.index(-1)] = x.size // max(-math.prod(lengths), 1)
+    return graph.reshape(x, lengths)
+
+
+@operator("Flatten", only_moves=True)
+def flatten(graph: Graph, x: View, *, axis: int = 1) -> View:
+    return graph.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@operator("Squeeze", constants=[1], only_moves=True)
+def squeeze(graph: Graph, x: View, axes: Any = None) -> View:
+    gone = [axis_of(axis, len(x.shape)) for axis in integers(axes)]
+    kept = (n for axis, n in enumerate(x.shape) if (axis not in gone if gone else n != 1))
+    return graph.reshape(x, list(kept))
+
+
+@operator("Unsqueeze", constants=[1], only_moves=True)
+def unsqueeze(graph: Graph, x: View, axes: Any) -> View:
+    lengths, added = list(x.shape), integers(axes)
+    for axis in sorted(axis_of(axis, len(lengths) + len(added)) for axis in added):
+        lengths.insert(axis, 1)
+    return graph.reshape(x, lengths)
+
+
+@operator("Transpose", only_moves=True)
+def transpose(graph: Graph, x: View, *, perm: Any = None) -> View:
+    order = integers(perm) or list(reversed(range(len(x.shape))))
+    if sorted(order) != list(range(len(x.shape))):
+        raise ValueError(f"{order} is not an order of the axes of {x.shape}")
+    return x.transposed(order)
+
+
+@operator("Concat", only_moves=True)
+def concat(graph: Graph, *parts: Operand, axis: int = 1) -> View:
+    return graph.concatenate(parts, axis_of(axis, len(parts[0].shape)))
+
+
+@operator("Split", constants=[1], only_moves=True)
+def split(
+    graph: Graph, x: View, split: Any = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
+) -> list[View]:
+    axis = axis_of(axis, len(x.shape))
+    length = x.shape[axis]
+    ends = itertools.accumulate(integers(split) or [ceiling(length, outputs)] * outputs, initial=0)
+    edges = list(ends)
+    return [x.sliced(axis, range(length)[start:end]) for start, end in zip(edges, edges[1:])]
+
+
+@operator("Slice", constants=(1, 2, 3, 4), only_moves=True)
+def slice_(
+    graph: Graph, x: View, starts: Any, ends: Any, axes: Any = None, steps: Any = None
+) -> View:
+    given = integers(axes) or itertools.count(), integers(steps) or itertools.repeat(1)
+    for start, end, axis, step in zip(integers(starts), integers(ends), *given):
+        axis = axis_of(axis, len(x.shape))
+        start = max(start, -x.shape[axis])  # where Python would give nothing, going backwards
+        x = x.sliced(axis, range(x.shape[axis])[start:end:step])
+    return x
+
+
+@operator("Gather", constants=[1], only_moves=True)
+def gather(graph: Graph, x: View, indices: np.ndarray, *, axis: int = 0) -> View:
+    axis = axis_of(axis, len(x.shape))
+    picks = [range(x.shape[axis])[index] for index in integers(indices)]
+    parts = [x.sliced(axis, range(pick, pick + 1)) for pick in picks]
+    joined = parts[0] if len(parts) == 1 else graph.concatenate(parts, axis)
+    return graph.reshape(joined, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@operator("Pad", constants=(1, 2, 3), only_moves=True, mode=lambda mode: mode == "constant")
+def pad(
+    graph: Graph,
+    x: View,
+    pads: Any = None,
+    value: Any = None,
+    axes: Any = None,
+    *,
+    mode: str = "constant",
+    paddings: Any = None,
+) -> View:
+    amounts, rank = integers(pads) or integers(paddings), len(x.shape)
+    listed = [axis_of(axis, rank) for axis in integers(axes) or range(rank)]
+    given = dict(zip(listed, zip(amounts, amounts[len(listed) :])))
+    fill = 0 if value is None else np.asarray(value, float).item()
+    return graph.pad(x, [given.get(axis, (0, 0)) for axis in range(rank)], fill)

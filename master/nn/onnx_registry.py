@@ -1,0 +1,97 @@
+"""The table of supported ONNX operators, each described by the function that traces it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from .graph import Graph
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Attributes of old opsets that never affect a result.
+_IGNORED = "consumed_inputs"
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`trace` takes the graph, the inputs in order, and the attributes by name.
+
+    So one parameter serves for what is an attribute in old opsets and an input in new ones. It may
+    also take `opset`, and the number of `outputs` if it can give several.
+    """
+
+    trace: Callable[..., Any]
+    constant_inputs: Collection[int] = ()
+    only_moves: bool = False  # then its constant inputs say where, and are no part of any sum
+    limits: dict[str, Callable[[Any], bool]] = field(default_factory=dict)
+
+    @property
+    def shape_inputs(self) -> Collection[int]:
+        return self.constant_inputs if self.only_moves else ()
+
+    @property
+    def has_several_outputs(self) -> bool:
+        return "outputs" in self._parameters
+
+    @property
+    def _parameters(self) -> list[str]:
+        return list(inspect.signature(self.trace).parameters)[1:]
+
+    def input_name(self, number: int) -> str:
+        return self._parameters[number]
+
+    def problems_with(self, attributes: dict[str, Any]) -> Iterator[str]:
+        for name, value in attributes.items():
+            if name not in (*self._parameters, _IGNORED):
+                yield f"the attribute {name}"
+            elif name in self.limits and not self.limits[name](value):
+                yield f"{name}={value!r:.80}"
+
+    def apply(
+        self,
+        graph: Graph,
+        inputs: Sequence[Any],
+        attributes: dict[str, Any],
+        opset: int,
+        outputs: int,
+    ) -> list[Any]:
+        known = {**attributes, "opset": opset, "outputs": outputs}
+        settings = {name: known[name] for name in self._parameters if name in known}
+        try:
+            inspect.signature(self.trace).bind(graph, *inputs, **settings)
+        except TypeError as error:
+            raise ValueError(f"the node is malformed: {error}") from None
+        results = self.trace(graph, *inputs, **settings)
+        return results if type(results) is list else [results]
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(
+    name: str,
+    constants: Collection[int] = (),
+    only_moves: bool = False,
+    **limits: Callable[[Any], bool],
+) -> Callable[[F], F]:
+    """`limits` say which values of those attributes are supported."""
+
+    def register(trace: F) -> F:
+        OPERATORS[name] = Operator(trace, constants, only_moves, limits)
+        return trace
+
+    return register
+
+
+def axis_of(axis: Any, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"there is no axis {axis} among {rank}")
+    return int(axis) % rank
+
+
+def integers(values: Any) -> list[int]:
+    """From an attribute or a constant input, which may be absent."""
+    return [] if values is None else [int(each) for each in getattr(values, "flat", values)]

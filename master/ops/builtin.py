@@ -1,0 +1,120 @@
+"""What the jobs that run built-in kernels share: tuned devices, and tasks that fit them."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import ClusterError
+from ..net.outcome import together
+from ..plan.costs import Choice, Offer, apportion
+from ..plan.hardware import Traits
+from ..plan.tasks import Step, Task, footprint, largest_buffer
+from ..runtime.device import RemoteDevice
+from ..runtime.job import Assignment, Job, Lessons
+from .gemm import Variant
+from .sources import MAX_ELEMENTS
+
+_TASK_SECONDS = 0.02  # long enough to hide the cost of a task
+_TASKS_PER_DEVICE = 16
+
+
+@dataclass
+class Tuned:
+    """The variant that a device uses, and its rate in units of `Extent.work` a second."""
+
+    variant: Variant
+    rate: float
+
+
+TunedFor = Callable[[RemoteDevice], Awaitable[Tuned]]
+
+
+class Room(NamedTuple):
+    """What a task may use on some of the chosen devices."""
+
+    traits: Traits
+    page: int
+    memory: int
+    largest_buffer: int
+
+    def holds(self, steps: Sequence[Step], in_flight: int) -> bool:
+        per_job, per_task = footprint(steps, self.page)
+        fits = per_job + in_flight * per_task <= self.memory
+        return fits and largest_buffer(steps) <= self.largest_buffer
+
+
+class BuiltinJob(Job):
+    def __init__(self, dtype: np.dtype[Any], tuned_for: TunedFor, always_split: bool) -> None:
+        self._dtype = dtype
+        self._tuned_for = tuned_for
+        self._always_split = always_split
+        self._tuned: dict[RemoteDevice, Tuned] = {}
+        self._variants: dict[Traits, Variant] = {}
+
+    @property
+    @abstractmethod
+    def _most_tasks(self) -> int: ...
+
+    @abstractmethod
+    def _offer(self, device: RemoteDevice) -> Offer: ...
+
+    @abstractmethod
+    def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
+        """In an order that suits dealing a run to each device. None if none fit the rooms."""
+
+    async def plan(self, devices: list[RemoteDevice], lessons: Lessons) -> Assignment:
+        left_out: dict[str, str] = {}
+
+        async def prepare(device: RemoteDevice) -> None:
+            try:
+                self._tuned[device] = await self._tuned_for(device)
+                self._variants[device.traits] = self._tuned[device].variant
+            except ClusterError as error:
+                left_out[device.name] = str(error)
+
+        await together(prepare(device) for device in devices if device not in self._tuned)
+        offers = {device: self._offer(device) for device in devices if device.name not in left_out}
+        while offers:
+            choice = Choice(offers, self._most_tasks, self._always_split)
+            if tasks := self._tasks(choice, self._rooms(choice.chosen, lessons)):
+                break
+            smallest = min(choice.chosen, key=lessons.memory_of)
+            left_out[smallest.name] = f"{lessons.memory_of(smallest)} bytes of memory are too few"
+            del offers[smallest]
+        else:
+            return Assignment({}, {}, left_out)
+        shares, start = {}, 0
+        for device, count in zip(choice.chosen, apportion(len(tasks), choice.speeds)):
+            shares[device], start = tasks[start : start + count], start + count
+        return Assignment(
+            shares,
+            {device: self._rate(device) for device in choice.chosen},
+            {**left_out, **{device.name: why for device, why in choice.left_out.items()}},
+            "it cannot be cut into parts" if self._most_tasks == 1 else None,
+        )
+
+    def _rate(self, device: RemoteDevice) -> float:
+        return self._tuned[device].rate
+
+    def _tasks_wanted(self, choice: Choice[RemoteDevice]) -> int:
+        each = min(max(int(choice.seconds / _TASK_SECONDS), 1), _TASKS_PER_DEVICE)
+        if len(choice.chosen) == 1:  # then tasks only serve to overlap transfers with computing
+            offer = self._offer(choice.chosen[0])
+            each = min(each, max(int((offer.setup + offer.stream) / _TASK_SECONDS * 2), 1))
+        elif self._always_split:
+            each = max(each, 4)
+        return each * len(choice.chosen)
+
+    def _rooms(self, devices: list[RemoteDevice], lessons: Lessons) -> set[Room]:
+        rooms = set()
+        for device in devices:
+            sharing = sum(other.link is device.link for other in devices)  # the node's memory
+            memory = min(lessons.memory_of(device), device.link.memory // sharing)
+            largest = min(device.traits.largest_buffer, MAX_ELEMENTS * self._dtype.itemsize)
+            rooms.add(Room(device.traits, device.memory.page, memory, largest))
+        return rooms

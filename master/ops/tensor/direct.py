@@ -1,0 +1,118 @@
+"""Convolution as an implicit matrix product: kernels/conv_common.cl and its three families."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+from ...plan.tasks import Launch, Source
+from ...plan.tiles import ceiling, round_up
+from ...plan.views import View
+from ...plan.windows import Layer, Window
+from ..gemm import Variant
+from ..gemm.cpu import GROUPS_PER_CORE, MOST_GROUPS, CpuVariant
+from ..gemm.gpu import GpuVariant
+from .activations import IDENTITY, examples
+from .answers import known_convolution
+from .filters import Filters, packed
+from .kit import Kit, Result, image_parameters, window_parameters
+
+_BLOCK_BYTES = 256 << 10  # of the panels that a CPU keeps in cache
+
+
+def narrowed(kit: Kit, outputs: int) -> Kit:
+    """With a narrower tile, if that spends clearly less on the padding of the last panel."""
+    variant = kit.variant
+    options: dict[Variant, float] = {variant: 1}  # and the speed of each
+    if isinstance(variant, CpuVariant):
+        for vectors in range(1, variant.vectors):
+            speed = 0.6 if vectors == 1 else 0.95 ** (variant.vectors - vectors)
+            options[dataclasses.replace(variant, vectors=vectors)] = speed
+    elif isinstance(variant, GpuVariant):
+        options.setdefault(dataclasses.replace(variant, item=(variant.item[0], 4)), 0.8)
+    best = min(options, key=lambda each: round_up(outputs, each.tile_multiple[1]) / options[each])
+    return dataclasses.replace(kit, variant=best)
+
+
+def panel_width(kit: Kit, outputs: int) -> int:
+    return narrowed(kit, outputs).variant.tile_multiple[1]
+
+
+def convolve(kit: Kit, layer: Layer, x: View, filters: Filters, result: Result) -> list[Launch]:
+    return [_convolve(narrowed(kit, layer.outputs), layer, x, filters, result)]
+
+
+def convolve_packed(kit: Kit, layer: Layer, x: View, weights: Any, result: Result) -> Launch:
+    """`weights` is already in panels of `panel_width`."""
+    kit = narrowed(kit, layer.outputs)
+    return _launch(kit, _source(kit, result.activation.curve), layer, x, weights, result)
+
+
+def _convolve(
+    kit: Kit, layer: Layer, x: View, filters: Filters, result: Result, source: Source | None = None
+) -> Launch:
+    source = source or _source(kit, result.activation.curve)
+    weights = packed(kit, source, layer, filters, kit.variant.tile_multiple[1])
+    return _launch(kit, source, layer, x, weights, result)
+
+
+def _launch(
+    kit: Kit, source: Source, layer: Layer, x: View, weights: Any, result: Result
+) -> Launch:
+    variant, pixels = kit.variant, layer.pixels
+    rows, columns = variant.tile_multiple
+    panels, tiles = ceiling(layer.outputs, columns), ceiling(pixels, rows)
+    groups: tuple[int, ...]
+    local_size: tuple[int, ...]
+    if isinstance(variant, CpuVariant):
+        panel_bytes = layer.depth * columns * kit.dtype.itemsize
+        wanted, deep = GROUPS_PER_CORE * variant.cores, min(layer.groups, MOST_GROUPS)
+        block = min(_BLOCK_BYTES, variant.block_kib << 10)
+        across = min(ceiling(panels, max(block // panel_bytes, 1)), MOST_GROUPS)
+        down = min(tiles, ceiling(wanted, across * deep))
+        across = max(across, min(panels, ceiling(wanted, down * deep)))
+        groups, local_size = (down, across, deep), (1, 1, 1)
+    elif isinstance(variant, GpuVariant):
+        groups, local_size = (layer.groups * tiles * panels,), (variant.group_size,)
+    else:
+        groups = ceiling(pixels, kit.group_limit), panels, layer.groups
+        local_size = kit.group_limit, 1, 1
+    return kit.launch(
+        source,
+        "convolve",
+        groups,
+        local_size,
+        *(*image_parameters(x), weights, pixels, layer.groups, layer.inputs, layer.outputs),
+        *window_parameters(layer.input_shape, layer.output_shape, layer.windows),
+        *result.parameters(x.buffer),
+    )
+
+
+@functools.cache
+def _source(kit: Kit, curve: str | None) -> Source:
+    variant = kit.variant
+    if isinstance(variant, CpuVariant):
+        files = ["cpu_tiles.cl", "conv_cpu.cl"]
+    else:
+        files = ["conv_videocore.cl"] if kit.is_videocore else ["gpu_tiles.cl", "conv_gpu.cl"]
+    check = functools.partial(_check, kit, curve)
+    return kit.source(
+        ["conv_common.cl", "conv_pack.cl", *files], check, **variant.tunables(), curve=curve
+    )
+
+
+def _check(kit: Kit, curve: str | None) -> list[Launch]:
+    """Tiles that are whole and partial, and inside and outside the image; each activation."""
+    panel, point = kit.variant.tile_multiple[1], (Window(), Window())
+    padded = Window(3, 1, 1, 1, 1), Window(2, 1, 1, 0, 1)
+    strided = Window(2, 2, 1, 0, 0), Window(2, 1, 2, 1, 0)
+    cases = [
+        (Layer(1, 3, 13, 1, 3, panel + 1, padded), examples(None)[1], True),
+        (Layer(2, 4, 3, 2, 4, 3, strided), IDENTITY, False),
+        *((Layer(1, 1, 2, 1, 5, panel, point), each, True) for each in examples(curve)[2:]),
+    ]
+    return [
+        _convolve(kit, case[0], *known_convolution(kit, *case), _source(kit, curve))
+        for case in cases
+    ]

@@ -1,0 +1,170 @@
+"""What one kind of device needs to have launches made for it."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...plan.hardware import Traits
+from ...plan.tasks import Known, Launch, Scratch, Source
+from ...plan.tiles import ceiling, round_up
+from ...plan.views import View
+from ...plan.windows import Windows
+from ..gemm import Variant
+from ..gemm.cpu import GROUPS_PER_CORE, CpuVariant
+from ..gemm.videocore import LANES, VideoCoreVariant
+from ..sources import builtin_source
+from .activations import IDENTITY, Activation
+
+_GPU_GROUP, _WARP = 128, 32
+_MOST_GROUPS = 65534  # along one dimension
+_CPU_BLOCK = 8192  # elements: a smaller block is not worth handing to another core
+# Work is done in rounds whose scratch memory is about this large: a CPU's stays in its cache.
+_CPU_ROUND_BYTES, _ROUND_BYTES = 4 << 20, 128 << 20
+
+
+class Result(NamedTuple):
+    """Where a convolution writes `activation(sum + residual)`. Both views have a pixel step."""
+
+    y: View
+    residual: View | None = None
+    activation: Activation = IDENTITY
+
+    def parameters(self, stand_in: Any) -> tuple[Any, ...]:
+        """RESULT_PARAMETERS. VC4CL takes no null pointer, so `stand_in` is passed for none."""
+        y, residual, activation = self
+        added = (residual.buffer, residual.start, residual.pixel_step) if residual else None
+        return y.buffer, y.start, y.pixel_step, *(added or (stand_in, 0, 0)), *activation.parameters
+
+
+@dataclass(frozen=True)
+class Kit:
+    """The register tile and vector width are those that won matmul's tuning."""
+
+    variant: Variant
+    group_limit: int
+    round_bytes: int
+
+    @classmethod
+    def of(cls, variant: Variant, traits: Traits, memory: int) -> Kit:
+        most = _CPU_ROUND_BYTES * max(traits.compute_units // 2, 1)
+        most = min(most if traits.type == "cpu" else _ROUND_BYTES, traits.largest_buffer // 2)
+        group_limit = min(traits.max_work_group_size, *traits.max_work_item_sizes[:2])
+        return cls(variant, group_limit, min(most, memory // 16))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.variant.dtype
+
+    @property
+    def is_cpu(self) -> bool:
+        return isinstance(self.variant, CpuVariant)
+
+    @property
+    def is_videocore(self) -> bool:
+        return isinstance(self.variant, VideoCoreVariant)
+
+    @property
+    def width(self) -> int:
+        """Elements in a vector."""
+        if isinstance(self.variant, CpuVariant):
+            return self.variant.width
+        return LANES if self.is_videocore else 4
+
+    def scratch(self, name: str, elements: int) -> Scratch:
+        return Scratch(name, elements * self.dtype.itemsize)
+
+    def source(
+        self,
+        files: Sequence[str],
+        check: Callable[[], list[Launch]],
+        curve: str | None = None,
+        **tunables: object,
+    ) -> Source:
+        """Tunables that are None are left undefined."""
+        defined = {
+            "CURVE": curve and f"CURVE_{curve}",
+            "WIDTH": self.width,
+            "IS_CPU": 1 if self.is_cpu else None,
+            **tunables,
+        }
+        given = {name: value for name, value in defined.items() if value is not None}
+        return builtin_source(("tensor_common.cl", *files), self.dtype, given, check)
+
+    def launch(
+        self,
+        source: Source,
+        kernel: str,
+        groups: Sequence[int],
+        local_size: tuple[int, ...],
+        *parameters: Any,
+    ) -> Launch:
+        global_size = tuple(count * size for count, size in zip(groups, local_size))
+        return Launch(source, kernel, global_size, local_size, tuple(map(self._encode, parameters)))
+
+    def over_table(
+        self,
+        source: Source,
+        kernel: str,
+        table: tuple[int, int],
+        *parameters: Any,
+        weight: int = 1,
+        width: int | None = None,
+    ) -> Launch:
+        """Adds TABLE_PARAMETERS. Each entry of the table stands for `weight` elements of work."""
+        (rows, columns), width = table, width or self.width
+        vectors = ceiling(columns, width)
+        if isinstance(self.variant, CpuVariant):
+            blocks = ceiling(rows * columns * weight, _CPU_BLOCK)
+            blocks = min(blocks, GROUPS_PER_CORE * self.variant.cores)
+            local_size = 1, 1
+            each = ceiling(rows, blocks), ceiling(vectors, ceiling(blocks, rows)) * width
+        else:
+            size = min(self.group_limit, _GPU_GROUP)
+            across = 1
+            while across < vectors and 2 * across <= (size if rows == 1 else min(size, _WARP)):
+                across *= 2
+            local_size = across, size // across
+            each = ceiling(rows, _MOST_GROUPS * local_size[1]), width
+        groups = ceiling(columns, each[1] * local_size[0]), ceiling(rows, each[0] * local_size[1])
+        return self.launch(source, kernel, groups, local_size, *parameters, rows, columns, *each)
+
+    def known(self, values: Any) -> Known:
+        return Known(np.ascontiguousarray(values, self.dtype).tobytes())
+
+    def expected(self, values: Any) -> Known:
+        """A buffer that starts as NaNs, and must end close to `values`."""
+        contents = self.known(values).before
+        return Known(b"\xff" * len(contents), contents, (self.dtype.str, 1e-3))
+
+    def padded(self, count: int) -> int:
+        return round_up(count, self.width)
+
+    def _encode(self, parameter: Any) -> Any:
+        if isinstance(parameter, float):
+            if self.is_videocore:  # it has no infinity
+                parameter = min(max(parameter, -3.4e38), 3.4e38)
+            with np.errstate(over="ignore"):
+                return self.dtype.type(parameter).tobytes()
+        return _encode_int(parameter) if isinstance(parameter, (int, np.integer)) else parameter
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode_int(value: int) -> bytes:
+    return struct.pack("<i", value)
+
+
+def image_parameters(x: View) -> tuple[Any, ...]:
+    """IMAGE_PARAMETERS, of an NCHW view with inner channels."""
+    return x.buffer, x.start, x.steps[0], x.steps[2], x.steps[3]
+
+
+def window_parameters(x: Sequence[int], y: Sequence[int], windows: Windows) -> tuple[int, ...]:
+    """WINDOW_PARAMETERS, between NCHW shapes."""
+    down, across = windows
+    return x[2], y[2], *down[:4], x[3], y[3], *across[:4]

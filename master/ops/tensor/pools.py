@@ -1,0 +1,43 @@
+"""Pooling: kernels/tensor_pool.cl."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from ...plan.tasks import Launch, Source
+from ...plan.views import View
+from ...plan.windows import Window, Windows
+from .answers import known_images, numbers, seen_by_windows
+from .kit import Kit, image_parameters, window_parameters
+
+KINDS = "maximum", "sum", "mean", "padded_mean"  # in the order of the enum in tensor_pool.cl
+
+
+def pool(kit: Kit, kind: str, y: View, x: View, windows: Windows) -> Launch:
+    """`y` is channels-last and fills its buffer. Its last windows may reach past the padding."""
+    down, across = windows
+    return kit.over_table(
+        _source(kit),
+        "pool",
+        (y.size // y.shape[1], y.shape[1]),
+        *(*image_parameters(x), y.buffer, KINDS.index(kind)),
+        *(x.shape[2] + down.after, x.shape[3] + across.after),
+        *window_parameters(x.shape, y.shape, windows),
+        weight=down.taps * across.taps,
+    )
+
+
+@functools.cache
+def _source(kit: Kit) -> Source:
+    def check() -> list[Launch]:
+        x, windows = numbers(2, kit.width + 1, 3, 3), (Window(2, 2, 1, 1, 0), Window(2, 1, 2, 0, 1))
+        seen = seen_by_windows(x, windows, np.nan)
+        answers = [reduce(seen, (4, 5)) for reduce in (np.nanmax, np.nansum, np.nanmean)]
+        return [
+            pool(kit, kind, known_images(kit, y, True), known_images(kit, x), windows)
+            for kind, y in zip(KINDS, [*answers, answers[1] / 4])
+        ]
+
+    return kit.source(["tensor_pool.cl"], check)

@@ -1,0 +1,179 @@
+"""Sliding windows, and how to cut a convolution into tiles."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from .tiles import ceiling, even_parts
+
+# A device that is sent its input only once still reads it again for each part of the filters.
+_SHARE_OF_READING_AGAIN = 0.05
+
+
+class Window(NamedTuple):
+    """Along one axis of an image."""
+
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0  # padding
+    after: int = 0
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def outputs(self, length: int) -> int:
+        return (length + self.before + self.after - self.reach) // self.stride + 1
+
+    def padded_to_same(self, length: int, odd_one_first: bool = False) -> Window:
+        """So that there is an output for each stride of the input."""
+        needed = max((ceiling(length, self.stride) - 1) * self.stride + self.reach - length, 0)
+        before = (needed + odd_one_first) // 2
+        return self._replace(before=before, after=needed - before)
+
+    def inputs_for(self, outputs: range, length: int) -> tuple[range, Window]:
+        """The inputs that those outputs see, at least one, and the window as it lies on them."""
+        first = outputs.start * self.stride - self.before
+        end = first + (len(outputs) - 1) * self.stride + self.reach
+        start = min(max(first, 0), length - 1)
+        stop = max(min(end, length), start + 1)
+        return range(start, stop), self._replace(before=start - first, after=end - stop)
+
+
+Windows = tuple[Window, Window]  # down, and across
+
+
+class Layer(NamedTuple):
+    """The sizes of a convolution. `inputs` and `outputs` count one group's channels."""
+
+    images: int
+    height: int
+    width: int
+    groups: int
+    inputs: int
+    outputs: int
+    windows: Windows
+
+    @property
+    def input_shape(self) -> tuple[int, int, int, int]:
+        return self.images, self.groups * self.inputs, self.height, self.width
+
+    @property
+    def filter_shape(self) -> tuple[int, int, int, int]:
+        return self.groups * self.outputs, self.inputs, self.windows[0].taps, self.windows[1].taps
+
+    @property
+    def output_shape(self) -> tuple[int, int, int, int]:
+        down, across = self.windows
+        channels = self.groups * self.outputs
+        return self.images, channels, down.outputs(self.height), across.outputs(self.width)
+
+    @property
+    def pixels(self) -> int:
+        """Of the output."""
+        return self.images * math.prod(self.output_shape[2:])
+
+    @property
+    def depth(self) -> int:
+        """The terms in each sum."""
+        return math.prod(self.filter_shape[1:])
+
+
+class Piece(NamedTuple):
+    """Part of a layer's output, what it reads, and the smaller layer that makes it."""
+
+    images: range
+    channels: range
+    rows: range
+    input_channels: range
+    input_rows: range
+    layer: Layer
+
+
+class Cuts(NamedTuple):
+    """Into how many parts a layer is cut: its images and their rows, and its output channels."""
+
+    space: int
+    channels: int
+
+
+def cut_layer(layer: Layer, cuts: Cuts, unit: int) -> list[Piece]:
+    """Ordered by channels, so that a run of pieces needs few filters."""
+    down, across = layer.windows
+    pieces = []
+    for channels in _channel_parts(layer, cuts.channels, unit):
+        groups = range(channels.start // layer.outputs, ceiling(channels.stop, layer.outputs))
+        inputs = range(groups.start * layer.inputs, groups.stop * layer.inputs)
+        for images, rows in _space_parts(layer, cuts.space):
+            seen, window = down.inputs_for(rows, layer.height)
+            if len(rows) == layer.output_shape[2]:  # whole planes are read where they lie
+                seen, window = range(layer.height), down
+            sizes = len(images), len(seen), layer.width, len(groups), layer.inputs
+            part = Layer(*sizes, len(channels) // len(groups), (window, across))
+            pieces.append(Piece(images, channels, rows, inputs, seen, part))
+    return pieces
+
+
+def choose_cuts(
+    layer: Layer, wanted: int, devices: int, unit: int, fits: Callable[[Layer], bool]
+) -> Cuts | None:
+    """Of the ways to get `wanted` pieces that fit, the one that sends the devices least."""
+    _, filters, rows, _ = layer.output_shape
+    most_space = layer.images * rows
+    wanted = min(wanted, most_space * filters)
+    counts = {min(2**power, filters) for power in range(filters.bit_length() + 1)}
+    counts |= {min(count, filters) for count in (devices, wanted)}
+    options = []
+    for channels in sorted(counts):
+        parts = _channel_parts(layer, channels, unit)
+        space = ceiling(wanted, len(parts))
+        while space <= most_space and not fits(_largest(layer, space, len(parts[0]))):
+            space = 2 * space if space == most_space else min(2 * space, most_space)
+        if space <= most_space:
+            options.append(Cuts(space, channels))
+    return min(options, key=lambda cuts: elements_sent(layer, cuts, devices), default=None)
+
+
+def elements_sent(layer: Layer, cuts: Cuts, devices: int) -> float:
+    """If each device takes an equal run of the pieces."""
+    bands = ceiling(cuts.space, layer.images)
+    down, rows = layer.windows[0], layer.output_shape[2]
+    seen = sum(len(down.inputs_for(band, layer.height)[0]) for band in even_parts(rows, bands))
+    inputs = math.prod(layer.input_shape) * (seen / layer.height if bands > 1 else 1)
+    readers = max(cuts.channels / layer.groups, 1)  # of each input
+    inputs *= min(readers, devices) + _SHARE_OF_READING_AGAIN * (readers - 1)
+    return inputs + math.prod(layer.filter_shape) * max(devices / cuts.channels, 1)
+
+
+def _space_parts(layer: Layer, count: int) -> list[tuple[range, range]]:
+    """Images are cut into bands of rows only when there are too few of them."""
+    bands = even_parts(layer.output_shape[2], ceiling(count, layer.images))
+    return list(itertools.product(even_parts(layer.images, count), bands))
+
+
+def _channel_parts(layer: Layer, count: int, unit: int) -> Sequence[range]:
+    """Each is whole groups or lies within one, and none is longer than the first."""
+    if count <= layer.groups:
+        return even_parts(layer.groups * layer.outputs, count, layer.outputs)
+    each = ceiling(count, layer.groups)
+    parts = even_parts(layer.outputs, each, unit if each * unit <= layer.outputs else 1)
+    starts = range(0, layer.groups * layer.outputs, layer.outputs)
+    return [range(start + part.start, start + part.stop) for start in starts for part in parts]
+
+
+def _largest(layer: Layer, space: int, channels: int) -> Layer:
+    """A layer as large as any piece."""
+    down, across = layer.windows
+    rows = ceiling(layer.output_shape[2], ceiling(space, layer.images))
+    if space > layer.images:
+        needed = (rows - 1) * down.stride + down.reach
+        height = min(needed, layer.height)
+        down = down._replace(before=0, after=needed - height)
+        layer = layer._replace(height=height, windows=(down, across))
+    groups = ceiling(channels, layer.outputs)
+    images = ceiling(layer.images, space)
+    return layer._replace(images=images, groups=groups, outputs=channels // groups)

@@ -1,0 +1,94 @@
+"""The onnx package's own cases for each supported operator.
+
+As a script, this prints the table in docs/networks.md.
+"""
+
+import collections
+import functools
+import importlib
+import re
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case import node as node_cases
+
+from master import Cluster
+from master.nn import UnsupportedModelError, load_onnx
+from master.nn.onnx_registry import OPERATORS
+
+pytestmark = pytest.mark.heavy
+
+DOCUMENTED = (
+    r"integer|not a tensor of NumPy numbers|kernel_shape=\[\d+, \d+, \d+\]|training_mode|mode='"
+    "|outputs after the first|stack of matrices|is empty"
+)
+
+
+@functools.cache
+def cases():
+    """By operator. Importing a module makes its cases, which for all operators takes long."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for path in Path(node_cases.__file__).parent.glob("[a-z]*.py"):
+            if path.stem.replace("_", "") in {*map(str.lower, OPERATORS), "batchnorm"}:
+                importlib.import_module(f"{node_cases.__name__}.{path.stem}")
+    found = collections.defaultdict(list)
+    for case in node_cases._NodeTestCases:
+        if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
+            found[case.model.graph.node[0].op_type].append(case)
+    return found
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def run_case(case, cluster, path):
+    """Returns why it is refused, or None. Inputs that must be constants go into the file."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    ((inputs, outputs),), (node,) = case.data_sets, model.graph.node
+    numbers, given = OPERATORS[node.op_type].constant_inputs, []
+    for declared, value in zip(model.graph.input, map(as_array, inputs)):
+        if list(node.input).index(declared.name) in numbers:
+            tensor = onnx.numpy_helper.from_array(np.asarray(value), declared.name)
+            model.graph.initializer.append(tensor)
+        else:
+            given.append(value)
+    if not all(getattr(value, "size", 1) for value in given):
+        return "an input is empty"
+    onnx.save(model, path)
+    try:
+        loaded = load_onnx(path, cluster)
+    except UnsupportedModelError as error:
+        return str(error).replace(str(path), "")
+    results = loaded.predict(*given)
+    for result, expected in zip(results if len(outputs) > 1 else [results], map(as_array, outputs)):
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype), case.name
+        np.testing.assert_allclose(result, expected, case.rtol, case.atol, err_msg=case.name)
+    return None
+
+
+@pytest.mark.parametrize("operator", sorted(OPERATORS))
+def test_each_case_passes_or_is_refused_at_load(cluster, tmp_path, operator):
+    refusals = [
+        run_case(case, cluster.on("a"), tmp_path / "case.onnx") for case in cases()[operator]
+    ]
+    assert None in refusals
+    assert [each for each in refusals if each and not re.search(DOCUMENTED, each)] == []
+
+
+if __name__ == "__main__":
+    with Cluster.local() as cluster, tempfile.TemporaryDirectory() as folder:
+        total = passed = 0
+        for operator in sorted(OPERATORS):
+            refusals = [run_case(c, cluster, Path(folder, "case.onnx")) for c in cases()[operator]]
+            total, passed = total + len(refusals), passed + refusals.count(None)
+            print(f"{operator} {refusals.count(None)}/{len(refusals)}")
+            for case, refusal in zip(cases()[operator], refusals):
+                if refusal:
+                    print(f"    {case.name}:", " ".join(refusal.split()))
+        print(f"{passed} of {total} pass, with onnx {onnx.__version__}")
