@@ -20,12 +20,12 @@ ROUNDS = int(os.environ.get("ROUNDS", "11"))
 _SETTLE_SECONDS = 0.2
 
 
-def medians(*contenders: Callable[[], object]) -> list[float]:
+def medians(*contenders: Callable[[], object], settle: float = _SETTLE_SECONDS) -> list[float]:
     """Each one's median seconds, after two runs that warm it up."""
     times: list[list[float]] = [[] for _ in contenders]
     for _ in range(ROUNDS + 2):
         for contender, own in zip(contenders, times):
-            time.sleep(_SETTLE_SECONDS)
+            time.sleep(settle)
             started = time.perf_counter()
             contender()
             own.append(time.perf_counter() - started)

@@ -4,6 +4,7 @@ import argparse
 import os
 import tempfile
 
+import conv
 import latency
 import matmul
 import memory
@@ -17,6 +18,10 @@ BENCHMARKS = {
     "latency": latency.tiny_launch,
     "memory": memory.footprints,
     "tuning": matmul.first_use,
+    "layers": conv.resident,
+    "conv": conv.in_and_out,
+    "resnet": conv.against_onnx_runtime,
+    "resnet-split": conv.on_two_services,
 }
 
 if __name__ == "__main__":

@@ -64,8 +64,13 @@ INLINE vector load_lanes(global const real *source, int step, int count)
 {
     if (step == 1 && count >= WIDTH)
         return LOAD(source);
-    if (step == 0 || count == 1)
+    if (step == 0)
         return (vector)(*source);
+    if (count == 1) {
+        vector only = 0;
+        only.s0 = *source;
+        return only;
+    }
     real lanes[WIDTH];
     gather(lanes, source, step, 0, count);
     return LOAD(lanes);

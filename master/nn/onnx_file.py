@@ -171,8 +171,13 @@ class OnnxFile:
         from onnx.reference import ReferenceEvaluator
 
         given = {name: each for name, each in zip(node.input, arguments) if name}
+        helper = self._onnx.helper
+        ends = (
+            [helper.make_empty_tensor_value_info(x) for x in each] for each in (given, node.output)
+        )
+        graph = helper.make_graph([node], "constants", *ends)  # a bare node gets the newest opset
         try:
-            results = ReferenceEvaluator(node, opsets=self._opsets).run(None, given)
+            results = ReferenceEvaluator(graph, opsets=self._opsets).run(None, given)
         except Exception as error:  # each of its operators has errors of its own
             raise ValueError(f"its constants cannot be worked out: {error}") from None
         return [np.asarray(each) for each in results]
