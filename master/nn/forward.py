@@ -13,12 +13,12 @@ from ..ops.tensor.kit import Kit
 from ..plan.costs import Choice, Offer
 from ..plan.hardware import Traits
 from ..plan.regions import Region
-from ..plan.tasks import Launch, Read, Step, Task, Write
+from ..plan.tasks import Read, Step, Task, Write, bind
 from ..plan.tiles import ceiling, even_parts, round_up
 from ..runtime.device import RemoteDevice
 from ..runtime.job import transfer_seconds
 from ..runtime.store import Store
-from .network import Form, Network, Port
+from .network import Form, Network
 
 # A micro-batch is large enough to repay reading the weights, and no larger.
 _WORKING_BYTES = {True: 64 << 20, False: 1 << 30}  # on a CPU, and otherwise
@@ -111,13 +111,6 @@ class ForwardJob(BuiltinJob):
         ports: list[Any] = [Read(store, next(regions), once=True) for store in self._inputs]
         ports += (Write(store, next(regions)) for store in self._outputs)
 
-        def bound(launch: Launch) -> Launch:
-            if Port not in map(type, launch.arguments):
-                return launch
-            given: Sequence[Any] = launch.arguments
-            arguments = (ports[each.number] if type(each) is Port else each for each in given)
-            return launch._replace(arguments=tuple(arguments))
-
         layers = self._network.launches(self._form(traits, memory, usual), len(part))
-        steps: list[Step] = [[bound(launch) for launch in layer] for layer in layers]
+        steps: list[Step] = [bind(layer, ports) for layer in layers]
         return steps if in_layers else [[launch for step in steps for launch in step]]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from ..ops.tensor import maps, pools
 from ..ops.tensor.filters import Filters
 from ..ops.tensor.kit import Kit, Result
 from ..ops.tensor.methods import MOVE_COST, Method, choose_method
-from ..plan.tasks import Launch, Read
+from ..plan.tasks import Launch, Port, Read
 from ..plan.views import View
 from ..plan.windows import Layer
 from ..runtime.store import Copy, Store
@@ -40,13 +39,6 @@ class Constants:
         return Read(self.stores[key], self.stores[key].whole)
 
 
-@dataclass(frozen=True)
-class Port:
-    """Stands for an input or output in launches, until a task gives its own part of it."""
-
-    number: int
-
-
 class Form(NamedTuple):
     """How a pass is done."""
 
@@ -71,7 +63,7 @@ class Network:
     ) -> None:
         self.outputs = [graph.copy(result) for result in results]  # fusion drops needless copies
         self._nodes = fuse(graph.nodes, self.outputs)
-        self._ports = {view.buffer: Port(n) for n, view in enumerate([*inputs, *self.outputs])}
+        self._ports = {view.buffer: n for n, view in enumerate([*inputs, *self.outputs])}
         self._traced = inputs[0].shape[0] if inputs[0].shape else 1
         self.scales = may_scale and self._keeps_samples_apart([*inputs, *self.outputs])
         self.port_sizes = [self._sample_size(value) for value in self._ports]
@@ -116,8 +108,12 @@ class Network:
 
         def bound(view: View) -> View:
             value = view.buffer
-            buffer: Any = self._ports.get(value) if isinstance(value, Value) else next(constants)
-            if not buffer:
+            buffer: Any
+            if not isinstance(value, Value):
+                buffer = next(constants)
+            elif (port := self._ports.get(value)) is not None:
+                buffer = Port(port, samples * self.port_sizes[port] * kit.dtype.itemsize)
+            else:
                 slot = self._slots[value]
                 buffer = kit.scratch(f"slot {slot}", samples * self._slot_sizes[slot])
             return self._scaled(view, samples)._replace(buffer=buffer)

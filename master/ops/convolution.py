@@ -12,17 +12,14 @@ import numpy as np
 from ..plan.costs import Choice, Offer
 from ..plan.hardware import Traits
 from ..plan.regions import Region
-from ..plan.tasks import Launch, Read, Step, Task, Write
-from ..plan.tiles import ceiling
-from ..plan.views import View
-from ..plan.windows import Cuts, Layer, Piece, choose_cuts, cut_layer
+from ..plan.tasks import Launch, Read, Step, Task, Write, bind
+from ..plan.windows import Layer, Piece, choose_cuts, cut_layer
 from ..runtime.device import RemoteDevice
 from ..runtime.job import transfer_seconds
 from ..runtime.store import Store
 from .builtin import BuiltinJob, Room
-from .tensor import maps, thin
-from .tensor.filters import Filters
-from .tensor.kit import Kit, Result
+from .tensor.channels_first import convolve_channels_first
+from .tensor.kit import Kit
 from .tensor.methods import MOVE_COST, Method, choose_method
 from .tuning import Tuner
 
@@ -74,14 +71,14 @@ class ConvolutionJob(BuiltinJob):
         self._memory = min(room.memory for room in rooms)
 
         def fits(part: Layer) -> bool:
-            sizes = (part.input_shape, part.filter_shape, part.output_shape)
+            sizes = part.input_shape, part.output_shape, part.filter_shape, part.filter_shape[:1]
             nbytes = [math.prod(shape) * self._dtype.itemsize for shape in sizes]
             if sum(nbytes) > self._memory or any(max(nbytes) > r.largest_buffer for r in rooms):
                 return False
-            x, weights, y = (Read(name, Region.span(0, n)) for name, n in enumerate(nbytes))
+            stand_ins = [Read(n, Region.span(0, size)) for n, size in enumerate(nbytes)]
             in_flight = 1 if part == layer else 3
             return all(
-                room.holds([self._launches(room.traits, part, x, Filters(weights), y)], in_flight)
+                room.holds([bind(self._launches(room.traits, part), stand_ins)], in_flight)
                 for room in rooms
             )
 
@@ -100,40 +97,17 @@ class ConvolutionJob(BuiltinJob):
         layer, size = self._layer, self._dtype.itemsize
         seen = piece.images, piece.input_channels, piece.input_rows
         x = Read(self._x, Region.box(layer.input_shape, size, seen), self._reads_once)
-        filters = Filters(
-            Read(self._weights, Region.box(layer.filter_shape, size, [piece.channels])),
-            *(
-                Read(bias, Region.box(layer.filter_shape[:1], size, [piece.channels]))
-                for bias in self._bias
-            ),
-        )
         y = Write(self._result, Region.box(layer.output_shape, size, piece[:3]))
-        return [self._launches(traits, piece.layer, x, filters, y)]
+        shapes = layer.filter_shape, layer.filter_shape[:1]
+        filters = (
+            Read(store, Region.box(shape, size, [piece.channels]))
+            for store, shape in zip([self._weights, *self._bias], shapes)
+        )
+        return [bind(self._launches(traits, piece.layer), [x, y, *filters])]
 
-    def _launches(
-        self, traits: Traits, layer: Layer, x: Any, filters: Filters, y: Any
-    ) -> list[Launch]:
-        """In rounds, each of which turns a few images or rows channels-last and back."""
+    def _launches(self, traits: Traits, layer: Layer) -> list[Launch]:
         kit = Kit.of(self._variants[traits], traits, self._memory)
-        if thin.suits_planes(kit, layer):
-            return [thin.convolve_planes(kit, layer, x, filters, y)]
         # As for the whole batch, so that all pieces share one form of the weights.
         whole = self._layer._replace(groups=layer.groups, outputs=layer.outputs)
         convolve = self._method(kit, whole, self._memory).convolve
-        # Each round reads all of the weights, so it should not be much smaller than they are.
-        round_bytes = min(max(kit.round_bytes, 2 * filters.weights.nbytes), 4 * kit.round_bytes)
-        launches = []
-        for part in cut_layer(layer, Cuts(ceiling(x.nbytes + y.nbytes, round_bytes), 1), 1):
-            source = View.dense(x, layer.input_shape).sliced(0, part.images)
-            source = source.sliced(2, part.input_rows)
-            target = View.dense(y, layer.output_shape).sliced(0, part.images).sliced(2, part.rows)
-            inputs, outputs = source, target
-            if not source.has_inner_channels:
-                inputs = View.channels_last(kit.scratch("inputs", source.size), source.shape)
-                launches += maps.copy(kit, inputs, source)
-            if not target.pixel_step:
-                outputs = View.channels_last(kit.scratch("outputs", target.size), target.shape)
-            launches += convolve(kit, part.layer, inputs, filters, Result(outputs))
-            if outputs is not target:
-                launches += maps.copy(kit, target, outputs)
-        return launches
+        return convolve_channels_first(kit, layer, convolve, bool(self._bias))

@@ -108,6 +108,14 @@ class Known:
 
 
 @dataclass(frozen=True)
+class Port:
+    """Stands for a buffer in launches that are made once, and bound to arrays for each task."""
+
+    number: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
 class Local:
     """A `local` pointer argument."""
 
@@ -120,7 +128,7 @@ class Output:
 
 OUTPUT = Output()
 
-Buffer = Union[Read, Write, Merge, Derived, Scratch, Known]
+Buffer = Union[Read, Write, Merge, Derived, Scratch, Known, Port]
 Argument = Union[Buffer, Local, Output, bytes, None]  # bytes: by value; None: a null pointer
 
 
@@ -145,6 +153,27 @@ class Task(NamedTuple):
 
     work: float
     steps: Callable[[Traits], Sequence[Step]]
+
+
+def bind(launches: Iterable[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
+    """Puts each port's buffer in its place."""
+    remade: dict[int, Derived] = {}
+
+    def bound(argument: Any) -> Any:
+        if type(argument) is Port:
+            return buffers[argument.number]
+        if type(argument) is not Derived:
+            return argument
+        if id(argument) not in remade:
+            launch = rebuilt(argument.launch)
+            remade[id(argument)] = Derived(argument.nbytes, launch, argument.lasting)
+        return remade[id(argument)]
+
+    def rebuilt(launch: Launch) -> Launch:
+        arguments = [each if type(each) is bytes else bound(each) for each in launch.arguments]
+        return Launch(*launch[:4], tuple(arguments), launch.global_offset)
+
+    return [rebuilt(launch) for launch in launches]
 
 
 def footprint(steps: Sequence[Step], page: int) -> tuple[int, int]:
@@ -185,7 +214,7 @@ def scratch_sizes(launches: Iterable[Launch]) -> dict[Hashable, int]:
 def largest_buffer(steps: Sequence[Step]) -> int:
     largest = 0
     for argument in (each for step in steps for launch in step for each in launch.arguments):
-        if isinstance(argument, (Read, Write, Merge, Derived, Scratch)):
+        if isinstance(argument, (Read, Write, Merge, Derived, Scratch, Port)):
             largest = max(largest, argument.nbytes)
         if isinstance(argument, Derived):
             largest = max(largest, largest_buffer([[argument.launch]]))

@@ -127,15 +127,20 @@ def choose_cuts(
     wanted = min(wanted, most_space * filters)
     counts = {min(2**power, filters) for power in range(filters.bit_length() + 1)}
     counts |= {min(count, filters) for count in (devices, wanted)}
-    options = []
-    for channels in sorted(counts):
-        parts = _channel_parts(layer, channels, unit)
-        space = ceiling(wanted, len(parts))
-        while space <= most_space and not fits(_largest(layer, space, len(parts[0]))):
+    best, least = None, math.inf
+    first_tries = (Cuts(ceiling(wanted, len(_channel_parts(layer, n, unit))), n) for n in counts)
+    for sent, (space, channels) in sorted(
+        (elements_sent(layer, c, devices), c) for c in first_tries
+    ):
+        if sent >= least:  # finer cuts only send more
+            break
+        widest = len(_channel_parts(layer, channels, unit)[0])
+        while space <= most_space and not fits(_largest(layer, space, widest)):
             space = 2 * space if space == most_space else min(2 * space, most_space)
-        if space <= most_space:
-            options.append(Cuts(space, channels))
-    return min(options, key=lambda cuts: elements_sent(layer, cuts, devices), default=None)
+        cuts = Cuts(space, channels)
+        if space <= most_space and (sent := elements_sent(layer, cuts, devices)) < least:
+            best, least = cuts, sent
+    return best
 
 
 def elements_sent(layer: Layer, cuts: Cuts, devices: int) -> float:

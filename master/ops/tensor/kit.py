@@ -25,7 +25,7 @@ _GPU_GROUP, _WARP = 128, 32
 _MOST_GROUPS = 65534  # along one dimension
 _CPU_BLOCK = 8192  # elements: a smaller block is not worth handing to another core
 # Work is done in rounds whose scratch memory is about this large: a CPU's stays in its cache.
-_CPU_ROUND_BYTES, _ROUND_BYTES = 4 << 20, 128 << 20
+_CPU_ROUND_BYTES, _ROUND_BYTES = int(__import__("os").environ.get("RB", 4)) << 20, 128 << 20
 
 
 class Result(NamedTuple):
@@ -75,6 +75,10 @@ class Kit:
         if isinstance(self.variant, CpuVariant):
             return self.variant.width
         return LANES if self.is_videocore else 4
+
+    def round_for(self, weight_bytes: int) -> int:
+        """Each round reads all of the weights, so it should not be much smaller than they are."""
+        return min(max(self.round_bytes, 2 * weight_bytes), 4 * self.round_bytes)
 
     def scratch(self, name: str, elements: int) -> Scratch:
         return Scratch(name, elements * self.dtype.itemsize)

@@ -24,10 +24,11 @@ _NEW_WEIGHT_COST = 120  # packing or transforming
 _WINOGRAD_MARGIN = 1.1
 
 
-class Method(NamedTuple):
-    """`convolve` takes channels-last images."""
+Convolve = Callable[[Kit, Layer, View, Filters, Result], list[Launch]]  # of channels-last images
 
-    convolve: Callable[[Kit, Layer, View, Filters, Result], list[Launch]]
+
+class Method(NamedTuple):
+    convolve: Convolve
     work: float
 
 

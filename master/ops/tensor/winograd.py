@@ -40,8 +40,7 @@ def convolve(kit: Kit, layer: Layer, x: View, filters: Filters, result: Result) 
     weights = Derived(POINTS * rows * panel * kit.dtype.itemsize, transform, lasting=True)
 
     inputs, outputs = (POINTS * layer.groups * count for count in (layer.inputs, layer.outputs))
-    # Each round reads all of the weights, so it should not be much smaller than they are.
-    round_bytes = min(max(kit.round_bytes, weights.nbytes), 4 * kit.round_bytes)
+    round_bytes = kit.round_for(weights.nbytes)
     patches = patch_count(layer)
     count = ceiling(patches * (inputs + outputs) * kit.dtype.itemsize, round_bytes)
     rounds = even_parts(patches, count, min(kit.variant.tile_multiple[0], ceiling(patches, count)))
