@@ -47,6 +47,10 @@ class Programs:
     def enqueue(self, kernel: Any, launch: Any, find_buffer: Callable[[Any], Any]) -> Any:
         global_size, local_size, offset, arguments = launch
         for index, argument in enumerate(arguments):
+            if type(argument) is bytes:
+                # set_arg would first try every other kind, which takes a hundred times as long.
+                kernel._set_arg_buf(index, argument)
+                continue
             if type(argument) is tuple:
                 argument = find_buffer(argument)
             elif type(argument) is int:

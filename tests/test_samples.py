@@ -1,12 +1,16 @@
 """The samples, run as a user would."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+import scipy.ndimage
+import skimage.data
+from PIL import ExifTags, Image
 from services import ROOT
 
 pytestmark = pytest.mark.heavy
@@ -52,3 +56,27 @@ def test_mandelbrot_is_black_inside_the_set(run, tmp_path):
     assert pixels.shape == (60, 90, 3)
     assert not pixels[30, 55:65].any()
     assert pixels[0].any(axis=1).all()
+
+
+PHOTOS = Path(skimage.data.__file__).parent
+
+
+def test_conv_blurs_a_photograph(run, tmp_path):
+    run("app_conv.py", PHOTOS / "coffee.png", "out.png", "--filter", "blur")
+    original = np.asarray(Image.open(PHOTOS / "coffee.png"), float)
+    expected = scipy.ndimage.gaussian_filter(original, (2, 2, 0), mode="nearest", truncate=2.5)
+    np.testing.assert_allclose(Image.open(tmp_path / "out.png"), expected, atol=0.51)
+
+
+def test_classify_labels_photographs_however_they_were_saved(run, tmp_path):
+    sideways, turned = Image.open(PHOTOS / "coffee.png").rotate(90, expand=True), Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    sideways.convert("CMYK").save(tmp_path / "sideways.jpg", exif=turned)
+    (tmp_path / "notes.txt").write_text("not a picture")
+    paths = PHOTOS / "chelsea.png", "notes.txt", PHOTOS / "motorcycle_left.png", "sideways.jpg"
+    output = run("app_classify.py", *paths, status=1)
+    labels = re.findall(r"\d%  (.*)", output)
+    assert len(labels) == 15
+    for label, expected in zip(labels[::5], [r"\bcat\b", "moped|scooter|brake", "espresso"]):
+        assert re.search(expected, label)
+    assert "error: notes.txt" in output

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
@@ -16,6 +17,7 @@ from ..plan.tiles import ceiling, steps_of
 from ..plan.views import Shape
 from ..runtime.context import Context
 from ..runtime.engine import Engine
+from ..runtime.progress import Progress
 from ..runtime.store import Store
 from .forward import ForwardJob
 from .graph import Graph
@@ -83,7 +85,8 @@ class Model:
             samples = 1 if is_as_traced else ceiling(len(arrays[0]), rows)
             shapes = [(samples, *output.shape) for output in network.outputs]
         results = [new_result(self._context, shape, self._file.dtype, False)[0] for shape in shapes]
-        self._run(network, arrays, rows, results)
+        with contextlib.closing(Progress()) as progress:
+            self._run(network, arrays, rows, results, progress)
         if not network.scales:
             count = None if is_as_traced else len(arrays[0])
             results = [_joined(result, rows, count) for result in results]
@@ -151,7 +154,9 @@ class Model:
             self._networks[tuple(shapes)] = network
         return network
 
-    def _run(self, network: Network, arrays: list[Any], rows: int, results: list[Any]) -> None:
+    def _run(
+        self, network: Network, arrays: list[Any], rows: int, results: list[Any], progress: Progress
+    ) -> None:
         """Each sample is `rows` along axis 0 of the inputs, and one along that of the results."""
         context, dtype, samples = self._context, self._file.dtype, len(results[0])
         sizes = network.port_sizes[: len(arrays)]
@@ -181,7 +186,8 @@ class Model:
                 context.scope.always_split,
                 self._speeds,
             )
-            context.run(job, "predict", {*inputs, *network.weights}, outputs)
+            progress.start, progress.share = part.start / samples, len(part) / samples
+            context.run(job, "predict", {*inputs, *network.weights}, outputs, progress)
 
 
 def _store(context: Context, x: Any, dtype: np.dtype[Any], size: int, picked: Any) -> Store:

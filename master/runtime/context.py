@@ -12,6 +12,7 @@ from .engine import Engine, Operation
 from .express import run_express
 from .fleet import Fleet, Scope
 from .job import Job
+from .progress import Progress
 from .report import Run
 from .store import Store
 
@@ -29,7 +30,14 @@ class Context:
     per_thread: threading.local = field(default_factory=threading.local)
     memos: dict[Any, Any] = field(default_factory=dict)  # what operations keep between jobs
 
-    def run(self, job: Job, label: str, reads: Collection[Store], writes: Collection[Store]) -> Run:
+    def run(
+        self,
+        job: Job,
+        label: str,
+        reads: Collection[Store],
+        writes: Collection[Store],
+        progress: Progress | None = None,
+    ) -> Run:
         """Queues the job if it touches only cluster arrays, and otherwise waits for it."""
         fleet, scope = self.fleet, self.scope
         queued = all(store.home is None for store in (*reads, *writes))
@@ -40,6 +48,7 @@ class Context:
             writes,
             queued,
         )
+        operation.progress = progress
         if queued:
             operation.express = lambda operation: run_express(job, fleet, scope, operation)
         run: Run = self.engine.submit(operation)

@@ -29,6 +29,7 @@ _CRASHES_PER_JOB = 5
 # Tasks differ in cost, so a lane's pace is only a guide: one must be clearly slower to hold back.
 _STEAL_MARGIN = 1.5
 _RECONSIDER_SECONDS = 0.02
+_COUNT_SECONDS = 0.1
 
 
 class Dispatch:
@@ -38,6 +39,7 @@ class Dispatch:
         self._lessons = Lessons()
         self._crashes: Counter[RemoteDevice] | None = None
         self._lanes: list[Lane] = []
+        self._work = self._next_count = 0.0
         self._progress = Signal()
 
     async def run(self) -> None:
@@ -131,6 +133,7 @@ class Dispatch:
         tasks = assignment.tasks
         sample = max((task for listed in tasks.values() for task in listed), key=lambda t: t.work)
         devices, lanes = list(tasks), []
+        self._work = sum(task.work for listed in tasks.values() for task in listed)
         try:
             while tasks:
                 self._lanes = [
@@ -171,6 +174,10 @@ class Dispatch:
     async def _next_task(self, lane: Lane) -> Task | None:
         """A lane works through its own tasks, then takes the last of whoever is furthest behind."""
         self._progress.notify()
+        if time.monotonic() > self._next_count:  # not for each task, as it looks at them all
+            self._next_count = time.monotonic() + _COUNT_SECONDS
+            left = sum(each.backlog for each in self._lanes)
+            self._tally.fraction_done = max(1 - left / self._work, 0)
         while not lane.waiting:
             # A lane keeps its first task, so that every planned device gets measured.
             others = [other for other in self._lanes if len(other.waiting) > (not other.has_begun)]

@@ -16,6 +16,7 @@ from typing import Any
 
 from ..errors import ClusterError
 from ..net.outcome import Outcome
+from .progress import Progress
 from .report import Run, Tally
 from .store import Store
 
@@ -34,6 +35,7 @@ class Operation:
     # Tried before `body`. It issues the whole operation and returns its outcome, or does nothing.
     express: Callable[[Operation], Outcome | None] | None = None
     interrupt: Callable[[], object] | None = None  # set while it runs
+    progress: Progress | None = None  # of the call that it is only a part of
 
     def __init__(
         self,
@@ -67,6 +69,24 @@ class Operation:
             if self.gate.acquire(timeout=_POLL_SECONDS):
                 self.gate.release()
             timeout -= _POLL_SECONDS
+
+    def block_with_progress(self) -> None:
+        """One that only waits for others, such as a read, shows their progress."""
+        self.block(_POLL_SECONDS)
+        if self.done:
+            return
+        progress = self.progress or Progress()
+        try:
+            while not self.done:
+                parts = [self] if self.tally.fraction_done is not None else self.after[:]
+                fractions = [1 if each.done else each.tally.fraction_done for each in parts]
+                if any(each is not None for each in fractions):
+                    mean = sum(each or 0 for each in fractions) / len(parts)
+                    progress.show(parts[-1].tally.label, mean)
+                self.block(_POLL_SECONDS)
+        finally:
+            if not self.progress:
+                progress.close()
 
 
 class Engine:
@@ -116,7 +136,7 @@ class Engine:
         try:
             if start:
                 self._start(operation)
-            operation.block()
+            operation.block_with_progress()
         except BaseException:
             self._post(self._cancel, operation)
             operation.block(_CANCEL_SECONDS)

@@ -44,6 +44,10 @@ class Lane:
         self._borrowed: list[Block] = []
         self._one_at_a_time = asyncio.Lock()
 
+    @property
+    def backlog(self) -> float:
+        return sum(task.work for task in (*self._computing, *self.waiting))
+
     def seconds_for(self, extra_work: float) -> float:
         """How soon this lane would be through its own tasks and `extra_work` more."""
         now, pace = time.perf_counter(), 1 / self._expected_rate
@@ -53,8 +57,7 @@ class Lane:
             pace = max(
                 pace, (now - self._started) / (self._computed_work + self._computing[0].work)
             )
-        backlog = sum(task.work for task in (*self._computing, *self.waiting))
-        return pace * (backlog + extra_work)
+        return pace * (self.backlog + extra_work)
 
     async def run(self, sample: Task, next_task: Callable[[Lane], Awaitable[Task | None]]) -> None:
         """`sample` is as large as any task of the job."""

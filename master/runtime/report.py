@@ -15,6 +15,7 @@ class Tally:
     label: str = ""
     seconds: float = 0.0
     retries: int = 0
+    fraction_done: float | None = None  # once its tasks have begun
     why_whole: str | None = None
     traffic: Traffic = field(default_factory=Traffic)
     work: dict[str, float] = field(default_factory=dict)

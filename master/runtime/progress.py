@@ -1,0 +1,43 @@
+"""The bar that a long call shows on a terminal or in a notebook."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from typing import Any
+
+_DELAY_SECONDS = 1.0
+_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+
+
+class Progress:
+    """A call of several jobs sets `start` and `share` for each, as fractions of the whole."""
+
+    def __init__(self) -> None:
+        self.start, self.share = 0.0, 1.0
+        self._due = time.monotonic() + _DELAY_SECONDS
+        self._bar: Any = None
+
+    def show(self, label: str, fraction: float) -> None:
+        done = min(self.start + self.share * fraction, 1)
+        if self._bar is not None:
+            self._bar.update(done - self._bar.n)
+        elif time.monotonic() >= self._due and _is_watched():
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                desc=label, total=1, initial=done, miniters=0, leave=False, bar_format=_FORMAT
+            )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _is_watched() -> bool:
+    """Only the main thread draws, since the bars of several would overwrite each other."""
+    if threading.current_thread() is not threading.main_thread() or not sys.stderr:
+        return False
+    in_notebook = any(kind.__module__.startswith("ipykernel") for kind in type(sys.stderr).__mro__)
+    return in_notebook or sys.stderr.isatty()
