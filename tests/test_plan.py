@@ -12,6 +12,8 @@ from master.plan.costs import Choice, Offer, apportion, interleave
 from master.plan.regions import Region
 from master.plan.slices import Selection
 from master.plan.tiles import Extent, choose_tile, order_tiles
+from master.plan.views import View
+from master.plan.windows import Layer, Window, choose_cuts, cut_layer
 
 offsets = st.frozensets(st.integers(0, 40))
 
@@ -115,3 +117,28 @@ def test_four_devices_take_a_quadrant_each():
         share = tiles[first : first + 4]
         for axis in ("rows", "columns"):
             assert len(set(itertools.chain(*(getattr(tile, axis) for tile in share)))) == 200
+
+
+@given(st.lists(st.integers(1, 4), max_size=4), st.data())
+def test_views_reshape_exactly_when_numpy_can(shape, data):
+    order = data.draw(st.permutations(range(len(shape))))
+    array = np.arange(np.prod(shape, dtype=int)).reshape(shape).transpose(order)
+    wanted = data.draw(st.sampled_from([(-1,), (1, -1), array.shape[::-1], (*array.shape[:1], -1)]))
+    expected = array.reshape(wanted)
+    view = View.dense(None, shape).transposed(order).reshaped(expected.shape)
+    assert bool(view) == np.shares_memory(array, expected)
+    for index in np.ndindex(expected.shape) if view else ():
+        assert np.dot(index, view.steps) == expected[index]
+
+
+@pytest.mark.parametrize(
+    ("images", "side", "channels", "axis"),
+    [(64, 28, 64, "images"), (1, 1024, 16, "rows"), (1, 7, 1024, "channels")],
+)
+def test_a_convolution_is_cut_where_least_moves(images, side, channels, axis):
+    layer = Layer(images, side, side, 1, channels, channels, (Window(3, 1, 1, 1, 1),) * 2)
+    pieces = cut_layer(layer, choose_cuts(layer, 8, 4, 16, lambda part: True), 16)
+    counts = {
+        name: len({getattr(p, name) for p in pieces}) for name in ("images", "rows", "channels")
+    }
+    assert counts == {"images": 1, "rows": 1, "channels": 1, axis: 8}

@@ -1,0 +1,238 @@
+"""Whole networks, against PyTorch and ONNX Runtime."""
+
+import gc
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from networks import Classic, assert_close, export, numbers, run_onnx_runtime, write
+from services import wait_until
+from torch import nn
+
+from master import Cluster
+from master.net.link import Link
+from master.nn import UnsupportedModelError, load_onnx, model
+from node import wire
+
+pytestmark = pytest.mark.heavy
+
+ANY_SIZE = {"x": {0: "n", 2: "height", 3: "width"}}
+DENSE = [("Gemm", "x w b", "h"), ("Tanh", "h", "y")]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+@pytest.fixture(scope="module")
+def classic():
+    torch.manual_seed(0)
+    return Classic().eval()
+
+
+def assert_matches(loaded, module, x):
+    with torch.no_grad():
+        expected = module(torch.from_numpy(x))
+    results = loaded.predict(x)
+    assert isinstance(results, list)
+    for ours, theirs in zip(results, expected):
+        assert_close(ours, theirs.numpy())
+
+
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [
+        (1, {"dynamo": False, "opset_version": 9, "do_constant_folding": False}),
+        (4, {"dynamo": False, "opset_version": 13}),
+        (1, {"dynamo": False, "opset_version": 17, "dynamic_axes": ANY_SIZE}),
+        (1, {"dynamo": True, "external_data": True}),
+    ],
+    ids=["opset 9", "batch 4", "any size", "dynamo"],
+)
+def test_pytorch_exports_take_any_batch(cluster, classic, path, batch, options):
+    loaded = load_onnx(export(classic, path, (batch, 3, 30, 26), **options), cluster)
+    for count in 1, 7:
+        assert_matches(loaded, classic, numbers(count, 3, 30, 26))
+    assert len(cluster.last_run.work) == 2
+    assert loaded.predict(numbers(0, 3, 30, 26))[0].shape == (0, 11)
+    if "dynamic_axes" in options:
+        assert_matches(loaded, classic, numbers(2, 3, 41, 19))
+
+
+@pytest.mark.parametrize("name", ["inception_v1", "inception_v2", "shufflenet", "squeezenet"])
+def test_model_zoo_graphs(cluster, path, name):
+    """The onnx package has them without their weights, so they get random ones."""
+    zoo = onnx.load(Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx")
+    shapes = {each.name: onnx.numpy_helper.to_array(each) for each in zoo.graph.initializer}
+    random = np.random.default_rng(0)
+    for node in [node for node in zoo.graph.node if node.op_type == "ConstantOfShape"]:
+        shape = shapes[node.input[0]]
+        weights = random.standard_normal(shape) / np.prod(shape[1:]) ** 0.5
+        weights = weights if len(shape) > 1 else random.uniform(0.5, 1, shape)
+        zoo.graph.initializer.append(
+            onnx.numpy_helper.from_array(np.float32(weights), node.output[0])
+        )
+        zoo.graph.node.remove(node)
+    zoo.ir_version = 7
+    zoo.graph.output[0].name = zoo.graph.node[-1].input[0]  # before the softmax flattens it
+    onnx.save(zoo, path)
+    x = numbers(2, 3, 224, 224)
+    expected = np.concatenate([run_onnx_runtime(path, each[None]) for each in x])
+    assert_close(load_onnx(path, cluster).predict(x), expected)
+
+
+def test_opset_3(cluster, path):
+    w, scale = numbers(2, 3, 1, 1), numbers(2)
+    nodes = [
+        ("Conv", "x w", "a"),
+        ("Mul", "a scale", "b", {"broadcast": 1, "axis": 1}),
+        ("Clip", "b", "c", {"min": -1.0, "consumed_inputs": [0]}),
+        ("Dropout", "c", "d mask", {"is_test": 1}),
+        ("Concat", "d a", "e"),
+        ("Reshape", "e", "y", {"shape": [1, -1]}),
+    ]
+    loaded = load_onnx(write(path, nodes, (1, 3, 2, 2), {"w": w, "scale": scale}, 3), cluster)
+    x = numbers(5, 3, 2, 2)
+    a = np.einsum("nchw,oc->nohw", x, w[..., 0, 0])
+    expected = np.hstack([np.maximum(a * scale[:, None, None], -1), a]).reshape(5, -1)
+    assert_close(loaded.predict(x), expected)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [("Softmax", "x", "y", {"axis": 0})],
+        [("ReduceMean", "x", "m", {"axes": [0]}), ("Sub", "x m", "y")],
+        [("Transpose", "x", "y")],
+        [("Shape", "x", "s", {"end": 1}), ("Cast", "s", "n", {"to": 1}), ("Div", "x n", "y")],
+    ],
+    ids=lambda nodes: nodes[0][0],
+)
+def test_a_graph_that_mixes_its_samples_sees_them_all(cluster, path, nodes):
+    loaded = load_onnx(write(path, nodes, ("n", 3)), cluster)
+    for count in 1, 5, 23:
+        np.testing.assert_allclose(
+            loaded.predict(numbers(count, 3)), run_onnx_runtime(path, numbers(count, 3)), atol=1e-6
+        )
+
+
+@pytest.mark.parametrize("batch", [1, "n"])
+def test_a_graph_written_for_one_sample_runs_on_each(cluster, path, batch):
+    nodes = [("Reshape", "x flat", "v"), ("MatMul", "v w", "y")]
+    write(path, nodes, (batch, 2, 3), {"flat": [6], "w": numbers(6, 4)})
+    x = numbers(5, 2, 3)
+    assert_close(load_onnx(path, cluster).predict(x), x.reshape(5, 6) @ numbers(6, 4))
+
+
+def test_inputs_of_any_type_and_layout(cluster, path, monkeypatch):
+    w, b = numbers(6, 4), numbers(4)
+    loaded = load_onnx(write(path, DENSE, (1, 6), {"w": w, "b": b}), cluster)
+    monkeypatch.setattr(model, "_CONVERTED_BYTES", 100)
+    x = numbers(9, 6).round()
+    for given in (
+        x.astype(float),
+        x.astype(np.int8),
+        np.asfortranarray(x),
+        x.tolist(),
+        cluster.array(x),
+    ):
+        assert_close(loaded.predict(given), np.tanh(x @ w + b))
+    with pytest.raises(ValueError, match=r"x takes shape \(samples, 6\), not \(6,\)"):
+        loaded.predict(x[0])
+    with pytest.raises(TypeError, match="takes float32 numbers"):
+        loaded.predict([["a"] * 6])
+
+
+def test_all_that_is_unsupported_is_named_at_once(cluster, path):
+    nodes = [
+        ("Hardmax", "x", "a"),
+        ("Pad", "a pads", "b", {"mode": "reflect"}),
+        ("Relu", "b", "c", {"sharpness": 2}),
+        ("MatMul", "c c", "d"),
+        ("Magic", "d", "y", {"domain": "com.example"}),
+        ("Cos", "x", "unused"),
+    ]
+    with pytest.raises(UnsupportedModelError) as caught:
+        load_onnx(write(path, nodes, (1, 4), {"pads": [0] * 4}), cluster)
+    for name in "Hardmax", "mode='reflect'", "sharpness", "MatMul", "com.example.Magic":
+        assert name in str(caught.value)
+    assert "Cos" not in str(caught.value)
+
+
+def test_bad_files_are_named(cluster, path):
+    with pytest.raises(FileNotFoundError):
+        load_onnx(path, cluster)
+    whole = write(path, DENSE, (1, 60), {"w": numbers(60, 40), "b": numbers(40)}).read_bytes()
+    for contents in b"", b"version https://git-lfs.github.com/spec/v1\n", whole[:-999]:
+        path.write_bytes(contents)
+        with pytest.raises(ValueError, match=r"model\.onnx is not an ONNX model"):
+            load_onnx(path, cluster)
+    onnx.save(onnx.load_from_string(whole), path, save_as_external_data=True, location="weights")
+    path.with_name("weights").unlink()
+    with pytest.raises(ValueError, match="external weights"):
+        load_onnx(path, cluster)
+
+
+def test_a_pass_is_one_fused_batch_and_weights_are_sent_once(cluster, path, monkeypatch):
+    nodes = [
+        ("Conv", "x w", "a", {"pads": [1] * 4}),
+        ("BatchNormalization", "a s s s s", "b"),
+        ("Relu", "b", "c"),
+        ("Conv", "c w", "d", {"pads": [1] * 4}),
+        ("Add", "c d", "e"),
+        ("HardSigmoid", "e", "gate"),
+        ("Mul", "e gate", "f"),
+        ("GlobalAveragePool", "f", "y"),
+    ]
+    write(path, nodes, (1, 3, 5, 5), {"w": numbers(3, 3, 3, 3), "s": abs(numbers(3))})
+    loaded, x, batches = load_onnx(path, cluster.on("a")), numbers(1, 3, 5, 5), []
+    loaded.predict(x)
+
+    def tell(link, kind, *fields, original=Link.tell):
+        if kind == wire.RUN and fields[-1][0][0] == "launch":
+            batches.append([command[2] for command in fields[-1]])
+        original(link, kind, *fields)
+
+    monkeypatch.setattr(Link, "tell", tell)
+    assert_close(loaded.predict(x), run_onnx_runtime(path, x))
+    assert batches == [["map", "convolve", "convolve", "pool", "map"]]
+    assert cluster.last_run.bytes_sent == x.nbytes
+
+
+def held(cluster):
+    return sum(device.memory._leased for device in cluster._context.fleet.devices)
+
+
+def test_memory_does_not_grow_with_the_images(start_service, path):
+    module = nn.Sequential(nn.Conv2d(3, 64, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
+    with Cluster([start_service().address]) as cluster:
+        loaded = load_onnx(export(module, path, (1, 3, 256, 256), dynamo=False), cluster)
+        loaded.predict(np.ones((18, 3, 256, 256), "f"))
+        before = held(cluster)
+        loaded.predict(np.ones((180, 3, 256, 256), "f"))
+        assert held(cluster) < 1.2 * before
+        (device,) = cluster._context.fleet.devices
+        del loaded
+        gc.collect()
+        wait_until(lambda: not device.derived and not device.memory._in_use)
+
+
+def test_weights_larger_than_the_nodes_memory_stream_through(start_service, path):
+    module = nn.Sequential(*(each for _ in range(12) for each in (nn.Linear(300, 300), nn.ELU())))
+    export(module, path, (1, 300), dynamo=False)
+    with Cluster([start_service("--memory", "2M").address]) as cluster, torch.no_grad():
+        x = numbers(50, 300)
+        assert_close(load_onnx(path, cluster).predict(x), module(torch.from_numpy(x)).numpy())
+
+
+def test_a_model_outlives_the_node_that_had_its_weights(services, start_service, classic, path):
+    doomed = start_service("--name", "doomed")
+    export(classic, path, (1, 3, 30, 26), dynamo=False)
+    with Cluster([services[0].address, doomed.address], min_nodes=2, split="always") as cluster:
+        loaded = load_onnx(path, cluster)
+        assert_matches(loaded, classic, numbers(4, 3, 30, 26))
+        doomed.process.kill()
+        assert_matches(loaded, classic, numbers(4, 3, 30, 26))
