@@ -1,4 +1,5 @@
-// Convolution of each channel by itself. The weights are one panel, as wide as all the channels.
+// Convolution of each channel by itself. The weights are one panel, as wide as all the channels
+// in whole vectors.
 // The table is (pixels, channels).
 
 // Long enough to hide the latency of the sums, where a work-item has that many channels.
@@ -7,6 +8,7 @@
 kernel void convolve_depthwise(IMAGE_PARAMETERS, global const real *restrict weights,
                                WINDOW_PARAMETERS, RESULT_PARAMETERS, TABLE_PARAMETERS)
 {
+    const int panel = CEILING(columns, WIDTH) * WIDTH;
     EACH_ROW(pixel) {
         LOCATE_WINDOW(pixel);
         EACH_VECTOR(channel) {
@@ -19,7 +21,7 @@ kernel void convolve_depthwise(IMAGE_PARAMETERS, global const real *restrict wei
                     ROLLED for (int v = first_v; v < end_v; v++) {
                         global const real *a = x + TAP(u, v) + channel;
                         global const real *b =
-                            weights + (u * window_width + v + 1) * columns + channel;
+                            weights + (u * window_width + v + 1) * panel + channel;
                         UNROLLED for (int n = 0; n < BLOCK; n++)
                             sums[n] += LOAD(a + n * WIDTH) * LOAD(b + n * WIDTH);
                     }
@@ -30,12 +32,11 @@ kernel void convolve_depthwise(IMAGE_PARAMETERS, global const real *restrict wei
             }
 #endif
             const int count = columns - channel;
-            vector sum = load_lanes(weights + channel, 1, count);
+            vector sum = LOAD(weights + channel);
             ROLLED for (int u = first_u; u < end_u; u++)
                 ROLLED for (int v = first_v; v < end_v; v++)
                     sum += load_lanes(x + TAP(u, v) + channel, 1, count)
-                           * load_lanes(weights + (u * window_width + v + 1) * columns + channel,
-                                        1, count);
+                           * LOAD(weights + (u * window_width + v + 1) * panel + channel);
             FINISH(sum, pixel, channel, count);
         }
     }

@@ -1,5 +1,5 @@
 // Packs OIHW filters as conv_common.cl describes. The table has a row for each row of each panel,
-// and then the rows of zeros.
+// and then the rows of zeros. Requires panels of whole vectors.
 kernel void pack_filters(global const real *restrict filters, global const real *bias, int has_bias,
                          global real *restrict packed, int groups, int inputs, int outputs,
                          int taps, TABLE_PARAMETERS)
@@ -16,9 +16,10 @@ kernel void pack_filters(global const real *restrict filters, global const real 
             if (count > 0 && p >= 0)
                 value = load_lanes(filters + filter * depth + (p - tap * inputs) * taps + tap,
                                    depth, count);
-            else if (count > 0 && has_bias)
-                value = load_lanes(bias + filter, 1, count);
-            store_lanes(value, packed + row * columns + column, 1, columns - column);
+            // Added, or the two loads become one from either pointer, which VC4CL gets wrong.
+            if (count > 0 && p < 0 && has_bias)
+                value += load_lanes(bias + filter, 1, count);
+            STORE(value, packed + row * columns + column);
         }
     }
 }

@@ -10,9 +10,7 @@ INLINE vector load_between(global const real *row, int at, int width)
 {
     if (at >= 0 && at + WIDTH <= width)
         return LOAD(row + at);
-    real lanes[WIDTH];
-    gather(lanes, row + at, 1, -at, width - at);
-    return LOAD(lanes);
+    return gather(row + at, 1, -at, width - at);
 }
 
 kernel void convolve_planes(global const real *restrict x, global const real *restrict filters,

@@ -29,8 +29,17 @@
            count, activation, alpha, beta)
 
 // Most kernels cover a table of rows and columns, a block to each work-item: on a CPU a large
-// one, and on a GPU a single vector.
+// one, and elsewhere a single vector.
 #define TABLE_PARAMETERS int rows, int columns, int rows_each, int columns_each
+#ifdef IS_VIDEOCORE
+// With no loop, whatever is used up leaves its register, and these kernels need them all.
+#define EACH_ROW(row)                                                                           \
+    const int row = get_global_id(1);                                                           \
+    if (row < rows)
+#define EACH_VECTOR(column)                                                                     \
+    const int column = get_global_id(0) * WIDTH;                                                \
+    if (column < columns)
+#else
 #define EACH_ROW(row)                                                                           \
     for (int row = get_global_id(1) * rows_each, end_row = LESSER(row + rows_each, rows);       \
          row < end_row; row++)
@@ -38,26 +47,65 @@
     for (int column = get_global_id(0) * columns_each,                                          \
              end_column = LESSER(column + columns_each, columns);                               \
          column < end_column; column += WIDTH)
+#endif
 
-// Rare paths stay out of line on a CPU, where each copy would add to the compile time.
+// gather: lanes `first` to `end` come from source[lane * step], and the others are zero.
+// scatter: the first `count` lanes go to target[lane * step].
+#ifdef IS_VIDEOCORE
+// VC4CL cannot index a private array at run time, so the lanes rotate past lane 0.
+INLINE vector gather(global const real *source, int step, int first, int end)
+{
+    vector value = 0;
+    ROLLED for (int lane = LESSER(end, WIDTH) - 1; lane >= 0; lane--) {
+        value = value.sf0123456789abcde;
+        if (lane >= first)
+            value.s0 = source[lane * step];
+    }
+    return value;
+}
+
+INLINE void scatter(vector value, global real *target, int step, int count)
+{
+    ROLLED for (int lane = 0; lane < LESSER(count, WIDTH); lane++) {
+        target[lane * step] = value.s0;
+        value = value.s123456789abcdef0;
+    }
+}
+#else
+// These stay out of line on a CPU, where each copy would add to the compile time.
 #ifdef IS_CPU
 #define RARE static __attribute__((noinline))
 #else
 #define RARE INLINE
 #endif
 
-// Lanes `first` to `end` come from source[lane * step]. The others are zero.
-RARE void gather(real *lanes, global const real *source, int step, int first, int end)
+RARE void read_lanes(real *lanes, global const real *source, int step, int first, int end)
 {
     for (int lane = 0; lane < WIDTH; lane++)
         lanes[lane] = lane >= first && lane < end ? source[lane * step] : 0;
 }
 
-RARE void scatter(const real *lanes, global real *target, int step, int count)
+RARE void write_lanes(const real *lanes, global real *target, int step, int count)
 {
-    ROLLED for (int lane = 0; lane < LESSER(count, WIDTH); lane++)
-        target[lane * step] = lanes[lane];
+    for (int lane = 0; lane < WIDTH; lane++)
+        if (lane < count)
+            target[lane * step] = lanes[lane];
 }
+
+INLINE vector gather(global const real *source, int step, int first, int end)
+{
+    real lanes[WIDTH];
+    read_lanes(lanes, source, step, first, end);
+    return LOAD(lanes);
+}
+
+INLINE void scatter(vector value, global real *target, int step, int count)
+{
+    real lanes[WIDTH];
+    STORE(value, lanes);
+    write_lanes(lanes, target, step, count);
+}
+#endif
 
 // `count` is how many elements are left, which may be more than a vector holds.
 INLINE vector load_lanes(global const real *source, int step, int count)
@@ -66,25 +114,22 @@ INLINE vector load_lanes(global const real *source, int step, int count)
         return LOAD(source);
     if (step == 0)
         return (vector)(*source);
-    if (count == 1) {
+#ifdef IS_CPU
+    if (count == 1) {  // as in a softmax
         vector only = 0;
         only.s0 = *source;
         return only;
     }
-    real lanes[WIDTH];
-    gather(lanes, source, step, 0, count);
-    return LOAD(lanes);
+#endif
+    return gather(source, step, 0, count);
 }
 
 INLINE void store_lanes(vector value, global real *target, int step, int count)
 {
-    if (step == 1 && count >= WIDTH) {
+    if (step == 1 && count >= WIDTH)
         STORE(value, target);
-        return;
-    }
-    real lanes[WIDTH];
-    STORE(value, lanes);
-    scatter(lanes, target, step, count);
+    else
+        scatter(value, target, step, count);
 }
 
 // Unlike clamp(), it keeps NaN.
@@ -100,7 +145,11 @@ enum { IDENTITY, CLAMP, LEAKY, HARD_SIGMOID, HARD_SWISH, CURVED };
 // A program holds only the one of these that CURVE names, as each takes long to compile.
 #define CURVE_sigmoid(v) (1 / (1 + exp(-v)))
 #define CURVE_swish(v) (v / (1 + exp(-v)))
+#ifdef IS_VIDEOCORE
+#define CURVE_tanh(v) (2 / (1 + exp(-2 * limit(v, -20, 20))) - 1)  // its own is wrong
+#else
 #define CURVE_tanh(v) tanh(v)
+#endif
 #define CURVE_elu(v) (v < 0 ? alpha * expm1(v) : v)
 #define CURVE_softplus(v) ((v < 0 ? (vector)0 : v) + log1p(exp(-fabs(v))))
 #define CURVE_erf(v) erf(v)

@@ -85,7 +85,10 @@ class Programs:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         buffers = [cl.Buffer(self._queue.context, flags, hostbuf=before) for before, *_ in contents]
         for name, *launch in launches:
-            self.enqueue(kernels[name], launch, lambda reference: buffers[reference[0]]).wait()
+            event = self.enqueue(kernels[name], launch, lambda reference: buffers[reference[0]])
+            self._queue.finish()
+            if event.command_execution_status < 0:  # a miscompiled kernel may not even run
+                return False
         for buffer, (_, expected, tolerance) in zip(buffers, contents):
             if expected is not None:
                 result = bytearray(len(expected))

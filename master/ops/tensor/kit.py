@@ -90,14 +90,10 @@ class Kit:
         curve: str | None = None,
         **tunables: object,
     ) -> Source:
-        """Tunables that are None are left undefined."""
-        defined = {
-            "CURVE": curve and f"CURVE_{curve}",
-            "WIDTH": self.width,
-            "IS_CPU": 1 if self.is_cpu else None,
-            **tunables,
-        }
-        given = {name: value for name, value in defined.items() if value is not None}
+        family = "IS_CPU" if self.is_cpu else "IS_VIDEOCORE" if self.is_videocore else "IS_GPU"
+        given = {family: 1, "WIDTH": self.width, **tunables}
+        if curve:
+            given["CURVE"] = f"CURVE_{curve}"
         return builtin_source(("tensor_common.cl", *files), self.dtype, given, check)
 
     def launch(
@@ -134,7 +130,7 @@ class Kit:
             while across < vectors and 2 * across <= (size if rows == 1 else min(size, _WARP)):
                 across *= 2
             local_size = across, size // across
-            each = ceiling(rows, _MOST_GROUPS * local_size[1]), width
+            each = 1 if self.is_videocore else ceiling(rows, _MOST_GROUPS * local_size[1]), width
         groups = ceiling(columns, each[1] * local_size[0]), ceiling(rows, each[0] * local_size[1])
         return self.launch(source, kernel, groups, local_size, *parameters, rows, columns, *each)
 

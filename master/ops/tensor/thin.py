@@ -24,7 +24,7 @@ def convolve_depthwise(
     together = layer._replace(groups=1, outputs=layer.groups)
     parameters = (
         *image_parameters(x),
-        packed(kit, source, together, filters, layer.groups),
+        packed(kit, source, together, filters, kit.padded(layer.groups)),
         *window_parameters(layer.input_shape, layer.output_shape, layer.windows),
         *result.parameters(x.buffer),
     )
