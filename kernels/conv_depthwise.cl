@@ -31,12 +31,17 @@ kernel void convolve_depthwise(IMAGE_PARAMETERS, global const real *restrict wei
                 continue;
             }
 #endif
-            const int count = columns - channel;
+            // Few variables in the loops: VC4CL miscompiles them when it runs short of registers.
+            const int count = columns - channel, across = end_v - first_v;
+            const int a_step = column_dilation * column_step;
+            const int a_skip = row_dilation * row_step - across * a_step;
+            const int b_skip = (window_width - across) * panel;
+            int a = TAP(first_u, first_v) + channel;
+            int b = (first_u * window_width + first_v + 1) * panel + channel;
             vector sum = LOAD(weights + channel);
-            ROLLED for (int u = first_u; u < end_u; u++)
-                ROLLED for (int v = first_v; v < end_v; v++)
-                    sum += load_lanes(x + TAP(u, v) + channel, 1, count)
-                           * LOAD(weights + (u * window_width + v + 1) * panel + channel);
+            ROLLED for (int u = end_u - first_u; u > 0; u--, a += a_skip, b += b_skip)
+                ROLLED for (int v = across; v > 0; v--, a += a_step, b += panel)
+                    sum += load_lanes(x + a, 1, count) * LOAD(weights + b);
             FINISH(sum, pixel, channel, count);
         }
     }
