@@ -76,10 +76,13 @@ def main() -> None:
                 except (OSError, Image.DecompressionBombError) as error:
                     print(f"error: {path}: {error}", file=sys.stderr)
                     has_failed = True
-            outputs = model.predict(np.stack(list(batch.values()))) if batch else [[]]
-            for path, scores in zip(batch, outputs[0] if isinstance(outputs, list) else outputs):
+            if not batch:
+                continue
+            outputs = model.predict(np.stack(list(batch.values())))
+            table = (outputs[0] if isinstance(outputs, list) else outputs).reshape(len(batch), -1)
+            for path, scores in zip(batch, table):
                 labels = labels or find_labels(options.labels, scores.size)
-                show(path, scores.ravel(), labels)
+                show(path, scores, labels)
     sys.exit(has_failed)
 
 

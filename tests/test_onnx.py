@@ -107,24 +107,64 @@ def test_opset_3(cluster, path):
         [("Softmax", "x", "y", {"axis": 0})],
         [("ReduceMean", "x", "m", {"axes": [0]}), ("Sub", "x m", "y")],
         [("Transpose", "x", "y")],
+        [
+            ("Constant", "", "zero", {"value_ints": [0]}),
+            ("Constant", "", "end", {"value_ints": [32]}),
+            ("Slice", "x zero end", "y"),
+        ],
         [("Shape", "x", "s", {"end": 1}), ("Cast", "s", "n", {"to": 1}), ("Div", "x n", "y")],
     ],
     ids=lambda nodes: nodes[0][0],
 )
 def test_a_graph_that_mixes_its_samples_sees_them_all(cluster, path, nodes):
     loaded = load_onnx(write(path, nodes, ("n", 3)), cluster)
-    for count in 1, 5, 23:
+    for count in 1, 5, 50:
         np.testing.assert_allclose(
             loaded.predict(numbers(count, 3)), run_onnx_runtime(path, numbers(count, 3)), atol=1e-6
         )
 
 
-@pytest.mark.parametrize("batch", [1, "n"])
-def test_a_graph_written_for_one_sample_runs_on_each(cluster, path, batch):
-    nodes = [("Reshape", "x flat", "v"), ("MatMul", "v w", "y")]
-    write(path, nodes, (batch, 2, 3), {"flat": [6], "w": numbers(6, 4)})
-    x = numbers(5, 2, 3)
-    assert_close(load_onnx(path, cluster).predict(x), x.reshape(5, 6) @ numbers(6, 4))
+def test_a_graph_written_for_one_sample_runs_on_each(cluster, path):
+    nodes, x = [("Reshape", "x flat", "v"), ("MatMul", "v w", "y")], numbers(5, 2, 3)
+    for batch, flat in (1, [6]), ("n", [1, -1]):
+        write(path, nodes, (batch, 2, 3), {"flat": flat, "w": numbers(6, 4)})
+        assert_close(load_onnx(path, cluster).predict(x), x.reshape(5, 6) @ numbers(6, 4))
+
+
+def test_a_fixed_batch_that_is_mixed_takes_only_whole_batches(cluster, path):
+    loaded = load_onnx(write(path, [("Transpose", "x", "y")], (4, 4)), cluster)
+    assert_close(loaded.predict(numbers(4, 4)), numbers(4, 4).T)
+    with pytest.raises(ValueError, match="4 samples together"):
+        loaded.predict(numbers(2, 4))
+
+
+def test_sizes_and_merged_axes_do_not_stop_a_split(cluster, path):
+    nodes = [
+        ("Shape", "x", "s"),
+        ("Reshape", "x rows", "a"),
+        ("Softmax", "a", "b"),
+        ("Reshape", "b s", "c"),
+        ("Cast", "s", "lengths", {"to": 1}),
+        ("Div", "c lengths", "y"),
+    ]
+    loaded = load_onnx(write(path, nodes, ("n", 2, 3), {"rows": [-1, 3]}), cluster)
+    assert_close(loaded.predict(numbers(9, 2, 3)), run_onnx_runtime(path, numbers(9, 2, 3)))
+    assert len(cluster.last_run.work) == 2
+
+
+def test_a_layer_padded_after_it_takes_more_samples_than_the_file_says(cluster, path):
+    nodes, x = [("Conv", "x w", "a"), ("Pad", "a pads", "y")], numbers(5, 3, 6)
+    write(path, nodes, (1, 3, 6), {"w": numbers(4, 3, 2), "pads": [0, 0, 2, 0, 0, 0]})
+    expected = np.concatenate([run_onnx_runtime(path, each[None]) for each in x])
+    assert_close(load_onnx(path, cluster.on("a")).predict(x), expected)
+
+
+def test_constants_of_old_input_sizes_are_let_go(cluster, path):
+    nodes = [("Shape", "x", "s"), ("ConstantOfShape", "s", "zeros"), ("Add", "x zeros", "y")]
+    loaded = load_onnx(write(path, nodes, (1, "length")), cluster)
+    for length in range(1, 40):
+        assert_close(loaded.predict(numbers(1, length)), numbers(1, length))
+    assert len(loaded._constants._alive) <= 2 * model._NETWORKS_KEPT
 
 
 def test_inputs_of_any_type_and_layout(cluster, path, monkeypatch):
@@ -140,6 +180,7 @@ def test_inputs_of_any_type_and_layout(cluster, path, monkeypatch):
         cluster.array(x),
     ):
         assert_close(loaded.predict(given), np.tanh(x @ w + b))
+        assert cluster.last_run.bytes_received >= 9 * 4 * 4
     with pytest.raises(ValueError, match=r"x takes shape \(samples, 6\), not \(6,\)"):
         loaded.predict(x[0])
     with pytest.raises(TypeError, match="takes float32 numbers"):
@@ -151,13 +192,21 @@ def test_all_that_is_unsupported_is_named_at_once(cluster, path):
         ("Hardmax", "x", "a"),
         ("Pad", "a pads", "b", {"mode": "reflect"}),
         ("Relu", "b", "c", {"sharpness": 2}),
-        ("MatMul", "c c", "d"),
+        ("MatMul", "c c", "square"),
+        ("Dropout", "square ratio on", "d"),
         ("Magic", "d", "y", {"domain": "com.example"}),
         ("Cos", "x", "unused"),
     ]
     with pytest.raises(UnsupportedModelError) as caught:
-        load_onnx(write(path, nodes, (1, 4), {"pads": [0] * 4}), cluster)
-    for name in "Hardmax", "mode='reflect'", "sharpness", "MatMul", "com.example.Magic":
+        load_onnx(write(path, nodes, (1, 4), {"pads": [0] * 4, "ratio": 0.5, "on": True}), cluster)
+    for name in (
+        "Hardmax",
+        "mode='reflect'",
+        "sharpness",
+        "MatMul",
+        "training_mode",
+        "com.example.Magic",
+    ):
         assert name in str(caught.value)
     assert "Cos" not in str(caught.value)
 

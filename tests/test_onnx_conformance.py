@@ -24,7 +24,7 @@ pytestmark = pytest.mark.heavy
 
 DOCUMENTED = (
     r"integer|not a tensor of NumPy numbers|kernel_shape=\[\d+, \d+, \d+\]|training_mode|mode='"
-    "|outputs after the first|stack of matrices|is empty"
+    "|outputs after the first|MatMul: b of shape|is empty"
 )
 
 

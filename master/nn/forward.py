@@ -108,7 +108,7 @@ class ForwardJob(BuiltinJob):
     ) -> list[Step]:
         sizes = (size * self._dtype.itemsize for size in self._network.port_sizes)
         regions = iter([Region.span(part.start * size, part.stop * size) for size in sizes])
-        ports: list[Any] = [Read(store, next(regions), once=True) for store in self._inputs]
+        ports: list[Any] = [Read(x, next(regions), once=x.home is not None) for x in self._inputs]
         ports += (Write(store, next(regions)) for store in self._outputs)
 
         layers = self._network.launches(self._form(traits, memory, usual), len(part))

@@ -93,6 +93,9 @@ def _absorb(maker: Node, node: Node, view: View) -> bool:
 
 def _can_write(maker: Node, y: View) -> bool:
     if isinstance(maker, Convolution):
+        if y.shape[0] == 1:  # its pixels must stay evenly spaced when there are more samples
+            step = y.buffer.size if isinstance(y.buffer, Value) else 0
+            y = y._replace(shape=(2, *y.shape[1:]), steps=(step, *y.steps[1:]))
         images = as_images(y, maker.channel_axis)
         return bool(images and images.pixel_step)
     return y.order == maker.y.order

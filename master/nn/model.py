@@ -13,24 +13,22 @@ import numpy as np
 
 from ..ops.arrays import ClusterArray, new_result
 from ..ops.tuning import Tuner
-from ..plan.tiles import ceiling, steps_of
+from ..plan.tiles import steps_of
 from ..plan.views import Shape
 from ..runtime.context import Context
-from ..runtime.engine import Engine
 from ..runtime.progress import Progress
+from ..runtime.report import Tally
 from ..runtime.store import Store
+from .constants import Constants
 from .forward import ForwardJob
 from .graph import Graph
-from .network import Constants, Network
+from .network import Network
 from .onnx_file import OnnxFile, Signature, UnsupportedModelError
 
 if TYPE_CHECKING:
     from ..cluster import Cluster
 
-# The batch size at which a graph is traced to see if it keeps samples apart: unlikely to be
-# the length of any other axis.
-_PROBE_BATCH = 23
-_NETWORKS_KEPT = 8
+_NETWORKS_KEPT = 16  # each for one size of input
 _CONVERTED_BYTES = 128 << 20  # inputs that need a copy are copied this much at a time
 
 
@@ -48,17 +46,17 @@ class Model:
 
     def __init__(self, context: Context, file: OnnxFile) -> None:
         self._context, self._file = context, file
-        self._constants = Constants(file.dtype)
-        self._networks: dict[tuple[Shape, ...], Network | None] = {}
+        self._constants = Constants(file.dtype, context.engine)
+        self._networks: dict[tuple[Shape, ...], Network] = {}  # least recently used first
         self._speeds: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
-        weakref.finalize(self, _release, context.engine, self._constants).atexit = False
         declared = [each.shape for each in file.inputs]
         if all(shape is not None and None not in shape[1:] for shape in declared):
             try:
-                self._network_for([tuple(n or 1 for n in shape or ()) for shape in declared])
+                self._trace([tuple(n or 1 for n in shape or ()) for shape in declared])
             except ValueError as error:
-                raise UnsupportedModelError(f"{file.name} cannot run: {error}") from None
+                if not any(None in (shape or ()) for shape in declared):  # or another size may do
+                    raise UnsupportedModelError(f"{file.name} cannot run: {error}") from None
 
     @property
     def inputs(self) -> list[Signature]:
@@ -75,21 +73,30 @@ class Model:
         """
         self._context.engine.check_open()
         arrays = self._checked(inputs)
-        network, traced = self._network_for([array.shape for array in arrays])
+        shapes = [array.shape for array in arrays]
+        network, traced = self._network_for(shapes)
         if network.scales:
             samples, rows = len(arrays[0]), 1
-            shapes = [(samples, *output.shape[1:]) for output in network.outputs]
+            wanted = [(samples, *output.shape[1:]) for output in network.outputs]
+        elif shapes == traced:
+            samples, rows = 1, 0
+            wanted = [output.shape for output in network.outputs]
         else:
-            rows = traced[0][0] if traced[0] else 1
-            is_as_traced = [array.shape for array in arrays] == list(traced)
-            samples = 1 if is_as_traced else ceiling(len(arrays[0]), rows)
-            shapes = [(samples, *output.shape) for output in network.outputs]
-        results = [new_result(self._context, shape, self._file.dtype, False)[0] for shape in shapes]
-        with contextlib.closing(Progress()) as progress:
-            self._run(network, arrays, rows, results, progress)
-        if not network.scales:
-            count = None if is_as_traced else len(arrays[0])
-            results = [_joined(result, rows, count) for result in results]
+            samples, left_over = divmod(len(arrays[0]), rows := traced[0][0])
+            if left_over:
+                raise ValueError(
+                    f"{self._file.name} works on {rows} samples together, "
+                    f"so it takes a multiple of that, not {len(arrays[0])}"
+                )
+            wanted = [_repeated(output.shape, rows, samples) for output in network.outputs]
+        results = [new_result(self._context, shape, self._file.dtype, False)[0] for shape in wanted]
+        if any(result.size for result in results):
+            with contextlib.closing(Progress()) as progress:
+                self._run(
+                    network, arrays, rows, [y.reshape(samples, -1) for y in results], progress
+                )
+        else:
+            self._context.skip("predict")
         results = [y.astype(each.dtype, copy=False) for y, each in zip(results, self._file.outputs)]
         return results[0] if len(results) == 1 else results
 
@@ -116,65 +123,53 @@ class Model:
                 raise ValueError(f"the input {name} has empty samples: its shape is {array.shape}")
         return arrays
 
-    def _network_for(self, shapes: Sequence[Shape]) -> tuple[Network, Sequence[Shape]]:
+    def _network_for(self, shapes: list[Shape]) -> tuple[Network, list[Shape]]:
         """The network that takes inputs of these shapes, and the shapes that it was traced at."""
         batches = {(each.shape or (None,))[0] for each in self._file.inputs}
-        if len({shape[:1] for shape in shapes}) > 1 and len(batches) == 1:
-            raise ValueError(f"the inputs differ in their number of samples: {list(shapes)}")
+        if len(batches) > 1 or () in shapes:  # there is no batch axis
+            return self._trace(shapes), shapes
+        if len({shape[0] for shape in shapes}) > 1:
+            raise ValueError(f"the inputs differ in their number of samples: {shapes}")
+        stated = batches.pop()
+        traced = [(stated or shape[0] or 1, *shape[1:]) for shape in shapes]
+        try:
+            return self._trace(traced), traced
+        except ValueError:
+            # Some files say that any batch will do, but reshape to a batch of one.
+            single = [(1, *shape[1:]) for shape in shapes]
+            with contextlib.suppress(ValueError):
+                if not stated and (network := self._trace(single)).scales:
+                    return network, single
+            raise
 
-        def at(batch: int) -> list[Shape]:
-            return [(batch, *shape[1:]) for shape in shapes]
-
+    def _trace(self, shapes: list[Shape]) -> Network:
         with self._lock:
-            if len(batches) > 1 or () in shapes:  # there is no batch axis
-                return self._trace(shapes), shapes
-            if fixed := batches.pop():
-                return self._trace(at(fixed)), at(fixed)
-            probe = tuple(at(_PROBE_BATCH))
-            try:
-                network = self._networks.get(probe, True) and self._trace(probe)
-            except ValueError:
-                network = self._networks[probe] = None
-            if not network:  # it says that any batch will do, but was written for one sample
-                return self._trace(at(1)), at(1)
-            if network.scales or not shapes[0][0]:
-                return network, probe
-            return self._trace(shapes, may_scale=False), shapes
-
-    def _trace(self, shapes: Sequence[Shape], may_scale: bool = True) -> Network:
-        if not (network := self._networks.get(tuple(shapes))):
-            graph = Graph()
-            inputs = [graph.new(shape) for shape in shapes]
-            results, uses_batch_size = self._file.trace(graph, inputs)
-            is_single = shapes[0][:1] == (1,)
-            may_scale &= is_single or not uses_batch_size
-            network = Network(graph, inputs, results, self._constants, may_scale)
-            if len(self._networks) >= _NETWORKS_KEPT:
-                del self._networks[next(iter(self._networks))]
+            if not (network := self._networks.pop(tuple(shapes), None)):
+                graph = Graph()
+                inputs = [graph.new(shape) for shape in shapes]
+                network = Network(graph, inputs, self._file.trace(graph, inputs), self._constants)
             self._networks[tuple(shapes)] = network
-        return network
+            if len(self._networks) > _NETWORKS_KEPT:
+                del self._networks[next(iter(self._networks))]
+            return network
 
     def _run(
         self, network: Network, arrays: list[Any], rows: int, results: list[Any], progress: Progress
     ) -> None:
-        """Each sample is `rows` along axis 0 of the inputs, and one along that of the results."""
+        """A sample is `rows` of each input, or with 0 all of it, and one row of each result."""
         context, dtype, samples = self._context, self._file.dtype, len(results[0])
-        sizes = network.port_sizes[: len(arrays)]
-        if not any(result.size for result in results):
-            context.skip("predict")
-            return
         is_ready = all(
-            x.dtype == dtype
-            and x.size == samples * size
-            and (isinstance(x, ClusterArray) or x.flags.c_contiguous)
-            for x, size in zip(arrays, sizes)
+            x.dtype == dtype and (isinstance(x, ClusterArray) or x.flags.c_contiguous)
+            for x in arrays
         )
-        most = samples if is_ready else max(_CONVERTED_BYTES // (sum(sizes) * dtype.itemsize), 1)
+        sample_bytes = sum(network.port_sizes[: len(arrays)]) * dtype.itemsize
+        most = samples if is_ready else max(_CONVERTED_BYTES // sample_bytes, 1)
+        tally, tuner = Tally("predict"), Tuner.of(context, dtype)
         for part in steps_of(samples, most):
-            picked = slice(part.start * rows, part.stop * rows) if samples > 1 else ...
+            picked = slice(part.start * rows, part.stop * rows) if rows else ...
             inputs = [
-                _store(context, x, dtype, len(part) * size, None if is_ready else picked)
-                for x, size in zip(arrays, sizes)
+                _store(context, x if is_ready else np.ascontiguousarray(x[picked], dtype))
+                for x in arrays
             ]
             outputs = [Store.borrow(y[part.start : part.stop], is_result=True) for y in results]
             job = ForwardJob(
@@ -182,34 +177,19 @@ class Model:
                 len(part),
                 (inputs, outputs),
                 dtype,
-                Tuner.of(context, dtype).tuned_for,
+                tuner.tuned_for,
                 context.scope.always_split,
                 self._speeds,
             )
             progress.start, progress.share = part.start / samples, len(part) / samples
-            context.run(job, "predict", {*inputs, *network.weights}, outputs, progress)
+            context.run(job, "predict", {*inputs, *network.weights}, outputs, (tally, progress))
+            del job, inputs  # before the next part is converted
 
 
-def _store(context: Context, x: Any, dtype: np.dtype[Any], size: int, picked: Any) -> Store:
-    """All of `x` as it is, or a converted part that is filled up to `size` with zeros."""
-    if picked is None:
-        return x._store_for(context) if isinstance(x, ClusterArray) else Store.borrow(x)
-    part, converted = x[picked], np.zeros(size, dtype)
-    converted[: part.size].reshape(part.shape)[...] = part
-    return Store.borrow(converted)
+def _repeated(shape: Shape, rows: int, passes: int) -> Shape:
+    """Outputs that have a row for each sample are joined, and any others are stacked."""
+    return (passes * rows, *shape[1:]) if shape[:1] == (rows,) else (passes, *shape)
 
 
-def _joined(passes: np.ndarray, rows: int, count: int | None) -> np.ndarray:
-    """One output from those of the passes. `count` is the rows given, unless they were one pass."""
-    if count is None:
-        return passes.reshape(passes.shape[1:])
-    if passes.shape[1:2] == (rows,):
-        return passes.reshape(len(passes) * rows, *passes.shape[2:])[:count]
-    if count % rows:
-        raise ValueError(f"an output is for {rows} samples together, so {count} will not do")
-    return passes
-
-
-def _release(engine: Engine, constants: Constants) -> None:
-    for store in constants.stores.values():
-        engine.release(store)
+def _store(context: Context, x: Any) -> Store:
+    return x._store_for(context) if isinstance(x, ClusterArray) else Store.borrow(x)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,31 +11,16 @@ from ..ops.tensor import maps, pools
 from ..ops.tensor.filters import Filters
 from ..ops.tensor.kit import Kit, Result
 from ..ops.tensor.methods import MOVE_COST, Method, choose_method
-from ..plan.tasks import Launch, Port, Read
+from ..plan.tasks import Launch, Port
 from ..plan.views import View
 from ..plan.windows import Layer
-from ..runtime.store import Copy, Store
+from ..runtime.store import Store
+from .constants import Constant, Constants
 from .fusion import fuse
 from .graph import Graph, Operand
 from .nodes import Affine, Convolution, Map, Node, Pool, Value, as_images
 
 _FORMS_KEPT = 16
-
-
-class Constants:
-    """A model's weights. The master keeps them, so any node can be sent them, but only once."""
-
-    def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.dtype = dtype
-        self.stores: dict[bytes, Store] = {}  # by content, so that every input size shares them
-
-    def read(self, values: np.ndarray) -> Read:
-        contents = np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8)
-        key = hashlib.sha256(contents.data).digest()
-        if key not in self.stores:
-            store = self.stores[key] = Store(len(contents))
-            Copy(store, contents, store.whole, store.whole)
-        return Read(self.stores[key], self.stores[key].whole)
 
 
 class Form(NamedTuple):
@@ -59,24 +43,20 @@ class Network:
         inputs: Sequence[View],
         results: Sequence[Operand],
         constants: Constants,
-        may_scale: bool = True,
     ) -> None:
         self.outputs = [graph.copy(result) for result in results]  # fusion drops needless copies
         self._nodes = fuse(graph.nodes, self.outputs)
         self._ports = {view.buffer: n for n, view in enumerate([*inputs, *self.outputs])}
         self._traced = inputs[0].shape[0] if inputs[0].shape else 1
-        self.scales = may_scale and self._keeps_samples_apart([*inputs, *self.outputs])
+        self.scales = self._keeps_samples_apart([*inputs, *self.outputs])
         self.port_sizes = [self._sample_size(value) for value in self._ports]
         self._slots, self._slot_sizes = self._assign_slots()
-        self._constants: dict[Node, list[Read]] = {
-            node: [constants.read(each) for each in _constants_of(node, constants.dtype)]
-            for node in self._nodes
-        }
+        self._constants = {node: _constants_of(node, constants) for node in self._nodes}
         self._launches: dict[tuple[Form, int], list[list[Launch]]] = {}
 
     @property
     def weights(self) -> set[Store]:
-        return {read.array for reads in self._constants.values() for read in reads}
+        return {each.read.array for listed in self._constants.values() for each in listed}
 
     @property
     def working_size(self) -> int:
@@ -104,7 +84,7 @@ class Network:
         return self._launches[form, samples]
 
     def _node_launches(self, form: Form, samples: int, node: Node) -> list[Launch]:
-        kit, constants = form.kit, iter(self._constants[node])
+        kit, constants = form.kit, (each.read for each in self._constants[node])
 
         def bound(view: View) -> View:
             value = view.buffer
@@ -143,20 +123,21 @@ class Network:
     def _scaled(self, view: View, samples: int) -> View:
         if not self.scales:
             return view
-        step = self._sample_size(view.buffer) if isinstance(view.buffer, Value) else 0
-        return view._replace(shape=(samples, *view.shape[1:]), steps=(step, *view.steps[1:]))
+        rows = view.shape[0] // self._traced  # of each sample
+        step = self._sample_size(view.buffer) // rows if isinstance(view.buffer, Value) else 0
+        return view._replace(shape=(samples * rows, *view.shape[1:]), steps=(step, *view.steps[1:]))
 
     def _keeps_samples_apart(self, ports: list[View]) -> bool:
-        """True if every view runs through the samples on axis 0, and no constant does."""
-        traced = self._traced
-        for view in [*ports, *(view for node in self._nodes for view in (node.y, *node.reads))]:
-            if view.shape[:1] != (traced,):
+        """True if axis 0 of every view runs evenly through all samples, and no constant's does."""
+        if not all(view.shape[:1] == (self._traced,) for view in ports):
+            return False
+        for view in (view for node in self._nodes for view in (node.y, *node.reads)):
+            if not view.shape or view.shape[0] % self._traced:
                 return False
             size = view.buffer.size if isinstance(view.buffer, Value) else 0
-            if traced > 1 and view.steps[0] * traced != size:
+            if view.shape[0] > 1 and view.steps[0] * view.shape[0] != size:
                 return False
-        affines = (node for node in self._nodes if isinstance(node, Affine))
-        return traced > 0 and all(len(node.scale) == 1 for node in affines)
+        return all(len(node.scale) == 1 for node in self._nodes if isinstance(node, Affine))
 
     def _assign_slots(self) -> tuple[dict[Value, int], list[int]]:
         """Values that are never needed at the same time share a slot."""
@@ -184,16 +165,14 @@ def _misfit(sizes: list[int], size: int) -> Callable[[int], tuple[bool, int, int
     return lambda slot: (sizes[slot] < size, abs(sizes[slot] - size), slot)
 
 
-def _constants_of(node: Node, dtype: np.dtype[Any]) -> list[np.ndarray]:
+def _constants_of(node: Node, constants: Constants) -> list[Constant]:
     """Those that it reads as views, in order, and then its own."""
-    found = [view.buffer for view in node.reads if not isinstance(view.buffer, Value)]
+    found = [constants.of(view.buffer) for view in node.reads if not isinstance(view.buffer, Value)]
     if isinstance(node, Affine):
-        found.append(np.stack([node.scale, node.shift]))
+        found.append(constants.of(np.stack([node.scale, node.shift])))
     elif isinstance(node, Convolution):
-        is_scaled = node.scale is not None and (node.scale != 1).any()
-        scale = np.asarray(node.scale if is_scaled else 1, dtype).reshape(-1, 1, 1, 1)
-        found.append(node.weights * scale if is_scaled else node.weights)
-        found += [] if node.bias is None else [node.bias]
+        found.append(constants.of_filters(node.weights, node.scale))
+        found += [] if node.bias is None else [constants.of(node.bias)]
     return found
 
 

@@ -55,35 +55,22 @@ class OnnxFile:
             listed = "".join(f"\n  {problem}" for problem in self._problems)
             raise UnsupportedModelError(f"{self.name} uses what clspan does not support:{listed}")
 
-    def trace(self, graph: Graph, inputs: Sequence[View]) -> tuple[list[Operand], bool]:
-        """Returns the outputs, and whether any sum or product takes a number made from a shape."""
+    def trace(self, graph: Graph, inputs: Sequence[View]) -> list[Operand]:
         values: dict[str, Any] = {**self._constants, "": None}
         values.update(zip((each.name for each in self.inputs), inputs))
-        from_shapes: set[str] = set()
-        uses_shapes = False
         for node in self._nodes:
             arguments = [values[name] for name in node.input]
-            is_from_shape = node.op_type == "Shape" or not from_shapes.isdisjoint(node.input)
             try:
                 if any(isinstance(each, View) for each in arguments):
-                    operator = OPERATORS[node.op_type]
-                    settings = self._attributes(node)
-                    results = operator.apply(
-                        graph, arguments, settings, self._opset, len(node.output)
-                    )
-                    data = (x for n, x in enumerate(node.input) if n not in operator.shape_inputs)
-                    uses_shapes |= not from_shapes.isdisjoint(data)
+                    settings = self._attributes(node), self._opset, len(node.output)
+                    results = OPERATORS[node.op_type].apply(graph, arguments, *settings)
                 else:
                     results = self._evaluate(node, arguments)
             except (ValueError, IndexError) as error:
-                raise ValueError(
-                    f"at {node.op_type} {node.name or node.output[0]}, {error}"
-                ) from None
+                place = f"{node.op_type} {node.name or node.output[0]}"
+                raise ValueError(f"at {place}, {error}") from None
             values.update((name, each) for name, each in zip(node.output, results) if name)
-            if is_from_shape and not isinstance(results[0], View):
-                from_shapes.update(node.output)
-        names = [each.name for each in self.outputs]
-        return [values[name] for name in names], uses_shapes or not from_shapes.isdisjoint(names)
+        return [values[each.name] for each in self.outputs]
 
     def _load(self) -> Any:
         from google.protobuf.message import DecodeError
@@ -155,6 +142,8 @@ class OnnxFile:
         for number, name in enumerate(node.input):
             if name in computed and number in operator.constant_inputs:
                 yield f"an input {operator.input_name(number)} that is not a constant"
+            elif name in self._constants and number in operator.constant_inputs:
+                yield from operator.problems_with_input(number, self._constants[name])
         if not operator.has_several_outputs and not needed.isdisjoint(node.output[1:]):
             yield "outputs after the first"
         if kind not in ("Cast", "Shape") and not integers.isdisjoint(node.input):

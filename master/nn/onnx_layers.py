@@ -41,7 +41,7 @@ def _by_channel(values: np.ndarray, x: View) -> np.ndarray:
     return values.reshape(*values.shape, *[1] * (len(x.shape) - 1 - values.ndim))
 
 
-@operator("Conv", constants=(1, 2), **_WINDOW_LIMITS)
+@operator("Conv", constants=(1, 2), weights=lambda weights: weights.ndim <= 4, **_WINDOW_LIMITS)
 def conv(
     graph: Graph,
     x: View,
@@ -56,6 +56,8 @@ def conv(
     strides: Any = None,
 ) -> View:
     windows = _windows(x, weights.shape[2:], strides, dilations, pads, auto_pad)
+    if bias is not None and bias.shape != weights.shape[:1]:
+        raise ValueError(f"a bias of shape {bias.shape} does not suit weights {weights.shape}")
     y = graph.convolve(x, weights, group, windows)
     return y if bias is None else graph.affine(y, 1, _by_channel(bias, y))
 
@@ -88,10 +90,8 @@ def gemm(
     return graph.combine("add", y, graph.affine(c, beta, 0) if isinstance(c, View) else c * beta)
 
 
-@operator("MatMul", constants=[1])
+@operator("MatMul", constants=[1], b=lambda b: b.ndim <= 2)
 def matmul(graph: Graph, a: View, b: np.ndarray) -> View:
-    if b.ndim > 2:
-        raise ValueError(f"a stack of matrices {b.shape} on the right is not supported")
     y = graph.dense(a, b.reshape(len(b), -1).T)
     return y if b.ndim == 2 else graph.reshape(y, y.shape[:-1])
 

@@ -26,7 +26,7 @@ def cast(graph: Graph, x: View, *, to: Any, saturate: int = 1, round_mode: str =
     return x
 
 
-@operator("Dropout", constants=(1, 2))
+@operator("Dropout", constants=(1, 2), training_mode=lambda mode: not mode)
 def dropout(
     graph: Graph,
     x: View,
@@ -36,8 +36,6 @@ def dropout(
     seed: int = 0,
     is_test: int = 1,
 ) -> View:
-    if training_mode and (ratio is None or ratio):
-        raise ValueError("training_mode is set; export the model in evaluation mode")
     return x
 
 
@@ -93,7 +91,9 @@ def split(
 ) -> list[View]:
     axis = axis_of(axis, len(x.shape))
     length = x.shape[axis]
-    ends = itertools.accumulate(integers(split) or [ceiling(length, outputs)] * outputs, initial=0)
+    if (sizes := integers(split)) and sum(sizes) != length:
+        raise ValueError(f"parts of {sizes} do not make up {length}")
+    ends = itertools.accumulate(sizes or [ceiling(length, outputs)] * outputs, initial=0)
     edges = list(ends)
     return [x.sliced(axis, range(length)[start:end]) for start, end in zip(edges, edges[1:])]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,20 +26,20 @@ class Operator:
 
     trace: Callable[..., Any]
     constant_inputs: Collection[int] = ()
-    only_moves: bool = False  # then its constant inputs say where, and are no part of any sum
+    only_moves: bool = False  # then it may take integers
     limits: dict[str, Callable[[Any], bool]] = field(default_factory=dict)
-
-    @property
-    def shape_inputs(self) -> Collection[int]:
-        return self.constant_inputs if self.only_moves else ()
 
     @property
     def has_several_outputs(self) -> bool:
         return "outputs" in self._parameters
 
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.trace)
+
     @property
     def _parameters(self) -> list[str]:
-        return list(inspect.signature(self.trace).parameters)[1:]
+        return list(self._signature.parameters)[1:]
 
     def input_name(self, number: int) -> str:
         return self._parameters[number]
@@ -49,6 +50,11 @@ class Operator:
                 yield f"the attribute {name}"
             elif name in self.limits and not self.limits[name](value):
                 yield f"{name}={value!r:.80}"
+
+    def problems_with_input(self, number: int, value: Any) -> Iterator[str]:
+        name = self.input_name(number)
+        if name in self.limits and not self.limits[name](value):
+            yield f"{name} of shape {value.shape}" if value.shape else f"{name}={value}"
 
     def apply(
         self,
@@ -61,7 +67,7 @@ class Operator:
         known = {**attributes, "opset": opset, "outputs": outputs}
         settings = {name: known[name] for name in self._parameters if name in known}
         try:
-            inspect.signature(self.trace).bind(graph, *inputs, **settings)
+            self._signature.bind(graph, *inputs, **settings)
         except TypeError as error:
             raise ValueError(f"the node is malformed: {error}") from None
         results = self.trace(graph, *inputs, **settings)
@@ -77,7 +83,7 @@ def operator(
     only_moves: bool = False,
     **limits: Callable[[Any], bool],
 ) -> Callable[[F], F]:
-    """`limits` say which values of those attributes are supported."""
+    """`limits` say which values of those attributes and constant inputs are supported."""
 
     def register(trace: F) -> F:
         OPERATORS[name] = Operator(trace, constants, only_moves, limits)

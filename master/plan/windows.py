@@ -110,7 +110,8 @@ def cut_layer(layer: Layer, cuts: Cuts, unit: int) -> list[Piece]:
         inputs = range(groups.start * layer.inputs, groups.stop * layer.inputs)
         for images, rows in _space_parts(layer, cuts.space):
             seen, window = down.inputs_for(rows, layer.height)
-            if len(rows) == layer.output_shape[2]:  # whole planes are read where they lie
+            if len(rows) == layer.output_shape[2] and 2 * len(seen) > layer.height:
+                # Whole planes are read where they lie, with no copy.
                 seen, window = range(layer.height), down
             sizes = len(images), len(seen), layer.width, len(groups), layer.inputs
             part = Layer(*sizes, len(channels) // len(groups), (window, across))
@@ -174,8 +175,8 @@ def _largest(layer: Layer, space: int, channels: int) -> Layer:
     """A layer as large as any piece."""
     down, across = layer.windows
     rows = ceiling(layer.output_shape[2], ceiling(space, layer.images))
-    if space > layer.images:
-        needed = (rows - 1) * down.stride + down.reach
+    needed = (rows - 1) * down.stride + down.reach
+    if rows < layer.output_shape[2] or 2 * needed <= layer.height:
         height = min(needed, layer.height)
         down = down._replace(before=0, after=needed - height)
         layer = layer._replace(height=height, windows=(down, across))

@@ -13,7 +13,7 @@ from .express import run_express
 from .fleet import Fleet, Scope
 from .job import Job
 from .progress import Progress
-from .report import Run
+from .report import Run, Tally
 from .store import Store
 
 
@@ -36,9 +36,12 @@ class Context:
         label: str,
         reads: Collection[Store],
         writes: Collection[Store],
-        progress: Progress | None = None,
+        part_of: tuple[Tally, Progress] | None = None,
     ) -> Run:
-        """Queues the job if it touches only cluster arrays, and otherwise waits for it."""
+        """Queues the job if it touches only cluster arrays, and otherwise waits for it.
+
+        The jobs of one call share the report and the bar that they are `part_of`.
+        """
         fleet, scope = self.fleet, self.scope
         queued = all(store.home is None for store in (*reads, *writes))
         operation = Operation(
@@ -48,7 +51,9 @@ class Context:
             writes,
             queued,
         )
-        operation.progress = progress
+        if part_of:
+            operation.tally, operation.progress = part_of
+            operation.tally.fraction_done = 0
         if queued:
             operation.express = lambda operation: run_express(job, fleet, scope, operation)
         run: Run = self.engine.submit(operation)

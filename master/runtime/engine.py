@@ -60,7 +60,7 @@ class Operation:
 
     def conclude(self, value: Any, error: BaseException | None) -> None:
         if not self.done:
-            self.tally.seconds = time.perf_counter() - self.started
+            self.tally.seconds += time.perf_counter() - self.started
             self.value, self.error, self.done = value, error, True
             self.gate.release()
 

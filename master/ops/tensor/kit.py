@@ -25,7 +25,7 @@ _GPU_GROUP, _WARP = 128, 32
 _MOST_GROUPS = 65534  # along one dimension
 _CPU_BLOCK = 8192  # elements: a smaller block is not worth handing to another core
 # Work is done in rounds whose scratch memory is about this large: a CPU's stays in its cache.
-_CPU_ROUND_BYTES, _ROUND_BYTES = int(__import__("os").environ.get("RB", 4)) << 20, 128 << 20
+_CPU_ROUND_BYTES, _ROUND_BYTES = 16 << 20, 128 << 20
 
 
 class Result(NamedTuple):
@@ -38,6 +38,7 @@ class Result(NamedTuple):
     def parameters(self, stand_in: Any) -> tuple[Any, ...]:
         """RESULT_PARAMETERS. VC4CL takes no null pointer, so `stand_in` is passed for none."""
         y, residual, activation = self
+        assert y.pixel_step and (not residual or residual.pixel_step)
         added = (residual.buffer, residual.start, residual.pixel_step) if residual else None
         return y.buffer, y.start, y.pixel_step, *(added or (stand_in, 0, 0)), *activation.parameters
 
