@@ -1,10 +1,14 @@
 """`cluster.conv2d`, against PyTorch."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from services import wait_until
 
 from master import Cluster, ClusterArray, KernelError
 
@@ -127,6 +131,19 @@ def test_arrays_larger_than_the_nodes_memory(start_service, x, w):
 def test_float64_keeps_its_precision(cluster):
     x, w = numbers(2, 64, 24, 24, dtype=float), numbers(64, 64, 3, 3)
     assert check(cluster, x, w, numbers(64), tolerance=1e-13).dtype == np.float64
+
+
+@pytest.mark.heavy
+def test_a_call_does_not_hold_on_to_its_arrays(cluster):
+    x = numbers(2, 8, 90, 90)
+    gc.disable()
+    try:
+        y = cluster.conv2d(x, numbers(16, 8, 1, 1))
+        references = weakref.ref(x), weakref.ref(y.base)
+        del x, y
+        wait_until(lambda: all(reference() is None for reference in references), 10)
+    finally:
+        gc.enable()
 
 
 def test_layouts_one_image_and_no_images(cluster):

@@ -23,7 +23,7 @@ Bytes = NDArray[np.uint8]
 
 _PIECE_BYTES = 8 << 20  # a cancelled transfer stops between pieces
 _MEASURABLE_BYTES = 256 << 10
-_THREAD_BYTES = 256 << 10  # a smaller copy is quicker than starting a thread
+_THREAD_BYTES = 4 << 20  # a smaller copy takes little longer than starting a thread
 
 
 def packed_spans(region: Region) -> bytes:

@@ -86,7 +86,10 @@ class Graph:
     def pad(self, x: View, pads: Sequence[tuple[int, int]], value: float) -> View:
         """Negative amounts crop."""
         for axis, (before, after) in enumerate(pads):
-            x = x.sliced(axis, range(max(-before, 0), x.shape[axis] - max(-after, 0)))
+            kept = range(max(-before, 0), x.shape[axis] - max(-after, 0))
+            if kept.stop < kept.start:
+                raise ValueError(f"{(before, after)} crops more than there is of {x.shape}")
+            x = x.sliced(axis, kept)
         pads = [(max(before, 0), max(after, 0)) for before, after in pads]
         if not any(map(any, pads)):
             return x

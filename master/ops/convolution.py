@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,15 +13,58 @@ from ..plan.costs import Choice, Offer
 from ..plan.hardware import Traits
 from ..plan.regions import Region
 from ..plan.tasks import Launch, Read, Step, Task, Write, bind
-from ..plan.windows import Layer, Piece, choose_cuts, cut_layer
+from ..plan.windows import Cuts, Layer, Piece, choose_cuts, cut_layer
 from ..runtime.device import RemoteDevice
 from ..runtime.job import transfer_seconds
 from ..runtime.store import Store
 from .builtin import BuiltinJob, Room
+from .gemm import Variant
 from .tensor.channels_first import convolve_channels_first
 from .tensor.kit import Kit
 from .tensor.methods import MOVE_COST, Method, choose_method
 from .tuning import Tuner
+
+
+class Recipe(NamedTuple):
+    """All that decides a layer's launches, but for the device. Calls alike share their plans."""
+
+    layer: Layer
+    has_bias: bool
+    keeps_weights: bool
+    memory: int = 0  # the least that a chosen device has
+
+    def work(self, variant: Variant, traits: Traits) -> float:
+        layer = self.layer
+        reordering = MOVE_COST * (math.prod(layer.input_shape) + math.prod(layer.output_shape))
+        return reordering + self._method(Kit.of(variant, traits, self.memory), layer).work
+
+    def launches(self, variant: Variant, traits: Traits, part: Layer) -> list[Launch]:
+        kit = Kit.of(variant, traits, self.memory)
+        # As for the whole batch, so that all pieces share one form of the weights.
+        whole = self.layer._replace(groups=part.groups, outputs=part.outputs)
+        return convolve_channels_first(kit, part, self._method(kit, whole).convolve, self.has_bias)
+
+    def _method(self, kit: Kit, layer: Layer) -> Method:
+        may_grow = 16 * math.prod(self.layer.filter_shape) * kit.dtype.itemsize < self.memory
+        return choose_method(kit, layer, self.keeps_weights, may_grow)
+
+
+@functools.lru_cache(maxsize=256)
+def _cuts(
+    recipe: Recipe, rooms: frozenset[tuple[Room, Variant]], wanted: int, devices: int, unit: int
+) -> Cuts | None:
+    def fits(part: Layer, room: Room, variant: Variant) -> bool:
+        shapes = part.input_shape, part.output_shape, part.filter_shape, part.filter_shape[:1]
+        sizes = [math.prod(shape) * variant.dtype.itemsize for shape in shapes]
+        if sum(sizes) > room.memory or max(sizes) > room.largest_buffer:
+            return False
+        stand_ins = [Read(n, Region.span(0, size)) for n, size in enumerate(sizes)]
+        step = bind(recipe.launches(variant, room.traits, part), stand_ins)
+        return room.holds([step], in_flight=1 if part == recipe.layer else 3)
+
+    return choose_cuts(
+        recipe.layer, wanted, devices, unit, lambda part: all(fits(part, *each) for each in rooms)
+    )
 
 
 class ConvolutionJob(BuiltinJob):
@@ -38,7 +81,7 @@ class ConvolutionJob(BuiltinJob):
         super().__init__(dtype, tuner.tuned_for, always_split)
         self._layer, self._result = layer, result
         self._x, self._weights, *self._bias = operands
-        self._memory = 0  # the least that a chosen device has
+        self._recipe = Recipe(layer, bool(self._bias), self._weights.home is None)
         self._reads_once = True
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
@@ -48,46 +91,26 @@ class ConvolutionJob(BuiltinJob):
     def _most_tasks(self) -> int:
         return math.prod(self._layer.output_shape[:3])
 
-    def _work(self, traits: Traits, memory: int) -> float:
-        layer = self._layer
-        kit = Kit.of(self._variants[traits], traits, memory)
-        reordering = MOVE_COST * (math.prod(layer.input_shape) + math.prod(layer.output_shape))
-        return reordering + self._method(kit, layer, memory).work
-
-    def _method(self, kit: Kit, layer: Layer, memory: int) -> Method:
-        may_grow = 16 * self._weights.nbytes < memory
-        return choose_method(kit, layer, self._weights.home is None, may_grow)
-
     def _offer(self, device: RemoteDevice) -> Offer:
         small, large = sorted((self._x, self._weights), key=lambda store: store.nbytes)
         setup, stream = transfer_seconds(small, device), transfer_seconds(large, device)
         if self._result.home is not None:
             stream += self._result.nbytes / device.link.pipe.bytes_per_second
-        work = self._work(device.traits, device.memory.capacity)
+        recipe = self._recipe._replace(memory=device.memory.capacity)
+        work = recipe.work(self._variants[device.traits], device.traits)
         return Offer(work / self._rate(device), stream, setup)
 
     def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
         layer, traits = self._layer, choice.chosen[0].traits
-        self._memory = min(room.memory for room in rooms)
-
-        def fits(part: Layer) -> bool:
-            sizes = part.input_shape, part.output_shape, part.filter_shape, part.filter_shape[:1]
-            nbytes = [math.prod(shape) * self._dtype.itemsize for shape in sizes]
-            if sum(nbytes) > self._memory or any(max(nbytes) > r.largest_buffer for r in rooms):
-                return False
-            stand_ins = [Read(n, Region.span(0, size)) for n, size in enumerate(nbytes)]
-            in_flight = 1 if part == layer else 3
-            return all(
-                room.holds([bind(self._launches(room.traits, part), stand_ins)], in_flight)
-                for room in rooms
-            )
-
+        self._recipe = self._recipe._replace(memory=min(room.memory for room in rooms))
+        rooms_and_variants = frozenset((room, self._variants[room.traits]) for room in rooms)
         unit = self._variants[traits].tile_multiple[1]
-        cuts = choose_cuts(layer, self._tasks_wanted(choice), len(choice.chosen), unit, fits)
+        wanted, devices = self._tasks_wanted(choice), len(choice.chosen)
+        cuts = _cuts(self._recipe, rooms_and_variants, wanted, devices, unit)
         if not cuts:
             return None
         self._reads_once = self._x.home is not None and cuts.channels <= layer.groups
-        work = self._work(traits, self._memory) / math.prod(layer.output_shape)
+        work = self._recipe.work(self._variants[traits], traits) / math.prod(layer.output_shape)
         return [
             Task(work * math.prod(piece.layer.output_shape), functools.partial(self._steps, piece))
             for piece in cut_layer(layer, cuts, unit)
@@ -103,11 +126,5 @@ class ConvolutionJob(BuiltinJob):
             Read(store, Region.box(shape, size, [piece.channels]))
             for store, shape in zip([self._weights, *self._bias], shapes)
         )
-        return [bind(self._launches(traits, piece.layer), [x, y, *filters])]
-
-    def _launches(self, traits: Traits, layer: Layer) -> list[Launch]:
-        kit = Kit.of(self._variants[traits], traits, self._memory)
-        # As for the whole batch, so that all pieces share one form of the weights.
-        whole = self._layer._replace(groups=layer.groups, outputs=layer.outputs)
-        convolve = self._method(kit, whole, self._memory).convolve
-        return convolve_channels_first(kit, layer, convolve, bool(self._bias))
+        launches = self._recipe.launches(self._variants[traits], traits, piece.layer)
+        return [bind(launches, [x, y, *filters])]

@@ -304,7 +304,7 @@ class Engine:
             if store.writer is operation:
                 store.writer = None
             if store.home is not None:
-                store.clear()
+                store.give_back()
         del self._unfinished[operation]
         operation.after, operation.reads, operation.writes = [], (), ()
         operation.body = operation.express = operation.interrupt = None

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..net.pipes import Bytes
 
-_SMALLEST = 4 << 20  # malloc reuses smaller ones by itself
+_SMALLEST = 512 << 10  # malloc reuses smaller ones by itself
 _SPARE_SECONDS = 5
 
 

@@ -112,6 +112,11 @@ class Store:
         for copy in self.copies[:]:
             copy.drop()
 
+    def give_back(self) -> None:
+        """Lets go of a borrowed array now, though the store may linger in a reference cycle."""
+        self.clear()
+        self.home = np.empty(0, np.uint8)
+
     def fail(self, error: BaseException) -> None:
         self.clear()
         Copy(self, error, self.whole, self.whole)

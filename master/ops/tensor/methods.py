@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Method(NamedTuple):
     work: float
 
 
+@functools.lru_cache(maxsize=1024)
 def choose_method(kit: Kit, layer: Layer, keeps_weights: bool, may_grow: bool = True) -> Method:
     """`may_grow` allows weights that take up to four times the room."""
     moving = MOVE_COST * (math.prod(layer.input_shape) + math.prod(layer.output_shape))
