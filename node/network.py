@@ -41,6 +41,21 @@ def own_addresses() -> list[str]:
     return sorted(map(str, usable)) or ["127.0.0.1"]
 
 
+def is_on_allowed_network(host: str) -> bool:
+    """Whether the address shares a subnet with one that is allowed."""
+    if not (allowed := allowed_addresses()):
+        return True
+    networks = (
+        ipaddress.ip_network(
+            (ip.ip if isinstance(ip.ip, str) else ip.ip[0], ip.network_prefix), False
+        )
+        for adapter in ifaddr.get_adapters()
+        for ip in adapter.ips
+    )
+    address, own = ipaddress.ip_address(host), list(map(ipaddress.ip_address, allowed))
+    return any(address in each and any(ip in each for ip in own) for each in networks)
+
+
 def open_zeroconf(unicast: bool = False) -> Zeroconf:
     """Talks over IPv4 wherever there is any, since records carry both kinds of address."""
     from zeroconf import Zeroconf  # slow to import, and private nodes do without

@@ -101,5 +101,8 @@ class Discovery:
         if await record.async_request(zeroconf, 3000, DNSQuestionType.QM) and record.port:
             shown = (record.properties.get(b"name") or b"").decode(errors="replace")
             addresses = [Address(host, record.port) for host in record.parsed_scoped_addresses()]
+            # The port is shared, so answers meant for a browser on another interface come too.
+            if not any(network.is_on_allowed_network(each.host) for each in addresses):
+                return
             # Anyone can announce anything, and this name may reach a terminal.
             self._found(instance, shown if shown.isprintable() else ascii(shown), addresses)
