@@ -108,6 +108,7 @@ def receive_message(connection: socket.socket, limit: int = MAX_GREETING) -> Any
 def send_spans(connection: socket.socket, view: memoryview, spans: Iterable[Any]) -> None:
     gathered: list[memoryview] = []
     size = 0
+    _hold_small_packets(connection, True)
     for start, stop in spans:
         gathered.append(view[start:stop])
         size += stop - start
@@ -116,6 +117,13 @@ def send_spans(connection: socket.socket, view: memoryview, spans: Iterable[Any]
             gathered, size = [], 0
     if gathered:
         connection.sendall(b"".join(gathered))
+    _hold_small_packets(connection, False)
+
+
+def _hold_small_packets(connection: socket.socket, hold: bool) -> None:
+    """Otherwise each TLS record of 16 KiB passes through the network stack by itself."""
+    if hasattr(socket, "TCP_CORK"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, hold)
 
 
 def receive_spans(connection: socket.socket, view: memoryview, spans: Iterable[Any]) -> None:
