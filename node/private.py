@@ -37,7 +37,10 @@ def main() -> None:
         except NoDeviceError as error:
             wire.send_message(control, {"protocol": wire.PROTOCOL, "error": str(error)})
             return
-        with contextlib.closing(Session(host, control)) as session:
+        door, masters_side = socket.socketpair()
+        with contextlib.closing(Session(host, control, door=door)) as session:
             wire.send_message(control, session.description())
             socket.send_fds(control, [b"\0"], [session.arena.descriptor])
+            with masters_side:
+                socket.send_fds(control, [b"\0"], [masters_side.fileno()])
             session.serve()

@@ -9,7 +9,7 @@ import ssl
 import threading
 import time
 
-from . import wire
+from . import network, wire
 from .keys import ClusterKey
 from .session import Host, Session
 
@@ -102,6 +102,7 @@ class Server:
         return self._handshakes.pop(connection)[0]
 
     def _serve(self, connection: ssl.SSLSocket, peer: str) -> None:
+        is_handed_over = False
         try:
             connection.settimeout(_HANDSHAKE_SECONDS)
             greeting = wire.receive_message(connection)
@@ -115,6 +116,10 @@ class Server:
                 # The master follows a stale zeroconf record, and will for a long time.
                 reply = {"protocol": wire.PROTOCOL, "instance": self._host.instance}
                 wire.send_message(connection, reply)
+            elif "route" in greeting:
+                session, _ = self._sessions[greeting["session"]]
+                session.peers.adopt(int(greeting["route"]), connection)
+                is_handed_over = True
             elif "session" in greeting:
                 session, _ = self._sessions[greeting["session"]]
                 wire.send_message(connection, {"protocol": wire.PROTOCOL})
@@ -128,14 +133,16 @@ class Server:
         except Exception as error:
             log.warning("dropped %s: %.200r", peer, error)
         finally:
-            connection.close()
+            if not is_handed_over:
+                connection.close()
 
     def _serve_master(self, connection: ssl.SSLSocket, peer: str) -> None:
-        session = Session(self._host, connection)
+        session = Session(self._host, connection, self._key.client)
         self._sessions[session.token] = session, threading.current_thread()
         log.info("master %s connected", peer)
         try:
-            wire.send_message(connection, session.description())
+            place = {"addresses": network.own_addresses(), "port": connection.getsockname()[1]}
+            wire.send_message(connection, {**session.description(), **place})
             session.serve()
         finally:
             session.close()

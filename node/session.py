@@ -1,4 +1,4 @@
-"""One master's stay on the node: its rpyc service, workers, memory and data connections."""
+"""One master's stay on the node: its rpyc service, workers, memory, data connections and routes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ import rpyc
 from . import wire
 from .arena import Arena, Budget
 from .drivers import Found
+from .ledger import Ledger
+from .peers import Peers
 from .workers import Worker
 
 
@@ -32,20 +34,27 @@ class Host(NamedTuple):
 class Session(rpyc.Service):  # type: ignore[misc]
     """`serve` runs in the thread that owns the control connection, and starts every worker."""
 
-    def __init__(self, host: Host, control: socket.socket) -> None:
+    def __init__(
+        self,
+        host: Host,
+        control: socket.socket,
+        tls: ssl.SSLContext | None = None,
+        door: socket.socket | None = None,
+    ) -> None:
         self.token = secrets.token_hex(16)
         self.arena = Arena(host.budget)
         self._host = host
         self._control = control
         self._streams: list[socket.socket] = []
         self._messages = wire.unpacker()
-        self._events: list[Any] = []
+        self._ledger = Ledger()
         self._selector = selectors.DefaultSelector()
         self._selector.register(control, selectors.EVENT_READ)
         self._workers = [
-            Worker(device, host.duty, self.arena, self._selector, self._events)
+            Worker(device, host.duty, self.arena, self._selector, self._ledger)
             for device in host.devices
         ]
+        self.peers = Peers(tls, door, self.arena, self._selector, self._ledger)
 
     def description(self) -> dict[str, Any]:
         return {
@@ -64,7 +73,9 @@ class Session(rpyc.Service):  # type: ignore[misc]
         """Returns by raising, when the master leaves."""
         connection = self._connect(wire.Channel(self._control), wire.RPYC_CONFIG)
         while True:
-            connection.serve(None)
+            # Between the master's calls too, so that queued work never waits for a round trip.
+            if self._turn(wire.HEARTBEAT_SECONDS):
+                connection.serve(None)
 
     def exposed_exchange(self, payload: bytes) -> bytes:
         """Takes messages and returns events.
@@ -76,33 +87,48 @@ class Session(rpyc.Service):  # type: ignore[misc]
         for message in self._messages:
             self._accept(message)
         deadline = time.monotonic() + wire.HEARTBEAT_SECONDS
-        master_spoke = isinstance(self._control, ssl.SSLSocket) and self._control.pending() > 0
+        events, budget = self._ledger.events, self._host.budget
+        self._tend()
         while True:
+            wait = 0 if events else max(deadline - time.monotonic(), 0)
+            if self._turn(wait) or events or not wait:
+                break
+        reply = wire.pack((events, budget.free, budget.refusals))
+        events.clear()
+        return reply
+
+    def _turn(self, wait: float) -> bool:
+        """Waits for something to happen, and acts on it. Returns whether the master spoke."""
+        master_spoke = isinstance(self._control, ssl.SSLSocket) and self._control.pending() > 0
+        for key, _ in self._selector.select(0 if master_spoke or self.peers.has_more else wait):
+            if key.data:
+                key.data.receive()
+            else:
+                master_spoke = True
+        self._tend()
+        return master_spoke
+
+    def _tend(self) -> None:
+        """Goes round until no more tickets end, since each may be what another waits for."""
+        ended = -1
+        while ended != len(self._ledger.events):
+            ended = len(self._ledger.events)
+            self.peers.tend()
             for worker in self._workers:
                 worker.tend()
-            wait = 0 if master_spoke or self._events else max(deadline - time.monotonic(), 0)
-            for key, _ in self._selector.select(wait):
-                if key.data:
-                    key.data.receive()
-                else:
-                    master_spoke = True
-            if master_spoke or self._events or not wait:
-                break
-        budget = self._host.budget
-        reply = wire.pack((self._events, budget.free, budget.refusals))
-        self._events.clear()
-        return reply
 
     def _accept(self, message: Any) -> None:
         kind = message[0]
         if kind in (wire.RUN, wire.RELEASE, wire.FORGET):
             self._workers[message[2]].accept(message)
         elif kind == wire.LEASE:
-            self._events.append((message[1], None, self.arena.lease(message[2])))
+            self._ledger.end(message[1], None, self.arena.lease(message[2]))
         elif kind == wire.CANCEL:
             self._workers[message[1]].cancel(message[2])
         elif kind == wire.DEFINE:
             self._workers[message[1]].accept(message)
+        elif kind in (wire.SEND, wire.RECEIVE, wire.INTRODUCE, wire.ATTACH, wire.ABORT, wire.PART):
+            self.peers.accept(message)
         else:
             raise wire.ProtocolError(f"unknown message {kind!r}")
 
@@ -112,9 +138,7 @@ class Session(rpyc.Service):  # type: ignore[misc]
         while True:
             kind, buffer, packed_spans, acknowledge = wire.receive_message(stream)
             view = self.arena.view(buffer)
-            spans = list(wire.SPAN.iter_unpack(packed_spans))
-            if not all(0 <= start <= stop <= len(view) for start, stop in spans):
-                raise wire.ProtocolError(f"a transfer reaches outside buffer {buffer}")
+            spans = wire.spans_in(view, packed_spans)
             if kind == wire.UPLOAD:
                 wire.receive_spans(stream, view, spans)
             else:
@@ -133,5 +157,6 @@ class Session(rpyc.Service):  # type: ignore[misc]
                 worker.stop()
         for connection in [self._control, *self._streams]:
             wire.hang_up(connection)
+        self.peers.close()
         self._selector.close()
         self.arena.close()

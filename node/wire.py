@@ -9,7 +9,7 @@ from typing import Any
 
 import msgpack
 
-PROTOCOL = 1
+PROTOCOL = 2
 DEFAULT_PORT = 18861
 SERVICE_TYPE = "_clspan._tcp.local."
 
@@ -24,8 +24,19 @@ LEASE = "lease"  # ticket, nbytes -> the buffer's id
 RELEASE = "release"  # ticket, device, buffer ids
 DEFINE = "define"  # device, program id, text, options, known-answer check
 FORGET = "forget"  # ticket, device, program id
-RUN = "run"  # ticket, device, tickets it depends on, time limit, commands -> seconds, values
+RUN = "run"  # ticket, device, transfers, runs it needs, time limit, commands -> seconds, values
 CANCEL = "cancel"  # device, tickets
+INTRODUCE = "introduce"  # ticket, route, addresses, the other node's instance and session
+ATTACH = "attach"  # route, the kinds of transfer that this node makes on it
+SEND = "send"  # ticket, route, runs it needs, buffer, spans, the receiver's ticket
+RECEIVE = "receive"  # ticket, route, tickets it follows, buffer, spans, whether a run awaits it
+ABORT = "abort"  # route, the ticket of a send or receive, reason
+PART = "part"  # route, reason
+
+NO_TICKET = 0  # in the event that tells of a broken route; its value is (route, reason)
+
+# From a supervisor to its worker, in place of a run that must fail without running.
+SKIP = "skip"  # ticket, failure, transfers
 
 # Requests of a data connection.
 UPLOAD = "upload"  # buffer, spans, whether to acknowledge; the bytes follow
@@ -38,6 +49,7 @@ CRASHED = "crashed"
 TIMED_OUT = "timed out"
 CANCELLED = "cancelled"
 LOST = "lost"  # device memory written before the given ticket went with a dead worker
+UNDELIVERED = "undelivered"  # bytes from another node did not arrive
 
 RPYC_CONFIG = {
     "allow_safe_attrs": False,
@@ -105,10 +117,17 @@ def receive_message(connection: socket.socket, limit: int = MAX_GREETING) -> Any
     return unpack(receive_frame(connection, limit))
 
 
+def spans_in(view: memoryview, packed: bytes) -> list[Any]:
+    spans = list(SPAN.iter_unpack(packed))
+    if not all(0 <= start <= stop <= len(view) for start, stop in spans):
+        raise ProtocolError("a transfer reaches outside its buffer")
+    return spans
+
+
 def send_spans(connection: socket.socket, view: memoryview, spans: Iterable[Any]) -> None:
     gathered: list[memoryview] = []
     size = 0
-    _hold_small_packets(connection, True)
+    hold_small_packets(connection, True)
     for start, stop in spans:
         gathered.append(view[start:stop])
         size += stop - start
@@ -117,12 +136,16 @@ def send_spans(connection: socket.socket, view: memoryview, spans: Iterable[Any]
             gathered, size = [], 0
     if gathered:
         connection.sendall(b"".join(gathered))
-    _hold_small_packets(connection, False)
+    hold_small_packets(connection, False)
 
 
-def _hold_small_packets(connection: socket.socket, hold: bool) -> None:
+def is_tcp(connection: socket.socket) -> bool:
+    return connection.family in (socket.AF_INET, socket.AF_INET6)
+
+
+def hold_small_packets(connection: socket.socket, hold: bool) -> None:
     """Otherwise each TLS record of 16 KiB passes through the network stack by itself."""
-    if hasattr(socket, "TCP_CORK"):
+    if hasattr(socket, "TCP_CORK") and is_tcp(connection):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, hold)
 
 

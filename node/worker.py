@@ -63,6 +63,9 @@ class Executor:
         self._failures[ticket] = failure
         return failure, None
 
+    def skip(self, ticket: int, failure: Any) -> None:
+        self._failures[ticket] = failure
+
     def _inherited_failure(self, after: Any) -> Any:
         for earlier in after:
             if earlier in self._failures:
@@ -176,8 +179,12 @@ def main() -> None:
     with contextlib.suppress(ConnectionError):
         for kind, *fields in messages:
             if kind == wire.RUN:
-                ticket, _, *batch = fields
+                ticket, _, _, *batch = fields
                 supervisor.sendall(wire.pack((ticket, *executor.run(ticket, *batch))))
+            elif kind == wire.SKIP:
+                ticket, failure, _ = fields
+                executor.skip(ticket, failure)
+                supervisor.sendall(wire.pack((ticket, failure, None)))
             elif kind == wire.RELEASE:
                 ticket, _, buffers = fields
                 for buffer in buffers:

@@ -10,11 +10,13 @@ import socket
 import subprocess
 import time
 from collections import deque
+from collections.abc import Container
 from typing import Any
 
 from . import bootstrap, wire
 from .arena import Arena
 from .drivers import Found, describe_exit
+from .ledger import Ledger
 
 log = logging.getLogger("clspan")
 
@@ -25,7 +27,7 @@ _CANCELLED = "cancelled by an interrupted call; what it wrote must be set again"
 
 
 class Worker:
-    """Reports the outcome of each ticket, in order, to `events`."""
+    """Reports the outcome of each ticket, in order, to the ledger."""
 
     def __init__(
         self,
@@ -33,41 +35,41 @@ class Worker:
         duty: float,
         arena: Arena,
         selector: selectors.BaseSelector,
-        events: list[Any],
+        ledger: Ledger,
     ) -> None:
         self._device = device
         self._duty = duty
         self._arena = arena
         self._selector = selector
-        self._events = events
+        self._ledger = ledger
         self._shared: bool = device.traits["shares_host_memory"]
         self._process: subprocess.Popen[bytes] | None = None
         self._unsent = bytearray()
         self._waiting_to_send = False
+        self._held: deque[Any] = deque()  # a run that waits for transfers, and all behind it
         self._unanswered: deque[Any] = deque()
         self._definitions: dict[int, Any] = {}
-        self._failures: dict[int, Any] = {}
         self._cancelled: dict[int, float] = {}  # ticket to deadline
         self._next_ticket = self._lost_before = 0
 
     def accept(self, message: Any) -> None:
-        if not self._unanswered and self._process and self._process.poll() is not None:
-            self._replace()  # it died idle, which is no fault of this message
+        if message[0] != wire.DEFINE:
+            self._ledger.unfinished.add(message[1])
         if not self._process:
-            self._start()
-        if message[0] == wire.DEFINE:
-            self._definitions[message[2]] = message
-        else:
-            self._unanswered.append(message)
-        self._unsent += wire.pack(message)
+            self._start()  # it takes a while, so not only once the first transfer has ended
+        self._held.append(message)
+        self._release()
 
     def cancel(self, tickets: Any) -> None:
         deadline = time.monotonic() + _GRACE_SECONDS[self._shared]
         for ticket in set(tickets).intersection(message[1] for message in self._unanswered):
             self._cancelled.setdefault(ticket, deadline)
+        if self._held:
+            self._held = _skipping(self._held, set(tickets))
 
     def tend(self) -> None:
         """Sends what the worker can take, and ends cancelled work that is overdue."""
+        self._release()
         if self._cancelled:
             deadline = self._cancelled.get(self._unanswered[0][1])
             if deadline and deadline < time.monotonic():
@@ -105,6 +107,39 @@ class Worker:
     def is_running(self) -> bool:
         return self._process is not None
 
+    def _release(self) -> None:
+        """Passes on the messages that no transfer holds back."""
+        while self._held:
+            message = self._held[0]
+            if message[0] in (wire.RUN, wire.SKIP) and (transfers := message[3]):
+                if not self._ledger.have_ended(transfers):
+                    return
+                for transfer in transfers:
+                    if failure := self._ledger.undelivered.pop(transfer, None):
+                        message = wire.SKIP, message[1], failure, ()
+            self._held.popleft()
+            if self._needs_no_worker(message):
+                self._report(message, None, (0.0, ()))
+            else:
+                self._pass_on(message)
+
+    def _needs_no_worker(self, message: Any) -> bool:
+        """A run without commands only marks an arrival's place in the queue."""
+        if message[0] != wire.RUN or message[6] or self._unanswered:
+            return False
+        return self._ledger.failures.keys().isdisjoint(message[4])
+
+    def _pass_on(self, message: Any) -> None:
+        if not self._unanswered and self._process and self._process.poll() is not None:
+            self._replace()  # it died idle, which is no fault of this message
+        if not self._process:
+            self._start()
+        if message[0] == wire.DEFINE:
+            self._definitions[message[2]] = message
+        else:
+            self._unanswered.append(message)
+        self._unsent += wire.pack(message)
+
     def _take_answers(self) -> bool | None:
         """Returns whether any bytes came, or None if no more ever will."""
         try:
@@ -126,10 +161,10 @@ class Worker:
         elif kind == wire.FORGET:
             del self._definitions[message[3]]
         if failure:
-            self._failures[ticket] = failure
+            self._ledger.failures[ticket] = failure
         self._cancelled.pop(ticket, None)
         self._next_ticket = ticket + 1
-        self._events.append((ticket, failure, value))
+        self._ledger.end(ticket, failure, value)
 
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
@@ -149,7 +184,7 @@ class Worker:
             **self._device._asdict(),
             "arena": self._arena.descriptor,
             "duty": self._duty,
-            "failures": self._failures,
+            "failures": self._ledger.failures,
             "lost_before": self._lost_before,
         }
         for message in [setup, *self._definitions.values(), *self._unanswered]:
@@ -162,19 +197,31 @@ class Worker:
             culprit = self._unanswered.popleft()
             kind, ticket = culprit[:2]
             if kind != wire.RUN:
-                failure = None
+                failure = culprit[2] if kind == wire.SKIP else None
             elif ticket in self._cancelled:
                 failure = wire.CANCELLED, _CANCELLED, ticket
             elif status == -signal.SIGALRM:
-                failure = wire.TIMED_OUT, f"ran past the limit of {culprit[4]:g} s", ticket
+                failure = wire.TIMED_OUT, f"ran past the limit of {culprit[5]:g} s", ticket
             else:
                 failure = wire.CRASHED, f"its worker {describe_exit(status)}", ticket
                 log.warning("the worker for %s %s", self._device, describe_exit(status))
             self._report(culprit, failure, None)
         if not self._shared:
             self._lost_before = self._next_ticket
-        for message in [m for m in self._unanswered if m[1] in self._cancelled]:
-            self._unanswered.remove(message)
-            self._report(message, (wire.CANCELLED, _CANCELLED, message[1]), None)
+        # They keep their places: a run's end tells others that all before it have ended too.
+        self._unanswered = _skipping(self._unanswered, self._cancelled)
+        self._cancelled.clear()
+        while self._unanswered and self._unanswered[0][0] == wire.SKIP:
+            skipped = self._unanswered.popleft()
+            self._report(skipped, skipped[2], None)
         if self._unanswered:
             self._start()
+
+
+def _skipping(messages: deque[Any], cancelled: Container[int]) -> deque[Any]:
+    return deque(
+        (wire.SKIP, message[1], (wire.CANCELLED, _CANCELLED, message[1]), message[3])
+        if message[0] == wire.RUN and message[1] in cancelled
+        else message
+        for message in messages
+    )

@@ -8,7 +8,7 @@ import itertools
 import socket
 import ssl
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import rpyc
 from rpyc.core.consts import HANDLE_CALL
@@ -18,6 +18,10 @@ from node import wire
 from ..errors import BuildError, ClusterError, KernelError
 from .dial import Session
 from .outcome import Outcome
+from .pipes import SharedPipe
+
+if TYPE_CHECKING:
+    from .routes import Route
 
 # Counted in beats rather than seconds, so that a pause of the master does not condemn its nodes.
 _SILENT_BEATS = 20
@@ -107,6 +111,16 @@ class LoopChannel(wire.Channel):
                 self._loop.remove_writer(self.connection)
 
 
+def _receive_door(control: socket.socket) -> socket.socket:
+    _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+    if not descriptors:
+        raise ConnectionResetError("it closed the connection")
+    door = socket.socket(fileno=descriptors[0])
+    door.set_inheritable(False)
+    door.setblocking(False)
+    return door
+
+
 class Link:
     """Made in the thread that dialled; used only in the event loop once `start` is called."""
 
@@ -117,6 +131,9 @@ class Link:
         self.free_memory = self.memory
         self.on_pressure: Callable[[], object] = bool
         self.ended = Outcome()  # its error is a NodeLost
+        self.routes: dict[Link, Route] = {}  # the latest to each node that this one has sent to
+        self.route_closers: dict[int, Callable[[str], None]] = {}  # of live routes, to or from it
+        self.door: socket.socket | None = None  # takes a private node's ends of routes
         self._channel = LoopChannel(control)
         self._rpyc = rpyc.connect_channel(self._channel, config=wire.RPYC_CONFIG)
         self._tickets = itertools.count(1)
@@ -127,6 +144,8 @@ class Link:
         self._refusals: int | None = None
         self._flush_is_due = False
         try:
+            if isinstance(self.pipe, SharedPipe):
+                self.door = _receive_door(control)
             self._exchange = self._rpyc.root.exchange
         except Exception:
             self.close("it did not answer")
@@ -151,6 +170,10 @@ class Link:
             self._pending[outcome.ticket] = outcome
         return outcome
 
+    def blame(self, receive: Outcome, error: KernelError) -> None:
+        """Should the bytes not arrive, all that needs them fails with this error."""
+        self._failures.setdefault((wire.UNDELIVERED, receive.ticket), error)
+
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Guards a use of `pipe`: if that breaks, so does the link."""
@@ -168,8 +191,13 @@ class Link:
         self._channel.close()
         self._rpyc.close()
         self.pipe.close()
+        if self.door:
+            self.door.close()
         self._outbox.clear()
         self.ended.settle(error=error)
+        self.routes.clear()
+        for close_route in list(self.route_closers.values()):
+            close_route(str(error))
         pending, self._pending = self._pending, {}
         for outcome in pending.values():
             outcome.settle(error=error)
@@ -203,8 +231,11 @@ class Link:
         self._silent_beats = 0
         events, self.free_memory, refusals = wire.unpack(reply.value)
         for ticket, failure, value in events:
-            outcome = self._pending.pop(ticket)
-            outcome.settle(value, failure and self._error(outcome, *failure))
+            if ticket != wire.NO_TICKET:
+                outcome = self._pending.pop(ticket)
+                outcome.settle(value, failure and self._error(outcome, *failure))
+            elif close_route := self.route_closers.get(value[0]):
+                close_route(value[1])
         if self._refusals not in (None, refusals):
             self.on_pressure()
         self._refusals = refusals

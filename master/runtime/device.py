@@ -79,11 +79,20 @@ class RemoteDevice:
         self,
         commands: Sequence[tuple[Any, ...]],
         reads: Iterable[Block] = (),
-        writes: Iterable[Block] = (),
+        writes: Sequence[Block] = (),
         label: str = "",
         limit: float | None = None,
+        receive: Outcome | None = None,
     ) -> Outcome:
-        """Queues commands. The node skips them if what they use came from a batch that failed."""
+        """Queues commands. The node skips them if what they use came from a batch that failed.
+
+        It holds them back until `receive`, and the transfers of the blocks they write, have ended.
+        """
+        transfers = [receive.ticket] if receive else []
+        for block in writes:
+            if block.transfers:
+                transfers += (transfer.ticket for transfer in block.transfers)
+                block.transfers.clear()  # from now on `last_use` stands for them
         blocks = [*reads, *writes]
         after = {
             block.written.ticket
@@ -91,7 +100,8 @@ class RemoteDevice:
             if block.written and (block.unstored or not block.written.done or block.written.error)
         }
         label = label or f"moving data on {self.name}"
-        outcome = self.link.ask(wire.RUN, self.index, tuple(after), limit, commands, label=label)
+        fields = self.index, transfers, tuple(after), limit, commands
+        outcome = self.link.ask(wire.RUN, *fields, label=label)
         for block in blocks:
             block.last_use = outcome
         for block in writes:

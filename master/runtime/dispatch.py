@@ -216,7 +216,7 @@ class Dispatch:
                 self._lessons.left_out[device.name] = str(error)
         elif isinstance(error, BuildError) or kind in (wire.REFUSED, wire.BUILD_FAILED):
             self._lessons.left_out[device.name] = str(error)
-        elif not device.link.ended.done:
+        elif kind != wire.UNDELIVERED and not device.link.ended.done:
             raise error
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import time
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from node import wire
 from node.arena import whole_pages
 
 from ..errors import ClusterError
 from ..net.outcome import Outcome, Signal
+from ..plan.regions import Region
 
 if TYPE_CHECKING:
     from .device import RemoteDevice
@@ -40,10 +41,20 @@ class Owner(Protocol):
         """Makes the block dispensable, by copying it to the master."""
 
 
+class Arrivals(NamedTuple):
+    """Parts of a block that are queued to come from other nodes, and its state before them."""
+
+    load: Outcome  # of the last part
+    written: Outcome | None
+    last_use: Outcome | None
+    regions: tuple[Region, ...]
+
+
 class Block:
     """A buffer on a device. It is spare again once it has neither an owner nor pins."""
 
     __slots__ = (
+        "arrivals",
         "device",
         "id",
         "last_use",
@@ -51,6 +62,7 @@ class Block:
         "owner",
         "pins",
         "size",
+        "transfers",
         "unstored",
         "written",
     )
@@ -64,6 +76,9 @@ class Block:
         self.last_use: Outcome | None = None  # the device runs commands in order
         self.written: Outcome | None = None
         self.unstored = False  # the device's own memory is newer than the node's
+        # Unfinished transfers with other nodes, whose end `last_use` does not imply.
+        self.transfers: dict[Outcome, Region] = {}
+        self.arrivals: Arrivals | None = None
 
     @property
     def reference(self) -> tuple[int, int]:

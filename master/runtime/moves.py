@@ -9,12 +9,17 @@ import numpy as np
 
 from node import wire
 
-from ..net.pipes import Bytes, copy_aside, copy_bytes, packed_spans
+from ..net.pipes import Bytes, SharedPipe, copy_aside, copy_bytes, packed_spans
+from ..net.routes import find_route, may_reach
 from ..plan.regions import Region
+from . import peers
+from .device import RemoteDevice
 from .memory import Block
 
 # Up to this much rides on the control connection, in order with the launches and with no wait.
 _INLINE_BYTES = 32 << 10
+# Up to this much is only queued between nodes. More would hold up the receiving device too long.
+_QUEUED_BYTES = 1 << 20
 _RELAY_BYTES = 16 << 20
 
 
@@ -53,8 +58,16 @@ async def move(
         await _upload(target, to, source, origin, traffic)
     elif source.device is target.device:
         _copy_on_device(target, to, source, origin)
-    else:
-        await _relay(target, to, source, origin, traffic)
+    elif to:
+        if not await _send_directly(target, to, source, origin):
+            await _relay(target, to, source, origin, traffic)
+        if source.device.link is not target.device.link:
+            traffic.between_nodes += to.nbytes
+
+
+def reaches(source: RemoteDevice, target: RemoteDevice) -> bool:
+    """Whether bytes can be expected to go from one to the other without passing the master."""
+    return source is target or may_reach(source.link, target.link)
 
 
 async def store(block: Block, part: Region) -> None:
@@ -70,6 +83,12 @@ async def store(block: Block, part: Region) -> None:
         await block.written.result()
 
 
+async def _await_users(block: Block) -> None:
+    for user in [block.last_use, *block.transfers]:
+        if user:
+            await user.settled()
+
+
 async def _upload(
     block: Block, there: Region, memory: Bytes, here: Region, traffic: Traffic
 ) -> None:
@@ -80,8 +99,7 @@ async def _upload(
         write = "write", block.reference, packed_spans(there), content.tobytes()
         device.run([write], writes=[block])
     else:
-        if block.last_use:
-            await block.last_use.settled()
+        await _await_users(block)
         with device.link.in_use():
             await device.link.pipe.upload(block.reference, there, memory, here)
         if not device.traits.shares_host_memory:
@@ -114,6 +132,28 @@ def _copy_on_device(target: Block, to: Region, source: Block, origin: Region) ->
         done += piece.nbytes
 
 
+async def _send_directly(target: Block, to: Region, source: Block, origin: Region) -> bool:
+    """Returns False if the bytes must go through the master."""
+    if not (route := await find_route(source.device.link, target.device.link)):
+        return False
+    if to.nbytes <= _QUEUED_BYTES:
+        peers.queue(route, target, to, source, origin)
+        return True
+    # Waiting here rather than on the nodes leaves the route free for others meanwhile.
+    await store(source, origin)
+    if isinstance(pipe := source.device.link.pipe, SharedPipe):  # one copy, from arena to arena
+        with source.device.link.in_use():
+            memory = pipe.view(source.reference)
+        await _upload(target, to, memory, origin, Traffic())
+        return not source.error  # a node that ended may have taken its pages with it
+    await _await_users(target)
+    if await peers.deliver(route, target, to, source, origin):
+        return True
+    if error := target.device.link.ended.error:
+        raise error
+    return False
+
+
 async def _relay(
     target: Block, to: Region, source: Block, origin: Region, traffic: Traffic
 ) -> None:
@@ -123,8 +163,6 @@ async def _relay(
         here = Region.span(0, part.nbytes)
         await _download(source, origin.select(part), staging, here, traffic)
         await _upload(target, to.select(part), staging, here, traffic)
-    if source.device.link is not target.device.link:
-        traffic.between_nodes += to.nbytes
 
 
 def _pieces(region: Region) -> list[Region]:

@@ -59,7 +59,7 @@ class Run:
 
     @property
     def bytes_between_nodes(self) -> int:
-        """Those that pass through the master count as received and sent too."""
+        """Any that had to pass through the master count as received and sent too."""
         return self.wait()._tally.traffic.between_nodes
 
     @property

@@ -1,0 +1,226 @@
+"""The two ends of a route: a connection that carries bytes one way, from arena to arena.
+
+Neither end ever blocks. They run in the session's own thread, so a transfer that has been
+reported touches its buffer no more.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import selectors
+import socket
+import ssl
+import struct
+import sys
+from typing import Any
+
+from . import wire
+from .ledger import Ledger
+
+_HEADER = struct.Struct("<qq")  # the receiver's ticket, and how many bytes follow
+_CHUNK_BYTES = 256 << 10  # also the most that one route moves before others get a turn
+_RECORD_BYTES = 16 << 10
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+# TCP_USER_TIMEOUT would also end a connection whose receiver only waits for a long kernel.
+# Keepalives find a dead path while nothing is in flight, and retransmissions while something is.
+# Both are as patient as the master is with a silent node, since queued bytes go with the route.
+_KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 4}
+_RETRANSMISSIONS = 6  # 13 s on a LAN, where the first takes 0.2 s and each doubles
+
+
+class Transfer:
+    """What is left to move of a `send` or a `receive`."""
+
+    def __init__(
+        self, ticket: int, after: Any, view: memoryview, spans: list[Any], detail: int
+    ) -> None:
+        self.ticket = ticket
+        self.after = after
+        self.detail = detail  # a send's receiving ticket; whether a run awaits a receive
+        self.spans = [span for span in reversed(spans) if span[0] < span[1]]
+        self._view = view
+
+    def peek(self, limit: int) -> memoryview:
+        start, stop = self.spans[-1]
+        return self._view[start : min(stop, start + limit)]
+
+    def advance(self, count: int) -> None:
+        start, stop = self.spans.pop()
+        if start + count < stop:
+            self.spans.append((start + count, stop))
+
+
+class End:
+    def __init__(
+        self, connection: socket.socket, selector: selectors.BaseSelector, ledger: Ledger
+    ) -> None:
+        self.transfers: dict[int, Transfer] = {}  # by ticket, oldest first
+        self.has_more = False  # it could go on at once, whatever the selector says
+        self._connection = connection
+        self._selector = selector
+        self._ledger = ledger
+        self._interest = 0
+        self._is_signalled = False
+        connection.setblocking(False)
+        for name, value in _KEEPALIVE.items():
+            if hasattr(socket, name) and wire.is_tcp(connection):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        self._watch(selectors.EVENT_READ)
+
+    def add(self, transfer: Transfer) -> None:
+        self.transfers[transfer.ticket] = transfer
+
+    def receive(self) -> None:
+        """The selector found the connection ready."""
+        self._is_signalled = True
+
+    def tend(self) -> None:
+        """Moves what can be moved now. Raises OSError if the connection is broken."""
+        raise NotImplementedError
+
+    def check_progress(self) -> None:
+        if sys.platform == "linux" and wire.is_tcp(self._connection):
+            _, _, retransmissions = self._connection.getsockopt(
+                socket.IPPROTO_TCP, socket.TCP_INFO, 3
+            )
+            if retransmissions >= _RETRANSMISSIONS:
+                raise TimeoutError("the other node acknowledges nothing")
+
+    def close(self) -> None:
+        self._watch(0)
+        # A reset, or the kernel would go on trying to deliver what nobody wants.
+        with contextlib.suppress(OSError):
+            no_linger = struct.pack("ii", 1, 0)
+            self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+        self._connection.close()
+
+    def _finish(self, transfer: Transfer, failure: Any = None) -> None:
+        del self.transfers[transfer.ticket]
+        self._ledger.end(transfer.ticket, failure)
+
+    def _watch(self, interest: int) -> None:
+        if interest == self._interest:
+            return
+        if not interest:
+            self._selector.unregister(self._connection)
+        elif self._interest:
+            self._selector.modify(self._connection, interest, self)
+        else:
+            self._selector.register(self._connection, interest, self)
+        self._interest = interest
+
+
+class Sender(End):
+    """Sends in order, and in chunks, so that a send can be given up half way."""
+
+    _unsent = memoryview(b"")
+
+    def tend(self) -> None:
+        if self._is_signalled:
+            self._expect_silence()
+        elif self._unsent:
+            return
+        self._is_signalled = self.has_more = False
+        self._unsent = self._unsent or memoryview(self._next_chunks())
+        if self._unsent:
+            self._write()
+            self.has_more = not self._unsent and self._next_send() is not None
+            self._watch(selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0))
+
+    def _expect_silence(self) -> None:
+        try:
+            self._connection.recv(1)
+        except _WOULD_BLOCK:
+            return
+        raise ConnectionResetError("the other node closed the connection")
+
+    def _next_send(self) -> Transfer | None:
+        """The oldest, if its bytes are ready."""
+        send = next(iter(self.transfers.values()), None)
+        return send if send and self._ledger.have_ended(send.after) else None
+
+    def _next_chunks(self) -> bytes:
+        parts: list[Any] = []
+        room, failures = _CHUNK_BYTES, self._ledger.failures
+        while room and (send := self._next_send()):
+            failure = next((failures[each] for each in send.after if each in failures), None)
+            if not failure:
+                pieces, before = [], room
+                while room and send.spans:
+                    pieces.append(send.peek(room))
+                    send.advance(len(pieces[-1]))
+                    room -= len(pieces[-1])
+                parts += _HEADER.pack(send.detail, before - room), *pieces
+            if failure or not send.spans:
+                self._finish(send, failure)
+        return b"".join(parts)
+
+    def _write(self) -> None:
+        is_long = len(self._unsent) > _RECORD_BYTES
+        if is_long:
+            wire.hold_small_packets(self._connection, True)
+        try:
+            while self._unsent:
+                self._unsent = self._unsent[self._connection.send(self._unsent) :]
+            del self._unsent  # even an empty view would keep the chunk
+        except _WOULD_BLOCK:
+            pass
+        if is_long:
+            wire.hold_small_packets(self._connection, False)
+
+
+class Receiver(End):
+    """Leaves early bytes with TCP until their place is free, which also slows their sender."""
+
+    _header = b""
+    _ticket = _left = 0  # of the chunk that is arriving
+    _newest = 0  # a chunk for an older ticket that is not listed was given up
+
+    def add(self, transfer: Transfer) -> None:
+        super().add(transfer)
+        self._newest = transfer.ticket
+
+    def tend(self) -> None:
+        if self._interest and not (self._is_signalled or self.has_more):
+            return
+        self._is_signalled = self.has_more = False
+        try:
+            self.has_more = self._read()
+            self._watch(selectors.EVENT_READ if self.has_more else 0)
+        except _WOULD_BLOCK:
+            self._watch(selectors.EVENT_READ)
+
+    def _read(self) -> bool:
+        """Returns False if a chunk must wait, and True when its turn is over."""
+        room = _CHUNK_BYTES
+        while room > 0:
+            if not self._left:
+                self._read_header()
+                room -= _HEADER.size
+                continue
+            receive = self.transfers.get(self._ticket)
+            if self._ticket > self._newest or (
+                receive and not self._ledger.have_ended(receive.after)
+            ):
+                return False
+            place = receive.peek(self._left) if receive else bytearray(self._left)
+            if not (count := self._connection.recv_into(place)):
+                raise ConnectionResetError("the other node closed the connection")
+            self._left -= count
+            room -= count
+            if receive:
+                receive.advance(count)
+                if not receive.spans:
+                    self._finish(receive)
+        return True
+
+    def _read_header(self) -> None:
+        if not (received := self._connection.recv(_HEADER.size - len(self._header))):
+            raise ConnectionResetError("the other node closed the connection")
+        self._header += received
+        if len(self._header) == _HEADER.size:
+            self._ticket, self._left = _HEADER.unpack(self._header)
+            self._header = b""
+            if not 0 < self._left <= _CHUNK_BYTES:
+                raise wire.ProtocolError(f"a chunk of {self._left} bytes is out of range")
