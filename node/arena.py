@@ -76,15 +76,17 @@ class Arena:
         self._budget = budget
         self._end = 0
         self._sizes: dict[int, int] = {}
+        self._charges: dict[int, int] = {}
         self._views: dict[int, memoryview] = {}
         self._lock = threading.Lock()
 
-    def lease(self, nbytes: int) -> int | None:
-        size = whole_pages(nbytes)
-        if not self._budget.take(size):
+    def lease(self, nbytes: int, used: int) -> int | None:
+        """Only the `used` bytes are charged, since a page that is never touched costs nothing."""
+        size, charge = whole_pages(nbytes), whole_pages(used)
+        if not self._budget.take(charge):
             return None
         buffer, self._end = self._end, self._end + size
-        self._sizes[buffer] = size
+        self._sizes[buffer], self._charges[buffer] = size, charge
         os.ftruncate(self.descriptor, self._end)
         return buffer
 
@@ -98,16 +100,17 @@ class Arena:
 
     def release(self, buffer: int) -> None:
         with self._lock:
-            size = self._sizes.pop(buffer)
+            size, charge = self._sizes.pop(buffer), self._charges.pop(buffer)
             self._views.pop(buffer, None)
         if hasattr(mmap, "MADV_REMOVE"):
             with mmap.mmap(self.descriptor, size, offset=buffer) as pages:
                 pages.madvise(mmap.MADV_REMOVE)
-        self._budget.give_back(size)
+        self._budget.give_back(charge)
 
     def close(self) -> None:
         with self._lock:
-            self._budget.give_back(sum(self._sizes.values()))
+            self._budget.give_back(sum(self._charges.values()))
+            self._charges.clear()
             self._sizes.clear()
             self._views.clear()
             os.close(self.descriptor)

@@ -122,7 +122,7 @@ class Session(rpyc.Service):  # type: ignore[misc]
         if kind in (wire.RUN, wire.RELEASE, wire.FORGET):
             self._workers[message[2]].accept(message)
         elif kind == wire.LEASE:
-            self._ledger.end(message[1], None, self.arena.lease(message[2]))
+            self._ledger.end(message[1], None, self.arena.lease(*message[2:]))
         elif kind == wire.CANCEL:
             self._workers[message[1]].cancel(message[2])
         elif kind == wire.DEFINE:

@@ -20,7 +20,7 @@ MAX_SPANS = 1 << 14  # in one transfer
 HEARTBEAT_SECONDS = 0.5
 
 # Messages of `exchange`.
-LEASE = "lease"  # ticket, nbytes -> the buffer's id
+LEASE = "lease"  # ticket, nbytes, how many of them will be used -> the buffer's id
 RELEASE = "release"  # ticket, device, buffer ids
 DEFINE = "define"  # device, program id, text, options, known-answer check
 FORGET = "forget"  # ticket, device, program id

@@ -1,10 +1,13 @@
 """Bytes go straight from node to node, in order with launches, or else through the master."""
 
 import contextlib
+import mmap
+import shutil
 import signal
 import socket
 import ssl
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -17,8 +20,10 @@ from master import Cluster, ClusterError, KernelError
 from master.net import routes
 from master.plan.regions import Region
 from master.plan.tasks import Source
+from master.runtime.memory import pages_of
 from master.runtime.moves import ZEROS, Traffic, move
 from node import wire
+from node.drivers import _driver_files
 from node.keys import ClusterKey
 
 SOURCE = """
@@ -27,6 +32,7 @@ kernel void spread(global uint *to, global const uint *from) {
     int i = get_global_id(0) + 1;
     to[i] = from[i - 1] * 3 + from[i] + from[i + 1] * 7 + 1;
 }
+kernel void hop(global uint *x) { x[get_global_id(0) << 22] += 1; }
 kernel void crash(global uint *x) { x[(long)(x[0] + (1 << 30)) << 30] = 1; }
 """
 
@@ -210,12 +216,14 @@ def test_an_array_follows_its_launches(three_nodes):
     assert_array_equal(array, values)
 
 
-def test_two_devices_of_one_node(start_service):
-    service = start_service("--threads", 1, environment={"POCL_DEVICES": "basic pthread"})
+def test_two_devices_of_one_node(start_service, oclgrind_environment, tmp_path):
+    for icd in [*_driver_files()[:1], Path(oclgrind_environment["OCL_ICD_VENDORS"])]:
+        shutil.copy(icd, tmp_path)
+    service = start_service("--threads", 1, environment={"OCL_ICD_VENDORS": str(tmp_path)})
     with connect(service) as cluster:
         rig = Rig(cluster)
         if len(rig.devices) < 2:
-            pytest.skip("the driver offers one device")
+            pytest.skip("there is no driver but Oclgrind")
         rig(rig.check_ring(rig.devices, 50))
         assert rig.traffic == Traffic()
 
@@ -316,3 +324,42 @@ def test_nothing_is_left_when_the_master_leaves(start_service):
     wait_until(lambda: all(now <= then for now, then in zip(holdings(), before)), 10)
     for node in nodes:
         assert "Traceback" not in node.log and "dropped" not in node.log
+
+
+def test_a_sparse_block_costs_only_its_backed_pages(services, start_service):
+    def resident():
+        files = Path(f"/proc/{small.process.pid}/fd").iterdir()
+        return sum(f.stat().st_blocks * 512 for f in files if "memfd:clspan" in str(f.resolve()))
+
+    small, backed = start_service("--name", "small", "--memory", "1M"), stripes(8, 8, 16 << 20)
+    charge, packed, values = 8 * mmap.PAGESIZE, span(0, 64), numbers(16)
+    assert pages_of(backed, mmap.PAGESIZE) == charge
+    with connect(services[0], small) as cluster:
+        rig = Rig(cluster)
+        other, device = rig.devices[0], rig.devices[-1]
+        if not device.traits.shares_host_memory:
+            pytest.skip("the device has its own memory")
+
+        async def use():
+            dense = await rig.block(other, values)
+            sparse = await device.memory.allocate(128 << 20, backed)
+            await rig.move(sparse, backed, dense, packed)
+            rig.launch("hop", 8, sparse)
+            await rig.move(dense, packed, sparse, backed)
+            result = await rig.read(dense)
+            assert resident() == charge == (1 << 20) - device.memory.unused
+            sparse.unpin()
+            return result
+
+        for _ in range(2):
+            result = rig(use())
+            values[::2] += 1
+            assert_array_equal(result, values)
+            wait_until(lambda: device.link.free_memory == 1 << 20 and not device.memory._leased)
+            assert resident() == 0
+
+        async def fill_twice():
+            for _ in range(2):
+                (await device.memory.allocate(128 << 20, span(0, 1 << 20))).unpin()
+
+        rig(fill_twice())

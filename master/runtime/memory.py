@@ -30,6 +30,11 @@ class OutOfMemory(ClusterError):
         self.device, self.room = device, room
 
 
+def pages_of(region: Region, page: int) -> int:
+    """How many bytes a sparse block that is backed at `region` is charged."""
+    return max(region.widened(page).nbytes, page)
+
+
 class Owner(Protocol):
     def is_dispensable(self) -> bool:
         """Whether dropping the block would lose nothing."""
@@ -57,6 +62,7 @@ class Block:
         "arrivals",
         "device",
         "id",
+        "is_sparse",
         "last_use",
         "nbytes",
         "owner",
@@ -67,10 +73,11 @@ class Block:
         "written",
     )
 
-    def __init__(self, device: RemoteDevice, number: int, size: int) -> None:
+    def __init__(self, device: RemoteDevice, number: int, size: int, is_sparse: bool) -> None:
         self.device = device
         self.id = number
-        self.size = self.nbytes = size
+        self.size = self.nbytes = size  # what it is charged, and what it holds
+        self.is_sparse = is_sparse
         self.pins = 0
         self.owner: Owner | None = None
         self.last_use: Outcome | None = None  # the device runs commands in order
@@ -121,6 +128,7 @@ class Memory:
         self._jobs = asyncio.Semaphore(_CONCURRENT_JOBS)
         self._changed = Signal()
         self._patient_until = -float("inf")
+        self._sparse_release: Outcome | None = None  # the latest
 
     @property
     def unused(self) -> int:
@@ -144,29 +152,18 @@ class Memory:
         self._jobs.release()
         self._changed.notify()
 
-    async def allocate(self, nbytes: int) -> Block:
-        """Returns a pinned block."""
-        size, started = whole_pages(nbytes, self.page), time.monotonic()
-        while not self._spares.get(size):
-            refused = False
-            if self._leased + size <= self.capacity:
-                self._release(self._oldest_spares(min(self._spare_bytes - _SPARE_BYTES, size)))
-                refused = not await self._lease(size)
-                if not refused:
-                    continue
-            now = time.monotonic()
-            if refused and now > self._patient_until + 10 * _OTHERS_YIELD_SECONDS:
-                self._patient_until = now + _OTHERS_YIELD_SECONDS
-            if await self._make_room(size, may_spill=not refused or now > self._patient_until):
-                continue
-            if now - started > (2 * _OTHERS_YIELD_SECONDS if refused else _OWN_WORK_SECONDS):
-                room = self._leased + self._device.link.free_memory
-                raise OutOfMemory(self._device, min(room, self.capacity))
-            await self._changed.wait(0.1)
-        block = next(iter(self._spares[size]))
-        self._take_spare(block)
+    async def allocate(self, nbytes: int, backed: Region | None = None) -> Block:
+        """Returns a pinned block.
+
+        If only the offsets in `backed` will ever be read or written, a device that shares the
+        node's memory is charged only for their pages. Any other is charged for all.
+        """
+        size = extent = whole_pages(nbytes, self.page)
+        if backed is not None and self._device.traits.shares_host_memory:
+            size = min(pages_of(backed, self.page), extent)
+        block = await self._obtain(size, extent)
         block.nbytes, block.written, block.unstored = nbytes, None, False
-        return block.pin()
+        return block
 
     def touch(self, block: Block) -> None:
         self._in_use.pop(block, None)
@@ -177,6 +174,8 @@ class Memory:
             self._in_use.pop(block, None)
             self._spares.setdefault(block.size, {})[block] = time.monotonic()
             self._spare_bytes += block.size
+            if block.is_sparse:  # another user would touch other pages
+                self._sparse_release = self._release([block])
         self._changed.notify()
 
     def release_stale_spares(self) -> None:
@@ -192,22 +191,57 @@ class Memory:
                     block.owner.drop()
             self._release(self._oldest_spares(self._spare_bytes))
 
-    async def _lease(self, size: int) -> bool:
-        """A granted block joins the spares, where it is safe even if the caller is cancelled."""
+    async def _obtain(self, size: int, extent: int) -> Block:
+        started = time.monotonic()
+        while size < extent or not self._spares.get(size):
+            refused = False
+            if self._leased + size <= self.capacity:
+                self._release(self._oldest_spares(min(self._spare_bytes - _SPARE_BYTES, size)))
+                if leased := await self._lease(size, extent):
+                    return leased
+                refused = True
+                if size == extent and self._spares.get(size):
+                    break
+            now = time.monotonic()
+            if refused and now > self._patient_until + 10 * _OTHERS_YIELD_SECONDS:
+                self._patient_until = now + _OTHERS_YIELD_SECONDS
+            if await self._make_room(size, may_spill=not refused or now > self._patient_until):
+                continue
+            if now - started > (2 * _OTHERS_YIELD_SECONDS if refused else _OWN_WORK_SECONDS):
+                room = self._leased + self._device.link.free_memory
+                raise OutOfMemory(self._device, min(room, self.capacity))
+            await self._changed.wait(0.1)
+        block = next(iter(self._spares[size]))
+        self._take_spare(block)
+        return block.pin()
 
-        def account() -> None:
+    async def _lease(self, size: int, extent: int) -> Block | None:
+        """A pinned block, or None if the node refuses."""
+
+        def take() -> Block | None:
             if outcome.value is None:
                 self._leased -= size
-            else:
-                self.notice_idle(Block(self._device, outcome.value, size))
+                return None
+            return Block(self._device, outcome.value, size, size < extent).pin()
+
+        def give_up() -> None:
+            if block := take():
+                block.unpin()
 
         self._leased += size
-        outcome = self._device.link.ask(wire.LEASE, size)
-        outcome.when_done(account)
-        return await outcome.result() is not None
+        outcome = self._device.link.ask(wire.LEASE, extent, size)
+        try:
+            await outcome.result()
+        except BaseException:
+            outcome.when_done(give_up)
+            raise
+        return take()
 
     async def _make_room(self, size: int, may_spill: bool) -> bool:
-        if released := self._release(self._oldest_spares(size)):
+        released = self._sparse_release
+        if not released or released.done:
+            released = self._release(self._oldest_spares(size))
+        if released:
             await released.result()
             return True
         owners = [block.owner for block in self._in_use if block.owner and not block.pins]
