@@ -41,6 +41,20 @@ class Region:
         return cls((start, stop))
 
     @classmethod
+    def covering(cls, starts: Spans, stops: Spans) -> Region:
+        """The union of spans, none empty, that come in any order and may overlap."""
+        order = np.argsort(starts, kind="stable")
+        starts, stops = starts[order], np.maximum.accumulate(stops[order])
+        starts[1:] = np.maximum(starts[1:], stops[:-1])
+        return cls(np.stack([starts, stops], axis=1))
+
+    @classmethod
+    def union(cls, regions: Sequence[Region]) -> Region:
+        if len(regions) <= 2:
+            return regions[0] | regions[-1] if regions else EMPTY
+        return cls.covering(*np.concatenate([region.spans for region in regions]).T)
+
+    @classmethod
     def box(cls, shape: Sequence[int], itemsize: int, picks: Sequence[Pick]) -> Region:
         """The elements of a C-ordered array whose index on each axis is in that axis's pick.
 
@@ -124,6 +138,17 @@ class Region:
         starts, stops = self.spans[:, 0] // unit * unit, -(-self.spans[:, 1] // unit) * unit
         starts[1:] = np.maximum(starts[1:], stops[:-1])
         return Region(np.stack([starts, stops], axis=1))
+
+    def bridged(self, gap: int) -> Region:
+        """With the gaps of up to `gap` bytes filled in."""
+        if len(self.spans) < 2:
+            return self
+        edges = np.ones(self.spans.size, bool)
+        edges[1:-1] = np.repeat(self.spans[1:, 0] - self.spans[:-1, 1] > gap, 2)
+        return self if edges.all() else Region(self.spans.ravel()[edges])
+
+    def shifted(self, distance: int) -> Region:
+        return Region(self.spans + distance) if distance else self
 
     def pieces(self, max_bytes: int, max_spans: int) -> Iterator[Region]:
         """This region in order, cut so that each piece is within both limits."""

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import shlex
 import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...plan.ndrange import RANGE_FUNCTIONS
+from ...plan.footprints import Trace
+from ...plan.ndrange import RANGE_FUNCTIONS, NDRange
 from ...plan.tasks import Source
 from . import frontend
 from .branches import keep_taken
 from .builds import Compiled
 from .source import DIRECTIVE, without_comments
+from .trace.kernel import Argument, trace
+from .trace.values import Unsupported
+from .tree import Tree, kind_of
 from .walk import Walk
 
 _DTYPES = {
@@ -27,6 +33,8 @@ _MAY_BE_ATOMIC = re.compile(
     r"\b(atom(ic)?_\w+|__\w*atom\w+|__sync_\w+|__asm\w*|asm\b|volatile\b)|##"
 )
 _ERROR = 3
+# Neither libclang's trees nor the table of terms is safe to share between threads.
+LOCK = threading.RLock()
 
 
 class ValueType(NamedTuple):
@@ -57,7 +65,7 @@ class Facts(NamedTuple):
     parameters: list[Parameter]
     written: frozenset[str]  # the parameters that it may write through
     range_functions: frozenset[str]  # those that it may call
-    why_whole: str | None
+    why_whole: str | None  # holds for a launch that cannot be traced
     uses_double: bool
     widest_cast: int = 1  # the bytes of a number that it may write through a cast pointer
 
@@ -81,21 +89,32 @@ class Analysis:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._readings: dict[str | None, _Reading] = {}
-        self._lock = threading.Lock()  # libclang's trees are not safe to share
+        self._readings: dict[tuple[str | None, int], _Reading] = {}
         self.known: dict[Compiled, Facts] = {}
 
     def facts(self, kernel: Compiled) -> Facts:
-        with self._lock:
+        with LOCK:
             if kernel not in self.known:
-                if kernel.branches not in self._readings:
-                    self._readings[kernel.branches] = _Reading(self._source, kernel.branches)
-                self.known[kernel] = self._readings[kernel.branches].facts(kernel)
+                self.known[kernel] = self._reading(kernel).facts(kernel)
             return self.known[kernel]
+
+    def trace(self, kernel: Compiled, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
+        with LOCK:
+            try:
+                return self._reading(kernel).trace(kernel, whole, arguments)
+            except Unsupported as reason:
+                buffers = sorted({each for each in arguments if type(each) is int})
+                escapes = tuple((buffer, str(reason)) for buffer in buffers)
+                return Trace((), escapes, self.facts(kernel).why_whole)
+
+    def _reading(self, kernel: Compiled) -> _Reading:
+        if (key := (kernel.branches, kernel.address_bits)) not in self._readings:
+            self._readings[key] = _Reading(self._source, *key)
+        return self._readings[key]
 
 
 class _Reading:
-    def __init__(self, source: Source, branches: str | None) -> None:
+    def __init__(self, source: Source, branches: str | None, address_bits: int) -> None:
         text = keep_taken(source.text, branches) if branches else source.text
         self._code = without_comments(text)
         self._probed_function = next(
@@ -108,7 +127,8 @@ class _Reading:
             ),
             None,
         )
-        self._unit = frontend.parse(text, shlex.split(source.options))
+        self._unit = frontend.parse(text, shlex.split(source.options), address_bits=address_bits)
+        self._tree = Tree(self._unit, text, address_bits)
         parsed = bool(self._unit) and all(d.severity < _ERROR for d in self._unit.diagnostics)
         self._is_faithful = parsed and branches is not None
 
@@ -118,14 +138,27 @@ class _Reading:
             return facts._replace(why_whole=facts.why_whole or f"an #if asks about {name}")
         return facts
 
+    def trace(self, kernel: Compiled, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
+        function = self._definition(kernel)
+        if not (function and self._is_faithful):
+            raise Unsupported("the master cannot read the source as the drivers do")
+        if self._probed_function:
+            raise Unsupported(f"an #if asks about {self._probed_function}")
+        for macro in frontend.UNSURE_MACRO.finditer(re.sub(r"#\s*pragma.*", "", self._code)):
+            if not re.search(rf"#\s*define\s+{macro[0]}\b", self._code):
+                raise Unsupported(f"only the drivers know the value of {macro[0]}")
+        root = self._tree.definition(function)
+        assert root
+        return trace(self._tree, root, whole, arguments)
+
     def _facts(self, kernel: Compiled) -> Facts:
         parameters = [Parameter(*fields) for fields in kernel.parameters]
-        function = self._definition(kernel.name, [parameter.name for parameter in parameters])
+        function = self._definition(kernel)
         declared = list(function.get_arguments()) if function else [None] * len(parameters)
         parameters = [p._replace(value=_value_type(p, d)) for p, d in zip(parameters, declared)]
         writable = frozenset(p.name for p in parameters if p.space == "global")
-        if function and self._is_faithful:
-            walk = Walk(function)
+        if root := function and self._is_faithful and self._tree.definition(function):
+            walk = Walk(self._tree, root)
             called = frozenset(RANGE_FUNCTIONS) & walk.called
             written = writable & walk.written
             return Facts(
@@ -135,12 +168,17 @@ class _Reading:
         uses_double = any(p.value.scalar == "f8" for p in parameters)
         return Facts(parameters, writable, called, self._hazard_in_text(), uses_double)
 
-    def _definition(self, kernel: str, names: list[str]) -> Any:
-        for cursor in self._unit.cursor.get_children() if self._unit else ():
-            if cursor.spelling == kernel and cursor.kind.name == "FUNCTION_DECL":
-                function = cursor.get_definition()
-                if function and [each.spelling for each in function.get_arguments()] == names:
-                    return function
+    @functools.cached_property
+    def _functions(self) -> list[tuple[str, Any]]:
+        declared = self._unit.cursor.get_children() if self._unit else ()
+        return [(each.spelling, each) for each in declared if kind_of(each) == "FUNCTION_DECL"]
+
+    def _definition(self, kernel: Compiled) -> Any:
+        names = [name for name, *_ in kernel.parameters]
+        for name, declaration in self._functions:
+            function = name == kernel.name and declaration.get_definition()
+            if function and [each.spelling for each in function.get_arguments()] == names:
+                return function
         return None
 
     def _hazard_in_text(self) -> str | None:

@@ -44,14 +44,21 @@ def probe(source: Source) -> Source | None:
 
 
 def keep_taken(text: str, answer: str) -> str:
-    """What a driver that gave the probe this answer compiles, with no conditionals left."""
+    """What a driver that gave the probe this answer compiles, with no conditionals left.
+
+    Every line keeps its number.
+    """
     taken, is_live = iter(answer[1:]), [True]
-    kept, position = [], 0
+    kept: list[str] = []
+    position = 0
     for match in DIRECTIVE.finditer(text):
         name = match["name"]
         if name in _BRANCHES or name == "endif":
-            if is_live[-1]:
-                kept.append(text[position : match.start()])
+            passed = text[position : match.start()]
+            kept += (
+                passed if is_live[-1] else "\n" * passed.count("\n"),
+                "\n" * match[0].count("\n"),
+            )
             position = match.end()
             if name not in _OPENERS:
                 is_live.pop()

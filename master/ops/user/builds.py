@@ -25,6 +25,7 @@ class Compiled(NamedTuple):
     required_group: Sizes  # or zeros
     local_bytes: int
     branches: str | None  # the answer to `probe`; None if the driver gave none
+    address_bits: int = 64
 
 
 async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
@@ -42,6 +43,7 @@ async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
             tuple(required_group),
             local_bytes,
             branches,
+            device.traits.address_bits,
         )
         for name, (parameters, group_limit, required_group, local_bytes) in described.items()
     )

@@ -1,0 +1,1 @@
+"""Runs a kernel once on symbols, as any of its work-items, and lists the accesses that it makes."""

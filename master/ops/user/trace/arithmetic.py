@@ -1,0 +1,164 @@
+"""C's conversions and operators, on values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ....plan import terms
+from ....plan.terms import ONE, TRUE, ZERO, Sum, divide, maximum, modulo, number, select, truth
+from ..tree import Node, Type
+from . import reals
+from .machine import FROM_MEMORY, FROM_REAL, Machine
+from .reals import UNIT, Real
+from .values import ELSEWHERE, NOWHERE, NULL, Address, Pointer, Value, fitted, is_followed
+
+COMPARISONS: dict[str, Callable[[Sum], Sum]] = {  # of the left operand less the right
+    "<": lambda d: ~d,
+    ">": lambda d: d - 1,
+    "<=": lambda d: -d,
+    ">=": lambda d: d,
+    "==": lambda d: ~terms.nonzero(d),
+    "!=": terms.nonzero,
+}
+_BY_REALS = "a condition is on floating-point values"
+
+
+class Arithmetic(Machine):
+    def by_lane(
+        self, operate: Callable[..., Value], result: Type, node: Node, *operands: tuple[Value, Type]
+    ) -> Value:
+        """Calls `operate` with the result's scalar type, and each operand's value and type."""
+        if not is_followed(result, self.with_reals):
+            return None
+        if result.kind != "vector":
+            return operate(result, *(each for operand in operands for each in operand))
+        columns = []
+        for value, kind in operands:
+            columns.append(self.lanes_of(value, kind, node) * (result.count // (kind.count or 1)))
+            columns.append([kind.element or kind] * result.count)
+        return tuple([operate(result.element, *row) for row in zip(*columns)])
+
+    def lanes_of(self, value: Value, kind: Type, node: Node) -> list[Value]:
+        if kind.kind != "vector":
+            return [value]
+        return [self.known(each, kind.element, node) for each in value or [None] * kind.count]
+
+    def condition(self, value: Value, node: Node) -> Sum:
+        if type(value) is Sum:
+            return terms.nonzero(value)
+        if type(value) is Pointer and ELSEWHERE not in value.targets:
+            return terms.nonzero(value.which - NOWHERE)
+        return TRUE if type(value) is Address else self.maybe(node, _BY_REALS)
+
+    def converted(self, value: Value, source: Type, target: Type, node: Node) -> Value:
+        if source is target:
+            return value
+        if target.pointee:
+            if type(value) is Sum:
+                return NULL if value is ZERO else None
+            if type(value) is Address and not self.type_at(value).is_like(target.pointee):
+                self.escape(value, node, "a pointer is kept where it cannot be followed")
+                return None
+            return value if source.pointee else None
+        if target.kind == "struct":
+            if source.kind == "struct" and not target.is_union:
+                return value
+            self.escape(value, node, "a pointer is put in a union")
+            return None
+        if source.kind == target.kind == "vector" and not (
+            source.count == target.count and source.element.kind == target.element.kind
+        ):
+            return None  # the same bits, as another type
+        if source.pointee and target.kind != "bool":
+            if target.size:
+                self.escape(value, node, "a pointer is turned into a number")
+            return self.unknown(target, node, "a pointer is turned into a number")
+        return self.by_lane(
+            lambda to, v, _: self.scalar(v, to, node), target, node, (value, source)
+        )
+
+    def scalar(self, value: Value, target: Type, node: Node) -> Value:
+        if target.kind == "bool":
+            return truth(self.condition(value, node))
+        if target.kind == "float":
+            if type(value) is Real:  # it may be narrowed from double
+                return value if not value.error else reals.operate("+", value, Real(ZERO, 0))
+            return reals.of_integer(value) if type(value) is Sum else None
+        if type(value) is Real:
+            return terms.checked(self.rounded(value, "trunc", node), *target.bounds)
+        if type(value) is Sum:
+            return terms.wrapped(value, *target.bounds)
+        return self.unknown(target, node, FROM_REAL)
+
+    def rounded(self, value: Real, mode: str, node: Node) -> Sum:
+        """`mode` is "floor", "trunc", or anything else for either neighbouring integer."""
+        scaled, error = value
+        if not error and not scaled.step % UNIT and not scaled.constant % UNIT:
+            return divide(scaled, number(UNIT))
+        is_floor = mode == "floor" or (mode == "trunc" and scaled.low - error > -UNIT)
+        slack = self.fresh(0, 2 * error // UNIT + 2 - is_floor, f"{node.place}: {FROM_REAL}")
+        integer = divide(scaled - error, number(UNIT)) + slack
+        return maximum(integer, ZERO) if is_floor and mode == "trunc" else integer
+
+    def binary(
+        self, op: str, a: Value, left: Type, b: Value, right: Type, result: Type, node: Node
+    ) -> Value:
+        if left.pointee and right.pointee:
+            return self._relate(op, a, b, left.pointee.size or 1, result, node)
+        if left.pointee or right.pointee:
+            if op in COMPARISONS:  # with a number
+                self.escape((a, b), node, "a pointer is turned into a number")
+                return self.unknown(result, node, "a pointer is turned into a number")
+            pointer, kind, count = (a, left, b) if left.pointee else (b, right, a)
+            return self.moved(pointer, count if op == "+" else -count, kind.pointee.size or 1, node)
+        yes = -1 if result.kind == "vector" else 1
+
+        def operate(to: Type, a: Value, _: Type, b: Value, __: Type) -> Value:
+            if op in ("&&", "||"):
+                combine = terms.both if op == "&&" else terms.either
+                return truth(combine(self.condition(a, node), self.condition(b, node))) * yes
+            if type(a) is Sum and type(b) is Sum:
+                if op in COMPARISONS:
+                    return truth(COMPARISONS[op](a - b)) * yes
+                return self.known(self.integers(op, a, b, to, node), to, node, FROM_MEMORY)
+            if op in COMPARISONS:
+                return truth(self.maybe(node, _BY_REALS)) * yes
+            if type(a) is Real and type(b) is Real:
+                return reals.operate(op, a, b)
+            return self.unknown(to, node, FROM_MEMORY)
+
+        return self.by_lane(operate, result, node, (a, left), (b, right))
+
+    def integers(self, op: str, a: Sum, b: Sum, result: Type, node: Node) -> Sum:
+        if op in ("+", "-", "*"):
+            return fitted(a * b if op == "*" else a + b if op == "+" else a - b, result)
+        if op in ("<<", ">>"):
+            power = terms.power_of_two(modulo(b, number(8 * result.size)))
+            return terms.wrapped(a * power, *result.bounds) if op == "<<" else divide(a, power)
+        if op in ("&", "|", "^"):
+            return terms.wrapped(terms.bitwise(op, a, b), *result.bounds)
+        by, operate = maximum(maximum(b, -b), ONE), divide if op == "/" else modulo
+        value = operate(a, by) if a.low >= 0 else select(a, operate(a, by), -operate(-a, by))
+        value = fitted(select(b, value, -value), result) if op == "/" else value
+        if b.low <= 0 <= b.high:
+            anything = self.unknown(result, node, "a divisor may be zero")
+            value = select(terms.nonzero(b), value, anything)
+        return value
+
+    def _relate(self, op: str, a: Value, b: Value, size: int, result: Type, node: Node) -> Value:
+        """Compares or subtracts pointers. A split changes the buffers' addresses."""
+        if NULL in (a, b) and op in ("==", "!="):
+            is_set = self.condition(b if a == NULL else a, node)
+            return truth(is_set if op == "!=" else ~is_set)
+        is_in_one = type(a) is type(b) is Pointer and a.which is b.which and min(a.targets) >= 0
+        # A buffer's start lies outside a piece's part of it, and so may wrap in 32 bits.
+        if is_in_one and (op in ("-", "==", "!=") or self.tree.address_bits == 64):
+            distance = a.offset - b.offset
+            if op == "-":
+                return self.integers("/", distance, number(size), result, node)
+            return truth(COMPARISONS[op](distance))
+        for each in a, b:
+            if type(each) is Pointer:
+                self.escape(each, node, "pointers are compared by their addresses")
+        why = "pointers are compared by their addresses"
+        return self.unknown(result, node, why) if op == "-" else truth(self.maybe(node, why))

@@ -1,0 +1,287 @@
+"""Evaluates expressions."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from ....plan.terms import ONE, ZERO, Sum, both, either, number, truth, wrapped
+from ..tree import AS_TYPE, CAST, COMPONENT, CONSTANT, INT, LOCAL, UNEXPOSED, Node, Type, kind_of
+from . import reals
+from .arithmetic import Arithmetic
+from .reals import Real
+from .values import NULL, Address, Lanes, Unsupported, Value, is_followed, zeros
+
+_PLACES = "DECL_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", "MEMBER_REF_EXPR", COMPONENT
+_MOST_STEPS = 200_000
+
+
+class Expressions(Arithmetic, ABC):
+    steps = 0
+
+    @abstractmethod
+    def call(self, node: Node) -> Value: ...
+
+    @abstractmethod
+    def block_value(self, block: Node) -> Value:
+        """Of a statement expression."""
+
+    def value(self, node: Node) -> Value:
+        self.steps += 1
+        kind, operands = node.kind, node.operands
+        if self.steps > _MOST_STEPS:
+            raise Unsupported(f"{node.place}: the kernel is too long to follow")
+        if kind in (CAST, "CSTYLE_CAST_EXPR"):
+            return self.converted(self.value(operands[-1]), operands[-1].type, node.type, node)
+        if node.is_literal:
+            return self._literal(node)
+        if kind in _PLACES or (kind == "UNARY_OPERATOR" and node.op == "*"):
+            return self._contents(self.place(node), node)
+        if kind == "PAREN_EXPR":
+            return self.value(operands[0])
+        if kind in ("BINARY_OPERATOR", "COMPOUND_ASSIGNMENT_OPERATOR"):
+            return self._binary(node)
+        if kind == "UNARY_OPERATOR":
+            return self._unary(node)
+        if kind == "CALL_EXPR":
+            return self.call(node)
+        if kind == "CONDITIONAL_OPERATOR":
+            return self._conditional(node)
+        if kind in ("COMPOUND_LITERAL_EXPR", "INIT_LIST_EXPR"):
+            if node.type.kind == "array":
+                return self._contents(self.place(node), node)
+            return self.initial(node if kind == "INIT_LIST_EXPR" else operands[-1], node.type)
+        if kind == AS_TYPE:
+            return self._reinterpreted(node, operands[-1])
+        if kind == "StmtExpr":
+            return self.block_value(operands[0])
+        if kind == "STRING_LITERAL":
+            return None
+        if node.is_pure and node.type.is_integer and node.constant is not None:  # as `offsetof`
+            return self._literal(node)
+        raise Unsupported(f"{node.place}: an expression is of a kind that is not followed")
+
+    def test(self, node: Node) -> Sum:
+        return self.condition(self.value(node), node)
+
+    def place(self, node: Node) -> Value:
+        """Where an expression's value is: a pointer, or `Lanes`."""
+        kind, operands = node.kind, node.operands
+        if kind == "DECL_REF_EXPR":
+            return self._variable(node)
+        if kind == "PAREN_EXPR" or node.op == "extension":
+            return self.place(operands[0])
+        if kind == "UNARY_OPERATOR" and node.op == "*":
+            return self.value(operands[0])
+        if kind == "ARRAY_SUBSCRIPT_EXPR":
+            base, index = operands
+            if base.type.kind == "vector":
+                return self._lanes(base, lambda _: [self.value(index)])
+            pair = self.value(base), base.type, self.value(index), index.type
+            return self.binary("+", *pair, node.type, node)
+        if kind == COMPONENT:
+            return self._lanes(operands[0], lambda count: self.tree.lanes(node, count))
+        if kind == "MEMBER_REF_EXPR":
+            base = operands[0]
+            holder = base.type.pointee or base.type
+            place = self.value(base) if base.type.pointee else self.place(base)
+            if (field := holder.field_number(node.name)) is None:
+                raise Unsupported(f"{node.place}: a struct has members with no name")
+            return self.member(place, holder, number(field), node)
+        is_literal = kind == "COMPOUND_LITERAL_EXPR"
+        value = self.initial(operands[-1], node.type) if is_literal else self.value(node)
+        return self.declare(id(node), node.type, value, node)
+
+    def declare(self, name: int, kind: Type, value: Value, node: Node) -> Address | None:
+        if kind.space == LOCAL or not is_followed(kind, self.with_reals):
+            self.escape(value, node, "a pointer is kept where it cannot be followed")
+            return None
+        self.types[name] = kind
+        self.store(Address(name), value, kind, node)
+        return Address(name)
+
+    def initial(self, node: Node | None, kind: Type) -> Value:
+        """What a variable of that type starts with."""
+        if node is None:
+            return NULL if kind.kind == "pointer" else None
+        if node.kind == UNEXPOSED and not node.type.size:  # has a designator
+            self.escape(self.initial(node.operands[-1], Type()), node, "a pointer is put in a list")
+            return None
+        if node.kind != "INIT_LIST_EXPR":
+            value = self.value(node)
+            if kind.kind in ("array", "other"):
+                return value if kind.kind == "other" else None
+            return self.converted(value, node.type, kind, node)
+        items, members = node.operands, kind.members
+        if kind.kind == "vector" and all(each.type.size for each in items):
+            lanes = [
+                self.converted(lane, each.type.element or each.type, kind.element, node)
+                for each in items
+                for lane in self.lanes_of(self.value(each), each.type, node)
+            ]
+            return tuple(lanes) if len(lanes) == kind.count else None
+        if is_followed(kind, self.with_reals) and _matches(items, members):
+            given = [self.initial(*pair) for pair in zip(items, members)]
+            return (*given, *map(zeros, members[len(given) :]))
+        for each in items:
+            self.escape(self.initial(each, Type()), each, "a pointer is put in a list")
+        return None
+
+    def _literal(self, node: Node) -> Value:
+        if node.type.is_integer and type(node.constant) is int:
+            return wrapped(number(node.constant), *node.type.bounds)
+        if self.with_reals and node.type.kind == "float" and node.constant is not None:
+            return reals.of_constant(node.constant)
+        return self.unknown(node.type, node, "a constant is not known")
+
+    def _variable(self, node: Node) -> Value:
+        name = node.declaration
+        if name not in self.types and node.type.space == CONSTANT:
+            definition = self.tree.definition(node.referent)
+            if definition and definition.operands and is_followed(definition.type, self.with_reals):
+                self.types[name] = definition.type
+                self.constants[name] = self.initial(definition.operands[0], definition.type)
+        if kind_of(node.referent) == "FUNCTION_DECL":
+            raise Unsupported(f"{node.place}: a function is used as a value")
+        if node.type.may_be_global and kind_of(node.referent) == "VAR_DECL":
+            self.signal(node, "it uses a global variable, of which each device would have its own")
+        return Address(name) if name in self.types else None
+
+    def _contents(self, place: Value, node: Node) -> Value:
+        # The type of `int x[]` as a parameter is an array's, though the variable is a pointer.
+        kind = self.type_at(place) if type(place) is Address else node.type
+        if kind.kind == "array":
+            return self.member(place, kind, ZERO, node)
+        return self.load(place, node.type, node)
+
+    def _lanes(self, base: Node, named: Callable[[int], list[Sum] | None]) -> Lanes:
+        vector = base.type.pointee or base.type
+        place = self.value(base) if base.type.pointee else self.place(base)
+        lanes = named(vector.count)
+        if type(place) is not Lanes:
+            return Lanes(place, vector, lanes)
+        if not (lanes and place.lanes):
+            return place._replace(lanes=None)
+        picked = [self.picked(tuple(place.lanes), lane, base) for lane in lanes]
+        return place._replace(lanes=None if None in picked else picked)
+
+    def _binary(self, node: Node) -> Value:
+        op, (left, right) = node.op, node.operands
+        if op == ",":
+            self.value(left)
+            return self.value(right)
+        if op == "=":
+            value = self.converted(self.value(right), right.type, left.type, node)
+            self.store(self.place(left), value, left.type, node)
+            return value
+        if node.kind == "COMPOUND_ASSIGNMENT_OPERATOR":
+            return self._update(op[:-1], left, self.value(right), right.type, node)[1]
+        if op in ("&&", "||") and node.type.kind != "vector":
+            first = self.test(left)
+            second = self._either_way(
+                first if op == "&&" else ~first, lambda: self.test(right), lambda: None, node
+            )[0]
+            return truth((both if op == "&&" else either)(first, second or first))
+        a = self.value(left)
+        return self.binary(op, a, left.type, self.value(right), right.type, node.type, node)
+
+    def _update(
+        self, op: str, target: Node, operand: Value, right: Type, node: Node
+    ) -> tuple[Value, Value]:
+        """Returns the value before and after."""
+        place, kind = self.place(target), target.type
+        working = right  # clang has given it the type in which the operation is done
+        if kind.pointee or kind.kind == "vector" or op in ("<<", ">>"):
+            working = INT if kind.is_integer and kind.size < INT.size else kind
+        before = self.load(place, kind, node)
+        widened = self.converted(before, kind, working, node)
+        result = self.binary(op, widened, working, operand, right, working, node)
+        after = self.converted(result, working, kind, node)
+        self.store(place, after, kind, node)
+        return before, after
+
+    def _unary(self, node: Node) -> Value:
+        op, (operand,), kind = node.op, node.operands, node.type
+        if op == "&":
+            place = self.place(operand)
+            if type(place) is Lanes:
+                raise Unsupported(f"{node.place}: the address of a vector's component is taken")
+            return place
+        if op in ("x++", "x--", "++x", "--x"):
+            one = Real(number(reals.UNIT), 0) if (kind.element or kind).kind == "float" else ONE
+            right = INT if kind.pointee or kind.size < INT.size else kind.element or kind
+            both_values = self._update(op[1], operand, ONE if kind.pointee else one, right, node)
+            return both_values[op[0] != "x"]
+        value = self.value(operand)
+        if op in ("+", "extension"):
+            return value
+        if op == "!":
+            yes = -1 if kind.kind == "vector" else 1
+            return self.by_lane(
+                lambda _, each, __: truth(~self.condition(each, node)) * yes,
+                *(kind, node, (value, operand.type)),
+            )
+        if op not in ("-", "~"):
+            raise Unsupported(f"{node.place}: an operator is not followed")
+
+        def negated(to: Type, each: Value, _: Type) -> Value:
+            if type(each) is Sum:
+                is_minus = op == "-"
+                return (
+                    self.integers("-", ZERO, each, to, node)
+                    if is_minus
+                    else wrapped(~each, *to.bounds)
+                )
+            return each and Real(-each.scaled, each.error)
+
+        return self.by_lane(negated, kind, node, (value, operand.type))
+
+    def _conditional(self, node: Node) -> Value:
+        test, first, second = node.operands
+        if test.type.kind == "vector":
+            operands = [(self.value(each), each.type) for each in node.operands]
+
+            def choose(_: Type, mask: Sum, *arms: Value) -> Value:
+                signed = wrapped(mask, -(half := 1 << 8 * arms[0].size - 1), half - 1)
+                return self.chosen(~signed, arms[1], arms[3], node)
+
+            return self.by_lane(choose, node.type, node, *operands)
+        condition = self.test(test)
+        values = self._either_way(
+            condition,
+            lambda: [self.converted(self.value(first), first.type, node.type, node)],
+            lambda: [self.converted(self.value(second), second.type, node.type, node)],
+            node,
+        )
+        arms = [each[0] for each in values if each]
+        return self.known(self.chosen(condition, arms[0], arms[-1], node), node.type, node)
+
+    def _either_way(
+        self, condition: Sum, then: Callable[[], Value], otherwise: Callable[[], Value], node: Node
+    ) -> tuple[Value, Value]:
+        """The two arms' values. That of an arm which nobody takes is None."""
+        path, other = self.state.path, self.split(condition)
+        first = then() if self.is_live else None
+        states, second = self.leave(), None
+        if other:
+            self.join([other], node)
+            second = otherwise()
+        self.join([*states, *self.leave()], node, path)
+        return first, second
+
+    def _reinterpreted(self, node: Node, operand: Node) -> Value:
+        value, source, target = self.value(operand), operand.type, node.type
+        self.escape(value, node, "a pointer is turned into a number")
+        are_integers = all((each.element or each).kind == "integer" for each in (source, target))
+        if are_integers and source.count == target.count and not (source.pointee or target.pointee):
+            return self.converted(value, source, target, node)
+        return self.unknown(target, node, "a value's bits are read as another type")
+
+
+def _matches(items: list[Node], members: list[Type]) -> bool:
+    """Whether a list has one item for each member, with no designators and no braces left out."""
+    return len(items) <= len(members) and all(
+        item.kind == "INIT_LIST_EXPR"
+        or (item.type.size and (not member.members or item.type.is_like(member)))
+        for item, member in zip(items, members)
+    )

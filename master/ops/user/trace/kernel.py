@@ -1,0 +1,57 @@
+"""Traces one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Union
+
+from ....plan.footprints import Reduction, Trace
+from ....plan.ndrange import NDRange
+from ....plan.tasks import Local
+from ....plan.terms import variable
+from ..tree import Node, Tree
+from .loops import Loops
+from .machine import FROM_REAL
+from .values import NULL, Pointer, Unsupported, Value, decoded
+
+
+class Varying:
+    """Stands for an argument that is passed by value, whatever that value is."""
+
+
+VARYING = Varying()
+Argument = Union[int, bytes, Local, Varying, None]  # a number is a buffer's
+
+
+def trace(tree: Tree, kernel: Node, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
+    """Raises `Unsupported` if the kernel cannot be followed."""
+    found = _trace(tree, kernel, whole, arguments, with_reals=False)
+    doubts = (v.doubt for access in found.accesses for v in access.offset.variables if v.doubt)
+    if any(doubt.endswith(FROM_REAL) for doubt in doubts):
+        return _trace(tree, kernel, whole, arguments, with_reals=True)
+    return found
+
+
+def _trace(
+    tree: Tree, kernel: Node, whole: NDRange, arguments: Sequence[Argument], with_reals: bool
+) -> Trace:
+    def value(parameter: Node, argument: Argument) -> Value:
+        if type(argument) is bytes:
+            return decoded(argument, parameter.type, with_reals)
+        if argument is VARYING and parameter.type.is_integer:
+            why = f"{parameter.place}: {parameter.name} changes from launch to launch"
+            return variable(parameter.name, *parameter.type.bounds, why)
+        if type(argument) is int:
+            return Pointer.to(argument)
+        return NULL if argument is None else None
+
+    machine = Loops(tree, whole, with_reals)
+    try:
+        machine.run(kernel, [value(*pair) for pair in zip(kernel.parameters, arguments)])
+    except RecursionError:
+        raise Unsupported(f"{kernel.place}: the kernel is nested too deeply to follow") from None
+    accesses, signals = tuple(dict.fromkeys(machine.accesses)), machine.signals
+    for access in accesses:
+        if isinstance(access.use, Reduction) and access.buffer in machine.escapes:
+            signals = signals or f"it uses global atomics, and at {machine.escapes[access.buffer]}"
+    return Trace(accesses, tuple(sorted(machine.escapes.items())), signals)

@@ -1,0 +1,231 @@
+"""OpenCL C's built-in functions: those that give indices, and those that touch memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable
+
+from ....plan.footprints import READ, WRITE, Reduction, global_id
+from ....plan.terms import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Sum,
+    both,
+    divide,
+    either,
+    equal,
+    maximum,
+    minimum,
+    modulo,
+    nonzero,
+    number,
+    select,
+    truth,
+    wrapped,
+)
+from ..tree import CAST, LOCAL, Node, Type
+from . import reals
+from .expressions import Expressions
+from .machine import FROM_REAL
+from .reals import Real
+from .values import Address, Pointer, Value, fitted
+
+_VECTOR_ACCESS = re.compile(r"v(load|store)(a?)(_half)?(\d*)(_rt[enpz])?")
+_CONVERSION = re.compile(r"convert_[a-z]+\d*(_sat)?(?:_rt([enpz]))?")
+_ATOMIC = re.compile(r"atom(?:ic)?_(\w+)")
+_REDUCTIONS = {
+    **dict.fromkeys(["add", "sub", "inc", "dec"], "add"),
+    **{"min": "minimum", "max": "maximum"},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+}
+_WITH_SECOND_RESULT = "fract", "frexp", "lgamma_r", "modf", "remquo", "sincos"
+_ROUNDINGS = "floor", "trunc", "ceil", "round", "rint"
+_ORDERINGS: dict[str, Callable[..., Sum]] = {
+    "min": minimum,
+    "fmin": minimum,
+    "max": maximum,
+    "fmax": maximum,
+    "clamp": lambda x, low, high: minimum(maximum(x, low), high),
+}
+_INTEGER_FUNCTIONS: dict[str, Callable[..., Sum]] = {
+    "abs": lambda x: maximum(x, -x),
+    "abs_diff": lambda a, b: maximum(a - b, b - a),
+    "hadd": lambda a, b: divide(a + b, number(2)),
+    "rhadd": lambda a, b: divide(a + b + 1, number(2)),
+    "add_sat": lambda a, b: a + b,
+    "sub_sat": lambda a, b: a - b,
+    "mad_sat": lambda a, b, c: a * b + c,
+    "__builtin_expect": lambda x, _: x,
+    **_ORDERINGS,
+}
+
+
+class Library(Expressions):
+    def built_in(self, name: str, node: Node, operands: list[Node], values: list[Value]) -> Value:
+        if any(each.type.pointee for each in operands):
+            return self._with_pointers(name, node, operands, values)
+        if name.startswith("get_") and (answer := self._work_item(name, values)):
+            return answer
+        if name in ("any", "all"):
+            signs = [~each for each in self.lanes_of(values[0], operands[0].type, node)]
+            start, combine = (FALSE, either) if name == "any" else (TRUE, both)
+            return truth(functools.reduce(combine, signs, start))
+        for each in values:
+            self.escape(each, node, f"a pointer is passed to {name}")
+        is_lanewise = all(each.type.count in (0, node.type.count) for each in operands)
+        if not (is_lanewise and operands):
+            return self.unknown(node.type, node, f"{name} is not followed")
+
+        def operate(result: Type, *pairs: Value) -> Value:
+            value = self._scalar_function(name, result, pairs[::2], pairs[1::2], node)
+            return self.known(value, result, node, f"{name} is not followed")
+
+        typed = zip(values, (each.type for each in operands))
+        return self.by_lane(operate, node.type, node, *typed)
+
+    def _work_item(self, name: str, values: list[Value]) -> Sum | None:
+        whole = self.whole
+        ids = [global_id(whole, axis) for axis in range(len(whole.size))]
+        inner = [modulo(each, number(n)) for each, n in zip(ids, whole.local)]
+        if name == "get_work_dim":
+            return number(len(ids))
+        if name in ("get_global_linear_id", "get_local_linear_id"):
+            parts, sizes = (ids, whole.size) if "global" in name else (inner, whole.local)
+            return sum((each * math.prod(sizes[:axis]) for axis, each in enumerate(parts)), ZERO)
+        answers = {
+            "get_global_id": [each + start for each, start in zip(ids, whole.offset)],
+            "get_local_id": inner,
+            "get_group_id": [divide(each, number(n)) for each, n in zip(ids, whole.local)],
+            "get_global_offset": map(number, whole.offset),
+            "get_global_size": map(number, whole.size),
+            "get_num_groups": map(number, whole.groups),
+            "get_local_size": map(number, whole.local),
+            "get_enqueued_local_size": map(number, whole.local),
+        }.get(name)
+        if answers is None:
+            return None
+        if values[0].high > 2:  # drivers differ there, whatever the standard says
+            return None
+        answer = ONE if name.endswith(("size", "groups")) else ZERO
+        for axis, each in enumerate(answers):
+            answer = select(equal(values[0], number(axis)), each, answer)
+        return answer
+
+    def _scalar_function(
+        self,
+        name: str,
+        result: Type,
+        values: tuple[Value, ...],
+        kinds: tuple[Type, ...],
+        node: Node,
+    ) -> Value:
+        low, high = result.bounds
+        if conversion := _CONVERSION.fullmatch(name):
+            value = values[0]
+            if not result.is_integer or not (type(value) is Real or (conversion[1] and value)):
+                return self.scalar(value, result, node)
+            if type(value) is Real:
+                mode = {None: "trunc", "z": "trunc", "n": "floor"}.get(conversion[2], "either")
+                value = self.rounded(value, mode, node)
+            is_safe = conversion[1] or low <= value.low <= value.high <= high
+            return minimum(maximum(value, number(low)), number(high)) if is_safe else None
+        if name == "select" and type(mask := values[2]) is Sum:
+            half = 1 << 8 * kinds[2].size - 1
+            is_vector = node.type.kind == "vector"
+            test = ~wrapped(mask, -half, half - 1) if is_vector else nonzero(mask)
+            return self.chosen(test, values[1], values[0], node)
+        if all(type(each) is Real for each in values):
+            return self._real_function(name, values, node)
+        if not all(type(each) is Sum for each in values) or not result.is_integer:
+            return None
+        if name in ("mul24", "mad24"):
+            least, most = (-1 << 23, (1 << 23) - 1) if result.is_signed else (0, (1 << 24) - 1)
+            a, b, *addend = values
+            # Outside 24 bits the product is the driver's own choice.
+            fits = both(both(a - least, -a + most), both(b - least, -b + most))
+            value = fitted(sum(addend, a * b), result)
+            if fits.low >= 0:
+                return value
+            return select(fits, value, self.unknown(result, node, f"{name} may exceed 24 bits"))
+        if name == "clamp" and (order := values[2] - values[1]).low < 0:
+            anything = self.unknown(result, node, "clamp's limits may be the wrong way round")
+            return select(order, _ORDERINGS[name](*values), anything)
+        if name in _INTEGER_FUNCTIONS:
+            return minimum(maximum(_INTEGER_FUNCTIONS[name](*values), number(low)), number(high))
+        if name in ("clz", "ctz", "popcount"):
+            if not values[0].terms:
+                bits = format(values[0].constant % (1 << 8 * result.size), f"0{8 * result.size}b")
+                counts = {"clz": bits.lstrip("0"), "ctz": bits.rstrip("0")}
+                return number(len(bits) - len(counts.get(name, bits.replace("1", ""))))
+            return self.fresh(0, 8 * result.size, f"{node.place}: {name} is not followed")
+        return None
+
+    def _real_function(self, name: str, values: tuple[Real, ...], node: Node) -> Value:
+        if name in _ROUNDINGS:
+            return reals.of_integer(self.rounded(values[0], name, node))
+        if name in _ORDERINGS:
+            scaled = _ORDERINGS[name](*(each.scaled for each in values))
+            return Real(scaled, max(each.error for each in values))
+        if name in ("mad", "fma") and (product := reals.operate("*", *values[:2])):
+            return reals.operate("+", product, values[2])
+        return self.unknown(node.type.element or node.type, node, FROM_REAL)
+
+    def _with_pointers(
+        self, name: str, node: Node, operands: list[Node], values: list[Value]
+    ) -> Value:
+        def pointee(index: int) -> Type:
+            """As the caller declared it, since an implicit conversion adds `volatile`."""
+            operand = operands[index]
+            while operand.kind == CAST and operand.operands[-1].type.pointee:
+                operand = operand.operands[-1]
+            kind: Type = operand.type.pointee
+            return kind
+
+        for each in values:
+            if type(each) is not Pointer:
+                self.escape(each, node, f"a pointer is passed to {name}")
+        pointers = [None if type(each) is Address else each for each in values]
+        if access := _VECTOR_ACCESS.fullmatch(name):
+            size, count = operands[-1].type.pointee.size, int(access[4] or 1)
+            stride = 4 if access[2] and count == 3 else count
+            start = self.moved(pointers[-1], values[-2], stride * size, node)
+            use = READ if access[1] == "load" else WRITE
+            self.touch(start, use, count * size, node, kind=pointee(-1))
+            if stride > count:
+                self.touch(start, use, stride * size, node, self.maybe(node, name), kind=None)
+        elif "atom" in name or name.startswith("__sync"):
+            self._atomic(name, node, operands, pointers)
+        elif name in ("async_work_group_copy", "async_work_group_strided_copy"):
+            count, kind = values[2], operands[0].type.pointee
+            index = self.fresh(0, max(count.high - 1, 0), None)
+            gap = values[3] if "strided" in name else ONE
+            for position, use in enumerate((WRITE, READ)):
+                element = self.moved(pointers[position], index * gap, kind.size, node)
+                is_padded = use == WRITE and kind.solid_bytes < kind.size
+                provided = [~index + count, *([self.maybe(node, name)] if is_padded else [])]
+                self.touch(element, use, kind.size, node, *provided, kind=pointee(position))
+        elif name in _WITH_SECOND_RESULT:
+            self.store(pointers[-1], None, operands[-1].type.pointee, node)
+        elif name != "prefetch":
+            self.escape(tuple(values), node, f"a pointer is passed to {name}")
+        return self.unknown(node.type, node, f"a value comes from {name}")
+
+    def _atomic(self, name: str, node: Node, operands: list[Node], pointers: list[Value]) -> None:
+        kind, pointer = operands[0].type.pointee, pointers[0]
+        if kind and kind.space == LOCAL and not any(type(each) is Pointer for each in pointers):
+            return
+        match = _ATOMIC.fullmatch(name)
+        operation = _REDUCTIONS.get(match[1]) if match and kind and kind.is_integer else None
+        is_followed = type(pointer) is Pointer and min(pointer.targets) >= -1
+        if operation and is_followed and not self.tree.is_used(node):
+            is_signed = kind.is_signed and operation in ("minimum", "maximum")
+            use = Reduction(operation, f"<{'i' if is_signed else 'u'}{kind.size}")
+            self.touch(pointer, use, kind.size, node, kind=None)
+        else:
+            how = "whose result is used" if operation and is_followed else "that cannot be combined"
+            self.signal(node, f"it uses global atomics ({name}, {how})")
+            self.escape(tuple(pointers), node, f"a pointer is passed to {name}")

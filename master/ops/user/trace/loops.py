@@ -1,0 +1,237 @@
+"""Runs a loop's body once for all its turns.
+
+A trial turn, with a placeholder for each integer that changes, shows which of them grow by a fixed
+step, and under what condition another turn follows. From those come each variable's value in turn
+`t`, and the number of turns. A short loop that is not so regular is unrolled instead.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from ....plan.recurrences import Carried, Recurrence
+from ....plan.terms import ONE, Atom, Substitution, Sum, conjuncts, minimum
+from ..tree import Node, Type
+from .machine import Path, State, all_of
+from .statements import Statements
+from .values import ELSEWHERE, Address, Pointer, Unsupported, Value
+
+_MOST_UNROLLED = 64
+_STEPS_FOR_UNROLLING = 8000  # in the whole kernel
+
+
+class Parts(NamedTuple):
+    loop: Node
+    first_test: Node | None
+    body: Node
+    step: Node | None
+    last_test: Node | None
+
+
+class Trial(NamedTuple):
+    head: dict[int, Value]  # the variables, with placeholders
+    recurrence: Recurrence | None  # None if no turn follows another
+    leaves_midway: bool
+
+
+class Loops(Statements):
+    _unrolled_steps = 0
+
+    def loop(self, node: Node) -> None:
+        start, parts = self._parts(node)
+        if start:
+            self.execute(start)
+        path, returned, ends = self.state.path, len(self.returns), []
+        trial = self._try(parts)
+        if not trial.recurrence or trial.recurrence.is_better_unrolled(_MOST_UNROLLED):
+            ends = self._unroll(parts, at_least=int(not trial.recurrence))
+            trial = self._try(parts) if self.is_live else trial
+        if self.is_live:
+            ends += self._all_turns(parts, trial)
+        # The loop is taken to end, since a kernel that does not has no result to get wrong.
+        stays = (~all_of(each.path[len(path) :]) for each in self.returns[returned:])
+        self.join(ends, node, (*path, *stays))
+        self.forget([start] if start else [])
+
+    def _parts(self, node: Node) -> tuple[Node | None, Parts]:
+        if node.kind == "WHILE_STMT":
+            return None, Parts(node, node.operands[0], node.operands[1], None, None)
+        if node.kind == "DO_STMT":
+            return None, Parts(node, None, node.operands[0], None, node.operands[1])
+        if not (parts := self.tree.loop_parts(node)):
+            raise Unsupported(f"{node.place}: a macro makes a `for` with parts left out")
+        return parts[0], Parts(node, parts[1], node.operands[-1], parts[2], None)
+
+    def _passes(self, test: Node | None) -> list[State]:
+        """Goes on where the test holds, and returns the states that leave the loop."""
+        other = self.split(self.test(test)) if test and self.is_live else None
+        return [other] if other else []
+
+    def _rest_of_turn(self, parts: Parts) -> list[State]:
+        outer = self.breaks, self.continues
+        self.breaks, self.continues = [], []
+        path, returned = self.state.path, len(self.returns)
+        self.execute(parts.body)
+        all_go_on = not self.breaks and returned == len(self.returns)
+        self.join([*self.continues, *self.leave()], parts.loop, path if all_go_on else None)
+        if parts.step:
+            self.execute(parts.step)
+        ends = self.breaks + self._passes(parts.last_test)
+        self.breaks, self.continues = outer
+        return ends
+
+    def _unroll(self, parts: Parts, at_least: int) -> list[State]:
+        ends, before, depth = [], self.steps - self._unrolled_steps, len(self.state.path)
+        for turn in range(_MOST_UNROLLED + 1):
+            is_costly = self.steps - before > _STEPS_FOR_UNROLLING
+            is_lost = turn > 8 and any(each.doubt for each in self.state.path[depth:])
+            if not self.is_live or (turn >= at_least and (is_costly or is_lost)):
+                break
+            ends += self._passes(parts.first_test)
+            ends += self._rest_of_turn(parts)
+        if not at_least:
+            self._unrolled_steps = self.steps - before
+        return ends
+
+    def _try(self, parts: Parts) -> Trial:
+        """Leaves the state as it was."""
+        entry, node, first_name = self.state, parts.loop, self.names + 1
+        accesses, returned = len(self.accesses), len(self.returns)
+        head, starts = dict(entry.variables), dict[Atom, tuple[Sum, Type | None]]()
+        for name in _assigned(node):  # only saves a trial
+            value, kind = head.get(name), self.types.get(name)
+            if kind and isinstance(value, (Sum, Pointer)):
+                other = self.moved(value, ONE, 1, node) if isinstance(value, Pointer) else value + 1
+                head[name] = self._widened(value, other, kind, starts, node)
+        while True:
+            self.join([State(dict(head), entry.path, dict(entry.written))], node)
+            loose = len(self.loose)
+            self._passes(parts.first_test)
+            tested = self.state.path
+            leaves_midway = bool(self._rest_of_turn(parts)) or len(self.returns) > returned
+            del self.accesses[accesses:], self.returns[returned:]
+            if not self.is_live:
+                self.join([entry], node)
+                return Trial(head, None, True)
+            back = self.state.variables
+            wider = {
+                name: self._widened(value, back.get(name), self.types.get(name), starts, node)
+                for name, value in head.items()
+            }
+            if wider == head and loose == len(self.loose):
+                break
+            head = wider
+        carried: dict[Atom, Carried] = {}
+        for name, value in head.items():
+            for before, after in _integers(value, back.get(name)):
+                if (atom := before.atom) in starts:
+                    start, kind = starts[atom]
+                    may_wrap = not (kind and kind.is_signed and kind.size >= 4)
+                    carried[atom] = Carried(start, after, may_wrap)
+        depth = len(entry.path)
+        recurrence = Recurrence(
+            carried, _flat(self.state.path[depth:]), _flat(tested[depth:]), first_name
+        )
+        self.join([entry], node)
+        return Trial(head, recurrence, leaves_midway)
+
+    def _widened(
+        self,
+        head: Value,
+        back: Value,
+        kind: Type | None,
+        starts: dict[Atom, tuple[Sum, Type | None]],
+        node: Node,
+    ) -> Value:
+        """A value for the top of the loop that stands for both."""
+
+        def placeholder(start: Sum, end: Sum, bounds: tuple[int, int], kind: Type | None) -> Sum:
+            if start is end or start.atom in starts:
+                return start
+            why = end.doubt if end.doubt and "loop" not in end.doubt else None
+            made = self.fresh(
+                *bounds, why or f"{node.place}: a loop is not regular enough to follow"
+            )
+            assert made.atom
+            starts[made.atom] = start, kind
+            return made
+
+        if head is back or kind is None:
+            return head
+        if type(head) is type(back) is Sum:
+            return placeholder(head, back, kind.bounds, kind)
+        if type(head) is type(back) is tuple:
+            members = zip(head, back, kind.members)
+            return tuple([self._widened(*each, starts, node) for each in members])
+        if Pointer not in (type(head), type(back)) or Address in (type(head), type(back)):
+            if head == back:
+                return head
+            self.escape(
+                (head, back), node, "a loop changes a pointer in a way that is not followed"
+            )
+            return None
+        head, back = head or Pointer.to(ELSEWHERE), back or Pointer.to(ELSEWHERE)
+        return Pointer(
+            placeholder(head.which, back.which, (ELSEWHERE, 1 << 16), None),
+            placeholder(head.offset, back.offset, self.offsets, None),
+            head.targets | back.targets,
+        )
+
+    def _all_turns(self, parts: Parts, trial: Trial) -> list[State]:
+        entry, node, recurrence = self.state, parts.loop, trial.recurrence
+        if not recurrence:
+            return self._passes(parts.first_test) + self._rest_of_turn(parts)
+
+        def begin(turn: Sum | None, *conditions: Sum) -> None:
+            substitute = Substitution(recurrence.values_in(turn) if turn else {})
+            variables = {name: _mapped(each, substitute) for name, each in trial.head.items()}
+            self.join([State(variables, (*entry.path, *conditions), dict(entry.written))], node)
+
+        why, returned = "it is not known when a loop ends", len(self.returns)
+        unsure = [] if recurrence.is_exact else [self.maybe(node, why)]
+        count, last = recurrence.count, recurrence.last_full_turn
+        if last >= 0:
+            turn = self.fresh(0, last, None) if count else None
+            begin(turn, *(recurrence.conditions_for(turn) if turn else ()), *unsure)
+            self._passes(parts.first_test)
+            self._rest_of_turn(parts)
+            del self.returns[returned:]
+        if count and not recurrence.is_exact:
+            count = minimum(count, self.fresh(0, count.high, f"{node.place}: {why}"))
+        begin(count)
+        if not trial.leaves_midway and parts.first_test:
+            self.test(parts.first_test)
+            return self.leave()
+        ends, accesses = self._passes(parts.first_test), len(self.accesses)
+        ends += self._rest_of_turn(parts)
+        del self.accesses[accesses:]  # the run above has them all
+        self.leave()
+        return ends
+
+
+@functools.lru_cache(maxsize=256)
+def _assigned(loop: Node) -> list[int]:
+    changing = (each for each in loop.walk() if each.op and not each.is_pure and each.operands)
+    targets = (each.operands[0] for each in changing)
+    return list({each.declaration: 0 for each in targets if each.kind == "DECL_REF_EXPR"})
+
+
+def _flat(path: Path) -> list[Sum]:
+    return list({part: 0 for condition in path for part in conjuncts(condition)})
+
+
+def _integers(head: Value, back: Value) -> list[tuple[Sum, Sum]]:
+    if type(head) is type(back) is Sum:
+        return [(head, back)]
+    if type(head) is type(back) and type(head) in (tuple, Pointer):
+        return [pair for members in zip(head, back) for pair in _integers(*members)]
+    return []
+
+
+def _mapped(value: Value, substitute: Substitution) -> Value:
+    if type(value) is Sum:
+        return substitute(value)
+    if type(value) is Pointer:
+        return Pointer(substitute(value.which), substitute(value.offset), value.targets)
+    return tuple([_mapped(each, substitute) for each in value]) if type(value) is tuple else value

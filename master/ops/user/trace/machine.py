@@ -1,0 +1,291 @@
+"""The state of the symbolic work-item: its variables, how it got here, and what it has touched."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ....plan.footprints import READ, WRITE, Access, Use
+from ....plan.ndrange import NDRange
+from ....plan.terms import TRUE, Sum, both, either, equal, number, select, variable, wrapped
+from ..tree import Node, Tree, Type
+from .reals import Real
+from .values import ELSEWHERE, Address, Lanes, Pointer, Value, is_followed
+
+Path = tuple[Sum, ...]
+FROM_MEMORY = "a value is read from memory"
+FROM_REAL = "an integer is made from a floating-point value"
+_DEEPEST, _MOST_TERMS = 14, 24
+
+
+class State(NamedTuple):
+    variables: dict[int, Value]
+    path: Path  # holds exactly when the work-item is here
+    written: dict[tuple[int, Sum, int], str]  # sure writes by buffer, offset and size: their lines
+
+    def fork(self, *conditions: Sum) -> State:
+        return State(dict(self.variables), (*self.path, *conditions), dict(self.written))
+
+
+class Machine:
+    def __init__(self, tree: Tree, whole: NDRange, with_reals: bool) -> None:
+        self.tree, self.whole, self.with_reals = tree, whole, with_reals
+        self.state = State({}, (), {})
+        self.is_live = True  # or else no work-item gets here
+        self.accesses: list[Access] = []
+        self.escapes: dict[int, str] = {}
+        self.signals: str | None = None
+        self.types: dict[int, Type] = {}  # of the variables that are followed
+        self.constants: dict[int, Value] = {}  # the variables at program scope
+        self.loose: set[int] = set()  # variables that a pointer which is not followed may reach
+        self.names = 0
+        bits = tree.address_bits
+        self.offsets = -(1 << bits - 2), (3 << bits - 2) - 1
+
+    def fresh(self, low: int, high: int, doubt: str | None) -> Sum:
+        self.names += 1
+        return variable(self.names, low, high, doubt)
+
+    def maybe(self, node: Node, why: str) -> Sum:
+        """A condition that is not known."""
+        return self.fresh(-1, 0, f"{node.place}: {why}")
+
+    def unknown(self, kind: Type, node: Node, why: str) -> Value:
+        return self.fresh(*kind.bounds, f"{node.place}: {why}") if kind.is_integer else None
+
+    def known(self, value: Value, kind: Type, node: Node, why: str = FROM_MEMORY) -> Value:
+        """Gives an integer a name if it has none, or if its formula is too long to be of use."""
+        if type(value) is Sum and (value.depth > _DEEPEST or len(value.terms) > _MOST_TERMS):
+            why = value.doubt or f"{node.place}: a value is too intricate to follow"
+            return self.fresh(value.low, value.high, why)
+        return self.unknown(kind, node, why) if value is None else value
+
+    def escape(self, value: Value, node: Node, why: str) -> None:
+        """Gives up on whatever the value points to."""
+        if type(value) is Pointer:
+            for buffer in value.targets:
+                if buffer >= 0:
+                    self.escapes.setdefault(buffer, f"{node.place}: {why}")
+        elif type(value) is Address:
+            self.loose.add(value.variable)
+            held = self.state.variables.get(value.variable)
+            self.state.variables[value.variable] = None
+            self.escape(held, node, why)
+        elif type(value) is tuple:
+            for each in value:
+                self.escape(each, node, why)
+
+    def signal(self, node: Node, why: str) -> None:
+        self.signals = self.signals or f"{why}, at {node.place}"
+
+    def split(self, condition: Sum) -> State | None:
+        """Goes on where the condition holds. Returns the state in which it does not, if any."""
+        state = self.state
+        if condition.low >= 0 or condition in state.path:
+            return None
+        if condition.high < 0 or ~condition in state.path:
+            self.is_live = False
+            return state
+        self.state = state.fork(condition)
+        return state._replace(path=(*state.path, ~condition))
+
+    def leave(self) -> list[State]:
+        """Takes the state away, to go on from it somewhere else."""
+        was_live, self.is_live = self.is_live, False
+        return [self.state] if was_live else []
+
+    def join(self, states: Sequence[State], node: Node, path: Path | None = None) -> None:
+        """Goes on from these states, which exclude each other. `path` is theirs, if it is known."""
+        self.is_live = bool(states)
+        if not states:
+            return
+        self.state, is_by_data = states[-1], False
+        for earlier in reversed(states[:-1]):
+            is_by_data |= self._merge(earlier, node)
+        if path is not None:
+            self.state = self.state._replace(path=path)
+        if is_by_data and not any(each.doubt for each in self.state.path):
+            # What every branch writes is sure to be written, whichever the data chooses.
+            for (buffer, offset, size), place in self.state.written.items():
+                self.accesses.append(Access(buffer, WRITE, offset, size, self.state.path, place))
+
+    def _merge(self, other: State, node: Node) -> bool:
+        variables, path, written = self.state
+        pairs = enumerate(zip(path, other.path))
+        shared = next((n for n, (a, b) in pairs if a is not b), min(len(path), len(other.path)))
+        ours, theirs = path[shared:], other.path[shared:]
+        is_fork = bool(ours and theirs) and ours[0] is ~theirs[0]
+        selector = theirs[0] if is_fork else all_of(theirs)
+        for name, value in other.variables.items():
+            if variables.setdefault(name, value) is not value:
+                variables[name] = self.chosen(selector, value, variables[name], node)
+        any_way = either(all_of(ours), all_of(theirs))
+        path = path[:shared] if any_way.low >= 0 else (*path[:shared], any_way)
+        self.state = State(
+            variables, path, {k: v for k, v in written.items() if k in other.written}
+        )
+        return bool(selector.doubt)
+
+    def chosen(self, condition: Sum, a: Value, b: Value, node: Node) -> Value:
+        kinds = {type(a), type(b)}
+        if a is b or condition.low >= 0 or condition.high < 0:
+            return b if condition.high < 0 else a
+        if kinds == {Sum}:
+            return select(condition, a, b)
+        if kinds == {Real}:
+            return Real(select(condition, a.scaled, b.scaled), max(a.error, b.error))
+        if kinds == {tuple} and len(a) == len(b):
+            return tuple([self.chosen(condition, *pair, node) for pair in zip(a, b)])
+        if kinds == {Address} and a == b:
+            return a
+        for each in a, b:
+            if type(each) is not Pointer:
+                self.escape(each, node, "a pointer is kept where it cannot be followed")
+        if Pointer not in kinds:
+            return None
+        a, b = (each if type(each) is Pointer else Pointer.to(ELSEWHERE) for each in (a, b))
+        which, offset = select(condition, a.which, b.which), select(condition, a.offset, b.offset)
+        return Pointer(which, offset, a.targets | b.targets)
+
+    def moved(self, pointer: Value, count: Sum, size: int, node: Node) -> Value:
+        """`count` elements of `size` bytes further on."""
+        if type(pointer) is Pointer:
+            return pointer._replace(offset=wrapped(pointer.offset + count * size, *self.offsets))
+        if type(pointer) is not Address or count.low == count.high == 0:
+            return pointer
+        *steps, last = pointer.steps or (count,)
+        holder = self.type_at(Address(pointer.variable, tuple(steps)))
+        if pointer.steps and holder.kind == "array":
+            return Address(pointer.variable, (*steps, last + count))
+        self.escape(pointer, node, "a pointer is kept where it cannot be followed")
+        return None
+
+    def member(self, place: Value, holder: Type, index: Sum, node: Node) -> Value:
+        """The place of a field, or of an array's element."""
+        if type(place) is not Address:
+            if holder.kind == "struct":
+                return self.moved(place, number(holder.offsets[index.constant]), 1, node)
+            return self.moved(place, index, holder.element.size, node)
+        if is_followed(holder, self.with_reals):
+            return Address(place.variable, (*place.steps, index))
+        return None
+
+    def type_at(self, address: Address) -> Type:
+        kind = self.types[address.variable]
+        for step in address.steps:
+            kind = kind.element or kind.members[step.constant]
+        return kind
+
+    def touch(
+        self, pointer: Value, use: Use, size: int, node: Node, *provided: Sum, kind: Type | None
+    ) -> None:
+        """Records an access. `kind` is the type through which it is made."""
+        if kind and kind.is_volatile and kind.may_be_global:
+            self.signal(
+                node, "it uses volatile global memory, so work-groups may signal each other"
+            )
+        if type(pointer) is not Pointer:
+            return
+        for buffer in pointer.targets:
+            key = buffer, pointer.offset, size
+            if buffer < 0 or (use == READ and key in self.state.written):
+                continue
+            if len(pointer.targets) > 1:
+                conditions = (*provided, equal(pointer.which, number(buffer)))
+            elif not (conditions := provided) and use == WRITE:
+                self.state.written[key] = node.place
+            path = (*self.state.path, *conditions)
+            self.accesses.append(Access(buffer, use, pointer.offset, size, path, node.place))
+
+    def load(self, place: Value, kind: Type, node: Node) -> Value:
+        if type(place) is Lanes:
+            return self._load_lanes(place, kind, node)
+        if type(place) is not Address:
+            self.touch(place, READ, kind.size, node, kind=kind)
+            return self.unknown(kind, node, FROM_MEMORY)
+        value = self.state.variables.get(place.variable, self.constants.get(place.variable))
+        if place.variable in self.loose and place.variable not in self.constants:
+            self.escape(place, node, "a pointer is kept where it cannot be followed")
+            return self.unknown(kind, node, "a variable may be changed through a pointer")
+        for step in place.steps:
+            if value is not None and not 0 <= step.low <= step.high < len(value):
+                # Code walks from one row of an array into the next, though C does not allow it.
+                self.escape(self.state.variables.get(place.variable), node, _STRAYS)
+            value = self.picked(value, step, node)
+        return self.known(value, kind, node)
+
+    def picked(self, members: Value, index: Sum, node: Node) -> Value:
+        if members is None or not 0 <= index.low <= index.high < len(members):
+            return None
+        value = members[index.high]
+        for position in reversed(range(index.low, index.high)):
+            value = self.chosen(~index + (position + 1), members[position], value, node)
+        return value
+
+    def store(self, place: Value, value: Value, kind: Type, node: Node) -> None:
+        if type(place) is Lanes:
+            self._store_lanes(place, value, node)
+        elif type(place) is Address and place.variable not in self.loose:
+            held, whole = self.state.variables.get(place.variable), self.types[place.variable]
+            if self._strays(place):
+                self.escape((held, value), node, _STRAYS)
+                value = None
+            else:
+                value = self._replaced(held, whole, place.steps, value, node)
+            self.state.variables[place.variable] = value
+        else:
+            self.escape(value, node, "a pointer is stored in memory")
+            if kind.solid_bytes:
+                self.touch(place, WRITE, kind.solid_bytes, node, kind=kind)
+            if kind.solid_bytes < kind.size and type(place) is Pointer:
+                skipped = self.maybe(node, "a store may skip padding")
+                self.touch(place, WRITE, kind.size, node, skipped, kind=kind)
+
+    def _strays(self, address: Address) -> bool:
+        kind = self.types[address.variable]
+        for step in address.steps:
+            if not 0 <= step.low <= step.high < len(kind.members):
+                return True
+            kind = kind.members[step.low]
+        return False
+
+    def _replaced(self, held: Value, kind: Type, steps: Path, new: Value, node: Node) -> Value:
+        if not steps:
+            return new
+        index, members = steps[0], list(held or [None] * len(kind.members))
+        for position in range(index.low, index.high + 1):
+            changed = self._replaced(
+                members[position], kind.members[position], steps[1:], new, node
+            )
+            is_here = equal(index, number(position))
+            members[position] = self.chosen(is_here, changed, members[position], node)
+        return tuple(members)
+
+    def _load_lanes(self, place: Lanes, kind: Type, node: Node) -> Value:
+        if place.lanes is None:
+            self.load(place.place, place.vector, node)
+            return self.unknown(kind, node, "it is not known which components are meant")
+        element = place.vector.element
+        places = (self.member(place.place, place.vector, lane, node) for lane in place.lanes)
+        values = [self.load(each, element, node) for each in places]
+        return tuple(values) if kind.kind == "vector" else values[0]
+
+    def _store_lanes(self, place: Lanes, value: Value, node: Node) -> None:
+        base, vector, lanes = place
+        if lanes is None:
+            if type(base) is Address:
+                self.store(base, None, vector, node)
+            others = self.maybe(node, "it is not known which components are meant")
+            self.touch(base, WRITE, vector.size, node, others, kind=vector)
+            return
+        values = value if type(value) is tuple else [value] * len(lanes)
+        for lane, each in zip(lanes, values):
+            self.store(self.member(base, vector, lane, node), each, vector.element, node)
+
+
+_STRAYS = "an index may leave its private array"
+
+
+def all_of(conditions: Sequence[Sum]) -> Sum:
+    return functools.reduce(both, conditions, TRUE)

@@ -1,0 +1,85 @@
+"""What expressions evaluate to.
+
+An integer is a `Sum`; a vector, array or struct is a tuple. None is a value that is not followed.
+As a pointer, None reaches only memory that is not followed: no buffer or variable, unless that has
+escaped.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, NamedTuple
+
+from ....plan.terms import ZERO, Sum, checked, number, wrapped
+from ..tree import Type
+from . import reals
+
+NOWHERE, ELSEWHERE = -1, -2  # the targets of a null pointer, and of None
+MOST_MEMBERS = 64
+
+Value = Any
+
+
+class Unsupported(Exception):
+    """Nothing can be said of the kernel."""
+
+
+class Pointer(NamedTuple):
+    which: Sum  # one of the targets
+    offset: Sum  # in bytes
+    targets: frozenset[int]
+
+    @classmethod
+    def to(cls, target: int) -> Pointer:
+        return cls(number(target), ZERO, frozenset([target]))
+
+
+NULL = Pointer.to(NOWHERE)
+
+
+class Address(NamedTuple):
+    """A private variable, or the part of it that these members' numbers lead to."""
+
+    variable: int
+    steps: tuple[Sum, ...] = ()
+
+
+class Lanes(NamedTuple):
+    """Some components of the vector at a place. They are None if it is not known which."""
+
+    place: Any
+    vector: Type
+    lanes: list[Sum] | None
+
+
+def is_followed(kind: Type, with_reals: bool) -> bool:
+    if kind.kind in ("array", "vector"):
+        return 0 < kind.count <= MOST_MEMBERS and is_followed(kind.element, with_reals)
+    if kind.kind == "struct":
+        return not kind.is_union and any(is_followed(each, with_reals) for each in kind.members)
+    return kind.kind != "other" and (with_reals or kind.kind != "float")
+
+
+def fitted(value: Sum, kind: Type) -> Sum:
+    """The result of arithmetic. Where a signed one overflows, a compiler may give anything."""
+    return (checked if kind.is_signed and kind.size >= 4 else wrapped)(value, *kind.bounds)
+
+
+def decoded(content: bytes, kind: Type, with_reals: bool) -> Value:
+    """An argument that is passed by value."""
+    if not is_followed(kind, with_reals) or len(content) < kind.size or kind.kind == "pointer":
+        return None
+    if kind.is_integer:
+        return number(int.from_bytes(content[: kind.size], "little", signed=kind.is_signed))
+    if kind.kind == "float":
+        return reals.of_constant(*struct.unpack_from("<d" if kind.size == 8 else "<f", content))
+    return tuple(
+        decoded(content[start:], member, with_reals)
+        for start, member in zip(kind.offsets, kind.members)
+    )
+
+
+def zeros(kind: Type) -> Value:
+    if kind.is_integer or kind.kind == "pointer":
+        return ZERO if kind.is_integer else NULL
+    return tuple(map(zeros, kind.members)) if is_followed(kind, False) else None

@@ -1,0 +1,299 @@
+"""Finds the bytes that an access reaches, as its variables take every value that conditions allow.
+
+Variables that share no atom or condition are independent, so their sets are found apart and then
+added. A set is found by trying every value of all its variables but one, and solving for that one.
+Where those are too many it is cut into simpler cases, and failing that it is widened.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .regions import EMPTY, Region
+from .terms import (
+    FALSE,
+    Atom,
+    Substitution,
+    Sum,
+    atoms_in,
+    conjuncts,
+    linear,
+    number,
+    variable,
+)
+
+Conditions = frozenset[Sum]
+Case = tuple[Sum, Conditions]
+
+_FAR = 1 << 60  # NumPy's integers hold a few of these
+_FEW_POINTS = 1 << 12  # trying these is quicker than cutting into cases
+_MOST_POINTS = 1 << 18
+_MOST_SPANS = 1 << 17
+_MOST_CASES = 64
+_MOST_DIVISIONS = 8  # more than this is a hash, whose cases would never end
+_EVERYTHING = Region.span(-_FAR, _FAR)
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "times": np.multiply,
+    "div": np.floor_divide,
+    "mod": np.mod,
+    "min": np.minimum,
+    "select": lambda condition, a, b: np.where(condition >= 0, a, b),
+    "power": lambda exponent: np.left_shift(np.int64(1), exponent),
+    "&": np.bitwise_and,
+    "|": np.bitwise_or,
+    "^": np.bitwise_xor,
+}
+
+
+class Reach(NamedTuple):
+    region: Region
+    flaw: str | None = None  # why it may hold bytes that are never reached
+
+
+class Solver:
+    """Remembers its answers, since the blocks of one launch have most of their sets in common."""
+
+    def __init__(self) -> None:
+        self._narrowings: dict[Conditions, tuple[Conditions, list[Substitution]]] = {}
+        self._parts: dict[tuple[Region, Sum, Conditions], Reach] = {}
+        self._cases_left = self._points_left = 0
+
+    def narrowed(self, offset: Sum, conditions: Conditions) -> Case:
+        """Turns the conditions on single variables into those variables' bounds."""
+        if conditions not in self._narrowings:
+            self._narrowings[conditions] = _narrow(conditions)
+        conditions, substitutions = self._narrowings[conditions]
+        for substitute in substitutions:
+            offset = substitute(offset)
+        return offset, conditions
+
+    def reach(self, base: Region, offset: Sum, conditions: Conditions) -> Reach:
+        """`base`, moved by each value of `offset`. The conditions are narrowed already."""
+        self._cases_left, self._points_left = _MOST_CASES, _MOST_POINTS
+        return self._reach(base, offset, conditions)
+
+    def _reach(self, base: Region, offset: Sum, conditions: Conditions) -> Reach:
+        if FALSE in conditions:
+            return Reach(EMPTY)
+        known = [
+            c for c in conditions if all(v in offset.variables for v in c.variables if v.doubt)
+        ]
+        flaw = None if len(known) == len(conditions) else "it depends on data"
+        for part in _independent_parts(offset, known):
+            key = base, *part
+            if key not in self._parts:
+                self._parts[key] = self._part(*key)
+            base, flaw = self._parts[key].region, self._parts[key].flaw or flaw
+            if not base:
+                return Reach(EMPTY)
+        if base == _EVERYTHING or abs(offset.constant) > _FAR:
+            return Reach(_EVERYTHING, flaw or "the index may wrap around")
+        return Reach(base.shifted(offset.constant), flaw)
+
+    def _part(self, base: Region, offset: Sum, conditions: Conditions) -> Reach:
+        atom = offset.atom
+        if atom and not atom.operands and not conditions:
+            if max(-offset.low, offset.high) > _FAR:
+                return Reach(_EVERYTHING, "the index may wrap around")
+            step = offset.step
+            return _spread(base, step, Region.span(offset.low // step, offset.high // step + 1))
+        atoms = atoms_in([offset, *conditions])
+        solved = _solvable(offset, atoms)
+        tried = [each for each in atoms if not each.operands and each is not solved]
+        points = math.prod(each.high - each.low + 1 for each in tried)
+        can_try = points <= self._points_left and _fits_numpy([offset, *conditions], atoms)
+        may_cut = not (can_try and points <= _FEW_POINTS) and self._cases_left > 0
+        if may_cut and (cases := _cases(offset, conditions, atoms)):
+            self._cases_left -= len(cases)
+            found = [self._reach(base, *self.narrowed(*case)) for case in cases]
+            flaws = (each.flaw for each in found if each.flaw)
+            return Reach(Region.union([each.region for each in found]), next(flaws, None))
+        if can_try:
+            self._points_left -= points
+            return _spread(base, offset.step or 1, _try_all(offset, conditions, tried, solved))
+        overflows = any(each.op == "checked" for each in atoms)
+        flaw = "the index may overflow" if overflows else "the index is too intricate to follow"
+        region = self._reach(base, *self.narrowed(*_widened(offset, conditions))).region
+        return Reach(region, flaw)
+
+
+def _narrow(given: Conditions) -> tuple[Conditions, list[Substitution]]:
+    conditions: Iterable[Sum] = given
+    substitutions: list[Substitution] = []
+    while True:
+        bounds: dict[Atom, tuple[int, int]] = {}
+        others = set()
+        for each in (part for condition in conditions for part in conjuncts(condition)):
+            if (atom := each.atom) and not atom.operands:
+                (low, high), factor = bounds.get(atom, (atom.low, atom.high)), each.terms[0][1]
+                limit = each.constant // abs(factor)
+                bounds[atom] = (max(low, -limit), high) if factor > 0 else (low, min(high, limit))
+            else:
+                others.add(each)
+        if FALSE in others or any(low > high for low, high in bounds.values()):
+            return frozenset([FALSE]), []
+        if not bounds:
+            return frozenset(others), substitutions
+        tighter = {atom: variable(atom.name, *ends, atom.doubt) for atom, ends in bounds.items()}
+        substitutions.append(Substitution(tighter))
+        conditions = [substitutions[-1](each) for each in others]
+
+
+def _independent_parts(offset: Sum, conditions: list[Sum]) -> list[Case]:
+    """The finest steps come first, as they make runs that coarser ones need only repeat."""
+    parts: list[tuple[frozenset[Atom], list[Any]]] = []
+    terms = [(term[0].variables, term) for term in offset.terms]
+    for variables, item in [*terms, *((each.variables, each) for each in conditions)]:
+        items = [item]
+        for part in [part for part in parts if not variables.isdisjoint(part[0])]:
+            parts.remove(part)
+            variables, items = variables | part[0], items + part[1]
+        parts.append((variables, items))
+    cases = [
+        (
+            linear(item for item in items if not isinstance(item, Sum)),
+            frozenset(item for item in items if isinstance(item, Sum)),
+        )
+        for _, items in parts
+    ]
+    return sorted(cases, key=lambda case: (case[0].step, case[0].low))
+
+
+def _spread(base: Region, step: int, multiples: Region) -> Reach:
+    """`base`, moved by `step` times each of `multiples`."""
+    if not multiples:
+        return Reach(EMPTY)
+    start = base.start + multiples.start * step
+    stop = base.stop + (multiples.stop - 1) * step
+    if base == _EVERYTHING or max(-start, stop, step) > _FAR:
+        return Reach(_EVERYTHING, "the index may wrap around")
+    firsts, lasts = multiples.spans[:, 0], multiples.spans[:, 1] - 1
+    is_solid = bool((base.spans[:, 1] - base.spans[:, 0] >= step).all())
+    count = len(base.spans) * (len(firsts) if is_solid else multiples.nbytes)
+    if count > _MOST_SPANS or (count == 1 and is_solid):
+        flaw = "it touches too many scattered bytes to list" if count > 1 else None
+        return Reach(Region.span(start, stop), flaw)
+    if not is_solid:
+        lengths = lasts - firsts + 1
+        firsts = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths)
+        firsts = lasts = firsts + np.arange(len(firsts))
+    starts = np.add.outer(base.spans[:, 0], firsts * step).ravel()
+    return Reach(Region.covering(starts, np.add.outer(base.spans[:, 1], lasts * step).ravel()))
+
+
+def _solvable(offset: Sum, atoms: list[Atom]) -> Atom | None:
+    """The widest variable for whose values the conditions allow one run of the offset's."""
+    nested = frozenset().union(*(atom.variables for atom in atoms if atom.operands))
+    candidates = [
+        atom
+        for atom in atoms
+        if not atom.operands and atom not in nested
+        if abs(offset.factor_of(atom) or 0) in (0, offset.step)
+    ]
+    return max(candidates, key=lambda atom: atom.high - atom.low, default=None)
+
+
+def _fits_numpy(sums: list[Sum], atoms: list[Atom]) -> bool:
+    if any(atom.op == "checked" for atom in atoms):
+        return False
+    return all(
+        abs(a.constant) + sum(abs(k) * max(-atom.low, atom.high) for atom, k in a.terms) < _FAR
+        for a in [*sums, *(operand for atom in atoms for operand in atom.operands)]
+    )
+
+
+def _try_all(offset: Sum, conditions: Conditions, tried: list[Atom], solved: Atom | None) -> Region:
+    """The offset's values, in units of its step."""
+    ranges = (np.arange(atom.low, atom.high + 1, dtype=np.int64) for atom in tried)
+    values: dict[Atom | None, Any] = {solved: 0, **dict(zip(tried, np.ix_(*ranges)))}
+
+    def evaluate(a: Sum) -> Any:
+        total = np.int64(a.constant)
+        for atom, factor in a.terms:
+            if atom not in values:
+                values[atom] = _OPERATIONS[atom.op](*map(evaluate, atom.operands))
+            total = total + values[atom] * np.int64(factor)
+        return total
+
+    low, high = (np.int64(solved.low), np.int64(solved.high)) if solved else (0, 0)
+    holds: Any = True
+    for condition in conditions:
+        rest, factor = evaluate(condition), dict(condition.terms).get(solved, 0)  # type: ignore[arg-type]
+        if factor > 0:
+            low = np.maximum(low, -(rest // factor))
+        elif factor < 0:
+            high = np.minimum(high, rest // -factor)
+        else:
+            holds = holds & (rest >= 0)
+    step = offset.step or 1
+    rest, sign = evaluate(offset) // step, ((solved and offset.factor_of(solved)) or 0) // step
+    first, last = (rest + sign * end for end in ((low, high) if sign >= 0 else (high, low)))
+    first, last, holds = map(np.ravel, np.broadcast_arrays(first, last, holds & (low <= high)))
+    return Region.covering(first[holds], last[holds] + 1)
+
+
+def _cases(offset: Sum, conditions: Conditions, atoms: list[Atom]) -> list[Case]:
+    """Simpler cases that together reach the same bytes, if there are any."""
+
+    def case(atom: Atom, value: Sum, *provided: Sum) -> Case:
+        substitute = Substitution({atom: value})
+        return substitute(offset), frozenset([*map(substitute, conditions), *provided])
+
+    for condition in conditions:
+        if len(opposites := conjuncts(~condition)) > 1:
+            return [(offset, conditions - {condition} | {~each}) for each in opposites]
+    divisions = [a for a in atoms if a.op in ("div", "mod") and not a.operands[1].terms]
+    for atom in atoms:
+        if atom.op in ("select", "min"):
+            *tests, a, b = atom.operands
+            test = tests[0] if tests else b - a
+            return [case(atom, a, test), case(atom, b, ~test)]
+        if atom in divisions and len(divisions) <= _MOST_DIVISIONS:
+            dividend, m = atom.operands[0], atom.operands[1].constant
+            if dividend.high // m - dividend.low // m < 3:
+                rests = {
+                    q: dividend - q * m for q in range(dividend.low // m, dividend.high // m + 1)
+                }
+                return [
+                    case(atom, number(q) if atom.op == "div" else rest, rest, ~rest + m)
+                    for q, rest in rests.items()
+                ]
+            for inner, _ in dividend.terms:
+                if not inner.operands and inner.high - inner.low >= m:
+                    return [case(inner, value) for value in _as_rows(inner, m)]
+    return []
+
+
+def _as_rows(whole: Atom, width: int) -> list[Sum]:
+    """The variable's values as rows and columns: a first partial row, full ones, and a last."""
+
+    def rows(first: int, last: int, left: int, right: int) -> list[Sum]:
+        if first > last or left > right:
+            return []
+        row = variable((whole.name, "row"), first, last, whole.doubt)
+        return [row * width + variable((whole.name, "column"), left, right, whole.doubt)]
+
+    first, stop = -(-whole.low // width), (whole.high + 1) // width
+    return [
+        *rows(first - 1, first - 1, whole.low - (first - 1) * width, width - 1),
+        *rows(first, stop - 1, 0, width - 1),
+        *rows(stop, stop, 0, whole.high - stop * width),
+    ]
+
+
+def _widened(offset: Sum, conditions: Conditions) -> Case:
+    """Lets the offset's operations take any value in their bounds. With none, drops conditions."""
+    free = {
+        atom: variable(("free", atom.order), atom.low, atom.high)
+        for atom, _ in offset.terms
+        if atom.operands
+    }
+    if not free:
+        plain = frozenset(c for c in conditions if not c.depth)
+        return offset, plain if plain != conditions else frozenset()
+    substitute = Substitution(free)
+    return substitute(offset), frozenset(c for c in map(substitute, conditions) if not c.depth)
