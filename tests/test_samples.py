@@ -58,6 +58,47 @@ def test_mandelbrot_is_black_inside_the_set(run, tmp_path):
     assert pixels[0].any(axis=1).all()
 
 
+def test_heat_spreads_as_numpy_says(run, tmp_path):
+    n, frames, steps = 70, 3, 8
+    output = run("app_heat.py", *f"--size {n} --frames {frames} --steps {steps}".split())
+    assert output.count("%") >= 2
+    animation = Image.open(tmp_path / "heat.gif")
+    assert animation.n_frames == frames
+    plate, (y, x) = np.zeros((n, n)), np.mgrid[:n, :n] / n - 0.5
+    for frame, angles in enumerate(np.linspace(0, 2 * np.pi, frames * steps).reshape(frames, -1)):
+        for angle in angles:
+            plate += 0.2 * scipy.ndimage.laplace(plate, mode="nearest")
+            plate *= 1 - 0.8 / (frames * steps)
+            plate[np.hypot(x - 0.38 * np.sin(angle), y - 0.3 * np.sin(2 * angle)) ** 2 < 0.001] = 1
+        animation.seek(frame)
+        levels = np.asarray(animation.convert("RGB")).mean(axis=2)
+        np.testing.assert_allclose(levels, 255 * plate, atol=0.51)
+
+
+def test_nbody_moves_stars_and_sums_their_energy_as_numpy_does(run, tmp_path):
+    def gaps(stars):
+        apart = stars[None, :, :3] - stars[:, None, :3]
+        return apart, ((apart**2).sum(axis=2) + 0.01) ** -0.5 * (1 - np.eye(len(stars)))
+
+    output = run("app_nbody.py", "stars.npy", "--stars", "301", "--reports", "2", "--steps", "3")
+    assert output.count("%") >= 2
+    assert "OK" in output
+    states = np.load(tmp_path / "stars.npy").astype(float)
+    energies = re.findall(r"energy (-?\d\S+)", output)
+    assert len(states) == len(energies) == 3
+    stars, speeds = states[0].copy()
+    masses = stars[:, 3]
+    for state, energy in zip(states, energies):
+        np.testing.assert_allclose(state, [stars, speeds], atol=1e-5)
+        expected = (masses @ (speeds**2).sum(axis=1) - masses @ gaps(stars)[1] @ masses) / 2
+        assert float(energy) == pytest.approx(expected, abs=1e-5)
+        for _ in range(3):
+            stars += 0.005 * speeds
+            apart, nearness = gaps(stars)
+            speeds[:, :3] += 0.01 * np.einsum("j,ij,ijk->ik", masses, nearness**3, apart)
+            stars += 0.005 * speeds
+
+
 PHOTOS = Path(skimage.data.__file__).parent
 
 

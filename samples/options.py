@@ -1,0 +1,32 @@
+"""Command-line options that several samples share."""
+
+import argparse
+import warnings
+
+from master import Cluster
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def add_cluster_options(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--nodes", nargs="+", metavar="HOST[:PORT]", help="default: find them")
+    where.add_argument("--local", type=positive, metavar="N", help="start N nodes on this machine")
+
+
+def connect(options: argparse.Namespace) -> Cluster:
+    # Left to itself, the cluster would not use a node that saves no time.
+    if options.local:
+        return Cluster.local(options.local, split="always")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "no clspan node was found")
+        cluster = Cluster(options.nodes, split="always")
+    if any(node.address != "local" for node in cluster.nodes):
+        return cluster
+    cluster.close()
+    print("The network has no node, so two start on this machine.")
+    return Cluster.local(2, split="always")
