@@ -22,16 +22,17 @@ class Local(NamedTuple):
 
 
 class Reference:
-    def __init__(self):
+    def __init__(self, **environment):
         from node.drivers import find_devices
 
         found = find_devices(1, None)[0][0]
         self.traits = found.traits
         self._cache = tempfile.TemporaryDirectory()  # PoCL fails if processes share one
+        environment = {**found.environment, "POCL_CACHE_DIR": self._cache.name, **environment}
         self._process = subprocess.Popen(
             [sys.executable, "-c", "import reference; reference.serve()"],
             cwd=os.path.dirname(__file__),
-            env={**os.environ, **found.environment, "POCL_CACHE_DIR": self._cache.name},
+            env={**os.environ, **environment},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
