@@ -5,9 +5,11 @@ import os
 import tempfile
 
 import conv
+import inference
 import latency
 import matmul
 import memory
+import splitting
 import transfer
 
 BENCHMARKS = {
@@ -22,6 +24,10 @@ BENCHMARKS = {
     "conv": conv.in_and_out,
     "resnet": conv.against_onnx_runtime,
     "resnet-split": conv.on_two_services,
+    "traffic": splitting.traffic,
+    "stencil": splitting.stencil,
+    "tightness": inference.tightness,
+    "analysis": inference.first_analysis,
 }
 
 if __name__ == "__main__":

@@ -1,0 +1,161 @@
+"""Users' kernels, split: the bytes that cross the network, and a stencil beside plain pyopencl."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import numpy as np
+import psutil
+from measure import ROUNDS, medians, report, services
+
+from master import Cluster
+from node.drivers import find_devices, usable_cores
+
+SOURCE = """
+kernel void combine(global const float *a, global const float *b, global float *c, int n)
+{
+    const int i = get_global_id(0);
+    if (i < n) c[i] = 2 * a[i] + b[i];
+}
+
+kernel void diffuse(global const float *u, global float *v, int n)
+{
+    const int x = get_global_id(0), y = get_global_id(1), i = y * n + x;
+    if (x == 0 || y == 0 || x == n - 1 || y == n - 1)
+        v[i] = u[i];
+    else
+        v[i] = 0.2f * (u[i] + u[i - 1] + u[i + 1] + u[i - n] + u[i + n]);
+}
+"""
+SERVICES, STEPS = 3, 20
+TRAFFIC_SIZE, SPEED_SIZE = 2048, 4096
+
+
+def diffused(u: np.ndarray, steps: int = 1) -> np.ndarray:
+    u = u.copy()
+    for _ in range(steps):
+        inner = u[1:-1, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] + u[:-2, 1:-1] + u[2:, 1:-1]
+        u[1:-1, 1:-1] = np.float32(0.2) * inner
+    return u
+
+
+class Plate:
+    """A resident stencil."""
+
+    def __init__(self, cluster: Cluster, values: np.ndarray) -> None:
+        self.diffuse = cluster.program(SOURCE).diffuse
+        self.now, self.spare = cluster.array(values), cluster.zeros(values.shape, values.dtype)
+        self.cluster = cluster
+
+    def advance(self, steps: int) -> None:
+        for _ in range(steps):
+            self.diffuse(self.now.shape, None, self.now, self.spare, len(self.now))
+            self.now, self.spare = self.spare, self.now
+        self.cluster.finish()
+
+
+def traffic() -> None:
+    # A network of its own, whose loopback carries nothing else. Packets are of Ethernet's size,
+    # so that their headers and acknowledgements count as they would there.
+    inside = 'ip link set lo mtu 1500 gso_max_segs 1 up && exec "$0" "$1"'
+    subprocess.run(["unshare", "-rn", "sh", "-c", inside, sys.executable, __file__], check=True)
+
+
+def count_traffic() -> None:
+    def carried(work: Callable[[], object]) -> float:
+        """The mean, so that an occasional large move counts."""
+        work(), work()
+        before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        for _ in range(ROUNDS):
+            work()
+            assert len(cluster.last_run.work) == SERVICES, cluster.last_run
+        return (psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before) / ROUNDS
+
+    def combine() -> None:
+        a, b, c = random.random((3, n * n), np.float32)
+        program.combine(c.shape, None, a, b, c, n * n)
+        np.testing.assert_allclose(c, 2 * a + b, rtol=1e-6)
+
+    def diffuse() -> None:
+        u, v = random.random((2, n, n), np.float32)
+        program.diffuse(u.shape, None, u, v, n)
+        np.testing.assert_allclose(v, diffused(u), rtol=1e-6)
+
+    n, random = TRAFFIC_SIZE, np.random.default_rng(0)
+    start = random.random((n, n), np.float32)
+    with contextlib.ExitStack() as stack:
+        addresses = stack.enter_context(services(SERVICES, "--threads", 1))
+        cluster = stack.enter_context(Cluster(addresses, min_nodes=SERVICES, split="always"))
+        program = cluster.program(SOURCE)
+        for name, work, arrays in ("element-wise", combine, 3), ("stencil", diffuse, 2):
+            ours, least = carried(work), arrays * start.nbytes
+            title = f"{name}, NumPy arrays, {SERVICES} services: bytes over inputs plus outputs"
+            report(title, f"{ours / 1e6:.1f} MB", f"{least / 1e6:.1f} MB", ours / least, "<= 1.15")
+        plate = Plate(cluster, start)
+        ours = carried(functools.partial(plate.advance, STEPS)) / STEPS
+        np.testing.assert_allclose(plate.now.get(), diffused(start, (ROUNDS + 2) * STEPS), 1e-4)
+    title = f"a step of a resident {n}² stencil, {SERVICES} services: bytes, in % of one array"
+    sizes = f"{ours / 1e3:.0f} kB", f"{start.nbytes / 1e6:.1f} MB"
+    report(title, *sizes, 100 * ours / start.nbytes, "<= 5")
+
+
+def serve_plainly(orders: Connection, start: np.ndarray, our_local: tuple[int, ...]) -> None:
+    """On the driver that nodes choose, with the faster of its own local size and ours."""
+    found = find_devices(usable_cores(), None)[0][0]
+    os.environ.update(found.environment)
+    import pyopencl as cl
+
+    device = cl.get_platforms()[found.platform].get_devices()[found.device]
+    queue = cl.CommandQueue(cl.Context([device]))
+    kernel = cl.Program(queue.context, SOURCE).build().diffuse
+    buffers = [cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, start.nbytes) for _ in range(2)]
+
+    def advance(local: tuple[int, ...] | None) -> float:
+        started = time.perf_counter()
+        for _ in range(STEPS):
+            kernel(queue, start.shape, local, *buffers, np.int32(len(start)))
+            buffers.reverse()
+        queue.finish()
+        return time.perf_counter() - started
+
+    cl.enqueue_copy(queue, buffers[0], start)
+    _, local = min(((advance(each), each) for each in [None, our_local] * 4), key=lambda x: x[0])
+    cl.enqueue_copy(queue, buffers[0], start)
+    orders.send("ready")
+    while orders.recv():
+        orders.send(advance(local))
+    cl.enqueue_copy(queue, start, buffers[0])
+    orders.send(start)
+
+
+def stencil() -> None:
+    def order(goes_on: bool = True) -> object:
+        orders.send(goes_on)
+        return orders.recv()
+
+    n = SPEED_SIZE
+    start = np.random.default_rng(0).random((n, n), np.float32)
+    with services(2, "--threads", 1) as addresses, Cluster(addresses, min_nodes=2) as cluster:
+        plate = Plate(cluster, start)
+        local = plate.diffuse.explain((n, n), None, plate.now, plate.spare, n).local_size
+        orders, theirs = multiprocessing.Pipe()
+        spawn = multiprocessing.get_context("spawn")
+        spawn.Process(target=serve_plainly, args=[theirs, start, local], daemon=True).start()
+        theirs.close()
+        orders.recv()
+        ours, peer = medians(functools.partial(plate.advance, STEPS), order)
+        np.testing.assert_array_equal(plate.now.get(), order(goes_on=False))
+    title = f"a step of a resident {n}² stencil, two one-core services, beside plain pyopencl"
+    report(title, *(f"{each / STEPS * 1e3:.1f} ms" for each in (ours, peer)), peer / ours, ">= 0.8")
+
+
+if __name__ == "__main__":
+    count_traffic()
