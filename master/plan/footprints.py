@@ -46,6 +46,7 @@ class Footprint(NamedTuple):
     overwrites: Region = EMPTY
     why: str | None = None  # what defeated the analysis, if anything did
     reductions: tuple[tuple[Reduction, Region], ...] = ()  # if nothing else touches the buffer
+    has_atomics: bool = False  # a reduction may reach it, whatever else does
 
     def joined(self, other: Footprint) -> Footprint:
         """What holds of a block that may do either."""
@@ -56,6 +57,7 @@ class Footprint(NamedTuple):
             self.overwrites & other.overwrites,
             self.why or other.why,
             self.reductions if same else (),
+            self.has_atomics or other.has_atomics,
         )
 
 
@@ -68,6 +70,7 @@ class Footprints:
     def __init__(self, trace: Trace, whole: NDRange, sizes: Sequence[int]) -> None:
         self._whole, self._escapes = whole, dict(trace.escapes)
         self._buffers = [Region.span(0, size) for size in sizes]
+        self._reduced = {each.buffer for each in trace.accesses if isinstance(each.use, Reduction)}
         self._solver = Solver()
         groups = _grouped([(access, Region.span(0, access.size)) for access in trace.accesses])
         self._groups = [each for each in groups if each[0].buffer not in self._escapes]
@@ -95,7 +98,7 @@ class Footprints:
                 if why := offset.doubt or (is_sure and flaw and f"{access.place}: {flaw}"):
                     reasons.setdefault(access.buffer, why)
         return [
-            Footprint(buffer, buffer, EMPTY, self._escapes[number])
+            Footprint(buffer, buffer, EMPTY, self._escapes[number], (), number in self._reduced)
             if number in self._escapes
             else _footprint(
                 {use: Region.union(each) for use, each in uses.items()}, reasons.get(number)
@@ -145,4 +148,5 @@ def _footprint(uses: Mapping[Use | None, Region], why: str | None) -> Footprint:
         uses.get(None, EMPTY),
         why,
         tuple(reductions) if is_pure else (),
+        bool(reductions),
     )
