@@ -97,13 +97,18 @@ class Buffers:
             for start, stop in SPAN.iter_unpack(spans):
                 cl.enqueue_copy(self._queue, host[start:stop], device, src_offset=start)
 
-    def write(self, reference: Reference, spans: bytes, content: bytes | None) -> None:
-        """No content means zeros."""
+    def write(self, reference: Reference, spans: bytes, content: bytes) -> None:
         host, done = self.find(reference).host, 0
         for start, stop in SPAN.iter_unpack(spans):
             size = stop - start
-            host[start:stop] = np.frombuffer(content, np.uint8, size, done) if content else 0
+            host[start:stop] = np.frombuffer(content, np.uint8, size, done)
             done += size
+        self.load(reference, spans)
+
+    def fill(self, reference: Reference, spans: bytes, pattern: bytes) -> None:
+        host, word = self.find(reference).host, np.frombuffer(pattern, f"u{len(pattern)}")
+        for start, stop in SPAN.iter_unpack(spans):
+            host[start:stop].view(word.dtype).fill(word[0])
         self.load(reference, spans)
 
     def read(self, reference: Reference, spans: bytes) -> bytes:
@@ -129,24 +134,14 @@ class Buffers:
                     )
                 start, position = start + size, position + size
 
-    def changes(self, reference: Reference, original: Reference) -> bytes:
-        """Spans that cover every byte in which two stored buffers differ, and end on such bytes."""
+    def changes(self, reference: Reference, spans: bytes, original: Reference, shift: int) -> bytes:
+        """Compares stored spans with the original's, which lie `shift` bytes further on."""
         new, old = self.find(reference).host, self.find(original).host
-        differs = np.zeros(_COMPARE_BYTES, bool)
-        grains: list[Any] = [np.zeros(1, bool)]
-        for start in range(0, len(new), _COMPARE_BYTES):
-            part = slice(start, start + _COMPARE_BYTES)
-            size = len(new[part])
-            np.not_equal(new[part], old[part], out=differs[:size])
-            differs[size:] = False
-            grains.append(differs.reshape(-1, _GRAIN)[: -(-size // _GRAIN)].any(axis=1))
-        changed = np.concatenate([*grains, grains[0]])
-        spans = np.flatnonzero(changed[1:] != changed[:-1]).reshape(-1, 2) * _GRAIN
-        for span in spans:
-            first, last = slice(span[0], span[0] + _GRAIN), slice(span[1] - _GRAIN, span[1])
-            span[0] = first.start + np.flatnonzero(new[first] != old[first])[0]
-            span[1] = last.start + np.flatnonzero(new[last] != old[last])[-1] + 1
-        return spans.astype("<i8").tobytes()
+        found = (
+            _differences(new[start:stop], old[start + shift : stop + shift]) + start
+            for start, stop in SPAN.iter_unpack(spans)
+        )
+        return b"".join(each.astype("<i8").tobytes() for each in found)
 
     def _wrap(self, host: NDArray[np.uint8], swapped_out: NDArray[np.uint8] | None) -> Buffer:
         flags, contents = cl.mem_flags.READ_WRITE, None
@@ -161,3 +156,25 @@ class Buffers:
             # VC4CL allocates during a launch too, when it is too late to make room.
             _ = [cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, n) for n in _HEADROOM]
         return Buffer(host, buffer)
+
+
+def _differences(new: NDArray[np.uint8], old: NDArray[np.uint8]) -> NDArray[np.intp]:
+    """Spans that cover every byte in which the two differ, and end on such bytes."""
+    if len(new) <= _GRAIN:
+        places = np.flatnonzero(new != old)
+        return places[[0, -1]] + np.arange(2) if len(places) else places
+    differs = np.zeros(min(_COMPARE_BYTES, -(-len(new) // _GRAIN) * _GRAIN), bool)
+    grains: list[Any] = [np.zeros(1, bool)]
+    for start in range(0, len(new), _COMPARE_BYTES):
+        part = slice(start, start + _COMPARE_BYTES)
+        size = len(new[part])
+        np.not_equal(new[part], old[part], out=differs[:size])
+        differs[size:] = False
+        grains.append(differs.reshape(-1, _GRAIN)[: -(-size // _GRAIN)].any(axis=1))
+    changed = np.concatenate([*grains, grains[0]])
+    spans = np.flatnonzero(changed[1:] != changed[:-1]).reshape(-1, 2) * _GRAIN
+    for span in spans:
+        first, last = slice(span[0], span[0] + _GRAIN), slice(span[1] - _GRAIN, span[1])
+        span[0] = first.start + np.flatnonzero(new[first] != old[first])[0]
+        span[1] = last.start + np.flatnonzero(new[last] != old[last])[-1] + 1
+    return spans

@@ -150,10 +150,11 @@ def test_masters_share_a_nodes_memory(start_service):
             assert_array_equal(future.result(), a @ a)
 
 
-def test_arrays_that_fit_no_device_are_refused(start_service):
+def test_a_launch_that_fits_no_device_is_refused(start_service):
+    scatter = "kernel void k(global int *x) { x[x[get_global_id(0)]] = 1; }"
     with Cluster([start_service("--memory", "1M").address]) as cluster:
         with pytest.raises(ClusterError, match="bytes of memory"):
-            cluster.program(SOURCE).bump((8,), (1,), np.zeros(1 << 20, np.int32), 0)
+            cluster.program(scatter).k((8,), (1,), np.zeros(1 << 20, np.int32))
         assert_usable(cluster)
 
 

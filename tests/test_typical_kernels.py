@@ -11,6 +11,9 @@ from services import Service
 from tracing import QUICK_DRIVER, QUICK_OPTIONS, Tracer, excess, unsound
 from typical_kernels import LAUNCHES
 
+from master import ClusterArray
+from master.ops.user import division
+
 pytestmark = [pytest.mark.heavy, pytest.mark.parametrize("name", LAUNCHES)]
 
 
@@ -48,10 +51,16 @@ def arrays(arguments):
     return [as_bytes(each) for each in arguments if isinstance(each, np.ndarray)]
 
 
-def test_a_split_is_exact(cluster, tracer, name):
+@pytest.mark.parametrize("is_resident", [False, True])
+def test_a_split_is_exact(cluster, tracer, name, is_resident, monkeypatch):
+    monkeypatch.setattr(division, "_SHIFT_BYTES", 0)  # as if the arrays were large
     it, arguments = LAUNCHES[name], copies(LAUNCHES[name].arguments)
+    given = [
+        cluster.array(a) if is_resident and isinstance(a, np.ndarray) else a for a in arguments
+    ]
     kernel = cluster.program(it.source, QUICK_OPTIONS)[name]
-    run = kernel(it.size, it.local, *arguments, global_offset=it.offset)
+    run = kernel(it.size, it.local, *given, global_offset=it.offset)
+    arguments = [each.get() if isinstance(each, ClusterArray) else each for each in given]
     for ours, expected in zip(arrays(arguments), arrays(traced(tracer, name).results)):
         np.testing.assert_array_equal(ours, expected)
     assert is_split(run), run.why_whole

@@ -209,8 +209,8 @@ def test_explain_runs_nothing(cluster, program):
     out, given, before = floats(64), floats(100), cluster.last_run
     plan = program.scale.explain((64,), (1,), out, given, 2, 64)
     assert set(plan.work) == {device.name for device in cluster.devices}
-    assert all(sent == {"out": 256, "in": 400} for sent in plan.bytes_sent.values())
-    assert "in: only read" in str(plan)
+    assert sum(sent["in"] for sent in plan.bytes_sent.values()) == 256
+    assert "in: reads 256 B of 400 B" in str(plan)
     assert "single work-group" in program.scale.explain((1,), None, out, given, 2, 1).why_whole
     assert cluster.last_run is before
     np.testing.assert_array_equal(out, floats(64))

@@ -327,12 +327,11 @@ def atomics(cluster, tmp_path_factory):
 @pytest.mark.parametrize(
     "kernel", ["plain", "included", "pasted", "by_driver", "by_option", "by_kernel"]
 )
-def test_global_atomics_run_whole(atomics, kernel):
+def test_global_atomics_are_found_however_they_are_spelt(atomics, kernel):
     count = np.zeros(1, np.int32)
     run = atomics[kernel]((1024,), (4,), count)
     assert count[0] == 1024
-    assert "global atomics" in run.why_whole
-    assert (len(run.work), run.retries) == (1, 0)
+    assert is_split(run)
 
 
 def test_atomics_that_a_kernel_cannot_reach_do_not_stop_a_split(atomics):

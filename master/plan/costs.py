@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -43,6 +44,18 @@ class Choice(Generic[D]):
         self.left_out = {device: reason for device in ranked if device not in taken}
         self.speeds = [1 / offers[device].pace for device in self.chosen]  # in jobs a second
         self.seconds = 1 / sum(self.speeds)
+
+
+def seconds_with(shares: dict[D, float], offers: dict[D, Offer]) -> float:
+    """How long a job takes if no device helps another with its share."""
+    if not shares.keys() <= offers.keys():
+        return math.inf
+    seconds = max(share * offers[device].pace for device, share in shares.items())
+    seconds += sum(offers[device].setup for device in shares)
+    if len(shares) > 1:
+        seconds += _SPLIT_SECONDS + _SECONDS_PER_DEVICE * (len(shares) - 1)
+        seconds += sum(offers[device].join for device in shares)
+    return seconds
 
 
 def _worthwhile(ranked: list[D], offers: dict[D, Offer], most: int) -> list[D]:

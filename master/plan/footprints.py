@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Union
 
+import numpy as np
+
 from .ndrange import NDRange
 from .reach import Conditions, Solver
 from .regions import EMPTY, Region
@@ -18,6 +20,16 @@ class Reduction(NamedTuple):
 
     operation: str  # a NumPy ufunc's name
     dtype: str
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def identity(self) -> bytes:
+        limits = np.iinfo(self.dtype)
+        values = {"minimum": limits.max, "maximum": limits.min, "bitwise_and": limits.max}
+        return np.array(values.get(self.operation, 0), self.dtype).tobytes()
 
 
 Use = Union[str, Reduction]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -28,43 +29,56 @@ class NDRange(NamedTuple):
     def groups(self) -> Sizes:
         return tuple(size // local for size, local in zip(self.size, self.local))
 
-    def best_axis(self, pieces: int) -> int:
-        """The last axis usually runs over rows, so its pieces write runs of memory."""
-        groups = self.groups
-        return max(range(len(groups)), key=lambda axis: (min(groups[axis], pieces), axis))
-
     def cut(self, axis: int, count: int) -> list[NDRange]:
         """At most `count` pieces, of nearly equal size."""
-        groups, local = self.groups[axis], self.local[axis]
+        groups = self.groups[axis]
         count = min(count, groups)
-        edges = [groups * piece // count * local for piece in range(count + 1)]
+        return self._between(axis, [groups * piece // count for piece in range(count + 1)])
+
+    def divide(self, axis: int, shares: Sequence[float]) -> list[NDRange]:
+        """A piece for each share. The axis has at least as many work-groups."""
+        groups, total, edges = self.groups[axis], sum(shares), [0]
+        for number, reached in enumerate(itertools.accumulate(shares), 1):
+            edge = max(round(groups * reached / total), edges[-1] + 1)
+            edges.append(min(edge, groups - (len(shares) - number)))
+        return self._between(axis, edges)
+
+    def _between(self, axis: int, edges: Sequence[int]) -> list[NDRange]:
+        local = self.local[axis]
         return [
             NDRange(
-                _replaced(self.size, axis, stop - start),
+                _replaced(self.size, axis, (stop - start) * local),
                 self.local,
-                _replaced(self.offset, axis, self.offset[axis] + start),
+                _replaced(self.offset, axis, self.offset[axis] + start * local),
             )
             for start, stop in zip(edges, edges[1:])
         ]
 
-    def preamble(self, axis: int, called: Collection[str]) -> str:
-        """Code that makes the `called` functions answer for this range in any piece of it.
+    def preamble(self, axes: Collection[int], called: Collection[str]) -> str:
+        """Code that makes the `called` functions answer for this range, when `axes` are cut.
 
         Only those are redefined, so that most kernels keep one binary for all sizes.
         """
-        size, offset = self.size[axis], self.offset[axis]
-        answers = {
-            "get_global_size": f"(size_t){size}u",
-            "get_num_groups": f"(size_t){self.groups[axis]}u",
-            "get_global_offset": f"(size_t){offset}u",
-            "get_group_id": f"(get_global_id({axis}) - (size_t){offset}u) / get_local_size({axis})",
-        }
+
+        def answer(name: str, axis: int) -> str:
+            offset = f"(size_t){self.offset[axis]}u"
+            return {
+                "get_global_size": f"(size_t){self.size[axis]}u",
+                "get_num_groups": f"(size_t){self.groups[axis]}u",
+                "get_global_offset": offset,
+                "get_group_id": f"(get_global_id({axis}) - {offset}) / get_local_size({axis})",
+            }[name]
+
         # The added term is zero, but the compiler cannot know. So it folds no arithmetic on
         # these constants, which might round otherwise than the whole kernel does at run time.
         functions = {
-            name: f"(uint clspan_axis) {{ return clspan_axis == {axis} "
-            f"? {answer} + (get_work_dim() >> 2) : {name}(clspan_axis); }}"
-            for name, answer in answers.items()
+            name: "(uint clspan_axis) { return "
+            + "".join(
+                f"clspan_axis == {axis} ? {answer(name, axis)} + (get_work_dim() >> 2) : "
+                for axis in axes
+            )
+            + f"{name}(clspan_axis); }}"
+            for name in RANGE_FUNCTIONS[:-1]
             if name in called
         }
         if "get_global_linear_id" in called:

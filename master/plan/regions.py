@@ -55,6 +55,12 @@ class Region:
         return cls.covering(*np.concatenate([region.spans for region in regions]).T)
 
     @classmethod
+    def are_disjoint(cls, regions: Sequence[Region]) -> bool:
+        if all(a.stop <= b.start for a, b in zip(regions, regions[1:])) and all(regions):
+            return True
+        return cls.union(regions).nbytes == sum(region.nbytes for region in regions)
+
+    @classmethod
     def box(cls, shape: Sequence[int], itemsize: int, picks: Sequence[Pick]) -> Region:
         """The elements of a C-ordered array whose index on each axis is in that axis's pick.
 

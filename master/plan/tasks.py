@@ -6,8 +6,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
 
+from .footprints import Reduction
 from .hardware import Traits
-from .regions import Region
+from .regions import EMPTY, Region
+
+ALIGNMENT = 128  # of the widest OpenCL type
 
 
 @dataclass(frozen=True)
@@ -37,34 +40,43 @@ class Read:
 
 @dataclass(frozen=True)
 class Write:
-    """The next version of `region` of `array`, packed in order.
-
-    It starts with the present contents if `keep`; otherwise the task must write all of it.
-    """
+    """The next version of `region` of `array`, packed in order. The task writes all of it."""
 
     array: Any
     region: Region
-    keep: bool = False
 
     @property
     def nbytes(self) -> int:
         return self.region.nbytes
 
 
-@dataclass(frozen=True)
-class Merge:
-    """A device's own copy of `region`, shared by all its tasks in the job.
+class Frame(NamedTuple):
+    """The part of an array that one piece of a launch uses. Bytes keep their distances."""
 
-    The elements, of `unit` bytes, that each device changed are merged at the end.
-    """
+    touched: Region  # any block with room for this will do
+    layout: Region  # of a new block: one span, which starts on ALIGNMENT
+    room: Region  # the part of a new block that needs memory
+    needs: Region  # must hold the present contents
+    writes: Region = EMPTY  # is taken as the next version
+    unsure: Region = EMPTY  # the part of `writes` that is taken only where it changed
+    reductions: tuple[tuple[Reduction, Region], ...] = ()  # `writes`, as partial results
+    is_shared: bool = False  # one block serves all of a device's pieces
+    is_anchored: bool = True  # the block must start where the array does
 
-    array: Any
-    region: Region
-    unit: int
 
-    @property
-    def nbytes(self) -> int:
-        return self.region.nbytes
+class Window:
+    """A frame on an array whose elements have `unit` bytes."""
+
+    __slots__ = ("array", "frame", "unit")
+
+    def __init__(self, array: Any, frame: Frame, unit: int) -> None:
+        self.array, self.frame, self.unit = array, frame, unit
+
+
+class Origin(NamedTuple):
+    """Passes where in its array a window's block starts, as a `uint` count of ALIGNMENT."""
+
+    window: Window
 
 
 @dataclass(frozen=True)
@@ -128,8 +140,8 @@ class Output:
 
 OUTPUT = Output()
 
-Buffer = Union[Read, Write, Merge, Derived, Scratch, Known, Port]
-Argument = Union[Buffer, Local, Output, bytes, None]  # bytes: by value; None: a null pointer
+Buffer = Union[Read, Write, Window, Derived, Scratch, Known, Port]
+Argument = Union[Buffer, Origin, Local, Output, bytes, None]  # bytes: by value; None: null
 
 
 class Launch(NamedTuple):
@@ -187,19 +199,22 @@ def footprint(steps: Sequence[Step], page: int) -> tuple[int, int]:
         inputs = buffer.launch.arguments if isinstance(buffer, Derived) else ()
         return sum(pages(a.nbytes) + making(a) for a in inputs if isinstance(a, (Read, Derived)))
 
-    written: set[Write | Merge] = set()
+    written: set[Write] = set()
+    windows: set[Window] = set()
     passing = 0
     for step in steps:
         buffers = {argument for launch in step for argument in launch.arguments}
-        written.update(each for each in buffers if isinstance(each, (Write, Merge)))
+        written.update(each for each in buffers if isinstance(each, Write))
+        windows.update(each for each in buffers if isinstance(each, Window))
         reads = [each for each in buffers if isinstance(each, (Read, Derived))]
         held = sum(pages(each.nbytes) for each in reads)
         passing = max(passing, held + max(map(making, reads), default=0))
-    merged = sum(pages(each.nbytes) for each in written if isinstance(each, Merge))
-    own = sum(pages(each.nbytes) for each in written) - merged + passing
-    scratch = scratch_sizes(launch for step in steps for launch in step)
-    # A merged buffer is held twice: as changed, and as it was.
-    return 2 * merged + sum(map(pages, scratch.values())), max(own, page)
+    shared = sum(map(pages, scratch_sizes(launch for step in steps for launch in step).values()))
+    own = sum(pages(each.nbytes) for each in written) + passing
+    for frame in (window.frame for window in windows):
+        size = pages(frame.room.nbytes) * (2 if frame.unsure else 1)  # as changed, and as it was
+        shared, own = (shared + size, own) if frame.is_shared else (shared, own + size)
+    return shared, max(own, page)
 
 
 def scratch_sizes(launches: Iterable[Launch]) -> dict[Hashable, int]:
@@ -214,7 +229,7 @@ def scratch_sizes(launches: Iterable[Launch]) -> dict[Hashable, int]:
 def largest_buffer(steps: Sequence[Step]) -> int:
     largest = 0
     for argument in (each for step in steps for launch in step for each in launch.arguments):
-        if isinstance(argument, (Read, Write, Merge, Derived, Scratch, Port)):
+        if isinstance(argument, (Read, Write, Derived, Scratch, Port)):
             largest = max(largest, argument.nbytes)
         if isinstance(argument, Derived):
             largest = max(largest, largest_buffer([[argument.launch]]))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
+from operator import attrgetter
 
 from ..errors import ClusterError
 from ..net.link import NodeLost
@@ -45,12 +47,18 @@ def _placement(
     region: Region, homes: list[Store], devices: list[RemoteDevice]
 ) -> Iterator[tuple[RemoteDevice, Region]]:
     """Lazy, so that each choice sees the memory that the ones before it took."""
-    for store in homes:
-        for copy in sorted(store.copies, key=lambda copy: -copy.layout.nbytes):
+    # A block may be much longer than the part that its device looks after.
+    for claim, store in itertools.product([attrgetter("valid"), attrgetter("room")], homes):
+        for copy in sorted(store.copies, key=lambda copy: -claim(copy).nbytes):
             block = copy.block
-            if block and block.device in devices and not copy.error and region & copy.layout:
-                yield block.device, region & copy.layout
-                region -= copy.layout
+            if (
+                block
+                and block.device in devices
+                and not copy.error
+                and (part := region & claim(copy))
+            ):
+                yield block.device, part
+                region -= part
     devices = sorted(devices, key=lambda device: -device.nominal_speed)
     while region:
         fitting = (d for d in devices if region.nbytes <= min(d.memory.unused, _largest(d)))
@@ -88,7 +96,7 @@ async def _absorb(target: Store, piece: Copy, traffic: Traffic) -> None:
         return
     device, part = piece.block.device, piece.valid
     beside = (c for c in target.copies if c.block and c.block.device is device and c is not piece)
-    home = next((c for c in beside if not c.error and not part - c.layout), None)
+    home = next((c for c in beside if not c.error and not part - c.room), None)
     if not home and target.nbytes <= min(device.memory.unused // 2, _largest(device)):
         zeros = next((copy for copy in target.copies if copy.place is ZEROS), None)
         if zeros and zeros.valid | part == target.whole:

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..net.outcome import start_thread
 from ..net.pipes import Bytes, copy_bytes
-from ..plan.regions import EMPTY
+from ..plan.regions import EMPTY, Region
+from .drafts import Result
 from .job import CannotSplit
 from .lane import Lane
 from .moves import Traffic
@@ -19,27 +20,29 @@ _THREAD_BYTES = 1 << 20
 
 
 async def commit(lanes: list[Lane], traffic: Traffic) -> None:
-    results: dict[Store, list[Store]] = {}
-    for lane in lanes:
-        for array, result in lane.results.items():
-            results.setdefault(array, []).append(result)
-    units = {array: unit for lane in lanes for array, unit in lane.units.items()}
-    for array, versions in results.items():
-        if array in units and len(versions) > 1:
-            versions.append(await _merge(array, versions, units[array], traffic))
+    results: dict[Store, list[Result]] = {}
+    for result in (result for lane in lanes for result in lane.results):
+        results.setdefault(result.array, []).append(result)
+    settled: dict[Store, list[Store]] = {}
+    for array, listed in results.items():
+        versions = settled[array] = [result.version for result in listed]
+        if listed[0].reductions:
+            settled[array] = [await _reduce(array, listed, traffic)]
+        elif listed[0].unit and len(versions) > 1:
+            versions.append(await _merge(array, versions, listed[0].unit, traffic))
     deliveries = []
     copies = {
         array: [copy for version in versions for copy in version.copies if copy.valid]
-        for array, versions in results.items()
+        for array, versions in settled.items()
     }
-    for copy in (copy for listed in copies.values() for copy in listed):
+    for copy in (copy for held in copies.values() for copy in held):
         if copy.error:
             raise copy.error
-    for array, listed in copies.items():
+    for array, held in copies.items():
         if array.home is None:
-            array.adopt(listed)
+            array.adopt(held)
         else:
-            deliveries += [(array.home, copy) for copy in listed]
+            deliveries += [(array.home, copy) for copy in held]
     await _deliver(deliveries)
 
 
@@ -57,21 +60,41 @@ async def _deliver(deliveries: list[tuple[Bytes, Copy]]) -> None:
         await delivery.result()
 
 
+async def _reduce(array: Store, results: list[Result], traffic: Traffic) -> Store:
+    """Combines partial results with the old contents. For integers, the order does not matter."""
+    region = Region.union([part for result in results for part in result.reductions.values()])
+    totals = await array.read(region, traffic)
+    for result in results:
+        for how, part in result.reductions.items():
+            theirs, ours = await result.version.read(part, traffic), np.empty(part.nbytes, np.uint8)
+            packed, there = Region.span(0, part.nbytes), part.within(region)
+            copy_bytes(ours, packed, totals, there)
+            numbers = ours.view(how.dtype)
+            getattr(np, how.operation)(numbers, theirs.view(how.dtype), out=numbers)
+            copy_bytes(totals, there, ours, packed)
+    return Copy(Store(array.nbytes), totals, region, region).store
+
+
 async def _merge(array: Store, versions: list[Store], unit: int, traffic: Traffic) -> Store:
-    """Settles the bytes that several lanes claim, and takes those from their claims.
+    """Settles the bytes that several versions claim, and takes those from their claims.
 
     Whole elements are compared: merging by bytes would turn writes of 5 and 768 into 773.
     """
-    claims, claimed, contested = [], EMPTY, EMPTY
-    for version in versions:
-        claims.append(version.valid)
-        contested |= claimed & claims[-1]
-        claimed |= claims[-1]
+    claims = [version.valid for version in versions]
     settled, step = Store(array.nbytes), max(_MERGE_BYTES // unit, 1) * unit
+    if Region.are_disjoint(claims):
+        return settled
+    claimed = contested = EMPTY
+    for claim in claims:
+        contested |= claimed & claim
+        claimed |= claim
+    contested = contested.widened(unit)
     for piece in contested.pieces(step, len(contested.spans)):
         original = await array.read(piece, traffic)
         merged = original.copy()
         for version, claim in zip(versions, claims):
+            if not piece & claim:
+                continue
             theirs = original.copy()
             await version.fill(theirs, piece, piece & claim, traffic)
             merge = functools.partial(_merge_elements, merged, theirs, original, unit)

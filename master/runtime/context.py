@@ -9,8 +9,8 @@ from typing import Any
 
 from .dispatch import Dispatch
 from .engine import Engine, Operation
-from .express import run_express
 from .fleet import Fleet, Scope
+from .in_place import run_express
 from .job import Job
 from .progress import Progress
 from .report import Run, Tally

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from node import wire
@@ -12,10 +13,11 @@ from ..errors import KernelError
 from ..net.link import Link
 from ..net.outcome import Outcome
 from ..plan.hardware import Device, Traits
-from ..plan.tasks import OUTPUT, Derived, Known, Launch, Local, Source
+from ..plan.tasks import ALIGNMENT, OUTPUT, Derived, Known, Launch, Local, Origin, Source, Window
 from .memory import Block, Memory
 
 _PROGRAMS_KEPT = 256
+_NO_WINDOWS: Mapping[Window, int] = {}
 
 
 class RemoteDevice:
@@ -32,6 +34,7 @@ class RemoteDevice:
         self.loss: KernelError | None = None  # of the device's own memory, when a worker ended
         self.memos: dict[Any, Any] = {}  # what operations have learnt about it
         self.derived: dict[Derived, Any] = {}  # the lasting ones, by what makes them
+        self.updates: deque[tuple[Outcome, float]] = deque()  # lately queued; expected seconds
         self._programs: dict[Source, int] = {}  # least recently used first
         self._descriptions: dict[int, Outcome] = {}
         self._program_ids = itertools.count()
@@ -64,6 +67,10 @@ class RemoteDevice:
                 self.link.ask(wire.FORGET, self.index, oldest)
         self._programs[source] = number
         return number
+
+    def has_built(self, source: Source) -> bool:
+        outcome = self._descriptions.get(self._programs.get(source, -1))
+        return bool(outcome and outcome.done and not outcome.error)
 
     async def build(self, source: Source) -> dict[str, Any]:
         """Builds once, and returns what the driver says of each kernel."""
@@ -133,12 +140,17 @@ class RemoteDevice:
             self.loss = error
 
 
-def encode_launch(launch: Launch, reference: Callable[[Any], Any]) -> tuple[Any, ...]:
+def encode_launch(
+    launch: Launch, reference: Callable[[Any], Any], starts: Mapping[Window, int] = _NO_WINDOWS
+) -> tuple[Any, ...]:
+    """`starts` says where in its array each window's block starts."""
     arguments = [
         argument
         if argument is None or type(argument) is bytes
         else argument.nbytes
         if type(argument) is Local
+        else (starts[argument.window] // ALIGNMENT).to_bytes(4, "little")
+        if type(argument) is Origin
         else reference(argument)
         for argument in launch.arguments
     ]

@@ -5,23 +5,22 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable
-from typing import Any
 
 from node import wire
 
 from ..errors import BuildError, ClusterError, KernelError
 from ..net.link import NodeLost
-from ..net.outcome import Outcome, Signal, together
+from ..net.outcome import Signal, together
 from ..net.pipes import assume_alike
-from ..plan.tasks import Step, Task, Write, footprint
+from ..plan.tasks import Task
 from .commit import commit
 from .device import RemoteDevice
 from .engine import Operation
 from .fleet import Fleet, Scope
+from .in_place import NotPlaced, update_in_place
 from .job import Assignment, CannotSplit, Job, Lessons, credit
 from .lane import Lane
-from .memory import Block, OutOfMemory
+from .memory import OutOfMemory
 from .workspace import Workspace
 
 _CRASHES_PER_DEVICE = 2
@@ -60,7 +59,8 @@ class Dispatch:
                 await asyncio.sleep(wire.HEARTBEAT_SECONDS)
                 continue
             try:
-                if await (self._run_in_place(assignment) or self._run_lanes(assignment)):
+                in_place = assignment.may_update_in_place and self._operation.queued
+                if await (self._run_in_place if in_place else self._run_lanes)(assignment):
                     return
             except CannotSplit as reason:
                 self._lessons.why_whole = str(reason)
@@ -87,53 +87,22 @@ class Dispatch:
         tally = self._tally
         return Workspace(device, tally.traffic, tally.label, self._scope.kernel_timeout)
 
-    def _run_in_place(self, assignment: Assignment) -> Awaitable[bool] | None:
-        """A queued update by one device needs no second version, and nobody need wait for it."""
-        if not self._operation.queued or len(assignment.tasks) > 1:
-            return None
-        ((device, tasks),) = assignment.tasks.items()
-        steps = tasks[0].steps(device.traits)
-        if len(tasks) > 1 or len(steps) > 1:
-            return None
-        writes = {a: None for launch in steps[0] for a in launch.arguments if type(a) is Write}
-        if not all(write.keep for write in writes):
-            return None
-        return self._update(device, tasks[0].work, steps[0], list(writes))
-
-    async def _update(
-        self, device: RemoteDevice, work: float, step: Step, writes: list[Write]
-    ) -> bool:
-        outputs: dict[Any, Block] = {}
-        queued: list[Outcome] = []
-        workspace, copies = self._workspace(device), []
-        needed = sum(footprint([step], device.memory.page))
-        await device.memory.reserve(needed)
+    async def _run_in_place(self, assignment: Assignment) -> bool:
+        """A queued update needs no second version, and nobody need wait for it."""
         try:
-            for write in writes:
-                copies.append(await write.array.place_on(device, write.region, self._tally.traffic))
-                outputs[write] = copies[-1].on_device
-            await workspace.issue(step, outputs, queued)
-        except ClusterError as error:
-            self._learn(device, error)
+            await update_in_place(self._job, assignment, self._scope, self._operation)
+        except NotPlaced as failure:
+            self._learn(failure.device, failure.error)
             return False
-        finally:
-            workspace.close()
-            for block in outputs.values():
-                block.unpin()
-            device.memory.unreserve(needed)
-        for copy in copies:
-            copy.store.adopt([copy])
-        self._operation.issued.settle()
-        await queued[-1].settled_despite_cancel(lambda: device.cancel(queued))
-        credit(self._job, self._tally, device, work, (await queued[-1].result())[0])
         return True
 
     async def _run_lanes(self, assignment: Assignment) -> bool:
         """Returns False if the job must be planned again."""
         tasks = assignment.tasks
-        sample = max((task for listed in tasks.values() for task in listed), key=lambda t: t.work)
+        every = [task for listed in tasks.values() for task in listed]
+        sample = assignment.largest or max(every, key=lambda task: task.work)
         devices, lanes = list(tasks), []
-        self._work = sum(task.work for listed in tasks.values() for task in listed)
+        self._work = sum(task.work for task in every)
         try:
             while tasks:
                 self._lanes = [

@@ -40,14 +40,23 @@ class Assignment:
     rates: dict[RemoteDevice, float]  # expected work a second
     left_out: dict[str, str]
     why_whole: str | None = None
+    largest: Task | None = None  # the one that needs most memory, if not the one with most work
+    # Each device has one task of one launch, whose windows' writes do not overlap.
+    may_update_in_place: bool = False
 
 
-class Repeat(NamedTuple):
-    """A whole job as one launch, which updates its arrays in place."""
+class Update(NamedTuple):
+    """One device's launch, which changes the arrays in its windows where they lie."""
 
     device: RemoteDevice
     work: float
     launch: Launch
+
+
+class Repeat(NamedTuple):
+    """A whole job as one update, whose windows are whole arrays."""
+
+    update: Update
     left_out: dict[str, str]
     why_whole: str | None
 
@@ -75,9 +84,9 @@ def credit(job: Job, tally: Tally, device: RemoteDevice, work: float, seconds: f
     job.observe(device, work, seconds)
 
 
-def transfer_seconds(store: Store, device: RemoteDevice, is_written: bool = False) -> float:
+def transfer_seconds(store: Store, device: RemoteDevice) -> float:
     """The cost of bringing the device what it lacks of an array."""
     seconds = store.missing_from(device) / device.link.pipe.bytes_per_second
     if store.home is not None:
         return seconds
-    return 2 * seconds * (1 if is_written else _SHARE_OF_LASTING_COPY)  # down, then up
+    return 2 * seconds * _SHARE_OF_LASTING_COPY

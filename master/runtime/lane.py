@@ -13,9 +13,10 @@ import numpy as np
 from ..net.outcome import Outcome, together
 from ..net.pipes import SharedPipe
 from ..plan.regions import Region
-from ..plan.tasks import Merge, Task, footprint
+from ..plan.tasks import Task, footprint
 from . import moves
 from .device import RemoteDevice
+from .drafts import Draft, Result
 from .memory import Block
 from .moves import Traffic
 from .store import Copy, Store
@@ -31,8 +32,7 @@ class Lane:
         self.waiting = deque(tasks)
         self.claimed: list[Task] = []  # their results are not in hand yet
         self.finished: list[Task] = []
-        self.results: dict[Store, Store] = {}  # by the array that they are for
-        self.units: dict[Store, int] = {}  # for results that must be merged
+        self.results: list[Result] = []
         self.busy_seconds = 0.0
         self.has_begun = self.has_ended = False
         self._workspace = workspace
@@ -42,6 +42,7 @@ class Lane:
         self._computed_work = 0.0
         self._started = self._last_computed = time.perf_counter()
         self._borrowed: list[Block] = []
+        self._room_to_borrow = 0
         self._one_at_a_time = asyncio.Lock()
 
     @property
@@ -70,12 +71,13 @@ class Lane:
             while await self._attempt_next(ahead, next_task):
                 pass
 
+        self._room_to_borrow = (memory.capacity - per_job - stages * per_task) // 2
         await memory.reserve(per_job + stages * per_task)
         try:
             self._started = time.perf_counter()
             await together(pull() for _ in range(stages))
-            for merge, block in self._workspace.merges.items():
-                await self._keep_changes(merge, block)
+            for draft in self._workspace.drafts.values():
+                await self._keep(draft)
             self.finished += self.claimed
             self.claimed.clear()
         finally:
@@ -94,8 +96,8 @@ class Lane:
         self.close()
 
     def close(self) -> None:
-        for result in self.results.values():
-            result.clear()
+        for result in self.results:
+            result.version.clear()
         for block in self._borrowed:
             block.unpin()
         self.results.clear()
@@ -104,7 +106,7 @@ class Lane:
     async def _attempt_next(
         self, ahead: asyncio.Semaphore, next_task: Callable[[Lane], Awaitable[Task | None]]
     ) -> bool:
-        outputs: dict[Any, Block] = {}
+        outputs: dict[Any, Draft] = {}
         try:
             async with ahead:
                 if not (task := await next_task(self)):
@@ -112,17 +114,17 @@ class Lane:
                 self.has_begun = True
                 self.claimed.append(task)
                 await self._compute(task, outputs)
-            for write, block in outputs.items():
-                await self._keep(write.array, block, write.region, write.region)
-            if not self._workspace.merges:
+            for draft in outputs.values():
+                await self._keep(draft)
+            if not self._workspace.drafts:
                 self.claimed.remove(task)
                 self.finished.append(task)
             return True
         finally:
-            for block in outputs.values():
-                block.unpin()
+            for draft in outputs.values():
+                draft.close()
 
-    async def _compute(self, task: Task, outputs: dict[Any, Block]) -> None:
+    async def _compute(self, task: Task, outputs: dict[Any, Draft]) -> None:
         queued: list[Outcome] = []
         self._computing.append(task)
         try:
@@ -138,37 +140,27 @@ class Lane:
         self._computed_work += task.work
         self._last_computed = time.perf_counter()
 
-    async def _keep_changes(self, merge: Merge, block: Block) -> None:
-        original = (await merge.array.place_on(self.device, merge.region, self._traffic)).on_device
-        try:
-            for each in (block, original):
-                if each.unstored:
-                    await moves.store(each, Region.span(0, each.nbytes))
-            compare = "changes", block.reference, original.reference
-            _, (spans,) = await self.device.run([compare], [block, original]).result()
-        finally:
-            original.unpin()
-        changed = Region(np.frombuffer(spans, "<i8")).widened(merge.unit)
-        self.units[merge.array] = merge.unit
-        if changed := merge.region.select(changed & Region.span(0, merge.nbytes)):
-            await self._keep(merge.array, block, merge.region, changed)
-
-    async def _keep(self, array: Store, block: Block, layout: Region, written: Region) -> None:
+    async def _keep(self, draft: Draft) -> None:
         """Results for a NumPy array come to the master at once, so that the commit cannot fail."""
+        if not (written := await draft.written()):
+            return
+        array, block, layout = draft.array, draft.block, draft.layout
         there, pipe = written.within(layout), self.device.link.pipe
         if array.is_result and array.home is not None:
             await moves.move(array.home, written, block, there, self._traffic)
             return
-        result = self.results.setdefault(array, Store(array.nbytes))
+        version = Store(array.nbytes)
+        self.results.append(Result(array, version, draft.unit, draft.reductions))
         if array.home is None:
-            Copy(result, block, layout, written)
-        elif isinstance(pipe, SharedPipe):  # as good as the master's own memory, while pinned
+            Copy(version, block, layout, written, draft.room)
+        elif isinstance(pipe, SharedPipe) and block.size <= self._room_to_borrow:
+            self._room_to_borrow -= block.size  # as good as the master's own memory, while pinned
             await moves.store(block, there)
             with self.device.link.in_use():
-                Copy(result, pipe.view(block.reference), layout, written)
+                Copy(version, pipe.view(block.reference), layout, written)
             self._borrowed.append(block.pin())
             self._traffic.received += written.nbytes
         else:
             packed = np.empty(written.nbytes, np.uint8)
             await moves.move(packed, Region.span(0, len(packed)), block, there, self._traffic)
-            Copy(result, packed, written, written)
+            Copy(version, packed, written, written)

@@ -152,6 +152,11 @@ class Memory:
         self._jobs.release()
         self._changed.notify()
 
+    def affords(self, nbytes: int, reserved: int) -> bool:
+        """Whether a job may pin a block of `nbytes` where it has reserved only so much."""
+        fits_if_all_do = nbytes * self._reserved <= reserved * self.capacity
+        return nbytes <= reserved or fits_if_all_do or self._reserved <= self.unused
+
     async def allocate(self, nbytes: int, backed: Region | None = None) -> Block:
         """Returns a pinned block.
 

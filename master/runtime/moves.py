@@ -51,9 +51,7 @@ async def move(
         else:
             await copy_aside(target, to, source, origin)
     elif isinstance(source, Zeros):
-        for piece in _pieces(to):
-            zero = "write", target.reference, packed_spans(piece), None
-            target.device.run([zero], writes=[target])
+        fill(target, to, b"\0")
     elif not isinstance(source, Block):
         await _upload(target, to, source, origin, traffic)
     elif source.device is target.device:
@@ -63,6 +61,25 @@ async def move(
             await _relay(target, to, source, origin, traffic)
         if source.device.link is not target.device.link:
             traffic.between_nodes += to.nbytes
+
+
+def fill(block: Block, part: Region, pattern: bytes) -> None:
+    """Repeats the pattern through each span."""
+    for piece in _pieces(part):
+        block.device.run([("fill", block.reference, packed_spans(piece), pattern)], writes=[block])
+
+
+async def changes(block: Block, part: Region, original: Block, distance: int) -> Region:
+    """Covers the bytes of `part` that differ from the original's, which lie `distance` on."""
+    for each, region in (block, part), (original, part.shifted(distance)):
+        if each.unstored:
+            await store(each, region)
+    commands = [
+        ("changes", block.reference, packed_spans(piece), original.reference, distance)
+        for piece in _pieces(part)
+    ]
+    _, found = await block.device.run(commands, [block, original]).result()
+    return Region(np.frombuffer(b"".join(found), "<i8"))
 
 
 def reaches(source: RemoteDevice, target: RemoteDevice) -> bool:

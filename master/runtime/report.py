@@ -113,17 +113,24 @@ class Plan:
     local_size: tuple[int, ...]
     work: dict[str, float]
     bytes_sent: dict[str, dict[str, int]]  # by device, then by parameter
-    buffers: dict[str, str]  # what happens to each parameter's array
+    buffers: dict[str, str]  # what was inferred of each parameter's array
     left_out: dict[str, str]
     why_whole: str | None
+    cut_dimensions: tuple[int, ...] = ()
+    bytes_received: dict[str, dict[str, int]] = field(default_factory=dict)  # at most
 
     def __str__(self) -> str:
-        lines = [f"{self.kernel}, in work-groups of {self.local_size}"]
-        for name, share in self.work.items():
-            sent = ", ".join(
-                f"{what} {format_size(n)}" for what, n in self.bytes_sent[name].items() if n
+        def listed(sizes: dict[str, int]) -> str:
+            return (
+                ", ".join(f"{what} {format_size(n)}" for what, n in sizes.items() if n) or "nothing"
             )
-            lines.append(f"  {name}: {share:.1%}; is sent {sent or 'nothing'}")
+
+        lines = [f"{self.kernel}, in work-groups of {self.local_size}"]
+        if self.cut_dimensions:
+            lines[0] += f", cut along dimension {' and '.join(map(str, self.cut_dimensions))}"
+        for name, share in self.work.items():
+            sent, received = listed(self.bytes_sent[name]), listed(self.bytes_received[name])
+            lines.append(f"  {name}: {share:.1%}; is sent {sent}; returns {received}")
         lines += (f"  {name}: {fate}" for name, fate in self.buffers.items())
         return "\n".join(lines + _reasons(self.left_out, self.why_whole))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +12,9 @@ import numpy as np
 from ..errors import ClusterError
 from ..net.outcome import Outcome
 from ..net.pipes import Bytes
+from ..plan.placement import Placement
 from ..plan.regions import EMPTY, Region
+from ..plan.tasks import ALIGNMENT, Frame
 from .device import RemoteDevice
 from .memory import Block, Owner
 from .moves import ZEROS, Place, Traffic, move
@@ -22,15 +24,24 @@ if TYPE_CHECKING:
 
 
 class Copy:
-    """A place that holds `layout` packed, of which `valid` is current."""
+    """A place that holds `layout` packed, of which `valid` is current.
+
+    A sparse block has memory only for `room`.
+    """
 
     def __init__(
-        self, store: Store, place: Place | BaseException, layout: Region, valid: Region
+        self,
+        store: Store,
+        place: Place | BaseException,
+        layout: Region,
+        valid: Region,
+        room: Region | None = None,
     ) -> None:
         self.store = store
         self.place = place
         self.layout = layout
         self.valid = valid
+        self.room = room or layout
         self.block = place if isinstance(place, Block) else None
         self.filling: Outcome | None = None
         store.copies.append(self)
@@ -56,6 +67,31 @@ class Copy:
 
     def is_dispensable(self) -> bool:
         return not self._unique()
+
+    def drop_if_spare(self) -> None:
+        block = self.on_device
+        if block.owner is self and not block.pins and self.is_dispensable():
+            self.drop()
+
+    def suits(self, frame: Frame) -> bool:
+        layout = self.layout
+        is_aligned = layout.start == 0 if frame.is_anchored else layout.start % ALIGNMENT == 0
+        # The end is rounded up as a frame's is, for drivers that load 3 lanes as 4.
+        is_aligned &= layout.stop % ALIGNMENT == 0 or layout.stop == self.store.nbytes
+        return is_aligned and len(layout.spans) == 1 and not frame.touched - self.room
+
+    async def complete(self, region: Region, traffic: Traffic) -> None:
+        """Makes `region` valid. The caller keeps the block pinned."""
+        while self.filling:
+            await self.filling.settled()
+        if missing := region - self.valid:
+            self.filling = filling = Outcome()
+            try:
+                await self.store.fill(self.on_device, self.layout, missing, traffic)
+                self.valid |= missing
+            finally:
+                self.filling = None
+                filling.settle()
 
     async def save(self) -> None:
         store, version, unique = self.store, self.store.version, self._unique()
@@ -84,6 +120,7 @@ class Store:
         self.dependents: dict[Owner, None] = {}  # made from this version, and dropped with it
         self.home: Bytes | None = None  # a NumPy array's memory, where writes must end up
         self.is_result = False  # `home` is new, so nobody sees it until the job has succeeded
+        self.placement: Placement[RemoteDevice] | None = None
         self.writer: Operation | None = None
         self.readers: dict[Operation, None] = {}
 
@@ -123,21 +160,26 @@ class Store:
 
     def adopt(self, copies: Iterable[Copy]) -> None:
         """Makes these the only holders of their valid bytes. They come from any store."""
-        self._change()
-        adopted, written = list(copies), EMPTY
+        adopted = {copy: copy.valid for copy in copies}
         for copy in adopted:
             copy.store.copies.remove(copy)
             copy.store = self
-            written |= copy.valid
+        self.copies += adopted
+        self.supersede(adopted)
+
+    def supersede(self, written: dict[Copy, Region]) -> None:
+        """These of its copies now hold the next version of these bytes, which do not overlap."""
+        self._change()
+        stale = Region.union(list(written.values()))
         for copy in self.copies[:]:
-            copy.valid -= written
+            own = written.get(copy, EMPTY)
+            copy.valid = copy.valid | own if own is stale else (copy.valid - stale) | own
             if not copy.valid:
                 copy.drop()
-        self.copies += adopted
 
-    def missing_from(self, device: RemoteDevice) -> int:
-        """How many bytes would have to travel for the device to hold all of them."""
-        missing = self.whole
+    def missing_from(self, device: RemoteDevice, region: Region | None = None) -> int:
+        """How many bytes would have to travel for the device to hold the region, or all."""
+        missing = self.whole if region is None else region
         for copy in self.copies:
             if copy.place is ZEROS or (copy.block and copy.block.device is device):
                 missing -= copy.valid
@@ -155,29 +197,29 @@ class Store:
 
     def current_on(self, device: RemoteDevice, region: Region) -> Copy | None:
         """What `place_on` would return, unpinned, if it would have nothing to do."""
-        copy = self._find(device, region)
+        copy = self._laid_out(device, region)
         return copy if copy and copy.valid.nbytes == region.nbytes else None
 
     async def place_on(self, device: RemoteDevice, region: Region, traffic: Traffic) -> Copy:
         """A current copy whose layout is `region`, with its block pinned."""
-        copy = self._find(device, region)
-        if copy and copy.block:
-            block = copy.block.pin()
-        else:
-            block = await device.memory.allocate(region.nbytes)
-            if self._find(device, region):  # another task got there first
-                block.unpin()
-                return await self.place_on(device, region, traffic)
-            copy = Copy(self, block, region, EMPTY)
-        try:
-            while copy.filling:
-                await copy.filling.settled()
-            if copy.valid != region:
-                await self._complete(copy, block, traffic)
-        except BaseException:
-            block.unpin()
-            raise
-        return copy
+        frame = Frame(region, region, region, region)
+        return await self._provide(device, frame, lambda: self._laid_out(device, region), traffic)
+
+    async def expose(self, device: RemoteDevice, frame: Frame, traffic: Traffic) -> Copy:
+        """A copy that suits the frame and holds what it needs, with its block pinned."""
+
+        def find() -> Copy | None:
+            suited = [
+                copy
+                for copy in self._held_by(device)
+                if copy.suits(frame) and device.memory.affords(copy.room.nbytes, frame.room.nbytes)
+            ]
+            if len(suited) < 2:
+                return suited[0] if suited else None
+            # The longest serves the most kernels, so the others fall out of use.
+            return min(suited, key=lambda c: ((frame.needs - c.valid).nbytes, -c.room.nbytes))
+
+        return await self._provide(device, frame, find, traffic)
 
     async def fill(
         self, target: Block | Bytes, layout: Region, needed: Region, traffic: Traffic
@@ -201,21 +243,37 @@ class Store:
         while self.dependents:
             next(iter(self.dependents)).drop()
 
-    def _find(self, device: RemoteDevice, region: Region) -> Copy | None:
-        for copy in self.copies:
-            block = copy.block
-            if block and block.device is device and copy.layout == region and not block.error:
+    def _held_by(self, device: RemoteDevice) -> list[Copy]:
+        return [c for c in self.copies if c.block and c.block.device is device and not c.error]
+
+    def _laid_out(self, device: RemoteDevice, region: Region) -> Copy | None:
+        for copy in self._held_by(device):
+            if copy.layout == region and copy.room.nbytes == region.nbytes:
                 return copy
         return None
 
-    async def _complete(self, copy: Copy, block: Block, traffic: Traffic) -> None:
-        copy.filling = filling = Outcome()
+    async def _provide(
+        self, device: RemoteDevice, frame: Frame, find: Callable[[], Copy | None], traffic: Traffic
+    ) -> Copy:
+        if copy := find():
+            copy.on_device.pin()
+        else:
+            block = await allocate_frame(device, frame)
+            if find():  # another task got there first
+                block.unpin()
+                return await self._provide(device, frame, find, traffic)
+            copy = Copy(self, block, frame.layout, EMPTY, frame.room)
         try:
-            await self.fill(block, copy.layout, copy.layout - copy.valid, traffic)
-            copy.valid = copy.layout
-        finally:
-            copy.filling = None
-            filling.settle()
+            await copy.complete(frame.needs, traffic)
+        except BaseException:
+            copy.on_device.unpin()
+            raise
+        return copy
+
+
+async def allocate_frame(device: RemoteDevice, frame: Frame) -> Block:
+    backed = None if frame.room == frame.layout else frame.room.within(frame.layout)
+    return await device.memory.allocate(frame.layout.nbytes, backed)
 
 
 def _distance(copy: Copy, device: RemoteDevice | None) -> float:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable
 from typing import Any
 
 from ..net.outcome import Outcome
-from ..plan.tasks import OUTPUT, Derived, Merge, Read, Scratch, Step, Write, scratch_sizes
+from ..plan.tasks import OUTPUT, Derived, Read, Scratch, Step, Window, Write, scratch_sizes
 from .device import RemoteDevice, encode_launch
+from .drafts import Draft
 from .memory import Block
 from .moves import Traffic
-from .store import Copy
+from .store import Copy, Store
 
 
 class _Cached:
@@ -47,16 +47,23 @@ class Workspace:
         self, device: RemoteDevice, traffic: Traffic, label: str, limit: float | None
     ) -> None:
         self.device = device
-        self.merges: dict[Any, Block] = {}  # pinned until `close`
+        self.drafts: dict[Store, Draft] = {}  # those that its tasks share, open until `close`
         self._traffic = traffic
         self._label = f"{label} on {device.name}"
         self._limit = limit
         self._derived: dict[Derived, _Cached] = {}
         self._scratch: dict[Hashable, Block] = {}  # pinned until `close`
 
-    async def issue(self, step: Step, outputs: dict[Any, Block], queued: list[Outcome]) -> None:
-        """Adds to `queued` all that it queues, and to `outputs` the pinned blocks it allocates."""
+    async def issue(
+        self,
+        step: Step,
+        outputs: dict[Any, Draft],
+        queued: list[Outcome],
+        output: Block | None = None,
+    ) -> None:
+        """Adds to `queued` all that it queues, and to `outputs` the task's own open drafts."""
         blocks: dict[Any, Block] = {}
+        starts: dict[Window, int] = {}
         reads: list[Block] = []
         writes: list[Block] = []
         passing: list[Copy] = []
@@ -72,22 +79,32 @@ class Workspace:
                         reads.append(blocks.setdefault(buffer, await self._derive(buffer, queued)))
                     elif isinstance(buffer, Scratch):
                         writes.append(blocks.setdefault(buffer, self._scratch[buffer.name]))
-                    elif isinstance(buffer, (Write, Merge)) or buffer is OUTPUT:
-                        holder = self.merges if isinstance(buffer, Merge) else outputs
-                        if buffer not in holder:
-                            await self._allocate(buffer, holder)
-                        writes.append(blocks.setdefault(buffer, holder[buffer]))
+                    elif isinstance(buffer, Write):
+                        if buffer not in outputs:
+                            outputs[buffer] = await Draft.of_write(self.device, buffer)
+                        writes.append(blocks.setdefault(buffer, outputs[buffer].block))
+                    elif isinstance(buffer, Window) and buffer.frame.writes:
+                        draft = await self._draft(buffer, outputs)
+                        writes.append(blocks.setdefault(buffer, draft.block))
+                        starts[buffer] = draft.layout.start
+                    elif isinstance(buffer, Window):
+                        copy = await self._look_through(buffer, passing)
+                        reads.append(blocks.setdefault(buffer, copy.on_device))
+                        starts[buffer] = copy.layout.start
+                    elif buffer is OUTPUT:
+                        assert output
+                        writes.append(blocks.setdefault(buffer, output))
             commands = [
                 (
                     "launch",
                     self.device.program(launch.source),
-                    *encode_launch(launch, lambda buffer: blocks[buffer].reference),
+                    *encode_launch(launch, lambda buffer: blocks[buffer].reference, starts),
                 )
                 for launch in step
             ]
             queued.append(self.device.compute(commands, reads, writes, self._label, self._limit))
             for copy in passing:  # not sooner, or the next upload would wait for this block
-                queued[-1].when_done(functools.partial(_drop_if_spare, copy))
+                queued[-1].when_done(copy.drop_if_spare)
         finally:
             for block in reads:
                 block.unpin()
@@ -95,9 +112,10 @@ class Workspace:
     def close(self) -> None:
         for cached in list(self._derived.values()):
             cached.drop()
-        for held in self.merges, self._scratch:
-            while held:
-                held.popitem()[1].unpin()
+        while self.drafts:
+            self.drafts.popitem()[1].close()
+        while self._scratch:
+            self._scratch.popitem()[1].unpin()
 
     async def _grow_scratch(self, step: Step) -> None:
         for name, nbytes in scratch_sizes(step).items():
@@ -114,13 +132,18 @@ class Workspace:
         block: Block = copy.on_device
         return block
 
-    async def _allocate(self, buffer: Any, holder: dict[Any, Block]) -> None:
-        array, region = buffer.array, buffer.region
-        if isinstance(buffer, Merge):  # its changes will be found by comparing with this
-            (await array.place_on(self.device, region, self._traffic)).on_device.unpin()
-        block = holder[buffer] = await self.device.memory.allocate(buffer.nbytes)
-        if isinstance(buffer, Merge) or buffer.keep:
-            await array.fill(block, region, region, self._traffic)
+    async def _look_through(self, window: Window, passing: list[Copy]) -> Copy:
+        copy: Copy = await window.array.expose(self.device, window.frame, self._traffic)
+        if window.array.home is not None and not window.frame.is_shared:
+            passing.append(copy)
+        return copy
+
+    async def _draft(self, window: Window, outputs: dict[Any, Draft]) -> Draft:
+        holder = self.drafts if window.frame.is_shared else outputs
+        if window.array not in holder:
+            holder[window.array] = await Draft.of_window(self.device, window)
+        await holder[window.array].extend(window.frame, self._traffic)
+        return holder[window.array]
 
     async def _derive(self, buffer: Derived, queued: list[Outcome]) -> Block:
         cache: dict[Derived, _Cached] = self.device.derived if buffer.lasting else self._derived
@@ -129,13 +152,8 @@ class Workspace:
         block = await self.device.memory.allocate(buffer.nbytes)
         try:
             # Other jobs may come to rely on a lasting one, so it is not this job's to cancel.
-            await self.issue([buffer.launch], {OUTPUT: block}, [] if buffer.lasting else queued)
+            await self.issue([buffer.launch], {}, [] if buffer.lasting else queued, block)
         except BaseException:
             block.unpin()
             raise
         return _Cached(cache, buffer, block).block
-
-
-def _drop_if_spare(copy: Copy) -> None:
-    if copy.valid and not copy.on_device.pins and copy.is_dispensable():
-        copy.drop()

@@ -17,6 +17,7 @@ from ...plan.tasks import Source
 from . import frontend
 from .branches import keep_taken
 from .builds import Compiled
+from .shifting import shifted
 from .source import DIRECTIVE, without_comments
 from .trace.kernel import Argument, trace
 from .trace.values import Unsupported
@@ -90,13 +91,21 @@ class Analysis:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._readings: dict[tuple[str | None, int], _Reading] = {}
-        self.known: dict[Compiled, Facts] = {}
+        self._facts: dict[Compiled, Facts] = {}
+        self.studied: dict[Compiled, tuple[Facts, str | None]] = {}
 
     def facts(self, kernel: Compiled) -> Facts:
         with LOCK:
-            if kernel not in self.known:
-                self.known[kernel] = self._reading(kernel).facts(kernel)
-            return self.known[kernel]
+            if kernel not in self._facts:
+                self._facts[kernel] = self._reading(kernel).facts(kernel)
+            return self._facts[kernel]
+
+    def study(self, kernel: Compiled, program: dict[str, Compiled]) -> tuple[Facts, str | None]:
+        """Its facts, and the program with its pointers shifted if they can be."""
+        with LOCK:
+            text, rewritten = self._reading(kernel).shifted(program)
+            self.studied[kernel] = self.facts(kernel), text if kernel.name in rewritten else None
+            return self.studied[kernel]
 
     def trace(self, kernel: Compiled, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
         with LOCK:
@@ -115,7 +124,8 @@ class Analysis:
 
 class _Reading:
     def __init__(self, source: Source, branches: str | None, address_bits: int) -> None:
-        text = keep_taken(source.text, branches) if branches else source.text
+        text = self._text = keep_taken(source.text, branches) if branches else source.text
+        self._shifted: tuple[str, set[str]] | None = None
         self._code = without_comments(text)
         self._probed_function = next(
             (
@@ -150,6 +160,16 @@ class _Reading:
         root = self._tree.definition(function)
         assert root
         return trace(self._tree, root, whole, arguments)
+
+    def shifted(self, program: dict[str, Compiled]) -> tuple[str, set[str]]:
+        if not self._shifted:
+            kernels = {
+                name: (function, [space for _, _, space, _ in kernel.parameters])
+                for name, kernel in program.items()
+                if self._is_faithful and (function := self._definition(kernel))
+            }
+            self._shifted = shifted(self._text, kernels)
+        return self._shifted
 
     def _facts(self, kernel: Compiled) -> Facts:
         parameters = [Parameter(*fields) for fields in kernel.parameters]

@@ -19,7 +19,8 @@ from ...runtime.report import Plan, Run
 from .analysis import Analysis
 from .arguments import Array, bind, check_sizes
 from .builds import Compiled, build
-from .launch import KernelState, LaunchJob
+from .fit import KernelState
+from .launch import LaunchJob
 from .source import prepare
 
 _PROGRAMS_REMEMBERED = 256

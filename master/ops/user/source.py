@@ -208,5 +208,18 @@ def with_users_lines(log: str, text: str) -> str:
     return log if '"input.cl"' in text else re.sub(r"(?m)^input\.cl:(\d+):", original, log)
 
 
+def users_line(text: str, file: str, number: int) -> str:
+    """The code on that line of one of the files that `text` was made of."""
+    place = "", 0
+    for line in text.split("\n"):
+        if mark := re.fullmatch(r'#line (\d+) "(.*)"', line):
+            place = mark[2], int(mark[1])
+        elif place == (file, number) and line.strip():
+            return line.strip()
+        else:
+            place = place[0], place[1] + 1
+    return ""
+
+
 def without_comments(text: str) -> str:
     return re.sub(_SKIPPED, " ", re.sub(_SPLICE, "", text), flags=re.DOTALL)

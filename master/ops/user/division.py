@@ -1,0 +1,239 @@
+"""Decides which devices run a launch, and which pieces of it each one starts with."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ...plan.costs import Choice, Offer, apportion, interleave, seconds_with
+from ...plan.pieces import Cutter, Limits, Load, Piece, TooLarge
+from ...plan.placement import Placement
+from ...runtime.device import RemoteDevice
+from ...runtime.job import Lessons
+from .arguments import Array
+from .fit import Fit, KernelState
+from .survey import Survey
+
+Shares = dict[RemoteDevice, float]
+
+_TASK_SECONDS = 0.005
+_FEWEST_TASKS, _MOST_TASKS = 4, 32  # for each device
+_ANALYSIS_SECONDS, _ANALYSIS_SHARE = 0.06, 0.02  # what finer pieces may cost: flat, and of the job
+_BUILD_SECONDS = 0.5
+_COMPARE_BYTES_PER_SECOND = 2e9  # copying a buffer on a node, and later comparing the two
+_SHIFT_BYTES = 1 << 20  # for smaller arrays, whole blocks cost less than one more build
+# Devices help each other with a launch on cluster arrays only if it lasts this long, and this
+# many times longer than moving the arrays would.
+_BALANCE_SECONDS, _BALANCE_RATIO = 0.05, 10
+
+
+class Division(NamedTuple):
+    pieces: dict[RemoteDevice, list[Piece]]
+    left_out: dict[str, str]
+    is_shifted: bool = False
+
+
+class Divider:
+    def __init__(
+        self,
+        kernel: KernelState,
+        fit: Fit,
+        survey: Survey,
+        arrays: Sequence[Array],
+        lessons: Lessons,
+        why_whole: str | None,
+        always_split: bool,
+    ) -> None:
+        self._kernel, self._fit, self._survey, self._lessons = kernel, fit, survey, lessons
+        self._why_whole, self._always_split = why_whole, always_split
+        self._whole, self._stores = fit.range, [array.store for array in arrays]
+        self._resident = [store for store in self._stores if store.home is None]
+        self._placement: Placement[RemoteDevice] | None = None
+
+    async def divide(self) -> Division:
+        devices, cramped = list(self._fit.kernels), {}
+        while devices:
+            shares, left_out = await self._shares(devices)
+            limits = self._limits(shares)
+            try:
+                pieces = await self._deal(shares, limits)
+            except TooLarge as error:
+                smallest = min(shares, key=lambda d: min(self._memory(d), d.traits.largest_buffer))
+                cramped[smallest.name] = str(error)
+                devices.remove(smallest)
+            else:
+                return Division(pieces, {**cramped, **left_out}, limits.may_shift)
+        return Division({}, cramped)
+
+    def keep_placement(self) -> None:
+        """Later launches on these cluster arrays will be divided as this one is."""
+        if self._placement:
+            placement = self._former or self._placement
+            vars(placement).update(vars(self._placement))
+            for store in self._resident:
+                store.placement = placement
+
+    async def _shares(self, devices: list[RemoteDevice]) -> tuple[Shares, dict[str, str]]:
+        parts = max(len(devices), 2)
+        self._axis = await self._survey.ask(Cutter.best_axis, parts)
+        self._loads = await self._survey.ask(Cutter.loads, self._axis, parts)
+        self._offers = {device: self._offer(device) for device in devices}
+        most = 1 if self._why_whole else self._whole.groups[self._axis]
+        # Otherwise they would pass through one device at every launch.
+        resident_bytes = sum(store.nbytes for store in self._resident)
+        must_split = self._always_split or resident_bytes > max(map(self._memory, devices))
+        former = self._former = self._former_placement(devices)
+        self._placement = None
+        if former and len(former.shares) <= most and not self._why_whole:
+            choice = Choice(self._offers, most, must_split)
+            self._placement = placement = copy.copy(former)
+            ideal = self._by_speed(choice.chosen)
+            if must_split and ideal.keys() != placement.shares.keys():
+                placement.shares = ideal
+            elif self._kernel.rates:
+                placement.reconsider(ideal, self._seconds, self._move_seconds)
+            shares = placement.shares
+        else:
+            offers = {device: self._first_offer(device, len(devices)) for device in devices}
+            shares = self._by_speed(Choice(offers, most, must_split).chosen)
+            if self._resident and not (former or self._why_whole):
+                self._placement = Placement(shares)
+        why = "it would cost more time than it saves"
+        if len(shares) == most:
+            why = self._why_whole or "the job cannot be cut into more parts"
+        return shares, {device.name: why for device in devices if device not in shares}
+
+    def _former_placement(self, devices: list[RemoteDevice]) -> Placement[RemoteDevice] | None:
+        """The oldest among the larger arrays, so that arrays that are used together agree."""
+        placed = [
+            (store.nbytes, store.placement)
+            for store in self._resident
+            if store.placement and store.placement.shares.keys() <= set(devices)
+        ]
+        largest = max((nbytes for nbytes, _ in placed), default=0)
+        large = (placement for nbytes, placement in placed if 4 * nbytes >= largest)
+        return min(large, key=lambda placement: placement.number, default=None)
+
+    def _by_speed(self, chosen: Iterable[RemoteDevice]) -> Shares:
+        """In the fleet's order, so that neighbours stay neighbours."""
+        taken = set(chosen)
+        speeds = {d: 1 / offer.pace for d, offer in self._offers.items() if d in taken}
+        total = sum(speeds.values())
+        return {device: speed / total for device, speed in speeds.items()}
+
+    def _offer(self, device: RemoteDevice) -> Offer:
+        """For each launch, once the cluster arrays are in place."""
+        setup = sent = received = exchanged = 0.0
+        for store, (up, down) in zip(self._stores, self._loads):
+            if store.home is not None:
+                setup += up.fixed
+                sent += up.divided
+                received += down.divided
+            elif store.version > 1:  # it changes, so what several devices read travels again
+                exchanged += up.fixed
+            exchanged += down.fixed
+        link = device.link.pipe.bytes_per_second
+        compute = math.prod(self._whole.size) / self._kernel.rate_on(device)
+        return Offer(compute, (sent + received) / link, setup / link, exchanged / link)
+
+    def _first_offer(self, device: RemoteDevice, rivals: int) -> Offer:
+        compute, stream, setup, join = self._offers[device]
+        missing = self._missing(device)
+        join += self._build_seconds() / rivals
+        return Offer(compute, stream + missing.divided, setup + missing.fixed, join)
+
+    def _missing(self, device: RemoteDevice) -> Load:
+        """The seconds that it takes to bring the device what it lacks of the cluster arrays."""
+        fixed = divided = 0.0
+        uses = self._survey.cutter.uses(self._whole)
+        for store, use, (up, _) in zip(self._stores, uses, self._loads):
+            if store.home is None and use.needs:
+                part = store.missing_from(device, use.needs) / use.needs.nbytes
+                fixed, divided = fixed + part * up.fixed, divided + part * up.divided
+        link = device.link.pipe.bytes_per_second
+        return Load(fixed / link, divided / link)
+
+    def _build_seconds(self) -> float:
+        is_rebuilt = self._kernel.facts.range_functions or self._largest() > _SHIFT_BYTES
+        return _BUILD_SECONDS if is_rebuilt and self._whole not in self._kernel.seen else 0
+
+    def _seconds(self, shares: Shares) -> float:
+        return seconds_with(shares, self._offers)
+
+    def _move_seconds(self, shares: Shares) -> float:
+        """All of each array counts, as other kernels may use more of it than this one."""
+        return sum(
+            share * store.missing_from(device) / device.link.pipe.bytes_per_second
+            for device, share in shares.items()
+            for store in self._resident
+        )
+
+    def _memory(self, device: RemoteDevice) -> int:
+        return self._lessons.memory_of(device)
+
+    def _largest(self) -> int:
+        return max((store.nbytes for store in self._stores), default=0)
+
+    def _limits(self, shares: Shares) -> Limits:
+        memory = min(map(self._memory, shares))
+        largest_buffer = min(device.traits.largest_buffer for device in shares)
+        page = max(device.memory.page for device in shares)
+        total = sum(store.nbytes + page for store in self._stores)
+        is_cramped = total > memory or self._largest() > largest_buffer
+        saves_much = len(shares) > 1 and (self._largest() > _SHIFT_BYTES or 8 * total > memory)
+        can_shift = all(self._fit.kernels[device] in self._fit.shifted for device in shares)
+        return Limits(
+            memory,
+            largest_buffer,
+            page,
+            may_be_sparse=(is_cramped or len(shares) > 1)
+            and all(device.traits.shares_host_memory for device in shares),
+            may_shift=(is_cramped or saves_much) and can_shift and self._kernel.may_shift,
+            is_far=any(d.link.pipe.bytes_per_second < _COMPARE_BYTES_PER_SECOND for d in shares),
+        )
+
+    async def _deal(self, shares: Shares, limits: Limits) -> dict[RemoteDevice, list[Piece]]:
+        ask, whole, axis, devices = self._survey.ask, self._whole, self._axis, list(shares)
+        blocks = whole.divide(axis, list(shares.values()))
+        if len(shares) == 1 or self._is_static(shares):
+            cuts = await ask(Cutter.pieces, tuple(blocks), limits, True, not self._why_whole)
+            return dict(zip(devices, cuts))
+        each = self._tasks_for_each(shares)
+        count = await ask(
+            Cutter.thrifty_count, axis, min(each, _FEWEST_TASKS) * len(shares), each * len(shares)
+        )
+        if self._resident:  # along the lines that the arrays are divided on
+            parts = [block.cut(axis, count // len(shares)) for block in blocks]
+            ranges, counts = [each for part in parts for each in part], list(map(len, parts))
+        else:
+            ranges = whole.cut(axis, count)
+            counts = apportion(len(ranges), list(shares.values()))
+        cuts = await ask(Cutter.pieces, tuple(ranges), limits, False, True)
+        owners = [owner for owner, taken in enumerate(counts) for _ in range(taken)]
+        frames = zip(cuts[0][0].frames, cuts[-1][0].frames)
+        if not (self._resident or any(a.is_shared and a.needs != b.needs for a, b in frames)):
+            owners = interleave(counts)  # so cheap and costly parts of the range are shared alike
+        pieces: dict[RemoteDevice, list[Piece]] = {device: [] for device in devices}
+        for cut, owner in zip(cuts, owners):
+            pieces[devices[owner]] += cut
+        return pieces
+
+    def _is_static(self, shares: Shares) -> bool:
+        """Whether each device should keep to its own share, however the others fare."""
+        loads = [load for store, load in zip(self._stores, self._loads) if store.home is None]
+        if not (loads and self._kernel.rates):
+            return any(up.divided for up, _ in loads)
+        link = min(device.link.pipe.bytes_per_second for device in shares)
+        moving = sum(up.divided + down.divided for up, down in loads) / link / len(shares)
+        is_queued = len(loads) == len(self._stores)
+        return self._seconds(shares) < max(_BALANCE_RATIO * moving, _BALANCE_SECONDS * is_queued)
+
+    def _tasks_for_each(self, shares: Shares) -> int:
+        """A power of two, so that a launch's cut can be used again though the rates drift."""
+        seconds = 1 / sum(1 / self._offers[device].pace for device in shares)
+        wanted = max(seconds / _TASK_SECONDS, _FEWEST_TASKS) if self._kernel.rates else _MOST_TASKS
+        allowance = max(_ANALYSIS_SECONDS, _ANALYSIS_SHARE * seconds)
+        affordable = allowance / max(self._survey.block_seconds, 1e-6) / len(shares)
+        return 1 << int(math.log2(max(min(wanted, affordable, _MOST_TASKS), 2)))

@@ -1,0 +1,92 @@
+"""Puts a launch's plan into words."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+from ...plan.footprints import Footprint
+from ...plan.pieces import Cutter, Piece
+from ...plan.regions import Region
+from ...plan.tasks import Frame
+from ...runtime.device import RemoteDevice
+from ...runtime.report import Plan, as_shares, format_size
+from .arguments import Array
+from .fit import KernelState
+from .source import users_line
+
+_OPERATIONS = {"minimum": "min", "maximum": "max"}
+
+
+def explain(
+    kernel: KernelState,
+    cutter: Cutter,
+    arrays: Sequence[Array],
+    pieces: dict[RemoteDevice, list[Piece]],
+    left_out: dict[str, str],
+    why_whole: str | None,
+) -> Plan:
+    every, whole = [piece for listed in pieces.values() for piece in listed], cutter.whole
+    frames = {d: list(zip(*(piece.frames for piece in listed))) for d, listed in pieces.items()}
+    return Plan(
+        kernel.name,
+        whole.local,
+        as_shares({d.name: sum(math.prod(p.range.size) for p in ps) for d, ps in pieces.items()}),
+        {
+            device.name: {a.name: _sent(a, device, each) for a, each in zip(arrays, listed)}
+            for device, listed in frames.items()
+        },
+        {
+            array.name: _inferred(array, cutter.overall[number])
+            + _doubt(cutter.doubts.get(number), kernel.source.text)
+            for number, array in enumerate(arrays)
+        },
+        left_out,
+        why_whole,
+        tuple(d for d, n in enumerate(whole.size) if any(p.range.size[d] < n for p in every)),
+        {
+            device.name: {a.name: _received(a, each) for a, each in zip(arrays, listed)}
+            for device, listed in frames.items()
+        },
+    )
+
+
+def _sent(array: Array, device: RemoteDevice, frames: Sequence[Frame]) -> int:
+    needs = [frame.needs for frame in frames]
+    if frames[0].is_shared or array.store.home is None:
+        return array.store.missing_from(device, Region.union(needs))
+    return sum(each.nbytes for each in needs)
+
+
+def _received(array: Array, frames: Sequence[Frame]) -> int:
+    stays = array.store.home is None and not frames[0].reductions
+    return 0 if stays else Region.union([frame.writes for frame in frames]).nbytes
+
+
+def _inferred(array: Array, footprint: Footprint) -> str:
+    def amount(region: Region) -> str:
+        total = array.store.nbytes
+        if region.nbytes == total:
+            return f"all {format_size(total)}"
+        return f"{format_size(region.nbytes)} of {format_size(total)}"
+
+    if footprint.reductions:
+        names = (how.operation.removeprefix("bitwise_") for how, _ in footprint.reductions)
+        listed = ", ".join(dict.fromkeys(_OPERATIONS.get(name, name) for name in names))
+        return f"reduces into {amount(footprint.writes)} by atomic {listed}, which can be combined"
+    unsure = footprint.writes - footprint.overwrites
+    verbs = [("reads", footprint.reads)]
+    if array.is_written:
+        verbs += [("overwrites", footprint.overwrites), ("may write", unsure)]
+    return ", ".join(f"{verb} {amount(part)}" for verb, part in verbs if part) or "not touched"
+
+
+def _doubt(why: str | None, text: str) -> str:
+    if not why:
+        return ""
+    if not (place := re.match(r"(.*?):(\d+): (.*)", why)):
+        return f"; not narrowed further, because {why}"
+    file, line, cause = place.groups()
+    quoted = users_line(text, file, int(line))
+    return f"; not narrowed further, because {cause} at {file}:{line}: `{quoted:.100}`"

@@ -1,0 +1,139 @@
+"""A kernel's state, and which devices can run a launch of it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from ...errors import BuildError, ClusterError
+from ...net.outcome import together
+from ...plan.ndrange import NDRange, Sizes, choose_local_size
+from ...plan.tasks import Source
+from ...runtime.device import RemoteDevice
+from ...runtime.job import Repeat
+from .analysis import Analysis, Facts
+from .builds import Compiled, build
+from .survey import Surveys, in_background, remember
+
+_GUESSED_CYCLES = 4000  # lane-cycles for one work-item of a kernel that has never run
+
+
+class Demand(NamedTuple):
+    """What a launch asks of a device, apart from room for its arrays."""
+
+    size: Sizes
+    local: Sizes | None
+    offset: Sizes
+    local_bytes: int
+    written: frozenset[str]
+
+
+class Fit(NamedTuple):
+    """The devices that can run a launch, and its range with the local size fixed."""
+
+    kernels: dict[RemoteDevice, Compiled]
+    left_out: dict[str, str]
+    range: NDRange
+    readings: tuple[Compiled, ...]  # one for each way in which those devices read the source
+    shifted: dict[Compiled, str]  # the source with shifted pointers, where it can be had
+
+
+@dataclass
+class KernelState:
+    """A kernel, and what its launches have taught."""
+
+    source: Source
+    name: str
+    analysis: Analysis
+    facts: Facts  # joined over every device that has been asked
+    rates: WeakKeyDictionary[RemoteDevice, float] = field(default_factory=WeakKeyDictionary)
+    fits: dict[Any, Fit] = field(default_factory=dict)
+    seen: dict[Any, str | None] = field(default_factory=dict)  # ranges; why one was rerun whole
+    repeats: dict[Any, Repeat] = field(default_factory=dict)  # launches that ran whole
+    may_shift: bool = True  # until a driver refuses to build it so
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __post_init__(self) -> None:
+        self.surveys = Surveys(self.analysis)
+
+    def learn(self, facts: Facts) -> bool:
+        """Takes in another device's view. Returns False if it cannot share launches with these."""
+        with self._lock:
+            if agrees := self.facts.takes_same_arguments(facts):
+                self.facts = self.facts.joined(facts)
+        return agrees
+
+    def rate_on(self, device: RemoteDevice) -> float:
+        """Work-items a second."""
+        if device in self.rates:
+            return self.rates[device]
+        known = (rate / other.nominal_speed for other, rate in self.rates.items())
+        return float(max(known, default=1 / _GUESSED_CYCLES) * device.nominal_speed)
+
+    async def fit(self, devices: list[RemoteDevice], demand: Demand) -> Fit:
+        if fit := self.fits.get(key := (*devices, demand)):
+            return fit
+        left_out: dict[str, str] = {}
+        suited: dict[RemoteDevice, Compiled] = {}
+        shifted: dict[Compiled, str] = {}
+        may_change = False
+
+        async def examine(device: RemoteDevice) -> None:
+            nonlocal may_change
+            try:
+                program = await build(device, self.source)
+            except ClusterError as error:
+                left_out[device.name] = str(error)
+                may_change |= not isinstance(error, BuildError)
+                return
+            if not (compiled := program.get(self.name)):
+                left_out[device.name] = "its compiler sees no kernel of that name"
+                return
+            read = functools.partial(self.analysis.study, compiled, program)
+            facts, text = self.analysis.studied.get(compiled) or await in_background(read).result()
+            if not self.learn(facts):
+                left_out[device.name] = "its compiler sees the kernel with other parameters"
+            elif reason := _obstacle(device, compiled, facts, demand):
+                left_out[device.name] = reason
+            else:
+                suited[device] = compiled
+                shifted.update({compiled: text} if text else {})
+
+        await together(examine(device) for device in devices)
+        able = {device: suited[device] for device in devices if device in suited}
+        size, local, offset = demand[:3]
+        if not local and able:
+            limit = min(min(able[d].group_limit, d.traits.max_work_group_size) for d in able)
+            axis_limits = [min(each) for each in zip(*(d.traits.max_work_item_sizes for d in able))]
+            local = choose_local_size(size, limit, axis_limits)
+        readings = {(each.branches, each.address_bits): each for each in able.values()}
+        whole = NDRange(size, local or size, offset)
+        fit = Fit(able, left_out, whole, tuple(readings.values()), shifted)
+        return fit if may_change else remember(self.fits, key, fit)
+
+
+def _obstacle(device: RemoteDevice, compiled: Compiled, facts: Facts, demand: Demand) -> str | None:
+    traits, (size, local, offset, local_bytes, written) = device.traits, demand
+    if unforeseen := facts.written - written:
+        return f"it came after the call, and its version of the kernel writes {min(unforeseen)}"
+    if facts.uses_double and not traits.has_double:
+        return "the kernel uses double, which it does not support"
+    group_limit = min(compiled.group_limit, traits.max_work_group_size)
+    if local and math.prod(local) > group_limit:
+        return f"a work-group of {math.prod(local)} is too large: its limit is {group_limit}"
+    if local and any(n > limit for n, limit in zip(local, traits.max_work_item_sizes)):
+        return f"work-group {local} is too large: its limits are {traits.max_work_item_sizes}"
+    if (needed := compiled.local_bytes + local_bytes) > traits.local_memory:
+        return f"the kernel needs {needed} bytes of local memory; it has {traits.local_memory}"
+    if max(n + start for n, start in zip(size, offset)) >= 2**traits.address_bits:
+        return f"the range is too large for its {traits.address_bits}-bit indices"
+    for parameter in facts.parameters:
+        scalar = parameter.value.scalar
+        is_wide = scalar is not None and scalar.itemsize == 8
+        if is_wide and parameter.space == "private" and "VideoCore" in traits.platform:
+            return f"{parameter.name} is a 64-bit value, which VC4CL does not pass correctly"
+    return None

@@ -1,0 +1,294 @@
+"""Cuts a launch into pieces, and frames the part of each array that each piece needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from .footprints import Footprint
+from .ndrange import NDRange
+from .regions import EMPTY, Region
+from .tasks import ALIGNMENT, Frame
+
+_SPAN_BYTES = 16  # what it takes to name a span
+_FEW_SPANS, _GAP_BYTES = 4096, 128  # among more spans, such gaps are quicker to send than to skip
+_SLIGHT_OVERLAP, _HEAVY_OVERLAP = 1.03, 1.1
+_MOST_PIECES = 4096
+_PIECES_IN_MEMORY = 4  # a device works on three at once
+_MARGIN = 16  # a lasting block is longer by this part at each end, for other kernels' halos
+_WORTH_COMPARING = 4096
+
+
+class Operand(NamedTuple):
+    nbytes: int
+    is_resident: bool
+    is_written: bool
+
+
+class Limits(NamedTuple):
+    """What holds of every device that may run the pieces."""
+
+    memory: int
+    largest_buffer: int
+    page: int
+    may_be_sparse: bool  # untouched pages cost nothing
+    may_shift: bool  # the kernel can be told that a block starts inside its array
+    is_far: bool  # comparing bytes is quicker than fetching them
+
+
+class Use(NamedTuple):
+    """A footprint, as it is worth moving."""
+
+    needs: Region
+    writes: Region
+    unsure: Region
+    touched: Region
+
+
+class Piece(NamedTuple):
+    range: NDRange
+    frames: tuple[Frame, ...]
+
+
+class Load(NamedTuple):
+    """The bytes of an array that move in one direction, for a share `s`: fixed + s * divided."""
+
+    fixed: float
+    divided: float
+
+
+class TooLarge(Exception):
+    """Even the smallest piece does not fit."""
+
+
+class Cutter:
+    def __init__(
+        self,
+        whole: NDRange,
+        operands: Sequence[Operand],
+        footprints: Callable[[NDRange], list[Footprint]],
+    ) -> None:
+        self.whole, self._operands, self._footprints = whole, operands, footprints
+        self.overall = footprints(whole)
+        self.spans_held = 0
+        self.doubts: dict[int, str] = {}  # by array: what defeated the analysis in some block
+        self._known: dict[NDRange, list[Use]] = {}
+        self._used(whole, self.overall)
+
+    def uses(self, block: NDRange) -> list[Use]:
+        return self._known.get(block) or self._used(block, self._footprints(block))
+
+    def best_axis(self, parts: int) -> int:
+        """Of the axes that give the most parts, the one that moves least."""
+        groups = self.whole.groups
+        parts = min(parts, max(groups))
+        axes = [axis for axis, count in enumerate(groups) if count >= parts]
+        if len(axes) == 1:
+            return axes[0]
+        moved = {axis: self._moved(axis, parts) for axis in axes}
+        # The last axis usually runs over rows, which kernels walk fastest.
+        return max(axis for axis in axes if moved[axis] <= 1.01 * min(moved.values()))
+
+    def loads(self, axis: int, parts: int) -> list[tuple[Load, Load]]:
+        """For each array, what goes to a device and what comes from it."""
+        middle, share = self._middle(axis, parts)
+
+        def load(part: Region, whole: Region) -> Load:
+            fixed = (part.nbytes - share * whole.nbytes) / (1 - share) if share < 1 else 0
+            fixed = min(max(fixed, 0), whole.nbytes)
+            return Load(fixed, whole.nbytes - fixed)
+
+        return [
+            (load(part.needs, whole.needs), load(part.writes, whole.writes))
+            for part, whole in zip(self.uses(middle), self.uses(self.whole))
+        ]
+
+    def thrifty_count(self, axis: int, fewest: int, most: int) -> int:
+        """As many pieces as can be had before their halos add noticeably to the traffic."""
+        whole = self.uses(self.whole)
+        middle, share = self._middle(axis, fewest)
+        divided = [  # the others go to each device once, however many pieces it takes
+            number
+            for number, part in enumerate(self.uses(middle))
+            if 2 * part.needs.nbytes < (1 + share) * whole[number].needs.nbytes
+        ]
+        while most >= 2 * fewest:
+            middle, share = self._middle(axis, most)
+            sent = sum(self.uses(middle)[number].needs.nbytes for number in divided) / share
+            if sent <= _SLIGHT_OVERLAP * sum(whole[number].needs.nbytes for number in divided):
+                return most
+            most //= 2
+        return fewest
+
+    def pieces(
+        self, blocks: tuple[NDRange, ...], limits: Limits, is_static: bool, may_cut: bool
+    ) -> list[list[Piece]]:
+        """Each block, in as many pieces as memory requires. A static one stays with its device."""
+        is_static = is_static and all(self._memory(b, limits) <= limits.memory for b in blocks)
+        most = _MOST_PIECES if may_cut else 1
+        cuts = [[block] if is_static else self._fitted(block, limits, most) for block in blocks]
+        ranges = [each for cut in cuts for each in cut]
+        spare = limits.memory - max(self._memory(each, limits) for each in ranges)
+        columns = []
+        for number, uses in enumerate(zip(*map(self.uses, ranges))):
+            frames, taken = self._frames(number, uses, limits, is_static, spare)
+            columns.append(frames)
+            spare -= taken
+        framed = (Piece(each, tuple(c[row] for c in columns)) for row, each in enumerate(ranges))
+        return [[next(framed) for _ in cut] for cut in cuts]
+
+    def _used(self, block: NDRange, footprints: Sequence[Footprint]) -> list[Use]:
+        uses = self._known[block] = list(map(_use, footprints, self.overall, self._operands))
+        self.spans_held += sum(
+            len(each.reads.spans) + len(each.writes.spans) for each in footprints
+        )
+        self.doubts.update({n: each.why for n, each in enumerate(footprints) if each.why})
+        return uses
+
+    def _middle(self, axis: int, parts: int) -> tuple[NDRange, float]:
+        """A typical piece, and its share of the range."""
+        pieces = self.whole.cut(axis, parts)
+        middle = pieces[len(pieces) // 2]
+        return middle, middle.size[axis] / self.whole.size[axis]
+
+    def _moved(self, axis: int, parts: int) -> float:
+        middle, share = self._middle(axis, parts)
+        return _traffic(self.uses(middle)) / share
+
+    def _memory(self, block: NDRange, limits: Limits) -> int:
+        """More than the limit, if a buffer would be too long."""
+        total = 0
+        for use, operand in zip(self.uses(block), self._operands):
+            layout, room = _extent(use.touched, operand.nbytes, limits)
+            total += _paged(room, limits) + limits.memory * (layout.nbytes > limits.largest_buffer)
+        return total
+
+    def _fitted(self, block: NDRange, limits: Limits, most: int) -> list[NDRange]:
+        needed = self._memory(block, limits)
+        axes = [axis for axis, count in enumerate(block.groups) if count > 1]
+        may_cut = bool(axes) and most > 1
+        if needed > limits.memory:
+            smallest = block._replace(size=block.local) if may_cut else block
+            if self._memory(smallest, limits) > limits.memory:
+                raise TooLarge(self._excess(smallest, limits))
+        elif not may_cut or needed * _PIECES_IN_MEMORY <= limits.memory:
+            return [block]
+
+        def burden(halves: list[NDRange]) -> tuple[int, int]:
+            memory = max(self._memory(half, limits) for half in halves)
+            return round(8 * math.log2(memory or 1)), _traffic(self.uses(halves[0]))
+
+        halves = min((block.cut(axis, 2) for axis in reversed(axes)), key=burden)
+        saves_little = max(self._memory(half, limits) for half in halves) > 0.8 * needed
+        if saves_little and needed <= limits.memory:
+            return [block]
+        return [each for half in halves for each in self._fitted(half, limits, most // 2)]
+
+    def _excess(self, block: NDRange, limits: Limits) -> str:
+        what = "the launch" if block == self.whole else "even a small part of the launch"
+        extents = [
+            _extent(use.touched, operand.nbytes, limits)
+            for use, operand in zip(self.uses(block), self._operands)
+        ]
+        if (needed := sum(_paged(room, limits) for _, room in extents)) > limits.memory:
+            return f"{what} needs {needed} bytes of memory; it has {limits.memory}"
+        longest = max(layout.nbytes for layout, _ in extents)
+        return f"{what} needs a buffer of {longest} bytes; its limit is {limits.largest_buffer}"
+
+    def _frames(
+        self, number: int, uses: Sequence[Use], limits: Limits, is_static: bool, spare: int
+    ) -> tuple[list[Frame], int]:
+        """One array's frame in each piece, and how much of the spare memory they take."""
+        operand, reductions = self._operands[number], self.overall[number].reductions
+        extents = [_extent(use.touched, operand.nbytes, limits) for use in uses]
+        least = size = max(_paged(room, limits) for _, room in extents)
+        touched = Region.union([use.touched for use in uses])
+        overlaps = sum(use.touched.nbytes for use in uses) > _HEAVY_OVERLAP * touched.nbytes
+        is_alone = len(uses) == 1
+        is_shared = not (is_static or is_alone) and (overlaps or operand.is_resident)
+        if is_shared:
+            wider = [_extent(touched, operand.nbytes, limits)] * len(uses)
+        elif operand.is_resident:
+            wider = [_with_margin(*extent, operand.nbytes) for extent in extents]
+        else:
+            wider = extents
+        wider_size = max(_paged(room, limits) for _, room in wider)
+        is_short = all(layout.nbytes <= limits.largest_buffer for layout, _ in wider)
+        if is_short and wider_size - least <= spare // 4:
+            extents, size = wider, wider_size
+        else:
+            is_shared = False
+        written = Region.union([use.writes for use in uses])
+        collides = sum(use.writes.nbytes for use in uses) > _HEAVY_OVERLAP * written.nbytes
+        compares = (
+            (collides or (limits.is_far and not operand.is_resident))
+            and max(use.unsure.nbytes for use in uses) > _WORTH_COMPARING
+            and 2 * size - least <= spare
+        )
+        frames = [
+            Frame(
+                use.touched or _nominal(operand.nbytes),
+                *extent,
+                use.writes if reductions and is_alone else use.needs,
+                use.writes,
+                use.unsure if compares else EMPTY,
+                tuple((how, use.writes & region) for how, region in reductions if not is_alone),
+                is_shared,
+                not limits.may_shift,
+            )
+            for use, extent in zip(uses, extents)
+        ]
+        return frames, size * (1 + compares) - least
+
+
+def _use(footprint: Footprint, overall: Footprint, operand: Operand) -> Use:
+    if overall.reductions and operand.is_written:
+        parts = ((footprint.writes & r).widened(how.itemsize) & r for how, r in overall.reductions)
+        reduced = Region.union(list(parts))
+        return Use(EMPTY, reduced, EMPTY, reduced)
+    writes = _bridged(footprint.writes) if operand.is_written else EMPTY
+    needs = _bridged(footprint.reads | (writes - footprint.overwrites))
+    unsure = _bridged(footprint.writes - footprint.overwrites) & writes
+    return Use(needs, writes, unsure, needs | writes)
+
+
+def _bridged(region: Region) -> Region:
+    return region.bridged(_GAP_BYTES) if len(region.spans) > _FEW_SPANS else region
+
+
+def _traffic(uses: Sequence[Use]) -> int:
+    regions = (region for use in uses for region in (use.needs, use.writes))
+    return sum(region.nbytes + _SPAN_BYTES * len(region.spans) for region in regions)
+
+
+def _nominal(nbytes: int) -> Region:
+    """Stands in for nothing, as a kernel may test its pointer. Stray accesses are near the end."""
+    return Region.span(nbytes - 1, nbytes)
+
+
+def _extent(touched: Region, nbytes: int, limits: Limits) -> tuple[Region, Region]:
+    """A block's layout, and the part of that which needs memory."""
+    touched = touched or _nominal(nbytes)
+    whole = layout = Region.span(0, nbytes)
+    if limits.may_shift:  # rounding up also covers a load of 3 lanes that is made as one of 4
+        layout = Region.span(touched.start, touched.stop).widened(ALIGNMENT) & whole
+    if limits.may_be_sparse and layout.nbytes > limits.memory // 8:
+        inside = (touched.widened(ALIGNMENT) & layout).shifted(-layout.start)
+        room = inside.widened(limits.page).shifted(layout.start) & layout
+        if 4 * room.nbytes < 3 * layout.nbytes:
+            return layout, room
+    return layout, layout
+
+
+def _with_margin(layout: Region, room: Region, nbytes: int) -> tuple[Region, Region]:
+    if room != layout:
+        return layout, room
+    margin = layout.nbytes // _MARGIN
+    wider = Region.span(layout.start - margin, layout.stop + margin).widened(ALIGNMENT)
+    wider &= Region.span(0, nbytes)
+    return wider, wider
+
+
+def _paged(room: Region, limits: Limits) -> int:
+    return -(-room.nbytes // limits.page) * limits.page

@@ -1,0 +1,141 @@
+"""Queues launches that change cluster arrays where they lie, so the next need not wait for them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..errors import ClusterError
+from ..net.outcome import Outcome, together
+from ..plan.regions import Region
+from ..plan.tasks import Window, footprint
+from .device import RemoteDevice, encode_launch
+from .engine import Operation
+from .fleet import Fleet, Scope
+from .job import Assignment, Job, Update, credit
+from .store import Copy, Store
+
+# Enough to keep a device busy. What is queued further ahead is planned on stale rates.
+_UPDATES_AHEAD, _SECONDS_AHEAD = 2, 0.1
+
+
+class NotPlaced(Exception):
+    """A device could not be given its data. No array has changed."""
+
+    def __init__(self, device: RemoteDevice, error: ClusterError) -> None:
+        self.device, self.error = device, error
+
+
+def run_express(job: Job, fleet: Fleet, scope: Scope, operation: Operation) -> Outcome | None:
+    """Skips planning and the coroutine, which cost several times more than a tiny kernel does.
+
+    Returns None, having done nothing, if the job must take the usual road.
+    """
+    if not (repeat := job.repeat(fleet.within(scope))):
+        return None
+    update, tally = repeat.update, operation.tally
+    device, copies = update.device, {}
+    for window in update.launch.arguments:
+        if type(window) is Window:
+            if not (copy := window.array.current_on(device, window.frame.layout)):
+                return None
+            copies[window] = copy
+            device.memory.touch(copy.on_device)
+    (outcome,) = _launch([update], copies, scope, operation)
+
+    def account() -> None:
+        if not outcome.error:
+            credit(job, tally, device, update.work, outcome.value[0])
+
+    tally.left_out, tally.why_whole = repeat.left_out, repeat.why_whole
+    outcome.when_done(account)
+    operation.interrupt = lambda: device.cancel([outcome])
+    return outcome
+
+
+async def update_in_place(
+    job: Job, assignment: Assignment, scope: Scope, operation: Operation
+) -> None:
+    updates = [
+        Update(device, task.work, task.steps(device.traits)[0][0])
+        for device, (task,) in assignment.tasks.items()
+    ]
+    copies: dict[Window, Copy] = {}
+    reserved: dict[RemoteDevice, int] = {}
+
+    async def place(update: Update) -> None:
+        try:
+            for window in _windows(update):
+                traffic = operation.tally.traffic
+                copies[window] = await window.array.expose(update.device, window.frame, traffic)
+        except ClusterError as error:
+            raise NotPlaced(update.device, error) from None
+
+    try:
+        for update in updates:
+            await _await_turn(update.device)
+        # In one order, or two jobs might each hold what the other waits for.
+        for device, _, launch in sorted(updates, key=lambda update: id(update.device)):
+            needed = sum(footprint([[launch]], device.memory.page))
+            await device.memory.reserve(needed)
+            reserved[device] = needed
+        await together(map(place, updates))
+        # Only now, since one device may have needed the old bytes of another.
+        outcomes = _launch(updates, copies, scope, operation)
+    finally:
+        for copy in copies.values():
+            copy.on_device.unpin()
+        for device, needed in reserved.items():
+            device.memory.unreserve(needed)
+    for (device, work, _), outcome in zip(updates, outcomes):
+        device.updates.append((outcome, work / assignment.rates[device]))
+    operation.issued.settle()
+
+    def cancel() -> None:
+        for update, outcome in zip(updates, outcomes):
+            update.device.cancel([outcome])
+
+    for outcome in outcomes:
+        await outcome.settled_despite_cancel(cancel)
+    for (device, work, _), outcome in zip(updates, outcomes):
+        credit(job, operation.tally, device, work, (await outcome.result())[0])
+
+
+async def _await_turn(device: RemoteDevice) -> None:
+    ahead = device.updates
+    while ahead:
+        outcome, seconds = ahead[0]
+        if outcome.done:
+            ahead.popleft()
+        elif len(ahead) >= _UPDATES_AHEAD and len(ahead) * seconds > _SECONDS_AHEAD:
+            await outcome.settled()
+        else:
+            return
+
+
+def _windows(update: Update) -> list[Window]:
+    return list({each: None for each in update.launch.arguments if type(each) is Window})
+
+
+def _launch(
+    updates: Sequence[Update], copies: dict[Window, Copy], scope: Scope, operation: Operation
+) -> list[Outcome]:
+    outcomes = []
+    written: dict[Store, dict[Copy, Region]] = {}
+    starts = {window: copy.layout.start for window, copy in copies.items()}
+    for update in updates:
+        device, _, launch = update
+        reads, writes = [], []
+        for window in _windows(update):
+            copy = copies[window]
+            if window.frame.writes:
+                written.setdefault(window.array, {})[copy] = window.frame.writes
+                writes.append(copy.on_device)
+            else:
+                reads.append(copy.on_device)
+        encoded = encode_launch(launch, lambda window: copies[window].on_device.reference, starts)
+        command = "launch", device.program(launch.source), *encoded
+        label = f"{operation.tally.label} on {device.name}"
+        outcomes.append(device.compute([command], reads, writes, label, scope.kernel_timeout))
+    for store, parts in written.items():
+        store.supersede(parts)
+    return outcomes
