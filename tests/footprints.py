@@ -17,7 +17,7 @@ from master.plan.tasks import Local
 def _program(source, options):
     """Its analysis, and each function's parameters. No driver chooses `#if` branches."""
     prepared = prepare(source, options)
-    unit = frontend.parse(prepared.text, [])
+    unit = frontend.parse(prepared.text, options.split())
     assert not [each.spelling for each in unit.diagnostics if each.severity >= 3]
     functions = (each for each in unit.cursor.get_children() if each.kind.name == "FUNCTION_DECL")
     return Analysis(prepared), {

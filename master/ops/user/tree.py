@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...plan.terms import Sum, number
-from . import frontend
+from . import libclang
+from .libclang import CAST, UNEXPOSED
+from .libclang import kind_of as kind_of
 
 GLOBAL, LOCAL, CONSTANT, GENERIC = 1, 2, 3, 5  # clang's numbers for address spaces
-CAST, COMPONENT, AS_TYPE, UNEXPOSED = "IMPLICIT_CAST", "COMPONENT", "AS_TYPE", "UNEXPOSED_EXPR"
 
 _SIGNED = ["CHAR_S", "SCHAR", "SHORT", "INT", "LONG", "LONGLONG"]
 _KINDS = {
@@ -24,6 +25,7 @@ _KINDS = {
     **{"BOOL": "bool", "FLOAT": "float", "DOUBLE": "float", "POINTER": "pointer"},
     **{"EXTVECTOR": "vector", "RECORD": "struct"},
 }
+_FOREIGN = "VECTOR", "COMPLEX", "INT128", "UINT128", "LONGDOUBLE", "FLOAT128", "UNKNOWN"
 # In the order of CXBinaryOperatorKind and CXUnaryOperatorKind.
 _BINARY = (
     "? .* ->* * / % + - << >> <=> < > <= >= == != & ^ | && || = *= /= %= += -= <<= >>= &= ^= |= ,"
@@ -33,7 +35,6 @@ _LITERALS = (
     "INTEGER_LITERAL FLOATING_LITERAL CHARACTER_LITERAL CXX_UNARY_EXPR CXX_BOOL_LITERAL_EXPR"
 )
 _PASSES_VALUE_ON = "PAREN_EXPR", CAST, "CSTYLE_CAST_EXPR", "CASE_STMT", "DEFAULT_STMT", "LABEL_STMT"
-_COMPONENTS = re.compile(rb"(?:\.|->)\s*([xyzw]+|[sS][\da-fA-F]+|lo|hi|even|odd)$")
 _INTEGER_RESULT, _FLOAT_RESULT = 1, 2
 
 
@@ -43,6 +44,7 @@ class Type:
     kind = "other"
     size = space = count = 0
     is_const = is_volatile = is_signed = is_double = is_union = False
+    is_foreign = False  # an extension of the compiler's, whose layout is not known
     element: Any = None  # a Type: of an array or a vector, or what a pointer points to
     fields: tuple[tuple[str, int, Type], ...] = ()  # name, offset and type
 
@@ -81,6 +83,15 @@ class Type:
         """Of its members."""
         given = [offset for _, offset, _ in self.fields]
         return given or [index * self.element.size for index in range(self.count)]
+
+    @functools.cached_property
+    def scalars(self) -> int:
+        """How many it holds, at any depth."""
+        return (
+            self.count * self.element.scalars
+            if self.count
+            else sum(each.scalars for each in self.members) or 1
+        )
 
     @functools.cached_property
     def as_parameter(self) -> Type:
@@ -137,14 +148,17 @@ class Node:
     @functools.cached_property
     def place(self) -> str:
         """The user's own file and line."""
-        library, (file, line) = _library(), (_string_type()(), ctypes.c_uint())
+        library, (file, line) = (
+            libclang.library(),
+            (libclang.bindings()._CXString(), ctypes.c_uint()),
+        )
         where = self.cursor.location
         library.clang_getPresumedLocation(where, ctypes.byref(file), ctypes.byref(line), None)
         return f"{library.clang_getCString(file)}:{line.value}"
 
     @functools.cached_property
     def constant(self) -> int | float | None:
-        library = _library()
+        library = libclang.library()
         if not (result := library.clang_Cursor_Evaluate(self.cursor)):
             return None
         kind, value = library.clang_EvalResult_getKind(result), None
@@ -175,9 +189,8 @@ class Node:
 class Tree:
     """Converts the declarations of one translation unit as they are asked for."""
 
-    def __init__(self, unit: Any, text: str, address_bits: int) -> None:
+    def __init__(self, unit: Any, _text: str, address_bits: int) -> None:
         self.address_bits = address_bits
-        self._text = text.encode()
         self._referenced: set[int] = set()
         self._unit = unit
         self._types: dict[int, Type] = {}
@@ -192,12 +205,11 @@ class Tree:
         return self._definitions[key]
 
     def lanes(self, component: Node, count: int) -> list[Sum] | None:
-        """The lanes that `.xy` or `.s01` names. libclang does not tell, so the text is read."""
-        end = component.cursor.extent.end.offset
-        match = _COMPONENTS.search(self._text, max(end - 64, 0), end)
-        if not match or match[1] in self._macros:
-            return None
-        name, half = match[1].decode(), (count + 1) // 2
+        """The lanes that `.xy` or `.s01` names."""
+        name, half = (
+            libclang.accessor(component.cursor, component.operands[0].cursor),
+            (count + 1) // 2,
+        )
         halves = {
             "lo": (0, half),
             "hi": (half, 2 * half),
@@ -206,19 +218,14 @@ class Tree:
         }
         if name in halves:
             lanes = list(range(*halves[name]))
+        elif re.fullmatch(r"[sS][\da-fA-F]+", name):
+            lanes = [int(digit, 16) for digit in name[1:]]
+        elif re.fullmatch(r"[xyzw]+|[rgba]+", name):
+            lanes = ["xyzwrgba".index(letter) % 4 for letter in name]
         else:
-            digits, base = (
-                (name[1:].lower(), "0123456789abcdef") if name[0] in "sS" else (name, "xyzw")
-            )
-            lanes = [base.index(digit) for digit in digits]
+            return None
         fits = max(lanes) < count and len(lanes) == (component.type.count or 1)
         return list(map(number, lanes)) if fits else None
-
-    @functools.cached_property
-    def _macros(self) -> set[bytes]:
-        """Their names, and those of their parameters."""
-        heads = re.findall(rb"\bdefine\s+(\w+(?:\([^)]*)?)", self._text)
-        return {name for head in heads for name in re.findall(rb"\w+", head)}
 
     def is_used(self, node: Node) -> bool:
         """Whether anything may depend on an expression's value."""
@@ -240,26 +247,21 @@ class Tree:
 
     def loop_parts(self, loop: Node) -> list[Node | None] | None:
         """A `for`'s start, test, step and body. libclang leaves out the empty ones unmarked."""
-        *head, body = loop.operands
-        if len(head) in (0, 3):
-            return [*head, body] if head else [None, None, None, body]
-        tokens = list(loop.cursor.get_tokens())
-        if not tokens or tokens[0].spelling != "for":
-            return None
-        ends = [token.location.offset for token in tokens if token.spelling == ";"][:2]
-        parts = {sum(end < each.cursor.extent.start.offset for end in ends): each for each in head}
-        is_plain = len(ends) == 2 and ends[1] < body.cursor.extent.start.offset
-        return [*map(parts.get, range(3)), body] if is_plain and len(parts) == len(head) else None
+        if len(loop.operands) == 4:
+            return [*loop.operands]
+        children = {each.cursor.data[1]: each for each in loop.operands}
+        parts = [children.pop(address, None) for address in libclang.for_parts(loop.cursor)]
+        return None if children else parts
 
     def _convert(self, root: Any) -> Node:
-        library, nodes = _library(), [self._node(root, None)]
+        library, nodes = libclang.library(), [self._node(root, None)]
         children: list[Any] = []
 
         def collect(child: Any, *_: object) -> int:
             children.append(child)
             return 1
 
-        visitor = _bindings().callbacks["cursor_visit"](collect)
+        visitor = libclang.bindings().callbacks["cursor_visit"](collect)
         for node in nodes:  # grows as it goes
             if node.kind == "VAR_DECL":  # its other children are parts of its type
                 initializer = library.clang_Cursor_getVarDeclInitializer(node.cursor)
@@ -277,13 +279,13 @@ class Tree:
     def _node(self, cursor: Any, parent: Node | None) -> Node:
         cursor._tu, kind = self._unit, kind_of(cursor)
         if kind == UNEXPOSED:
-            kind = _hidden_kinds().get(_statement_class(cursor), kind)
+            kind = libclang.hidden_kind(cursor)
         node = Node(cursor, kind, self._type(cursor.type), parent)
         if kind in ("BINARY_OPERATOR", "COMPOUND_ASSIGNMENT_OPERATOR"):
-            node.op = _BINARY.split()[_library().clang_getCursorBinaryOperatorKind(cursor)]
+            node.op = _BINARY.split()[libclang.library().clang_getCursorBinaryOperatorKind(cursor)]
             node.is_pure = kind == "BINARY_OPERATOR" and node.op != "="
         elif kind == "UNARY_OPERATOR":
-            node.op = _UNARY.split()[_library().clang_getCursorUnaryOperatorKind(cursor)]
+            node.op = _UNARY.split()[libclang.library().clang_getCursorUnaryOperatorKind(cursor)]
             node.is_pure = not node.op.endswith(("x", "++", "--"))
         elif kind == "DECL_REF_EXPR":
             node.referent = cursor.referenced
@@ -304,7 +306,8 @@ class Tree:
         if name == "INVALID":
             return found
         found.space = clang.get_address_space()
-        if name in (*_KINDS, "ENUM", "HALF"):  # asking of some others crashes libclang
+        found.is_foreign = name in _FOREIGN
+        if name in (*_KINDS, "ENUM", "HALF", "ATOMIC"):  # asking of some others crashes libclang
             found.size = max(clang.get_size(), 0)
         found.is_const, found.is_volatile = (
             clang.is_const_qualified(),
@@ -329,62 +332,3 @@ class Tree:
             )
         found.is_double = name == "DOUBLE" or bool(found.element and found.element.is_double)
         return found
-
-
-def kind_of(cursor_or_type: Any) -> str:
-    return _kind_name(type(cursor_or_type).__name__, cursor_or_type._kind_id)
-
-
-@functools.cache
-def _kind_name(owner: str, number: int) -> str:
-    try:
-        return str(getattr(_bindings(), f"{owner}Kind").from_id(number).name)
-    except ValueError:  # one that the Python bindings do not list
-        return "UNKNOWN"
-
-
-def _statement_class(cursor: Any) -> int:
-    """The first byte of clang's own object for the expression."""
-    return ctypes.c_uint8.from_address(cursor.data[1]).value
-
-
-@functools.cache
-def _hidden_kinds() -> dict[int, str]:
-    """libclang has one kind for all of these, so their classes are learnt from an example."""
-    unit = frontend.parse("float f(int2 v) { return as_float(v[0]) + v.x; }", ())
-    *_, function = unit.cursor.get_children()
-    hidden = (each for each in function.walk_preorder() if kind_of(each) == UNEXPOSED)
-    classes = dict.fromkeys(map(_statement_class, hidden))
-    assert len(classes) == 3
-    return dict(zip(classes, [AS_TYPE, CAST, COMPONENT]))
-
-
-def _bindings() -> Any:
-    from clang import cindex
-
-    return cindex
-
-
-def _string_type() -> Any:
-    return _bindings()._CXString
-
-
-@functools.cache
-def _library() -> Any:
-    """With the functions that the Python bindings leave out."""
-    cindex, handle = _bindings(), ctypes.c_void_p
-    library = cindex.conf.lib
-    for name, result, *parameters in [
-        ("getCursorBinaryOperatorKind", ctypes.c_int, cindex.Cursor),
-        ("getCursorUnaryOperatorKind", ctypes.c_int, cindex.Cursor),
-        ("getPresumedLocation", None, cindex.SourceLocation, handle, handle, handle),
-        ("Cursor_getVarDeclInitializer", cindex.Cursor, cindex.Cursor),
-        ("Cursor_Evaluate", handle, cindex.Cursor),
-        ("EvalResult_getKind", ctypes.c_int, handle),
-        ("EvalResult_getAsLongLong", ctypes.c_longlong, handle),
-        ("EvalResult_getAsDouble", ctypes.c_double, handle),
-        ("EvalResult_dispose", None, handle),
-    ]:
-        function = getattr(library, f"clang_{name}")
-        function.restype, function.argtypes = result, parameters
-    return library

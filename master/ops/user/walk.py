@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from .tree import AS_TYPE, CAST, COMPONENT, LOCAL, UNEXPOSED, Node, Tree, kind_of
+from .libclang import AS_TYPE, CAST, COMPONENT, UNEXPOSED, kind_of
+from .tree import LOCAL, Node, Tree
 
 _CARRIES_ADDRESS = (
     *(CAST, COMPONENT, "PAREN_EXPR", "CSTYLE_CAST_EXPR", "ARRAY_SUBSCRIPT_EXPR"),

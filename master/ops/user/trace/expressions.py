@@ -5,14 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from ....plan.terms import ONE, ZERO, Sum, both, either, number, truth, wrapped
-from ..tree import AS_TYPE, CAST, COMPONENT, CONSTANT, INT, LOCAL, UNEXPOSED, Node, Type, kind_of
+from ....plan.terms import ONE, ZERO, Sum, both, either, number, select, truth, wrapped
+from ..libclang import AS_TYPE, CAST, COMPONENT, UNEXPOSED, kind_of
+from ..tree import CONSTANT, GLOBAL, INT, LOCAL, Node, Type
 from . import reals
 from .arithmetic import Arithmetic
 from .reals import Real
 from .values import NULL, Address, Lanes, Unsupported, Value, is_followed, zeros
 
 _PLACES = "DECL_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", "MEMBER_REF_EXPR", COMPONENT
+_CASTS = CAST, "CSTYLE_CAST_EXPR"
 _MOST_STEPS = 200_000
 
 
@@ -31,8 +33,10 @@ class Expressions(Arithmetic, ABC):
         kind, operands = node.kind, node.operands
         if self.steps > _MOST_STEPS:
             raise Unsupported(f"{node.place}: the kernel is too long to follow")
-        if kind in (CAST, "CSTYLE_CAST_EXPR"):
-            return self.converted(self.value(operands[-1]), operands[-1].type, node.type, node)
+        if (node.type.pointee or node.type).is_foreign:
+            raise Unsupported(f"{node.place}: a type is not one of OpenCL C's")
+        if kind in _CASTS:
+            return self._cast(node, operands[-1])
         if node.is_literal:
             return self._literal(node)
         if kind in _PLACES or (kind == "UNARY_OPERATOR" and node.op == "*"):
@@ -86,14 +90,15 @@ class Expressions(Arithmetic, ABC):
             holder = base.type.pointee or base.type
             place = self.value(base) if base.type.pointee else self.place(base)
             if (field := holder.field_number(node.name)) is None:
-                raise Unsupported(f"{node.place}: a struct has members with no name")
+                self.escape(place, node, "a struct has members with no name")
+                return None
             return self.member(place, holder, number(field), node)
         is_literal = kind == "COMPOUND_LITERAL_EXPR"
         value = self.initial(operands[-1], node.type) if is_literal else self.value(node)
         return self.declare(id(node), node.type, value, node)
 
     def declare(self, name: int, kind: Type, value: Value, node: Node) -> Address | None:
-        if kind.space == LOCAL or not is_followed(kind, self.with_reals):
+        if kind.space in (LOCAL, GLOBAL) or not is_followed(kind, self.with_reals):
             self.escape(value, node, "a pointer is kept where it cannot be followed")
             return None
         self.types[name] = kind
@@ -127,6 +132,15 @@ class Expressions(Arithmetic, ABC):
             self.escape(self.initial(each, Type()), each, "a pointer is put in a list")
         return None
 
+    def _cast(self, node: Node, operand: Node) -> Value:
+        value = self.converted(self.value(operand), operand.type, node.type, node)
+        is_splat = node.parent.kind in _CASTS and node.parent.type.kind == "vector"
+        if is_splat and operand.type.kind == "bool" and type(value) is Sum:
+            # The standard asks for all bits set, but compilers do that only in some places.
+            sign = self.maybe(node, "`true` may become 1 or -1 in a vector")
+            return wrapped(select(sign, value, -value), *node.type.bounds)
+        return value
+
     def _literal(self, node: Node) -> Value:
         if node.type.is_integer and type(node.constant) is int:
             return wrapped(number(node.constant), *node.type.bounds)
@@ -137,7 +151,8 @@ class Expressions(Arithmetic, ABC):
     def _variable(self, node: Node) -> Value:
         name = node.declaration
         if name not in self.types and node.type.space == CONSTANT:
-            definition = self.tree.definition(node.referent)
+            is_small = is_followed(node.type, self.with_reals)  # a long table is slow to convert
+            definition = self.tree.definition(node.referent) if is_small else None
             if definition and definition.operands and is_followed(definition.type, self.with_reals):
                 self.types[name] = definition.type
                 self.constants[name] = self.initial(definition.operands[0], definition.type)

@@ -27,7 +27,8 @@ from ....plan.terms import (
     truth,
     wrapped,
 )
-from ..tree import CAST, LOCAL, Node, Type
+from ..libclang import CAST
+from ..tree import LOCAL, Node, Type
 from . import reals
 from .expressions import Expressions
 from .machine import FROM_REAL

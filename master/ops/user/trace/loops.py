@@ -60,7 +60,7 @@ class Loops(Statements):
         if node.kind == "DO_STMT":
             return None, Parts(node, None, node.operands[0], None, node.operands[1])
         if not (parts := self.tree.loop_parts(node)):
-            raise Unsupported(f"{node.place}: a macro makes a `for` with parts left out")
+            raise Unsupported(f"{node.place}: the parts of a `for` cannot be told apart")
         return parts[0], Parts(node, parts[1], node.operands[-1], parts[2], None)
 
     def _passes(self, test: Node | None) -> list[State]:

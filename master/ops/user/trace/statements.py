@@ -6,7 +6,8 @@ from abc import abstractmethod
 
 from ....plan.ndrange import NDRange
 from ....plan.terms import FALSE, ZERO, either, equal
-from ..tree import Node, Tree, kind_of
+from ..libclang import kind_of
+from ..tree import Node, Tree
 from .library import Library
 from .machine import State
 from .values import Unsupported, Value

@@ -54,7 +54,11 @@ class Lanes(NamedTuple):
 
 def is_followed(kind: Type, with_reals: bool) -> bool:
     if kind.kind in ("array", "vector"):
-        return 0 < kind.count <= MOST_MEMBERS and is_followed(kind.element, with_reals)
+        return (
+            kind.count > 0
+            and kind.scalars <= MOST_MEMBERS
+            and is_followed(kind.element, with_reals)
+        )
     if kind.kind == "struct":
         return not kind.is_union and any(is_followed(each, with_reals) for each in kind.members)
     return kind.kind != "other" and (with_reals or kind.kind != "float")
