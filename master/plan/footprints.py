@@ -10,7 +10,7 @@ import numpy as np
 from .ndrange import NDRange
 from .reach import Conditions, Solver
 from .regions import EMPTY, Region
-from .terms import Sum, variable
+from .terms import Atom, Sum, variable
 
 READ, WRITE = "read", "write"
 
@@ -42,6 +42,7 @@ class Access(NamedTuple):
     size: int
     conditions: tuple[Sum, ...]
     place: str  # file and line
+    guard: str | None = None  # why it is not known which turns of a loop make it, if it is not
 
 
 class Trace(NamedTuple):
@@ -78,6 +79,10 @@ def global_id(whole: NDRange, axis: int) -> Sum:
     return variable(-1 - axis, 0, whole.size[axis] - 1)
 
 
+def is_global_id(atom: Atom) -> bool:
+    return type(atom.name) is int and atom.name < 0
+
+
 class Footprints:
     def __init__(self, trace: Trace, whole: NDRange, sizes: Sequence[int]) -> None:
         self._whole, self._escapes = whole, dict(trace.escapes)
@@ -101,14 +106,26 @@ class Footprints:
             narrowed.append(((access, offset, conditions, is_sure), base))
         reached: list[dict[Use | None, list[Region]]] = [{} for _ in self._buffers]
         reasons: dict[int, str] = {}
+        guarded: list[tuple[Access, Region]] = []
+        self._solver.refill()
         for access, offset, conditions, is_sure, base in _regrouped(narrowed):
             region, flaw = self._solver.reach(base, offset, conditions)
             if region := region & self._buffers[access.buffer]:
-                reached[access.buffer].setdefault(access.use, []).append(region)
+                if access.guard:
+                    guarded.append((access, region))
+                else:
+                    reached[access.buffer].setdefault(access.use, []).append(region)
                 if is_sure and not flaw and access.use == WRITE:
                     reached[access.buffer].setdefault(None, []).append(region)
                 if why := offset.doubt or (is_sure and flaw and f"{access.place}: {flaw}"):
                     reasons.setdefault(access.buffer, why)
+        for access, region in guarded:
+            others = reached[access.buffer].setdefault(access.use, [])
+            if access.guard and access.buffer not in reasons:
+                others[:] = [Region.union(others)]
+                if region - others[0]:
+                    reasons[access.buffer] = access.guard
+            others.append(region)
         return [
             Footprint(buffer, buffer, EMPTY, self._escapes[number], (), number in self._reduced)
             if number in self._escapes
@@ -138,7 +155,8 @@ def _regrouped(
     for (access, offset, conditions, is_sure), base in narrowed:
         shift = _shift(offset)
         fields = offset - shift, conditions, is_sure
-        group = groups.setdefault((access.buffer, access.use, fields), (access, *fields, []))
+        key = access.buffer, access.use, access.guard, fields
+        group = groups.setdefault(key, (access, *fields, []))
         group[4].append(base.shifted(shift))
     return [(*group[:4], Region.union(group[4])) for group in groups.values()]
 

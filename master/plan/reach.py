@@ -34,8 +34,11 @@ _FEW_POINTS = 1 << 12  # trying these is quicker than cutting into cases
 _MOST_POINTS = 1 << 18
 _MOST_SPANS = 1 << 17
 _MOST_CASES = 64
+_MOST_WORK = 1 << 24  # for one block, in operations on NumPy's integers: well under a second
+_CASE_WORK, _SPAN_WORK = 256, 8  # of each atom in a case, and of sorting each span
 _MOST_DIVISIONS = 8  # more than this is a hash, whose cases would never end
 _EVERYTHING = Region.span(-_FAR, _FAR)
+_SCATTERED = "it touches too many scattered bytes to list"
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "times": np.multiply,
     "div": np.floor_divide,
@@ -60,7 +63,11 @@ class Solver:
     def __init__(self) -> None:
         self._narrowings: dict[Conditions, tuple[Conditions, list[Substitution]]] = {}
         self._parts: dict[tuple[Region, Sum, Conditions], Reach] = {}
-        self._cases_left = self._points_left = 0
+        self._cases_left = self._points_left = self._work_left = 0
+
+    def refill(self) -> None:
+        """Begins a block. Once its allowance of work is spent, the answers are only bounds."""
+        self._work_left = _MOST_WORK
 
     def narrowed(self, offset: Sum, conditions: Conditions) -> Case:
         """Turns the conditions on single variables into those variables' bounds."""
@@ -100,25 +107,36 @@ class Solver:
             if max(-offset.low, offset.high) > _FAR:
                 return Reach(_EVERYTHING, "the index may wrap around")
             step = offset.step
-            return _spread(base, step, Region.span(offset.low // step, offset.high // step + 1))
+            return self._spread(
+                base, step, Region.span(offset.low // step, offset.high // step + 1)
+            )
         atoms = atoms_in([offset, *conditions])
         solved = _solvable(offset, atoms)
         tried = [each for each in atoms if not each.operands and each is not solved]
         points = math.prod(each.high - each.low + 1 for each in tried)
-        can_try = points <= self._points_left and _fits_numpy([offset, *conditions], atoms)
+        work = points * (len(atoms) + _SPAN_WORK)
+        can_try = points <= self._points_left and (work <= self._work_left or points == 1)
+        can_try = can_try and _fits_numpy([offset, *conditions], atoms)
         may_cut = not (can_try and points <= _FEW_POINTS) and self._cases_left > 0
-        if may_cut and (cases := _cases(offset, conditions, atoms)):
+        if may_cut and self._work_left > 0 and (cases := _cases(offset, conditions, atoms)):
             self._cases_left -= len(cases)
+            self._work_left -= len(cases) * len(atoms) * _CASE_WORK
             found = [self._reach(base, *self.narrowed(*case)) for case in cases]
             flaws = (each.flaw for each in found if each.flaw)
             return Reach(Region.union([each.region for each in found]), next(flaws, None))
         if can_try:
             self._points_left -= points
-            return _spread(base, offset.step or 1, _try_all(offset, conditions, tried, solved))
+            self._work_left -= work
+            return self._spread(base, offset.step or 1, _try_all(offset, conditions, tried, solved))
         overflows = any(each.op == "checked" for each in atoms)
         flaw = "the index may overflow" if overflows else "the index is too intricate to follow"
         region = self._reach(base, *self.narrowed(*_widened(offset, conditions))).region
         return Reach(region, flaw)
+
+    def _spread(self, base: Region, step: int, multiples: Region) -> Reach:
+        found = _spread(base, step, multiples, _MOST_SPANS if self._work_left > 0 else _FEW_POINTS)
+        self._work_left -= len(found.region.spans) * _SPAN_WORK
+        return found
 
 
 def _narrow(given: Conditions) -> tuple[Conditions, list[Substitution]]:
@@ -163,7 +181,7 @@ def _independent_parts(offset: Sum, conditions: list[Sum]) -> list[Case]:
     return sorted(cases, key=lambda case: (case[0].step, case[0].low))
 
 
-def _spread(base: Region, step: int, multiples: Region) -> Reach:
+def _spread(base: Region, step: int, multiples: Region, most_spans: int) -> Reach:
     """`base`, moved by `step` times each of `multiples`."""
     if not multiples:
         return Reach(EMPTY)
@@ -174,15 +192,27 @@ def _spread(base: Region, step: int, multiples: Region) -> Reach:
     firsts, lasts = multiples.spans[:, 0], multiples.spans[:, 1] - 1
     is_solid = bool((base.spans[:, 1] - base.spans[:, 0] >= step).all())
     count = len(base.spans) * (len(firsts) if is_solid else multiples.nbytes)
-    if count > _MOST_SPANS or (count == 1 and is_solid):
-        flaw = "it touches too many scattered bytes to list" if count > 1 else None
-        return Reach(Region.span(start, stop), flaw)
+    if count > most_spans and len(base.spans) > 1:
+        # The narrow gaps go first, so that a block of a checkerboard keeps to its columns.
+        coarse = _coarsened(base, max(most_spans * len(base.spans) // count, 1))
+        return Reach(_spread(coarse, step, multiples, most_spans).region, _SCATTERED)
+    if count > most_spans:
+        runs = _coarsened(multiples, most_spans).spans
+        ends = base.start + runs[:, 0] * step, base.stop + (runs[:, 1] - 1) * step
+        return Reach(Region.covering(*ends), _SCATTERED)
+    if count == 1 and is_solid:
+        return Reach(Region.span(start, stop))
     if not is_solid:
         lengths = lasts - firsts + 1
         firsts = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths)
         firsts = lasts = firsts + np.arange(len(firsts))
     starts = np.add.outer(base.spans[:, 0], firsts * step).ravel()
     return Reach(Region.covering(starts, np.add.outer(base.spans[:, 1], lasts * step).ravel()))
+
+
+def _coarsened(region: Region, most_spans: int) -> Region:
+    gaps = np.sort(region.spans[1:, 0] - region.spans[:-1, 1])
+    return region.bridged(gaps[-most_spans]) if len(gaps) >= most_spans else region
 
 
 def _solvable(offset: Sum, atoms: list[Atom]) -> Atom | None:

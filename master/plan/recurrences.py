@@ -84,6 +84,11 @@ class Recurrence:
             return bool(lost)
         return any(lost & condition.variables for condition in self._irregular)
 
+    @property
+    def counters(self) -> list[Atom]:
+        """The variables that grow by a fixed step."""
+        return list(self._steps)
+
     def values_in(self, turn: Sum) -> dict[Atom, Sum]:
         values = {}
         for atom, step in self._steps.items():

@@ -14,7 +14,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
-_births = itertools.count()
+_births, _lookups = itertools.count(), itertools.count()
 _MOST_CONJUNCTS = 32
 _MOST_BIT_FIELDS = 4
 
@@ -96,7 +96,13 @@ class Sum:
         return factors[0][1] if factors else 0
 
 
+def effort() -> int:
+    """A clock that counts work on terms, and so runs alike on every machine."""
+    return next(_lookups)
+
+
 def _sum(terms: tuple[tuple[Atom, int], ...], constant: int) -> Sum:
+    next(_lookups)
     found: Sum | None = _interned.get((terms, constant))
     if found is None:
         found = _interned[terms, constant] = Sum(terms, constant)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from ....plan.terms import ONE, ZERO, Sum, both, either, number, select, truth, wrapped
+from ....plan.terms import ONE, ZERO, Sum, both, effort, either, number, select, truth, wrapped
 from ..libclang import AS_TYPE, CAST, COMPONENT, UNEXPOSED, kind_of
 from ..tree import CONSTANT, GLOBAL, INT, LOCAL, Node, Type
 from . import reals
@@ -15,7 +15,7 @@ from .values import NULL, Address, Lanes, Unsupported, Value, is_followed, zeros
 
 _PLACES = "DECL_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", "MEMBER_REF_EXPR", COMPONENT
 _CASTS = CAST, "CSTYLE_CAST_EXPR"
-_MOST_STEPS = 200_000
+_MOST_EFFORT = 400_000  # two or three seconds
 
 
 class Expressions(Arithmetic, ABC):
@@ -31,7 +31,7 @@ class Expressions(Arithmetic, ABC):
     def value(self, node: Node) -> Value:
         self.steps += 1
         kind, operands = node.kind, node.operands
-        if self.steps > _MOST_STEPS:
+        if effort() - self.began > _MOST_EFFORT:
             raise Unsupported(f"{node.place}: the kernel is too long to follow")
         if (node.type.pointee or node.type).is_foreign:
             raise Unsupported(f"{node.place}: a type is not one of OpenCL C's")
@@ -275,7 +275,7 @@ class Expressions(Arithmetic, ABC):
         self, condition: Sum, then: Callable[[], Value], otherwise: Callable[[], Value], node: Node
     ) -> tuple[Value, Value]:
         """The two arms' values. That of an arm which nobody takes is None."""
-        path, other = self.state.path, self.split(condition)
+        path, other = self.state.path, self.split(condition, node)
         first = then() if self.is_live else None
         states, second = self.leave(), None
         if other:

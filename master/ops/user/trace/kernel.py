@@ -20,6 +20,7 @@ class Varying:
 
 
 VARYING = Varying()
+FAULT = "the analysis met a fault of its own"
 Argument = Union[int, bytes, Local, Varying, None]  # a number is a buffer's
 
 
@@ -50,6 +51,9 @@ def _trace(
         machine.run(kernel, [value(*pair) for pair in zip(kernel.parameters, arguments)])
     except RecursionError:
         raise Unsupported(f"{kernel.place}: the kernel is nested too deeply to follow") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        # The kernel still runs, as one that is not understood.
+        raise Unsupported(f"{kernel.place}: {FAULT} ({error!r})") from error
     accesses, signals = tuple(dict.fromkeys(machine.accesses)), machine.signals
     for access in accesses:
         if isinstance(access.use, Reduction) and access.buffer in machine.escapes:

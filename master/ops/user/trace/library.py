@@ -217,7 +217,8 @@ class Library(Expressions):
 
     def _atomic(self, name: str, node: Node, operands: list[Node], pointers: list[Value]) -> None:
         kind, pointer = operands[0].type.pointee, pointers[0]
-        if kind and kind.space == LOCAL and not any(type(each) is Pointer for each in pointers):
+        in_buffers = any(type(each) is Pointer and max(each.targets) >= 0 for each in pointers)
+        if kind and kind.space == LOCAL and not in_buffers:
             return
         match = _ATOMIC.fullmatch(name)
         operation = _REDUCTIONS.get(match[1]) if match and kind and kind.is_integer else None

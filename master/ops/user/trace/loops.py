@@ -65,7 +65,7 @@ class Loops(Statements):
 
     def _passes(self, test: Node | None) -> list[State]:
         """Goes on where the test holds, and returns the states that leave the loop."""
-        other = self.split(self.test(test)) if test and self.is_live else None
+        other = self.split(self.test(test), test) if test and self.is_live else None
         return [other] if other else []
 
     def _rest_of_turn(self, parts: Parts) -> list[State]:
@@ -184,16 +184,21 @@ class Loops(Statements):
             return self._passes(parts.first_test) + self._rest_of_turn(parts)
 
         def begin(turn: Sum | None, *conditions: Sum) -> None:
-            substitute = Substitution(recurrence.values_in(turn) if turn else {})
+            substitute = Substitution(recurrence.values_in(turn) if turn else uncounted)
             variables = {name: _mapped(each, substitute) for name, each in trial.head.items()}
             self.join([State(variables, (*entry.path, *conditions), dict(entry.written))], node)
 
         why, returned = "it is not known when a loop ends", len(self.returns)
         unsure = [] if recurrence.is_exact else [self.maybe(node, why)]
         count, last = recurrence.count, recurrence.last_full_turn
+        counters = () if count else recurrence.counters
+        uncounted = {c: self.fresh(c.low, c.high, f"{node.place}: {why}") for c in counters}
         if last >= 0:
             turn = self.fresh(0, last, None) if count else None
-            begin(turn, *(recurrence.conditions_for(turn) if turn else ()), *unsure)
+            bounds = recurrence.conditions_for(turn) if turn else []
+            for each in bounds:
+                self.note_guard(each, node)
+            begin(turn, *bounds, *unsure)
             self._passes(parts.first_test)
             self._rest_of_turn(parts)
             del self.returns[returned:]

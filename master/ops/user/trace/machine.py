@@ -6,9 +6,9 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....plan.footprints import READ, WRITE, Access, Use
+from ....plan.footprints import READ, WRITE, Access, Use, is_global_id
 from ....plan.ndrange import NDRange
-from ....plan.terms import TRUE, Sum, both, either, equal, number, select, variable, wrapped
+from ....plan.terms import TRUE, Sum, both, effort, either, equal, number, select, variable, wrapped
 from ..tree import Node, Tree, Type
 from .reals import Real
 from .values import ELSEWHERE, Address, Lanes, Pointer, Value, is_followed
@@ -17,12 +17,14 @@ Path = tuple[Sum, ...]
 FROM_MEMORY = "a value is read from memory"
 FROM_REAL = "an integer is made from a floating-point value"
 _DEEPEST, _MOST_TERMS = 14, 24
+_DEEPEST_SOLVED = 48  # the solver recurses into terms
+_INTRICATE = "a value is too intricate to follow"
 
 
 class State(NamedTuple):
     variables: dict[int, Value]
     path: Path  # holds exactly when the work-item is here
-    written: dict[tuple[int, Sum, int], str]  # sure writes by buffer, offset and size: their lines
+    written: dict[tuple[int, Sum, int], Access]  # the sure writes, by buffer, offset and size
 
     def fork(self, *conditions: Sum) -> State:
         return State(dict(self.variables), (*self.path, *conditions), dict(self.written))
@@ -39,7 +41,8 @@ class Machine:
         self.types: dict[int, Type] = {}  # of the variables that are followed
         self.constants: dict[int, Value] = {}  # the variables at program scope
         self.loose: set[int] = set()  # variables that a pointer which is not followed may reach
-        self.names = 0
+        self.names, self.began = 0, effort()
+        self._guards: dict[Sum, str] = {}  # the line of each condition that is not known
         bits = tree.address_bits
         self.offsets = -(1 << bits - 2), (3 << bits - 2) - 1
 
@@ -56,8 +59,8 @@ class Machine:
 
     def known(self, value: Value, kind: Type, node: Node, why: str = FROM_MEMORY) -> Value:
         """Gives an integer a name if it has none, or if its formula is too long to be of use."""
-        if type(value) is Sum and (value.depth > _DEEPEST or len(value.terms) > _MOST_TERMS):
-            why = value.doubt or f"{node.place}: a value is too intricate to follow"
+        if type(value) is Sum and (value.depth > _DEEPEST or _width(value) > _MOST_TERMS):
+            why = value.doubt or f"{node.place}: {_INTRICATE}"
             return self.fresh(value.low, value.high, why)
         return self.unknown(kind, node, why) if value is None else value
 
@@ -79,7 +82,22 @@ class Machine:
     def signal(self, node: Node, why: str) -> None:
         self.signals = self.signals or f"{why}, at {node.place}"
 
-    def split(self, condition: Sum) -> State | None:
+    def note_guard(self, condition: Sum, node: Node) -> None:
+        if condition.doubt:
+            self._guards[condition] = self._guards[~condition] = node.place
+
+    def _guard(self, offset: Sum) -> str | None:
+        """Blames a condition that is not known, if it lets one work-item touch many places."""
+        turns = {each for each in offset.variables if not is_global_id(each)}
+        unknown = [each for each in self.state.path if each.doubt]
+        if not (turns and unknown):
+            return None
+        blamed = next((each for each in unknown if turns & each.variables), unknown[-1])
+        if place := self._guards.get(blamed):
+            return f"{place}: a condition is not known, since at {blamed.doubt}"
+        return blamed.doubt
+
+    def split(self, condition: Sum, node: Node) -> State | None:
         """Goes on where the condition holds. Returns the state in which it does not, if any."""
         state = self.state
         if condition.low >= 0 or condition in state.path:
@@ -87,6 +105,7 @@ class Machine:
         if condition.high < 0 or ~condition in state.path:
             self.is_live = False
             return state
+        self.note_guard(condition, node)
         self.state = state.fork(condition)
         return state._replace(path=(*state.path, ~condition))
 
@@ -107,8 +126,18 @@ class Machine:
             self.state = self.state._replace(path=path)
         if is_by_data and not any(each.doubt for each in self.state.path):
             # What every branch writes is sure to be written, whichever the data chooses.
-            for (buffer, offset, size), place in self.state.written.items():
-                self.accesses.append(Access(buffer, WRITE, offset, size, self.state.path, place))
+            for key, write in self.state.written.items():
+                if any(each.written[key] is not write for each in states):
+                    self._record(write._replace(conditions=self.state.path, guard=None), node)
+
+    def _record(self, access: Access, node: Node) -> None:
+        def shallow(value: Sum) -> Sum:
+            if value.depth <= _DEEPEST_SOLVED:
+                return value
+            return self.fresh(value.low, value.high, f"{node.place}: {_INTRICATE}")
+
+        conditions = tuple(map(shallow, access.conditions))
+        self.accesses.append(access._replace(offset=shallow(access.offset), conditions=conditions))
 
     def _merge(self, other: State, node: Node) -> bool:
         variables, path, written = self.state
@@ -191,12 +220,16 @@ class Machine:
             key = buffer, pointer.offset, size
             if buffer < 0 or (use == READ and key in self.state.written):
                 continue
+            conditions = provided
             if len(pointer.targets) > 1:
-                conditions = (*provided, equal(pointer.which, number(buffer)))
-            elif not (conditions := provided) and use == WRITE:
-                self.state.written[key] = node.place
+                conditions += (equal(pointer.which, number(buffer)),)
             path = (*self.state.path, *conditions)
-            self.accesses.append(Access(buffer, use, pointer.offset, size, path, node.place))
+            access = Access(
+                buffer, use, pointer.offset, size, path, node.place, self._guard(pointer.offset)
+            )
+            if use == WRITE and not conditions:
+                self.state.written[key] = access
+            self._record(access, node)
 
     def load(self, place: Value, kind: Type, node: Node) -> Value:
         if type(place) is Lanes:
@@ -285,6 +318,12 @@ class Machine:
 
 
 _STRAYS = "an index may leave its private array"
+
+
+def _width(value: Sum) -> int:
+    """A running total that may overflow is one term, but all its addends are within that."""
+    inner = (len(each.terms) for atom, _ in value.terms for each in atom.operands)
+    return max(len(value.terms), *inner, 0)
 
 
 def all_of(conditions: Sequence[Sum]) -> Sum:

@@ -15,6 +15,7 @@ from .values import Unsupported, Value
 LOOPS = "FOR_STMT", "WHILE_STMT", "DO_STMT"
 _LABELS = "CASE_STMT", "DEFAULT_STMT"
 _RESULT = 0  # the variable that holds what a function returns
+_LABEL = 1  # the one that holds where a `goto` leads. Until there, its state is among the returns
 
 
 class Statements(Library):
@@ -75,9 +76,7 @@ class Statements(Library):
         if not self.is_live or kind == "NULL_STMT":
             return None
         if kind in ("COMPOUND_STMT", "UNEXPOSED_STMT", "LABEL_STMT"):  # the second has attributes
-            for each in operands:
-                self.execute(each)
-            self.forget(operands)
+            self._block(node)
         elif kind == "DECL_STMT":
             for each in operands:
                 if each.kind == "VAR_DECL":
@@ -96,6 +95,9 @@ class Statements(Library):
             self.returns += self.leave()
         elif kind in ("BREAK_STMT", "CONTINUE_STMT"):
             (self.breaks if kind == "BREAK_STMT" else self.continues).extend(self.leave())
+        elif kind == "GOTO_STMT" and (label := _label_ahead(node)):
+            self.state.variables[_LABEL] = label
+            self.returns += self.leave()
         elif kind.endswith("_STMT"):
             what = kind.removesuffix("_STMT").lower()
             raise Unsupported(f"{node.place}: a `{what}` statement is not followed")
@@ -113,10 +115,27 @@ class Statements(Library):
     def _jumps(self) -> int:
         return len(self.breaks) + len(self.continues) + len(self.returns)
 
+    def _block(self, node: Node) -> None:
+        path, jumps, returned = self.state.path, self._jumps(), len(self.returns)
+        for statement in node.operands:
+            if statement.kind == "LABEL_STMT":
+                away, arriving = self.returns[returned:], []
+                del self.returns[returned:]
+                for state in away:
+                    if state.variables.get(_LABEL) is statement:
+                        del state.variables[_LABEL]
+                        arriving.append(state)
+                    else:
+                        self.returns.append(state)
+                all_arrive = jumps == self._jumps()
+                self.join([*arriving, *self.leave()], statement, path if all_arrive else None)
+            self.execute(statement)
+        self.forget(node.operands)
+
     def _branch(self, node: Node) -> None:
         test, then, *otherwise = node.operands
         condition = self.test(test)
-        path, jumps, other = self.state.path, self._jumps(), self.split(condition)
+        path, jumps, other = self.state.path, self._jumps(), self.split(condition, test)
         self.execute(then)
         states = self.leave()
         if other:
@@ -149,6 +168,8 @@ class Statements(Library):
         jumps = self._jumps()
         for matches, statement in statements:
             conditions = [each or ~is_listed for each in matches]
+            for each in conditions:
+                self.note_guard(each, subject)
             entering = [entry.fork(each) for each in conditions if each.high >= 0]
             if entering:
                 self.join([*entering, *self.leave()], node)
@@ -157,6 +178,18 @@ class Statements(Library):
         ends, self.breaks = [*self.breaks, *self.leave(), *missed], []
         self.join(ends, node, entry.path if jumps == self._jumps() else None)
         self.breaks = outer
+
+
+def _label_ahead(goto: Node) -> Node | None:
+    """Its label, if that comes later in a plain block around it."""
+    name, inner = goto.operands[0].name, goto
+    while (block := inner.parent).parent:
+        if block.kind == "COMPOUND_STMT" and block.parent.kind not in ("SWITCH_STMT", "StmtExpr"):
+            for each in block.operands[block.operands.index(inner) + 1 :]:
+                if each.kind == "LABEL_STMT" and each.name == name:
+                    return each
+        inner = block
+    return None
 
 
 def _has_label(node: Node) -> bool:
