@@ -1,6 +1,7 @@
 """Asks the analysis for footprints, with no driver."""
 
 import functools
+import shlex
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from master.ops.user import frontend
 from master.ops.user.analysis import Analysis
 from master.ops.user.builds import Compiled
 from master.ops.user.source import prepare
+from master.ops.user.trace.kernel import FAULT
 from master.plan.footprints import Footprints
 from master.plan.ndrange import NDRange
 from master.plan.tasks import Local
@@ -17,7 +19,7 @@ from master.plan.tasks import Local
 def _program(source, options):
     """Its analysis, and each function's parameters. No driver chooses `#if` branches."""
     prepared = prepare(source, options)
-    unit = frontend.parse(prepared.text, options.split())
+    unit = frontend.parse(prepared.text, shlex.split(prepared.options))
     assert not [each.spelling for each in unit.diagnostics if each.severity >= 3]
     functions = (each for each in unit.cursor.get_children() if each.kind.name == "FUNCTION_DECL")
     return Analysis(prepared), {
@@ -41,7 +43,9 @@ def traced(source, kernel, size, local, arguments, offset=None, options="", addr
             values.append(argument and Local(argument.size))
     compiled = Compiled(kernel, kernel, tuple(parameters), 1, (), 0, "", address_bits)
     whole = NDRange(tuple(size), tuple(local), tuple(offset or [0] * len(size)))
-    return analysis.trace(compiled, whole, values), whole, list(arrays.values())
+    trace = analysis.trace(compiled, whole, values)
+    assert not [why for _, why in trace.escapes if FAULT in why]
+    return trace, whole, list(arrays.values())
 
 
 def footprints(source, kernel, size, local, arguments, block, offset=None, options="", **device):

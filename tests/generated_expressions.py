@@ -23,7 +23,9 @@ DECLARATIONS = """
 #define LOOSE(a, b) a - b
 #define FETCH(p, i) (p)[i]
 #define PUT(p, i) (p)[i] = 1
+#define AS_LONG_AS(test) for (; test;)
 #define REPEAT(i, count) for (int i = 0; i < (count); ++i)
+#define ACROSS(v, lane) ((v).lane ^ (v).y)
 enum { FIRST = -2, SECOND, SEVENTH = 7 };
 typedef int4 __attribute__((aligned(4))) Quad;
 typedef struct { char tag; int key; short tail[4]; long big; } Item;
@@ -243,7 +245,9 @@ class Expressions:
         op = self.pick("+", "-", "*", "<", "==", "&&", ">>")
         made = f"{a} {op} {b}", f"min({a}, {b})", f"({a}).yx", f"!{a}", f"{a} ? {b} : (int2)(9)"
         made += (f"select({a}, (int2)(7), {b})", f"(int4)({a}, {b}).{self.pick('odd', 'hi')}")
-        return f"({self.pick(*made)}).{self.pick('x', 'y', 's1', 'lo')}"
+        vector = self.pick(*made, f"(int2)((bool){self.leaf()})")
+        lane = self.pick("x", "y", "s1", "lo")
+        return self.pick(f"({vector}).{lane}", f"ACROSS({vector}, {lane})")
 
     @rule("value", 2)
     def loaded(self):

@@ -164,7 +164,7 @@ class Kernel(Expressions):
             self.statements(0, 0, 1)
             self.emit(self.pick(*self._jumps, *self._jumps[-2:]))
 
-    @rule("statement", 1)
+    @rule("statement", 4)
     def skip(self):
         label = self.fresh("done")
         with self.block("", f"}} {label}:;", jumps=[f"goto {label};"]):
@@ -233,7 +233,7 @@ class Kernel(Expressions):
         i, declaration, test, step = self._range()
         self.emit(f"{declaration};")
         head, tail, first = self.pick(
-            (f"while ({test})", "}", []),
+            (f"{self.pick('while ', 'AS_LONG_AS')}({test})", "}", []),
             ("do", f"}} while ({test});", []),
             (self.pick("for (;;)", "while (true)"), "}", [f"if (!({test})) break;"]),
         )
