@@ -8,10 +8,12 @@ import statistics
 import time
 
 import numpy as np
-from measure import ROUNDS, report  # which makes the tests' modules importable
+from measure import ROUNDS, report, services  # which makes the tests' modules importable
 from pyopencl import LocalMemory
 
-SIZE, LOCAL, PIECES = 128, (32, 4, 2), 4
+from master import Cluster
+
+SIZE, LOCAL, SERVICES = 128, (32, 4, 2), 3
 
 
 def tightness() -> None:
@@ -34,32 +36,33 @@ def tightness() -> None:
     report(title, f"`{buffer}` in `{name}`", "", worst, "<= 1.2")
 
 
-def analyse_once(source: str) -> float:
-    """From the text to each piece's footprints, loading libclang on the way."""
-    from footprints import footprints
-
+def plan_once(addresses: list[str], source: str) -> float:
+    """All that a first launch does before it sends anything, loading libclang included."""
     n, floats = SIZE, np.float32
-    groups = [range(n // each) for each in LOCAL]
-    shapes = (19, n**3), (19, n**3), n**3, (n * n, 2), (n**3, 4), [len(each) for each in groups]
+    groups = [n // each for each in LOCAL]
+    shapes = (19, n**3), (19, n**3), n**3, (n * n, 2), (n**3, 4), groups
     arguments = [np.empty(shape, floats) for shape in shapes]
-    arguments += [LocalMemory(4 * np.prod(LOCAL)), *np.int32([n, n, n]), floats(0.02), floats(0)]
-    layers = len(groups[2]) // PIECES
-    blocks = [(*groups[:2], range(k * layers, (k + 1) * layers)) for k in range(PIECES)]
-    started = time.perf_counter()
-    found = [footprints(source, "lattice_boltzmann", (n,) * 3, LOCAL, arguments, b) for b in blocks]
-    seconds = time.perf_counter() - started
-    for each in found:
-        assert each["dst"].overwrites.nbytes == arguments[1].nbytes // PIECES, each["dst"]
-        assert each["src"].reads.nbytes < 1.2 * arguments[0].nbytes / PIECES, each["src"]
+    arguments += [LocalMemory(4 * np.prod(LOCAL)), n, n, n, 0.02, 0]
+    with Cluster(addresses, min_nodes=SERVICES, split="always") as cluster:
+        program = cluster.program(source)
+        started = time.perf_counter()
+        plan = program.lattice_boltzmann.explain((n,) * 3, LOCAL, *arguments)
+        seconds = time.perf_counter() - started
+    sent = plan.bytes_sent.values()
+    assert not any(each["dst"] for each in sent), plan
+    assert sum(each["src"] for each in sent) < 1.2 * arguments[0].nbytes, plan
     return seconds
 
 
 def first_analysis() -> None:
     from typical_kernels import LAUNCHES
 
-    source = LAUNCHES["lattice_boltzmann"].source
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
-        seconds = statistics.median(fresh.apply(analyse_once, [source]) for _ in range(ROUNDS))
-    lines = len(source.splitlines())
-    title = f"a new process's analysis of a {lines}-line kernel, {SIZE}³ in {PIECES} pieces (s)"
+    source, spawn = LAUNCHES["lattice_boltzmann"].source, multiprocessing.get_context("spawn")
+    with services(SERVICES, "--threads", 1) as addresses:
+        times = []
+        for _ in range(ROUNDS):
+            with spawn.Pool(1) as fresh:
+                times.append(fresh.apply(plan_once, [addresses, source]))
+    seconds, lines = statistics.median(times), len(source.splitlines())
+    title = f"a new process's first plan for a {lines}-line kernel, {SERVICES} services (s)"
     report(title, f"{seconds * 1e3:.0f} ms", "", seconds, "<= 0.3")

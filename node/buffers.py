@@ -6,7 +6,7 @@ device has its own copy of each buffer, which `load` and `store` bring up to dat
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -88,14 +88,18 @@ class Buffers:
     def load(self, reference: Reference, spans: bytes) -> None:
         if not self._shared:
             host, device = self.find(reference)
-            for start, stop in SPAN.iter_unpack(spans):
-                cl.enqueue_copy(self._queue, device, host[start:stop], dst_offset=start)
+            self._copy_all(
+                (device, host[start:stop], {"dst_offset": start})
+                for start, stop in SPAN.iter_unpack(spans)
+            )
 
     def store(self, reference: Reference, spans: bytes) -> None:
         if not self._shared:
             host, device = self.find(reference)
-            for start, stop in SPAN.iter_unpack(spans):
-                cl.enqueue_copy(self._queue, host[start:stop], device, src_offset=start)
+            self._copy_all(
+                (host[start:stop], device, {"src_offset": start})
+                for start, stop in SPAN.iter_unpack(spans)
+            )
 
     def write(self, reference: Reference, spans: bytes, content: bytes) -> None:
         host, done = self.find(reference).host, 0
@@ -142,6 +146,15 @@ class Buffers:
             for start, stop in SPAN.iter_unpack(spans)
         )
         return b"".join(each.astype("<i8").tobytes() for each in found)
+
+    def _copy_all(self, copies: Iterable[tuple[Any, Any, dict[str, int]]]) -> None:
+        """Waits only at the end, since a column of a matrix is thousands of tiny copies."""
+        events = [
+            cl.enqueue_copy(self._queue, target, source, is_blocking=False, **offset)
+            for target, source, offset in copies
+        ]
+        for event in events:
+            event.wait()
 
     def _wrap(self, host: NDArray[np.uint8], swapped_out: NDArray[np.uint8] | None) -> Buffer:
         flags, contents = cl.mem_flags.READ_WRITE, None

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from typing import Any
+
+_DEEP_QUEUE, _GATHER_SECONDS = 16, 0.05
 
 
 class Ledger:
@@ -14,10 +17,25 @@ class Ledger:
         self.unfinished: set[int] = set()
         self.failures: dict[int, Any] = {}  # of runs, which any later ticket may need
         self.undelivered: dict[int, Any] = {}  # of receives, until the run that awaits each begins
+        self._due = 0.0
 
     def have_ended(self, tickets: Iterable[int]) -> bool:
         return self.unfinished.isdisjoint(tickets)
 
     def end(self, ticket: int, failure: Any = None, value: Any = None) -> None:
+        if failure or ticket not in self.unfinished:
+            self._due = 0
+        elif not self.events:
+            self._due = time.monotonic() + _GATHER_SECONDS
         self.unfinished.discard(ticket)
         self.events.append((ticket, failure, value))
+
+    def seconds_until_due(self) -> float:
+        """While much is still queued, good news is gathered, since each reply costs both sides."""
+        if len(self.unfinished) < max(_DEEP_QUEUE, len(self.events)):
+            return 0
+        return max(self._due - time.monotonic(), 0)
+
+    def take_events(self) -> list[Any]:
+        events, self.events, self._due = self.events, [], 0
+        return events

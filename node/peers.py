@@ -107,7 +107,7 @@ class Peers:
                 broken[route] = f"the connection between the nodes broke ({error})"
         for route, reason in broken.items():
             # First, so that the master does not try this route again for the tickets that fail.
-            self._ledger.events.append((wire.NO_TICKET, None, (route, reason)))
+            self._ledger.end(wire.NO_TICKET, None, (route, reason))
             self._part(route, reason)
 
     def close(self) -> None:

@@ -87,15 +87,16 @@ class Session(rpyc.Service):  # type: ignore[misc]
         for message in self._messages:
             self._accept(message)
         deadline = time.monotonic() + wire.HEARTBEAT_SECONDS
-        events, budget = self._ledger.events, self._host.budget
+        ledger, budget = self._ledger, self._host.budget
+
+        def patience() -> float:
+            left = max(deadline - time.monotonic(), 0)
+            return min(left, ledger.seconds_until_due()) if ledger.events else left
+
         self._tend()
-        while True:
-            wait = 0 if events else max(deadline - time.monotonic(), 0)
-            if self._turn(wait) or events or not wait:
-                break
-        reply = wire.pack((events, budget.free, budget.refusals))
-        events.clear()
-        return reply
+        while not self._turn(patience()) and patience():
+            pass
+        return wire.pack((ledger.take_events(), budget.free, budget.refusals))
 
     def _turn(self, wait: float) -> bool:
         """Waits for something to happen, and acts on it. Returns whether the master spoke."""

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _SILENT_BEATS = 20
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _EXCHANGE_BYTES = 1 << 20
+# A node with this many tickets in hand is called less often: a call costs more than a ticket does.
+_BACKLOG, _BACKLOG_PAUSE_SECONDS = 32, 0.003
 
 
 class NodeLost(ClusterError):
@@ -206,7 +208,10 @@ class Link:
         """All that is said in one turn of the loop travels in one call."""
         if not self._flush_is_due:
             self._flush_is_due = True
-            self._loop.call_soon(self._flush)
+            if len(self._pending) - len(self._outbox) < _BACKLOG:
+                self._loop.call_soon(self._flush)
+            else:
+                self._loop.call_later(_BACKLOG_PAUSE_SECONDS, self._flush)
 
     def _flush(self) -> None:
         self._flush_is_due = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Union
 
@@ -10,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Spans = NDArray[np.int64]
 Pick = Union[Sequence[int], Spans]
+
+_FEW_SPANS = 32
 
 
 class Region:
@@ -182,6 +185,10 @@ class Region:
 
     def _combine(self, other: Region, keep: tuple[bool, ...]) -> Region:
         """`keep` says which bytes stay: those in neither, in self, in other, in both."""
+        is_small = len(self.spans) + len(other.spans) <= _FEW_SPANS
+        return (_recall_combination if is_small else Region._work_out)(self, other, keep)
+
+    def _work_out(self, other: Region, keep: tuple[bool, ...]) -> Region:
         edges = np.concatenate([self.spans.ravel(), other.spans.ravel()])
         edges.sort(kind="stable")  # merges the two sorted runs in linear time
         membership = self._holds(edges[:-1]) + 2 * other._holds(edges[:-1])
@@ -189,3 +196,5 @@ class Region:
 
 
 EMPTY = Region()
+# Repeated launches ask the same few questions, and NumPy is slow on a handful of numbers.
+_recall_combination = functools.lru_cache(4096)(Region._work_out)

@@ -15,7 +15,7 @@ from .job import Assignment, Job, Update, credit
 from .store import Copy, Store
 
 # Enough to keep a device busy. What is queued further ahead is planned on stale rates.
-_UPDATES_AHEAD, _SECONDS_AHEAD = 2, 0.1
+_UPDATES_AHEAD, _SECONDS_AHEAD = 2, 0.3
 
 
 class NotPlaced(Exception):
@@ -101,15 +101,12 @@ async def update_in_place(
 
 
 async def _await_turn(device: RemoteDevice) -> None:
+    """Waits for half of a full queue, since launches cost far less when they are sent in bursts."""
     ahead = device.updates
-    while ahead:
-        outcome, seconds = ahead[0]
-        if outcome.done:
-            ahead.popleft()
-        elif len(ahead) >= _UPDATES_AHEAD and len(ahead) * seconds > _SECONDS_AHEAD:
-            await outcome.settled()
-        else:
-            return
+    while ahead and ahead[0][0].done:
+        ahead.popleft()
+    if len(ahead) >= _UPDATES_AHEAD and len(ahead) * ahead[-1][1] > _SECONDS_AHEAD:
+        await ahead[(len(ahead) - 1) // 2][0].settled()
 
 
 def _windows(update: Update) -> list[Window]:

@@ -86,7 +86,7 @@ def _doubt(why: str | None, text: str) -> str:
     if not why:
         return ""
     if not (place := re.match(r"(.*?):(\d+): (.*)", why)):
-        return f"; not narrowed further, because {why}"
+        return f"; the analysis stops, since {why}"
     file, line, cause = place.groups()
     quoted = users_line(text, file, int(line))
-    return f"; not narrowed further, because {cause} at {file}:{line}: `{quoted:.100}`"
+    return f"; the analysis stops at {file}:{line}: `{quoted:.100}` ({cause})"
