@@ -84,8 +84,9 @@ class Cutter:
         groups = self.whole.groups
         parts = min(parts, max(groups))
         axes = [axis for axis, count in enumerate(groups) if count >= parts]
-        if len(axes) == 1:
-            return axes[0]
+        least = _traffic(self.uses(self.whole))
+        if len(axes) == 1 or self._moved(axes[-1], parts) <= _SLIGHT_OVERLAP * least:
+            return axes[-1]
         moved = {axis: self._moved(axis, parts) for axis in axes}
         # The last axis usually runs over rows, which kernels walk fastest.
         return max(axis for axis in axes if moved[axis] <= 1.01 * min(moved.values()))

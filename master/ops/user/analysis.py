@@ -85,6 +85,12 @@ class Facts(NamedTuple):
         )
 
 
+@functools.cache
+def load_front_end() -> None:
+    """Loading libclang takes as long as analysing a long kernel."""
+    frontend.parse("", [])
+
+
 class Analysis:
     """Reads a program once for each way in which drivers preprocess it."""
 

@@ -16,12 +16,13 @@ from ...runtime.device import RemoteDevice
 from ...runtime.dispatch import no_device_error
 from ...runtime.engine import Operation
 from ...runtime.report import Plan, Run
-from .analysis import Analysis
+from .analysis import Analysis, load_front_end
 from .arguments import Array, bind, check_sizes
 from .builds import Compiled, build
 from .fit import KernelState
 from .launch import LaunchJob
 from .source import prepare
+from .survey import in_background
 
 _PROGRAMS_REMEMBERED = 256
 
@@ -146,10 +147,12 @@ async def _build(context: Context, source: Source) -> dict[str, list[Compiled]]:
             failures.setdefault(str(error), []).append(device.name)
             return None
 
+    loaded = in_background(load_front_end)  # while the nodes compile
     while True:
         failures.clear()
         devices = await context.fleet.await_devices(context.scope)
         built = [each for each in await together(map(attempt, devices)) if each is not None]
+        await loaded.settled()
         if built:
             names = (name for each in built for name in each)
             return {name: [each[name] for each in built if name in each] for name in names}
