@@ -153,7 +153,7 @@ def test_masters_share_a_nodes_memory(start_service):
 def test_a_launch_that_fits_no_device_is_refused(start_service):
     scatter = "kernel void k(global int *x) { x[x[get_global_id(0)]] = 1; }"
     with Cluster([start_service("--memory", "1M").address]) as cluster:
-        with pytest.raises(ClusterError, match="bytes of memory"):
+        with pytest.raises(ClusterError, match=r"bytes of memory.*most is for x.*<source>:1"):
             cluster.program(scatter).k((8,), (1,), np.zeros(1 << 20, np.int32))
         assert_usable(cluster)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from footprints import traced
 
+from master.plan.costs import capped
 from master.plan.footprints import Footprints
 from master.plan.ndrange import NDRange
 from master.plan.pieces import Cutter, Limits, Operand, TooLarge
@@ -32,7 +33,7 @@ def rows(start, stop):
 def test_a_stencil_is_framed_with_its_halos():
     it = cutter(STENCIL, (256, 256), 65536, 65536)
     assert it.best_axis(4) == 1
-    _, (second,), *_ = it.pieces(tuple(it.whole.cut(1, 4)), ROOMY, is_static=True, may_cut=True)
+    _, (second,), *_ = it.pieces(tuple(it.whole.cut(1, 4)), ROOMY, (1 << 30,) * 4, may_cut=True)
     u, v = second.frames
     assert (u.layout, u.needs, bool(u.writes)) == (rows(63, 129), rows(63, 129), False)
     assert (v.layout, v.writes, bool(v.needs)) == (rows(64, 128), rows(64, 128), False)
@@ -52,13 +53,13 @@ def test_the_larger_operand_of_a_product_is_the_one_that_is_divided():
 
 def test_pieces_are_cut_to_fit_and_cover_the_range():
     it = cutter(STENCIL, (256, 256), 65536, 65536)
-    (pieces,) = it.pieces((it.whole,), ROOMY._replace(memory=100_000), True, may_cut=True)
+    (pieces,) = it.pieces((it.whole,), ROOMY._replace(memory=100_000), (100_000,), may_cut=True)
     assert all(sum(frame.room.nbytes for frame in each.frames) <= 100_000 for each in pieces)
     writes = [each.frames[1].writes for each in pieces]
     assert Region.are_disjoint(writes)
     assert Region.union(writes) == rows(0, 256)
-    with pytest.raises(TooLarge, match="needs 524288 bytes of memory; it has 100000"):
-        it.pieces((it.whole,), ROOMY._replace(memory=100_000), True, may_cut=False)
+    with pytest.raises(TooLarge, match="needs 524288 bytes of memory, and it has 100000"):
+        it.pieces((it.whole,), ROOMY._replace(memory=100_000), (100_000,), may_cut=False)
 
 
 def test_every_share_gets_a_work_group():
@@ -75,6 +76,7 @@ def launches_until_moved(placement, kernels, move_seconds):
         total = sum(1 / pace for pace in paces.values())
         placement.reconsider(
             {device: 1 / pace / total for device, pace in paces.items()},
+            (0, 1),
             lambda shares, paces=paces: max(share * paces[d] for d, share in shares.items()),
             lambda _: move_seconds,
         )
@@ -94,3 +96,18 @@ def test_arrays_move_only_once_that_would_have_paid():
 def test_kernels_that_disagree_do_not_move_arrays_back_and_forth():
     kernels = [{"a": 0.01, "b": 0.06}, {"a": 0.06, "b": 0.01}]
     assert launches_until_moved(Placement({"a": 0.5, "b": 0.5}), kernels, 0.01) is None
+
+
+def test_a_launch_on_part_of_an_array_runs_where_that_lies():
+    placement = Placement({"a": 0.25, "b": 0.25, "c": 0.5})
+    assert placement.shares_of((0, 0.2)) == {"a": 1}
+    assert placement.shares_of((0.25, 0.75)) == {"b": 0.5, "c": 0.5}
+    assert placement.shares_of((0.01, 0.99)) == placement.shares
+
+
+def test_a_share_is_no_more_than_its_device_holds():
+    shares = dict.fromkeys("abc", 1 / 3)
+    assert capped(shares, {"a": 2, "b": 0.1, "c": 2}) == pytest.approx(
+        {"a": 0.45, "b": 0.1, "c": 0.45}
+    )
+    assert capped(shares, dict.fromkeys("abc", 0.2)) == shares

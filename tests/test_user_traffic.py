@@ -31,7 +31,10 @@ kernel void mark(global const uchar *flags, global int *out) { if (flags[X]) out
 kernel void look_up(global const int *table, global const int *index, global int *out) {
     out[X] = table[index[X]];
 }
-kernel void bump(global int *x, global const int *optional) { x[X] += optional ? optional[X] : 1; }
+kernel void bump(global int *x, global const int *optional) { /* } */
+    #pragma OPENCL FP_CONTRACT OFF
+    x[X] += optional ? optional[X] : 1;
+}
 kernel void product(global const int *a, global const int *b, global int *c, int k, int n) {
     int sum = 0;
     for (int i = 0; i < k; i++) sum += a[Y * k + i] * b[X * k + i];
@@ -46,6 +49,10 @@ kernel void statistics(global const int *x, global int *s, global uint *largest)
     atomic_min(s + 3, x[X]); atomic_max(s + 4, x[X]);
     atomic_and(s + 5, x[X] | 0x5555); atomic_or(s + 6, x[X] & 0x1111); atomic_xor(s + 7, x[X]);
     atomic_max(largest, x[X]);
+}
+typedef struct { int count, least; } Bin;
+kernel void summarise(global const int *key, global Bin *bins) {
+    atomic_inc(&bins[key[X]].count); atomic_min(&bins[key[X]].least, X);
 }
 kernel void ticket(global int *n, global int *out) { out[atomic_inc(n)] = 1; }
 kernel void peek(global int *n, global int *out) { atomic_inc(n); out[X] = n[0] >= 0; }
@@ -186,12 +193,13 @@ def advance(program, u, v, steps):
     return runs
 
 
-@pytest.mark.parametrize("n", [N, 1600])  # the larger pair fits no one node
+@pytest.mark.parametrize("n", [N, 1600, 2048])  # the larger pairs fit no one node
 def test_cluster_arrays_stay_put_and_exchange_only_halos(cluster, program, n):
     start = integers((n, n))
     u, v = cluster.array(start), cluster.zeros((n, n), np.int32)
     runs = advance(program, u, v, 12)
     assert_array_equal(u.get(), blurred(start, 12))
+    assert not any(copy.block is None for each in (u, v) for copy in each._store.copies)
     for run in runs[4:]:
         assert (run.bytes_sent, run.bytes_received, len(run.work)) == (0, 0, 3)
         assert run.bytes_between_nodes == 4 * start[0].nbytes
@@ -258,6 +266,22 @@ def test_every_kind_of_reduction_is_combined_exactly(program):
     assert largest[0] == x.view(np.uint32).max()
 
 
+def test_fields_of_one_struct_may_be_reduced_differently(program):
+    keys, bins = integers(9000, high=50), np.int32([[0, 1 << 30]] * 50)
+    assert is_split(program.summarise(keys.shape, None, keys, bins))
+    assert_array_equal(bins.T, np.unique(keys, return_index=True, return_counts=True)[:0:-1])
+
+
+def test_a_node_with_little_memory_gets_a_share_that_it_can_keep(services, start_service):
+    small = start_service("--memory", "2M", "--threads", 1, environment=QUICK_DRIVER)
+    addresses, start = [services[0].address, small.address], integers((1024, 1024))
+    with Cluster(addresses, min_nodes=2, split="always") as cluster:
+        u, v = cluster.array(start), cluster.zeros(start.shape, np.int32)
+        *_, run = advance(cluster.program(SOURCE), u, v, 6)
+        assert_array_equal(u.get(), blurred(start, 6))
+        assert (run.bytes_sent, run.bytes_between_nodes) == (0, 2 * start[0].nbytes)
+
+
 @pytest.mark.parametrize(
     ("kernel", "result"), [("ticket", 1024), ("peek", 1024), ("clash", 5), ("swap", 5)]
 )
@@ -271,7 +295,6 @@ def test_other_atomics_run_whole(program, kernel, result):
 
 def test_a_kernel_that_does_not_build_when_shifted_still_splits(cluster):
     source = """kernel void k(global int *x) {
-        #pragma OPENCL FP_CONTRACT OFF
         int clspan_origin_x = 2;
         x[get_global_id(0)] += clspan_origin_x;
     }"""

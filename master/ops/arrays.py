@@ -94,9 +94,14 @@ class ClusterArray:
         context, source = self._context, self._store_for(self._context)
         twin = ClusterArray(context, self._shape, self._dtype)
         target, fleet, scope = twin._store, context.fleet, context.scope
+
+        async def duplicate(_: Operation) -> None:
+            await assign(target, target.whole, source, fleet, scope)
+            target.placement = source.placement
+
         context.engine.submit(
             Operation(
-                lambda _: assign(target, target.whole, source, fleet, scope),
+                duplicate,
                 "copy",
                 reads=[source],
                 writes=[target],

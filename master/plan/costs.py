@@ -75,6 +75,17 @@ def _worthwhile(ranked: list[D], offers: dict[D, Offer], most: int) -> list[D]:
     return group if best < _WORTHWHILE * first.alone else group[:1]
 
 
+def capped(shares: dict[D, float], caps: dict[D, float]) -> dict[D, float]:
+    """What one may not take goes to the others. Caps that leave work undone are ignored."""
+    if sum(caps[device] for device in shares) < 1:
+        return shares
+    result, left, weight = dict(shares), 1.0, sum(shares.values())
+    for device in sorted(shares, key=lambda device: caps[device] / shares[device]):
+        result[device] = min(caps[device], left * shares[device] / weight)
+        left, weight = left - result[device], weight - shares[device]
+    return {device: share for device, share in result.items() if share > 0}
+
+
 def apportion(count: int, weights: Sequence[float]) -> list[int]:
     """Divides `count` by weight, giving each at least one."""
     total = sum(weights)

@@ -89,7 +89,8 @@ class Footprints:
         self._buffers = [Region.span(0, size) for size in sizes]
         self._reduced = {each.buffer for each in trace.accesses if isinstance(each.use, Reduction)}
         self._solver = Solver()
-        groups = _grouped([(access, Region.span(0, access.size)) for access in trace.accesses])
+        accesses = (_bounded(access, sizes[access.buffer]) for access in trace.accesses)
+        groups = _grouped([(access, Region.span(0, access.size)) for access in accesses])
         self._groups = [each for each in groups if each[0].buffer not in self._escapes]
 
     def of(self, block: NDRange) -> list[Footprint]:
@@ -134,6 +135,13 @@ class Footprints:
             )
             for number, (buffer, uses) in enumerate(zip(self._buffers, reached))
         ]
+
+
+def _bounded(access: Access, nbytes: int) -> Access:
+    """An endless reduction would be widened, and then overlap those on a struct's other fields."""
+    if not (isinstance(access.use, Reduction) and access.offset.doubt):
+        return access
+    return access._replace(conditions=(*access.conditions, access.offset, ~access.offset + nbytes))
 
 
 def _grouped(accesses: Sequence[tuple[Access, Region]]) -> list[tuple[Access, Region]]:

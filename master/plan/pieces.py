@@ -14,10 +14,12 @@ from .tasks import ALIGNMENT, Frame
 _SPAN_BYTES = 16  # what it takes to name a span
 _FEW_SPANS, _GAP_BYTES = 4096, 128  # among more spans, such gaps are quicker to send than to skip
 _SLIGHT_OVERLAP, _HEAVY_OVERLAP = 1.03, 1.1
+_PLAIN_SPANS = 16  # for each array
 _MOST_PIECES = 4096
 _PIECES_IN_MEMORY = 4  # a device works on three at once
 _MARGIN = 16  # a lasting block is longer by this part at each end, for other kernels' halos
 _WORTH_COMPARING = 4096
+_ENDLESS = 1 << 60
 
 
 class Operand(NamedTuple):
@@ -59,7 +61,11 @@ class Load(NamedTuple):
 
 
 class TooLarge(Exception):
-    """Even the smallest piece does not fit."""
+    """Even the smallest piece does not fit. `operand` takes most of the room."""
+
+    def __init__(self, reason: str, operand: int) -> None:
+        super().__init__(reason)
+        self.operand = operand
 
 
 class Cutter:
@@ -84,12 +90,11 @@ class Cutter:
         groups = self.whole.groups
         parts = min(parts, max(groups))
         axes = [axis for axis, count in enumerate(groups) if count >= parts]
-        least = _traffic(self.uses(self.whole))
-        if len(axes) == 1 or self._moved(axes[-1], parts) <= _SLIGHT_OVERLAP * least:
+        if len(axes) == 1 or self._cuts_cleanly(axes[-1], parts):
             return axes[-1]
         moved = {axis: self._moved(axis, parts) for axis in axes}
         # The last axis usually runs over rows, which kernels walk fastest.
-        return max(axis for axis in axes if moved[axis] <= 1.01 * min(moved.values()))
+        return max(axis for axis in axes if moved[axis] <= 1.001 * min(moved.values()))
 
     def loads(self, axis: int, parts: int) -> list[tuple[Load, Load]]:
         """For each array, what goes to a device and what comes from it."""
@@ -123,17 +128,25 @@ class Cutter:
         return fewest
 
     def pieces(
-        self, blocks: tuple[NDRange, ...], limits: Limits, is_static: bool, may_cut: bool
+        self, blocks: tuple[NDRange, ...], limits: Limits, memories: tuple[int, ...], may_cut: bool
     ) -> list[list[Piece]]:
-        """Each block, in as many pieces as memory requires. A static one stays with its device."""
-        is_static = is_static and all(self._memory(b, limits) <= limits.memory for b in blocks)
+        """Each block, in as many pieces as memory requires.
+
+        Blocks that stay with their devices come with those devices' `memories`.
+        """
+        spares = [memory - self._memory(each, limits) for each, memory in zip(blocks, memories)]
+        is_static = bool(spares) and min(spares) >= 0
         most = _MOST_PIECES if may_cut else 1
         cuts = [[block] if is_static else self._fitted(block, limits, most) for block in blocks]
         ranges = [each for cut in cuts for each in cut]
-        spare = limits.memory - max(self._memory(each, limits) for each in ranges)
+        if not is_static:
+            spares = [limits.memory - max(self._memory(each, limits) for each in ranges)]
+        # Half of what is spare may go to margins.
+        margins = [each // (4 * len(self._operands) or 1) for each in spares] if is_static else []
+        spare = min(spares) // (1 + (is_static and any(o.is_resident for o in self._operands)))
         columns = []
         for number, uses in enumerate(zip(*map(self.uses, ranges))):
-            frames, taken = self._frames(number, uses, limits, is_static, spare)
+            frames, taken = self._frames(number, uses, limits, margins, spare)
             columns.append(frames)
             spare -= taken
         framed = (Piece(each, tuple(c[row] for c in columns)) for row, each in enumerate(ranges))
@@ -157,12 +170,21 @@ class Cutter:
         middle, share = self._middle(axis, parts)
         return _traffic(self.uses(middle)) / share
 
+    def _cuts_cleanly(self, axis: int, parts: int) -> bool:
+        """Whether no other axis could do much better. Trying one across the rows takes long."""
+        whole, (middle, _) = self.uses(self.whole), self._middle(axis, parts)
+        ours, least = (
+            sum(len(u.touched.spans) for u in each) for each in (self.uses(middle), whole)
+        )
+        is_plain = ours <= least + _PLAIN_SPANS * len(whole)
+        return is_plain and self._moved(axis, parts) <= _SLIGHT_OVERLAP * _traffic(whole)
+
     def _memory(self, block: NDRange, limits: Limits) -> int:
-        """More than the limit, if a buffer would be too long."""
+        """Endless, if a buffer would be too long."""
         total = 0
         for use, operand in zip(self.uses(block), self._operands):
             layout, room = _extent(use.touched, operand.nbytes, limits)
-            total += _paged(room, limits) + limits.memory * (layout.nbytes > limits.largest_buffer)
+            total += _paged(room, limits) + _ENDLESS * (layout.nbytes > limits.largest_buffer)
         return total
 
     def _fitted(self, block: NDRange, limits: Limits, most: int) -> list[NDRange]:
@@ -172,7 +194,7 @@ class Cutter:
         if needed > limits.memory:
             smallest = block._replace(size=block.local) if may_cut else block
             if self._memory(smallest, limits) > limits.memory:
-                raise TooLarge(self._excess(smallest, limits))
+                raise self._excess(smallest, limits)
         elif not may_cut or needed * _PIECES_IN_MEMORY <= limits.memory:
             return [block]
 
@@ -186,40 +208,43 @@ class Cutter:
             return [block]
         return [each for half in halves for each in self._fitted(half, limits, most // 2)]
 
-    def _excess(self, block: NDRange, limits: Limits) -> str:
+    def _excess(self, block: NDRange, limits: Limits) -> TooLarge:
         what = "the launch" if block == self.whole else "even a small part of the launch"
         extents = [
             _extent(use.touched, operand.nbytes, limits)
             for use, operand in zip(self.uses(block), self._operands)
         ]
-        if (needed := sum(_paged(room, limits) for _, room in extents)) > limits.memory:
-            return f"{what} needs {needed} bytes of memory; it has {limits.memory}"
-        longest = max(layout.nbytes for layout, _ in extents)
-        return f"{what} needs a buffer of {longest} bytes; its limit is {limits.largest_buffer}"
+        sizes = [_paged(room, limits) for _, room in extents]
+        reason = f"{sum(sizes)} bytes of memory, and it has {limits.memory}"
+        if sum(sizes) <= limits.memory:
+            sizes = [layout.nbytes for layout, _ in extents]
+            reason = f"a buffer of {max(sizes)} bytes, and its limit is {limits.largest_buffer}"
+        return TooLarge(f"{what} needs {reason}", sizes.index(max(sizes)))
 
     def _frames(
-        self, number: int, uses: Sequence[Use], limits: Limits, is_static: bool, spare: int
+        self, number: int, uses: Sequence[Use], limits: Limits, margins: list[int], spare: int
     ) -> tuple[list[Frame], int]:
-        """One array's frame in each piece, and how much of the spare memory they take."""
+        """One array's frame in each piece, and how much of the spare memory they take.
+
+        Only pieces that stay with their devices have `margins`: the most that each may have.
+        """
         operand, reductions = self._operands[number], self.overall[number].reductions
         extents = [_extent(use.touched, operand.nbytes, limits) for use in uses]
         least = size = max(_paged(room, limits) for _, room in extents)
         touched = Region.union([use.touched for use in uses])
         overlaps = sum(use.touched.nbytes for use in uses) > _HEAVY_OVERLAP * touched.nbytes
         is_alone = len(uses) == 1
-        is_shared = not (is_static or is_alone) and (overlaps or operand.is_resident)
+        is_shared = not (margins or is_alone) and (overlaps or operand.is_resident)
         if is_shared:
-            wider = [_extent(touched, operand.nbytes, limits)] * len(uses)
-        elif operand.is_resident:
-            wider = [_with_margin(*extent, operand.nbytes) for extent in extents]
-        else:
-            wider = extents
-        wider_size = max(_paged(room, limits) for _, room in wider)
-        is_short = all(layout.nbytes <= limits.largest_buffer for layout, _ in wider)
-        if is_short and wider_size - least <= spare // 4:
-            extents, size = wider, wider_size
-        else:
-            is_shared = False
+            layout, room = _extent(touched, operand.nbytes, limits)
+            is_short = layout.nbytes <= limits.largest_buffer
+            if is_shared := is_short and _paged(room, limits) - least <= spare // 4:
+                extents, size = [(layout, room)] * len(uses), _paged(room, limits)
+        elif margins and operand.is_resident:
+            extents = [
+                _with_margin(*extent, most, operand.nbytes, limits)
+                for extent, most in zip(extents, margins)
+            ]
         written = Region.union([use.writes for use in uses])
         collides = sum(use.writes.nbytes for use in uses) > _HEAVY_OVERLAP * written.nbytes
         compares = (
@@ -282,10 +307,13 @@ def _extent(touched: Region, nbytes: int, limits: Limits) -> tuple[Region, Regio
     return layout, layout
 
 
-def _with_margin(layout: Region, room: Region, nbytes: int) -> tuple[Region, Region]:
-    if room != layout:
+def _with_margin(
+    layout: Region, room: Region, most: int, nbytes: int, limits: Limits
+) -> tuple[Region, Region]:
+    most = min(most, (limits.largest_buffer - layout.nbytes) // 2) - limits.page
+    margin = min(layout.nbytes // _MARGIN, most)
+    if room != layout or margin <= 0:
         return layout, room
-    margin = layout.nbytes // _MARGIN
     wider = Region.span(layout.start - margin, layout.stop + margin).widened(ALIGNMENT)
     wider &= Region.span(0, nbytes)
     return wider, wider

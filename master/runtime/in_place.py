@@ -63,8 +63,11 @@ async def update_in_place(
     reserved: dict[RemoteDevice, int] = {}
 
     async def place(update: Update) -> None:
+        # Those that are there come first, or making room for the others might evict them.
+        windows = _windows(update)
+        windows.sort(key=lambda each: not each.array.suiting(update.device, each.frame))
         try:
-            for window in _windows(update):
+            for window in windows:
                 traffic = operation.tally.traffic
                 copies[window] = await window.array.expose(update.device, window.frame, traffic)
         except ClusterError as error:

@@ -207,19 +207,18 @@ class Store:
 
     async def expose(self, device: RemoteDevice, frame: Frame, traffic: Traffic) -> Copy:
         """A copy that suits the frame and holds what it needs, with its block pinned."""
+        return await self._provide(device, frame, lambda: self.suiting(device, frame), traffic)
 
-        def find() -> Copy | None:
-            suited = [
-                copy
-                for copy in self._held_by(device)
-                if copy.suits(frame) and device.memory.affords(copy.room.nbytes, frame.room.nbytes)
-            ]
-            if len(suited) < 2:
-                return suited[0] if suited else None
-            # The longest serves the most kernels, so the others fall out of use.
-            return min(suited, key=lambda c: ((frame.needs - c.valid).nbytes, -c.room.nbytes))
-
-        return await self._provide(device, frame, find, traffic)
+    def suiting(self, device: RemoteDevice, frame: Frame) -> Copy | None:
+        suited = [
+            copy
+            for copy in self._held_by(device)
+            if copy.suits(frame) and device.memory.affords(copy.room.nbytes, frame.room.nbytes)
+        ]
+        if len(suited) < 2:
+            return suited[0] if suited else None
+        # The longest serves the most kernels, so the others fall out of use.
+        return min(suited, key=lambda c: ((frame.needs - c.valid).nbytes, -c.room.nbytes))
 
     async def fill(
         self, target: Block | Bytes, layout: Region, needed: Region, traffic: Traffic

@@ -17,11 +17,12 @@ from ...plan.tasks import Source
 from . import frontend
 from .branches import keep_taken
 from .builds import Compiled
+from .libclang import kind_of
 from .shifting import shifted
 from .source import DIRECTIVE, without_comments
 from .trace.kernel import Argument, trace
 from .trace.values import Unsupported
-from .tree import Tree, kind_of
+from .tree import Tree
 from .walk import Walk
 
 _DTYPES = {
@@ -144,7 +145,7 @@ class _Reading:
             None,
         )
         self._unit = frontend.parse(text, shlex.split(source.options), address_bits=address_bits)
-        self._tree = Tree(self._unit, text, address_bits)
+        self._tree = Tree(self._unit, address_bits)
         parsed = bool(self._unit) and all(d.severity < _ERROR for d in self._unit.diagnostics)
         self._is_faithful = parsed and branches is not None
 

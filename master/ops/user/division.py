@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ...plan.costs import Choice, Offer, apportion, interleave, seconds_with
+from ...plan.costs import Choice, Offer, apportion, capped, interleave, seconds_with
 from ...plan.pieces import Cutter, Limits, Load, Piece, TooLarge
-from ...plan.placement import Placement
+from ...plan.placement import Part, Placement
 from ...runtime.device import RemoteDevice
 from ...runtime.job import Lessons
 from .arguments import Array
+from .explain import doubt_in_words
 from .fit import Fit, KernelState
 from .survey import Survey
 
@@ -22,6 +23,7 @@ _TASK_SECONDS = 0.005
 _FEWEST_TASKS, _MOST_TASKS = 4, 32  # for each device
 _ANALYSIS_SECONDS, _ANALYSIS_SHARE = 0.06, 0.02  # what finer pieces may cost: flat, and of the job
 _BUILD_SECONDS = 0.5
+_FULLEST = 0.95  # of a device's memory, that its share of the cluster arrays may take
 _COMPARE_BYTES_PER_SECOND = 2e9  # copying a buffer on a node, and later comparing the two
 _SHIFT_BYTES = 1 << 20  # for smaller arrays, whole blocks cost less than one more build
 # Devices help each other with a launch on cluster arrays only if it lasts this long, and this
@@ -48,7 +50,8 @@ class Divider:
     ) -> None:
         self._kernel, self._fit, self._survey, self._lessons = kernel, fit, survey, lessons
         self._why_whole, self._always_split = why_whole, always_split
-        self._whole, self._stores = fit.range, [array.store for array in arrays]
+        self._whole, self._arrays = fit.range, arrays
+        self._stores = [array.store for array in arrays]
         self._resident = [store for store in self._stores if store.home is None]
         self._placement: Placement[RemoteDevice] | None = None
 
@@ -61,7 +64,7 @@ class Divider:
                 pieces = await self._deal(shares, limits)
             except TooLarge as error:
                 smallest = min(shares, key=lambda d: min(self._memory(d), d.traits.largest_buffer))
-                cramped[smallest.name] = str(error)
+                cramped[smallest.name] = self._explained(error, limits)
                 devices.remove(smallest)
             else:
                 return Division(pieces, {**cramped, **left_out}, limits.may_shift)
@@ -85,7 +88,7 @@ class Divider:
         resident_bytes = sum(store.nbytes for store in self._resident)
         must_split = self._always_split or resident_bytes > max(map(self._memory, devices))
         former = self._former = self._former_placement(devices)
-        self._placement = None
+        self._placement, part = None, self._part()
         if former and len(former.shares) <= most and not self._why_whole:
             choice = Choice(self._offers, most, must_split)
             self._placement = placement = copy.copy(former)
@@ -93,13 +96,13 @@ class Divider:
             if must_split and ideal.keys() != placement.shares.keys():
                 placement.shares = ideal
             elif self._kernel.rates:
-                placement.reconsider(ideal, self._seconds, self._move_seconds)
-            shares = placement.shares
+                placement.reconsider(ideal, part, self._seconds, self._move_seconds)
+            shares = placement.shares if self._always_split else placement.shares_of(part)
         else:
             offers = {device: self._first_offer(device, len(devices)) for device in devices}
             shares = self._by_speed(Choice(offers, most, must_split).chosen)
             if self._resident and not (former or self._why_whole):
-                self._placement = Placement(shares)
+                self._placement = Placement(shares, part)
         why = "it would cost more time than it saves"
         if len(shares) == most:
             why = self._why_whole or "the job cannot be cut into more parts"
@@ -121,7 +124,35 @@ class Divider:
         taken = set(chosen)
         speeds = {d: 1 / offer.pace for d, offer in self._offers.items() if d in taken}
         total = sum(speeds.values())
-        return {device: speed / total for device, speed in speeds.items()}
+        shares = {device: speed / total for device, speed in speeds.items()}
+        held = [
+            max(loads, key=sum) for s, loads in zip(self._stores, self._loads) if s.home is None
+        ]
+        if not (divided := sum(load.divided for load in held)):
+            return shares
+        fixed = sum(load.fixed for load in held)
+        caps = {d: max(_FULLEST * self._memory(d) - fixed, 0) / divided for d in shares}
+        return capped(shares, caps)
+
+    def _part(self) -> Part:
+        """What the launch touches of the cluster array that it divides most."""
+        uses = self._survey.cutter.uses(self._whole)
+        parts = [
+            (up.divided + down.divided, use.touched.start / s.nbytes, use.touched.stop / s.nbytes)
+            for s, use, (up, down) in zip(self._stores, uses, self._loads)
+            if s.home is None and use.touched
+        ]
+        return max(parts, default=(0, 0, 1))[1:]
+
+    def _explained(self, error: TooLarge, limits: Limits) -> str:
+        doubt = self._survey.cutter.doubts.get(error.operand)
+        text = f"{error}; most is for {self._arrays[error.operand].name}"
+        text += doubt_in_words(doubt, self._kernel.source.text)
+        if self._why_whole:
+            return f"{text}; it cannot be cut, since {self._why_whole}"
+        if not (limits.may_shift or doubt):
+            text += "; the kernel's pointers cannot be shifted, as when it has a prototype"
+        return text
 
     def _offer(self, device: RemoteDevice) -> Offer:
         """For each launch, once the cluster arrays are in place."""
@@ -198,7 +229,8 @@ class Divider:
         ask, whole, axis, devices = self._survey.ask, self._whole, self._axis, list(shares)
         blocks = whole.divide(axis, list(shares.values()))
         if len(shares) == 1 or self._is_static(shares):
-            cuts = await ask(Cutter.pieces, tuple(blocks), limits, True, not self._why_whole)
+            memories = tuple(map(self._memory, devices))
+            cuts = await ask(Cutter.pieces, tuple(blocks), limits, memories, not self._why_whole)
             return dict(zip(devices, cuts))
         each = self._tasks_for_each(shares)
         count = await ask(
@@ -210,7 +242,7 @@ class Divider:
         else:
             ranges = whole.cut(axis, count)
             counts = apportion(len(ranges), list(shares.values()))
-        cuts = await ask(Cutter.pieces, tuple(ranges), limits, False, True)
+        cuts = await ask(Cutter.pieces, tuple(ranges), limits, (), True)
         owners = [owner for owner, taken in enumerate(counts) for _ in range(taken)]
         frames = zip(cuts[0][0].frames, cuts[-1][0].frames)
         if not (self._resident or any(a.is_shared and a.needs != b.needs for a, b in frames)):

@@ -39,14 +39,19 @@ def explain(
         },
         {
             array.name: _inferred(array, cutter.overall[number])
-            + _doubt(cutter.doubts.get(number), kernel.source.text)
+            + doubt_in_words(cutter.doubts.get(number), kernel.source.text)
             for number, array in enumerate(arrays)
         },
         left_out,
         why_whole,
         tuple(d for d, n in enumerate(whole.size) if any(p.range.size[d] < n for p in every)),
         {
-            device.name: {a.name: _received(a, each) for a, each in zip(arrays, listed)}
+            device.name: {
+                array.name: _received(
+                    array, listed[n], [f for d in frames if d is not device for f in frames[d][n]]
+                )
+                for n, array in enumerate(arrays)
+            }
             for device, listed in frames.items()
         },
     )
@@ -59,9 +64,11 @@ def _sent(array: Array, device: RemoteDevice, frames: Sequence[Frame]) -> int:
     return sum(each.nbytes for each in needs)
 
 
-def _received(array: Array, frames: Sequence[Frame]) -> int:
-    stays = array.store.home is None and not frames[0].reductions
-    return 0 if stays else Region.union([frame.writes for frame in frames]).nbytes
+def _received(array: Array, frames: Sequence[Frame], others: Sequence[Frame]) -> int:
+    written = Region.union([frame.writes for frame in frames])
+    if array.store.home is None and not frames[0].reductions:  # only to be merged
+        written &= Region.union([frame.writes for frame in others])
+    return written.nbytes
 
 
 def _inferred(array: Array, footprint: Footprint) -> str:
@@ -82,7 +89,7 @@ def _inferred(array: Array, footprint: Footprint) -> str:
     return ", ".join(f"{verb} {amount(part)}" for verb, part in verbs if part) or "not touched"
 
 
-def _doubt(why: str | None, text: str) -> str:
+def doubt_in_words(why: str | None, text: str) -> str:
     if not why:
         return ""
     if not (place := re.match(r"(.*?):(\d+): (.*)", why)):

@@ -4,7 +4,7 @@
 becomes
     kernel void f(global T *clspan_p, uint clspan_origin_p) { global T *p = clspan_p - origin;
 
-Every line keeps its number.
+Lines keep their numbers.
 """
 
 from __future__ import annotations
@@ -15,6 +15,11 @@ from typing import Any
 
 from ...plan.tasks import ALIGNMENT
 from .source import without_comments
+
+# Pragmas on floating point must stay first in their block.
+_OPENING = re.compile(
+    rb"\{(?P<pragma>(?:\s|//.*\n|/\*(?:[^*]|\*(?!/))*\*/)*#\s*pragma\s+(?:OPENCL|STDC|clang\s+fp)\b.*\n)*"
+)
 
 Edit = tuple[int, int, str]  # start, stop, and what replaces that
 
@@ -57,4 +62,8 @@ def _edits(text: bytes, function: Any, spaces: list[str]) -> list[Edit] | None:
             )
     *_, body = function.get_children()
     brace = body.extent.start.offset
-    return [*edits, (brace + 1, brace + 1, declarations)] if text[brace] == ord("{") else None
+    if not (opening := _OPENING.match(text, brace)):
+        return None
+    if opening["pragma"] and text[opening.end() :].lstrip(b" \t").startswith(b"#"):
+        declarations += "\n"  # a directive must start its line
+    return [*edits, (opening.end(), opening.end(), declarations)]

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _SURVEYS_KEPT, _SPANS_KEPT = 1024, 1 << 21
 _ANSWERS_KEPT = 16
+_TYPICAL_BLOCKS = 3
 
 
 def remember(memo: dict[Any, T], key: Hashable, value: T, most: int = 64) -> T:
@@ -75,14 +76,15 @@ class Surveys:
         self._analysis = analysis
         self._known: dict[Hashable, Survey] = {}
         self._latest: Sequence[Argument] = ()
-        self._ignored: frozenset[int] = frozenset()
-        self._relevant: frozenset[int] = frozenset()
+        self._masks: list[frozenset[int]] = [frozenset()]  # scalars left out together; most first
+        self._varying: set[int] = set()
+        self._relevant: set[int] = set()
         self.made = 0
-        self.seconds = 0.0  # what making the latest took
+        self.seconds = 0.0  # about what the latest cost, with its pieces
 
     def find(self, launch: Hashable, arguments: Sequence[Argument]) -> Survey | None:
-        found = self._known.get((launch, *_masked(arguments, self._ignored)))
-        return found or self._known.get((launch, *arguments))
+        keys = ((launch, *_masked(arguments, mask)) for mask in self._masks)
+        return next(filter(None, map(self._known.get, keys)), None)
 
     async def make(
         self,
@@ -95,22 +97,21 @@ class Surveys:
             return [self._analysis.trace(kernel, whole, given) for kernel in kernels]
 
         def work() -> tuple[Sequence[Argument], Survey]:
-            started, exact, key = time.thread_time(), traces(arguments), arguments
-            if self._ignored and traces(masked := _masked(arguments, self._ignored)) == exact:
-                key = masked
-            for number, (new, old) in enumerate(zip(arguments, self._latest)):
-                if (
-                    type(new) is bytes
-                    and new != old
-                    and number not in self._ignored | self._relevant
-                ):
-                    if traces(masked := _masked(key, {number})) == exact:
-                        key, self._ignored = masked, self._ignored | {number}
-                    else:
-                        self._relevant |= {number}
+            started, exact = time.thread_time(), traces(arguments)
+            fitting = (m for m in self._masks if not m or traces(_masked(arguments, m)) == exact)
+            mask = next(fitting)
+            pairs = enumerate(zip(arguments, self._latest))
+            self._varying |= {n for n, (new, old) in pairs if type(new) is bytes and new != old}
+            for number in self._varying - self._relevant - mask:
+                if traces(_masked(arguments, mask | {number})) == exact:
+                    mask |= {number}
+                else:
+                    self._relevant.add(number)
+            self._masks = sorted({*self._masks, mask}, key=len, reverse=True)
             survey = self._known.get((launch, *arguments)) or Survey(exact, whole, operands)
-            self._latest, self.seconds = arguments, time.thread_time() - started
-            return key, survey
+            self._latest = arguments
+            self.seconds = time.thread_time() - started + _TYPICAL_BLOCKS * survey.block_seconds
+            return _masked(arguments, mask), survey
 
         key, survey = await in_background(work).result()
         self.made += 1
@@ -121,5 +122,5 @@ class Surveys:
         return kept
 
 
-def _masked(arguments: Sequence[Argument], numbers: Any) -> Sequence[Argument]:
+def _masked(arguments: Sequence[Argument], numbers: frozenset[int]) -> Sequence[Argument]:
     return [VARYING if number in numbers else each for number, each in enumerate(arguments)]

@@ -11,8 +11,7 @@ from typing import Any
 
 from ...plan.terms import Sum, number
 from . import libclang
-from .libclang import CAST, UNEXPOSED
-from .libclang import kind_of as kind_of
+from .libclang import CAST, UNEXPOSED, kind_of
 
 GLOBAL, LOCAL, CONSTANT, GENERIC = 1, 2, 3, 5  # clang's numbers for address spaces
 
@@ -189,7 +188,7 @@ class Node:
 class Tree:
     """Converts the declarations of one translation unit as they are asked for."""
 
-    def __init__(self, unit: Any, _text: str, address_bits: int) -> None:
+    def __init__(self, unit: Any, address_bits: int) -> None:
         self.address_bits = address_bits
         self._referenced: set[int] = set()
         self._unit = unit
