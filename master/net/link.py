@@ -135,6 +135,7 @@ class Link:
         self.ended = Outcome()  # its error is a NodeLost
         self.routes: dict[Link, Route] = {}  # the latest to each node that this one has sent to
         self.route_closers: dict[int, Callable[[str], None]] = {}  # of live routes, to or from it
+        self.relays = 0  # chunks that it is passing on to other nodes now
         self.door: socket.socket | None = None  # takes a private node's ends of routes
         self._channel = LoopChannel(control)
         self._rpyc = rpyc.connect_channel(self._channel, config=wire.RPYC_CONFIG)

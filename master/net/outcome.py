@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -14,12 +15,13 @@ T = TypeVar("T")
 class Outcome:
     """A future that many may wait for: cancelling a waiter does not cancel it."""
 
-    __slots__ = ("_callbacks", "done", "error", "label", "ticket", "value")
+    __slots__ = ("_callbacks", "done", "ended_at", "error", "label", "ticket", "value")
 
     def __init__(self, ticket: int = 0, label: str = "") -> None:
         self.ticket = ticket
         self.label = label
         self.done = False
+        self.ended_at = 0.0  # by perf_counter; it may be set before settling
         self.value: Any = None
         self.error: BaseException | None = None
         self._callbacks: list[Callable[[], object]] = []
@@ -27,6 +29,7 @@ class Outcome:
     def settle(self, value: Any = None, error: BaseException | None = None) -> None:
         if not self.done:
             self.done, self.value, self.error = True, value, error
+            self.ended_at = self.ended_at or time.perf_counter()
             for callback in self._callbacks:
                 callback()
             self._callbacks.clear()

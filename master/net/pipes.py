@@ -6,8 +6,7 @@ import asyncio
 import os
 import socket
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -16,13 +15,14 @@ from numpy.typing import NDArray
 from node import wire
 from node.arena import map_buffer
 
+from ..plan.rates import Rate
 from ..plan.regions import Region
 from .outcome import in_thread
+from .speeds import Trunk
 
 Bytes = NDArray[np.uint8]
 
 _PIECE_BYTES = 8 << 20  # a cancelled transfer stops between pieces
-_MEASURABLE_BYTES = 256 << 10
 _THREAD_BYTES = 4 << 20  # a smaller copy takes little longer than starting a thread
 
 
@@ -68,7 +68,8 @@ async def copy_aside(target: Bytes, to: Region, source: Bytes, origin: Region) -
 class Pipe(Protocol):
     """A buffer is (id, size); `there` lies in it, and `here` lies in `memory`."""
 
-    bytes_per_second: float
+    @property
+    def bytes_per_second(self) -> float: ...
 
     async def upload(
         self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
@@ -123,11 +124,15 @@ class SocketPipe:
     """A connection for each direction, since two threads must never share a TLS socket."""
 
     def __init__(self, up: socket.socket, down: socket.socket) -> None:
-        self.bytes_per_second = 100e6  # until measured
-        self.is_measured = False
+        self.trunk = Trunk()  # replaced by its cluster's
+        self._rate = Rate()
         self._streams = {wire.UPLOAD: up, wire.DOWNLOAD: down}
         self._turns: dict[str, asyncio.Lock] = {}
         self._in_use = {kind: threading.Lock() for kind in self._streams}
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self._rate.current(0) or self.trunk.untried_link()
 
     async def upload(
         self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
@@ -153,18 +158,13 @@ class SocketPipe:
     ) -> None:
         cancelled = threading.Event()
 
-        def move() -> float:
+        def move() -> None:
             with self._in_use[kind]:
-                started = time.perf_counter()
                 self._move(kind, buffer, there, memory.data, here, cancelled.is_set)
-                return time.perf_counter() - started
 
         async with self._turns.setdefault(kind, asyncio.Lock()):
-            seconds = await in_thread(move, cancelled.set)
-        if there.nbytes >= _MEASURABLE_BYTES:
-            weight = min(there.nbytes / (8 * _MEASURABLE_BYTES), 1) / (1 + self.is_measured)
-            self.is_measured = True
-            self.bytes_per_second *= (there.nbytes / seconds / self.bytes_per_second) ** weight
+            with self.trunk.carrying(kind, there.nbytes, self._rate):
+                await in_thread(move, cancelled.set)
 
     def _move(
         self,
@@ -187,12 +187,3 @@ class SocketPipe:
                 wire.receive_message(stream)
             if last:
                 return
-
-
-def assume_alike(pipes: Iterable[Pipe]) -> None:
-    """Takes untried links to be as fast as the best, or they might never be tried."""
-    sockets = [pipe for pipe in pipes if isinstance(pipe, SocketPipe)]
-    if best := max((pipe.bytes_per_second for pipe in sockets if pipe.is_measured), default=0):
-        for pipe in sockets:
-            if not pipe.is_measured:
-                pipe.bytes_per_second = best

@@ -16,7 +16,7 @@ from ..plan.regions import Region
 from ..plan.tasks import Read, Step, Task, Write, bind
 from ..plan.tiles import ceiling, even_parts, round_up
 from ..runtime.device import RemoteDevice
-from ..runtime.job import transfer_seconds
+from ..runtime.job import fetch_seconds, offer, transfer_seconds
 from ..runtime.store import Store
 from .network import Form, Network
 
@@ -77,9 +77,10 @@ class ForwardJob(BuiltinJob):
 
     def _offer(self, device: RemoteDevice) -> Offer:
         stream = sum(transfer_seconds(store, device) for store in self._inputs)
-        stream += sum(store.nbytes for store in self._outputs) / device.link.pipe.bytes_per_second
+        down = sum(fetch_seconds(store, device) for store in self._outputs)
         setup = sum(transfer_seconds(store, device) for store in self._weights)
-        return Offer(self._samples * self._sample_work(device) / self._rate(device), stream, setup)
+        compute = self._samples * self._sample_work(device) / self._rate(device)
+        return offer(device, compute, setup, stream, down)
 
     def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
         devices, total = choice.chosen, self._samples

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from ..errors import ClusterError
 from ..net.outcome import together
 from ..plan.costs import Choice, Offer, apportion
 from ..plan.hardware import Traits
+from ..plan.rates import Rate
 from ..plan.tasks import Step, Task, footprint, largest_buffer
 from ..runtime.device import RemoteDevice
 from ..runtime.job import Assignment, Job, Lessons
@@ -20,6 +21,7 @@ from .gemm import Variant
 from .sources import MAX_ELEMENTS
 
 _TASK_SECONDS = 0.02  # long enough to hide the cost of a task
+_LONG_TASK_SECONDS = 1.0
 _TASKS_PER_DEVICE = 16
 
 
@@ -28,7 +30,12 @@ class Tuned:
     """The variant that a device uses, and its rate in units of `Extent.work` a second."""
 
     variant: Variant
-    rate: float
+    usual: float  # as tuned, and scaled to this device
+    measured: Rate = field(default_factory=Rate)
+
+    @property
+    def rate(self) -> float:
+        return self.measured.current(self.usual)
 
 
 TunedFor = Callable[[RemoteDevice], Awaitable[Tuned]]
@@ -49,6 +56,8 @@ class Room(NamedTuple):
 
 
 class BuiltinJob(Job):
+    _reads_ahead = False  # tasks share inputs, and later ones need others than the first
+
     def __init__(self, dtype: np.dtype[Any], tuned_for: TunedFor, always_split: bool) -> None:
         self._dtype = dtype
         self._tuned_for = tuned_for
@@ -67,13 +76,17 @@ class BuiltinJob(Job):
     def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
         """In an order that suits dealing a run to each device. None if none fit the rooms."""
 
+    async def admit(self, device: RemoteDevice) -> float:
+        self._tuned[device] = await self._tuned_for(device)
+        self._variants[device.traits] = self._tuned[device].variant
+        return self._rate(device)
+
     async def plan(self, devices: list[RemoteDevice], lessons: Lessons) -> Assignment:
         left_out: dict[str, str] = {}
 
         async def prepare(device: RemoteDevice) -> None:
             try:
-                self._tuned[device] = await self._tuned_for(device)
-                self._variants[device.traits] = self._tuned[device].variant
+                await self.admit(device)
             except ClusterError as error:
                 left_out[device.name] = str(error)
 
@@ -96,6 +109,7 @@ class BuiltinJob(Job):
             {device: self._rate(device) for device in choice.chosen},
             {**left_out, **{device.name: why for device, why in choice.left_out.items()}},
             "it cannot be cut into parts" if self._most_tasks == 1 else None,
+            reads_ahead=self._reads_ahead and len(shares) > 1 and offers[choice.chosen[0]].relays,
         )
 
     def _rate(self, device: RemoteDevice) -> float:
@@ -103,9 +117,10 @@ class BuiltinJob(Job):
 
     def _tasks_wanted(self, choice: Choice[RemoteDevice]) -> int:
         each = min(max(int(choice.seconds / _TASK_SECONDS), 1), _TASKS_PER_DEVICE)
-        if len(choice.chosen) == 1:  # then tasks only serve to overlap transfers with computing
+        if len(choice.chosen) == 1:  # then tasks overlap transfers, and let a newcomer help
             offer = self._offer(choice.chosen[0])
-            each = min(each, max(int((offer.setup + offer.stream) / _TASK_SECONDS * 2), 1))
+            overlapping = (offer.setup + offer.stream) / _TASK_SECONDS * 2
+            each = min(each, int(max(overlapping, choice.seconds / _LONG_TASK_SECONDS, 1)))
         elif self._always_split:
             each = max(each, 4)
         return each * len(choice.chosen)

@@ -15,7 +15,7 @@ from ..plan.regions import Region
 from ..plan.tasks import Launch, Read, Step, Task, Write, bind
 from ..plan.windows import Cuts, Layer, Piece, choose_cuts, cut_layer
 from ..runtime.device import RemoteDevice
-from ..runtime.job import transfer_seconds
+from ..runtime.job import fetch_seconds, offer, transfer_seconds
 from ..runtime.store import Store
 from .builtin import BuiltinJob, Room
 from .gemm import Variant
@@ -94,11 +94,11 @@ class ConvolutionJob(BuiltinJob):
     def _offer(self, device: RemoteDevice) -> Offer:
         small, large = sorted((self._x, self._weights), key=lambda store: store.nbytes)
         setup, stream = transfer_seconds(small, device), transfer_seconds(large, device)
-        if self._result.home is not None:
-            stream += self._result.nbytes / device.link.pipe.bytes_per_second
         recipe = self._recipe._replace(memory=device.memory.capacity)
         work = recipe.work(self._variants[device.traits], device.traits)
-        return Offer(work / self._rate(device), stream, setup)
+        return offer(
+            device, work / self._rate(device), setup, stream, fetch_seconds(self._result, device)
+        )
 
     def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
         layer, traits = self._layer, choice.chosen[0].traits

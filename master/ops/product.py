@@ -14,7 +14,7 @@ from ..plan.regions import Region
 from ..plan.tasks import Read, Step, Task, Write
 from ..plan.tiles import Extent, Tile, choose_tile, order_tiles, steps_of
 from ..runtime.device import RemoteDevice
-from ..runtime.job import transfer_seconds
+from ..runtime.job import fetch_seconds, offer, transfer_seconds
 from ..runtime.store import Store
 from .builtin import BuiltinJob, Room, TunedFor
 from .gemm import Matrices
@@ -34,6 +34,8 @@ class Operand(NamedTuple):
 
 
 class ProductJob(BuiltinJob):
+    _reads_ahead = True
+
     def __init__(
         self,
         a: Operand,
@@ -54,8 +56,7 @@ class ProductJob(BuiltinJob):
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         if seconds > _MEASURABLE_SECONDS:
-            tuned = self._tuned[device]
-            tuned.rate = (tuned.rate * work / seconds) ** 0.5
+            self._tuned[device].measured.observe(work / seconds, 0.5)
 
     @property
     def _most_tasks(self) -> int:
@@ -66,9 +67,8 @@ class ProductJob(BuiltinJob):
         setup, stream = transfer_seconds(small, device), transfer_seconds(large, device)
         if all(each.matrices > 1 for each in self._operands):  # then tasks share nothing
             setup, stream = 0.0, setup + stream
-        if self._result.home is not None:
-            stream += self._result.nbytes / device.link.pipe.bytes_per_second
-        return Offer(self._whole.work / self._tuned[device].rate, stream, setup)
+        down = fetch_seconds(self._result, device)
+        return offer(device, self._whole.work / self._rate(device), setup, stream, down)
 
     def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
         devices, whole = choice.chosen, self._whole

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -10,6 +11,7 @@ D = TypeVar("D", bound=Hashable)
 
 _SPLIT_SECONDS = 0.002  # tasks, and gathering their results
 _SECONDS_PER_DEVICE = 0.0005
+_HOP_LOSS = 0.05  # of the set-up's time, for each doubling of the nodes that it is relayed to
 _WORTHWHILE = 0.9  # estimates are rough, so a split must promise a clear gain
 
 
@@ -18,8 +20,10 @@ class Offer(NamedTuple):
 
     compute: float  # for all of the work
     stream: float  # to move what is divided with the work, which overlaps with computing
-    setup: float  # to move what it needs for any share; the master sends to one device at a time
+    setup: float  # to move what it needs for any share
     join: float = 0.0  # what it costs more as one of several
+    trunk_share: float = 1.0  # how much of the master's link its own can fill
+    relays: bool = False  # nodes pass the set-up on to each other, so the master sends it once
 
     @property
     def pace(self) -> float:
@@ -46,33 +50,52 @@ class Choice(Generic[D]):
         self.seconds = 1 / sum(self.speeds)
 
 
+class _Group(NamedTuple):
+    """What decides how long some devices take together."""
+
+    size: int = 0
+    speed: float = 0.0
+    join: float = 0.0
+    direct_setup: float = 0.0  # of those that the master serves one after another
+    relayed_setup: float = 0.0
+    trunk: float = math.inf  # the streamed bytes' time on the master's one link
+
+    def including(self, offer: Offer) -> _Group:
+        return _Group(
+            self.size + 1,
+            self.speed + 1 / offer.pace,
+            self.join + offer.join,
+            self.direct_setup + (0 if offer.relays else offer.setup),
+            max(self.relayed_setup, offer.setup if offer.relays else 0),
+            min(self.trunk, offer.stream * offer.trunk_share),
+        )
+
+    def seconds(self, longest_share: float) -> float:
+        fixed = _SPLIT_SECONDS + _SECONDS_PER_DEVICE * (self.size - 1) + self.join
+        setup = self.direct_setup + self.relayed_setup * (1 + _HOP_LOSS * math.log2(self.size))
+        return fixed + setup + max(longest_share, self.trunk)
+
+
 def seconds_with(shares: dict[D, float], offers: dict[D, Offer]) -> float:
     """How long a job takes if no device helps another with its share."""
     if not shares.keys() <= offers.keys():
         return math.inf
-    seconds = max(share * offers[device].pace for device, share in shares.items())
-    seconds += sum(offers[device].setup for device in shares)
-    if len(shares) > 1:
-        seconds += _SPLIT_SECONDS + _SECONDS_PER_DEVICE * (len(shares) - 1)
-        seconds += sum(offers[device].join for device in shares)
-    return seconds
+    if len(shares) == 1:
+        return offers[next(iter(shares))].alone
+    group = functools.reduce(_Group.including, map(offers.__getitem__, shares), _Group())
+    return group.seconds(max(share * offers[device].pace for device, share in shares.items()))
 
 
 def _worthwhile(ranked: list[D], offers: dict[D, Offer], most: int) -> list[D]:
     first = offers[ranked[0]]
-    group, speed, stream = [ranked[0]], 1 / first.pace, first.stream
-    fixed = _SPLIT_SECONDS + first.setup + first.join
-    best = fixed + first.pace
+    chosen, group = [ranked[0]], _Group().including(first)
+    best = group.seconds(first.pace)
     for device in ranked[1:]:
-        offer = offers[device]
-        extra = _SECONDS_PER_DEVICE + offer.setup + offer.join
-        # However many devices there are, the streamed bytes cross the master's one link.
-        seconds = fixed + extra + max(1 / (speed + 1 / offer.pace), min(stream, offer.stream))
-        if seconds < best and len(group) < most:
-            group.append(device)
-            best, fixed, speed = seconds, fixed + extra, speed + 1 / offer.pace
-            stream = min(stream, offer.stream)
-    return group if best < _WORTHWHILE * first.alone else group[:1]
+        larger = group.including(offers[device])
+        if (seconds := larger.seconds(1 / larger.speed)) < best and len(chosen) < most:
+            chosen.append(device)
+            best, group = seconds, larger
+    return chosen if best < _WORTHWHILE * first.alone else chosen[:1]
 
 
 def capped(shares: dict[D, float], caps: dict[D, float]) -> dict[D, float]:

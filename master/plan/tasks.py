@@ -217,6 +217,28 @@ def footprint(steps: Sequence[Step], page: int) -> tuple[int, int]:
     return shared, max(own, page)
 
 
+def fits(steps: Sequence[Step], traits: Traits, memory: int, page: int) -> bool:
+    """Whether a device can hold a task that was cut for others."""
+    frames = [each.frame for each in inputs(steps) if isinstance(each, Window)]
+    is_dense = all(frame.room == frame.layout for frame in frames)
+    longest = max([largest_buffer(steps), *(frame.layout.nbytes for frame in frames)])
+    is_small = sum(footprint(steps, page)) <= memory and longest <= traits.largest_buffer
+    return is_small and (is_dense or traits.shares_host_memory)
+
+
+def inputs(
+    steps: Sequence[Step], is_made: Callable[[Derived], bool] = lambda _: False
+) -> dict[Read | Window, None]:
+    """What the steps take from arrays, in order, less that for derived buffers that exist."""
+    found: dict[Read | Window, None] = {}
+    for argument in (each for step in steps for launch in step for each in launch.arguments):
+        if isinstance(argument, (Read, Window)):
+            found[argument] = None
+        elif isinstance(argument, Derived) and not is_made(argument):
+            found.update(inputs([[argument.launch]], is_made))
+    return found
+
+
 def scratch_sizes(launches: Iterable[Launch]) -> dict[Hashable, int]:
     sizes: dict[Hashable, int] = {}
     for launch in launches:

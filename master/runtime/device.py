@@ -32,6 +32,7 @@ class RemoteDevice:
         self.nominal_speed = self.traits.nominal_speed * self.duty
         self.memory = Memory(self, min(link.memory, self.traits.global_memory))
         self.loss: KernelError | None = None  # of the device's own memory, when a worker ended
+        self.lagging: Outcome | None = None  # a task that others did, and it has not ended
         self.memos: dict[Any, Any] = {}  # what operations have learnt about it
         self.derived: dict[Derived, Any] = {}  # the lasting ones, by what makes them
         self.updates: deque[tuple[Outcome, float]] = deque()  # lately queued; expected seconds
@@ -67,6 +68,10 @@ class RemoteDevice:
                 self.link.ask(wire.FORGET, self.index, oldest)
         self._programs[source] = number
         return number
+
+    @property
+    def is_lagging(self) -> bool:
+        return bool(self.lagging and not self.lagging.done)
 
     def has_built(self, source: Source) -> bool:
         outcome = self._descriptions.get(self._programs.get(source, -1))

@@ -10,25 +10,18 @@ from node import wire
 
 from ..errors import BuildError, ClusterError, KernelError
 from ..net.link import NodeLost
-from ..net.outcome import Signal, together
-from ..net.pipes import assume_alike
-from ..plan.tasks import Task
 from .commit import commit
+from .crew import Crew
 from .device import RemoteDevice
 from .engine import Operation
 from .fleet import Fleet, Scope
 from .in_place import NotPlaced, update_in_place
 from .job import Assignment, CannotSplit, Job, Lessons, credit
-from .lane import Lane
 from .memory import OutOfMemory
 from .workspace import Workspace
 
 _CRASHES_PER_DEVICE = 2
 _CRASHES_PER_JOB = 5
-# Tasks differ in cost, so a lane's pace is only a guide: one must be clearly slower to hold back.
-_STEAL_MARGIN = 1.5
-_RECONSIDER_SECONDS = 0.02
-_COUNT_SECONDS = 0.1
 
 
 class Dispatch:
@@ -37,9 +30,7 @@ class Dispatch:
         self._tally = operation.tally
         self._lessons = Lessons()
         self._crashes: Counter[RemoteDevice] | None = None
-        self._lanes: list[Lane] = []
-        self._work = self._next_count = 0.0
-        self._progress = Signal()
+        self._considered: set[RemoteDevice] = set()
 
     async def run(self) -> None:
         try:
@@ -74,7 +65,8 @@ class Dispatch:
                     store.raise_if_lost()
             devices = devices or await self._fleet.await_devices(self._scope)
             usable = [device for device in devices if device.name not in lessons.left_out]
-            assume_alike(device.link.pipe for device in usable)
+            usable = self._without_laggards(usable)
+            self._considered = set(usable)
             assignment = await self._job.plan(usable, lessons)
             if assignment.tasks or not any(device.link.ended.done for device in devices):
                 break
@@ -83,7 +75,17 @@ class Dispatch:
         self._tally.why_whole = assignment.why_whole
         return assignment
 
-    def _workspace(self, device: RemoteDevice) -> Workspace:
+    def _without_laggards(self, devices: list[RemoteDevice]) -> list[RemoteDevice]:
+        """They may join once they are free. Leaving one out would move its cluster arrays."""
+        free = [device for device in devices if not device.is_lagging]
+        must_wait = self._scope.always_split or any(s.home is None for s in self._operation.reads)
+        if must_wait or not free:
+            return devices
+        for device in set(devices) - set(free):
+            self._tally.left_out[device.name] = "it is still busy with a task that others have done"
+        return free
+
+    def workspace(self, device: RemoteDevice) -> Workspace:
         tally = self._tally
         return Workspace(device, tally.traffic, tally.label, self._scope.kernel_timeout)
 
@@ -92,82 +94,39 @@ class Dispatch:
         try:
             await update_in_place(self._job, assignment, self._scope, self._operation)
         except NotPlaced as failure:
-            self._learn(failure.device, failure.error)
+            self.learn(failure.device, failure.error)
             return False
         return True
 
     async def _run_lanes(self, assignment: Assignment) -> bool:
         """Returns False if the job must be planned again."""
-        tasks = assignment.tasks
-        every = [task for listed in tasks.values() for task in listed]
-        sample = assignment.largest or max(every, key=lambda task: task.work)
-        devices, lanes = list(tasks), []
-        self._work = sum(task.work for task in every)
+        crew = Crew(self._job, assignment, self, self._tally, self._scope.always_split)
+        lanes = crew.board.lanes
         try:
-            while tasks:
-                self._lanes = [
-                    Lane(self._workspace(d), self._tally.traffic, listed, assignment.rates[d])
-                    for d, listed in tasks.items()
-                ]
-                lanes += self._lanes
-                await together(self._run_lane(lane, sample) for lane in self._lanes)
-                devices = [device for device in devices if self._is_usable(device)]
-                orphans = [task for lane in self._lanes for task in lane.waiting]
-                if orphans and not devices:
-                    return False
-                shares = (orphans[start :: len(devices)] for start in range(len(devices)))
-                tasks = {device: share for device, share in zip(devices, shares) if share}
+            if not await crew.run(self._considered):
+                return False
             try:
                 await commit(lanes, self._tally.traffic)
             except NodeLost:
                 self._tally.retries += 1
                 return False
             for lane in lanes:
-                if lane.finished:
-                    work = sum(task.work for task in lane.finished)
-                    credit(self._job, self._tally, lane.device, work, lane.busy_seconds)
+                if work := sum(task.work for task in lane.finished):
+                    credit(self._job, self._tally, lane.device, work, work * lane.measured_pace)
             return True
         finally:
             for lane in lanes:
                 lane.close()
 
-    async def _run_lane(self, lane: Lane, sample: Task) -> None:
-        try:
-            await lane.run(sample, self._next_task)
-        except ClusterError as error:
-            lane.abandon()
-            self._learn(lane.device, error)
-        finally:
-            self._progress.notify()
-
-    async def _next_task(self, lane: Lane) -> Task | None:
-        """A lane works through its own tasks, then takes the last of whoever is furthest behind."""
-        self._progress.notify()
-        if time.monotonic() > self._next_count:  # not for each task, as it looks at them all
-            self._next_count = time.monotonic() + _COUNT_SECONDS
-            left = sum(each.backlog for each in self._lanes)
-            self._tally.fraction_done = max(1 - left / self._work, 0)
-        while not lane.waiting:
-            # A lane keeps its first task, so that every planned device gets measured.
-            others = [other for other in self._lanes if len(other.waiting) > (not other.has_begun)]
-            if not others:
-                return None
-            victim = max(others, key=lambda other: (other.has_ended, other.seconds_for(0)))
-            own_seconds = lane.seconds_for(victim.waiting[-1].work)
-            # One that has not begun may be waiting for memory that is held up by this very wait.
-            is_stalled = victim.has_ended or not victim.has_begun
-            if is_stalled or own_seconds < _STEAL_MARGIN * victim.seconds_for(0):
-                return victim.waiting.pop()
-            await self._progress.wait(_RECONSIDER_SECONDS)
-        return lane.waiting.popleft()
-
-    def _is_usable(self, device: RemoteDevice) -> bool:
+    def usable(self) -> list[RemoteDevice]:
         lessons = self._lessons
-        return not (
-            device.link.ended.done or device.name in lessons.left_out or device in lessons.room
-        )
+        return [
+            device
+            for device in self._fleet.within(self._scope)
+            if not (device.is_lagging or device.name in lessons.left_out or device in lessons.room)
+        ]
 
-    def _learn(self, device: RemoteDevice, error: ClusterError) -> None:
+    def learn(self, device: RemoteDevice, error: ClusterError) -> None:
         """Notes a device's failure, so that the job can go on. Raises if it cannot."""
         for store in self._operation.reads:
             store.raise_if_lost()

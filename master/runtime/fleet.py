@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from ..errors import NoNodesError
 from ..net.link import Link
 from ..net.members import Members
+from ..net.pipes import SocketPipe
+from ..net.speeds import Trunk
 from ..plan.hardware import Device, Node
 from .device import RemoteDevice
 from .results import Results
@@ -35,6 +37,7 @@ class Fleet:
         self.members = Members(self._join)
         self.devices: list[RemoteDevice] = []  # replaced, never changed, so any thread may read it
         self.results = Results()
+        self._trunk = Trunk()
         self._generation = 0
         self._names: dict[tuple[str, str], str] = {}  # by the node's own name and tag
         self._names_are_final = False
@@ -90,6 +93,8 @@ class Fleet:
                 asyncio.get_running_loop().call_later(_SWEEP_SECONDS, sweep)
 
         sweep()
+        if isinstance(link.pipe, SocketPipe):
+            link.pipe.trunk = self._trunk
         link.on_pressure = yield_memory
         link.ended.when_done(lambda: self._list([d for d in self.devices if d.link is not link]))
         if self._names_are_final:
@@ -118,6 +123,7 @@ class Fleet:
         for device in devices:
             device.rename()
         self.devices = sorted(devices, key=lambda device: (device.link.name, device.index))
+        self._trunk.links = len({device.link for device in devices})
         self._generation += 1
 
 

@@ -45,6 +45,7 @@ def run_express(job: Job, fleet: Fleet, scope: Scope, operation: Operation) -> O
     def account() -> None:
         if not outcome.error:
             credit(job, tally, device, update.work, outcome.value[0])
+            tally.traffic.note_kernels(device, outcome)
 
     tally.left_out, tally.why_whole = repeat.left_out, repeat.why_whole
     outcome.when_done(account)
@@ -101,6 +102,7 @@ async def update_in_place(
         await outcome.settled_despite_cancel(cancel)
     for (device, work, _), outcome in zip(updates, outcomes):
         credit(job, operation.tally, device, work, (await outcome.result())[0])
+        operation.tally.traffic.note_kernels(device, outcome)
 
 
 async def _await_turn(device: RemoteDevice) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..net.pipes import SocketPipe
+from ..plan.costs import Offer
 from ..plan.tasks import Launch, Task
 from .device import RemoteDevice
 from .report import Tally
@@ -14,6 +16,7 @@ from .store import Store
 
 # A copy of a cluster array stays for later jobs, so one job bears only part of its cost.
 _SHARE_OF_LASTING_COPY = 0.25
+_DUPLEX_LOSS = 0.05  # each direction carries the other's acknowledgements
 
 
 class CannotSplit(Exception):
@@ -43,6 +46,8 @@ class Assignment:
     largest: Task | None = None  # the one that needs most memory, if not the one with most work
     # Each device has one task of one launch, whose windows' writes do not overlap.
     may_update_in_place: bool = False
+    shares_drafts: bool = False  # a device's tasks write to one block, which it delivers at the end
+    reads_ahead: bool = False  # later tasks' inputs are worth fetching early
 
 
 class Update(NamedTuple):
@@ -68,6 +73,10 @@ class Job(ABC):
     async def plan(self, devices: list[RemoteDevice], lessons: Lessons) -> Assignment:
         """Assigns nothing if no device can run the job."""
 
+    @abstractmethod
+    async def admit(self, device: RemoteDevice) -> float:
+        """Lets a newcomer run the planned tasks, and returns its rate. Raises if it cannot."""
+
     def repeat(self, devices: list[RemoteDevice]) -> Repeat | None:
         """An earlier plan, if it is still the best one should the arrays be on its device."""
         return None
@@ -84,9 +93,26 @@ def credit(job: Job, tally: Tally, device: RemoteDevice, work: float, seconds: f
     job.observe(device, work, seconds)
 
 
+def offer(
+    device: RemoteDevice, compute: float, setup: float, up: float, down: float, join: float = 0
+) -> Offer:
+    """All are seconds. `up` and `down` are for the bytes that are divided with the work."""
+    pipe = device.link.pipe
+    if not isinstance(pipe, SocketPipe):
+        return Offer(compute, up + down, setup, join)
+    stream = max(up, down) + _DUPLEX_LOSS * min(up, down)
+    return Offer(
+        compute, stream, setup, join, pipe.bytes_per_second / pipe.trunk.bytes_per_second, True
+    )
+
+
 def transfer_seconds(store: Store, device: RemoteDevice) -> float:
     """The cost of bringing the device what it lacks of an array."""
     seconds = store.missing_from(device) / device.link.pipe.bytes_per_second
     if store.home is not None:
         return seconds
     return 2 * seconds * _SHARE_OF_LASTING_COPY
+
+
+def fetch_seconds(result: Store, device: RemoteDevice) -> float:
+    return 0 if result.home is None else result.nbytes / device.link.pipe.bytes_per_second

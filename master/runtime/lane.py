@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,107 +18,158 @@ from . import moves
 from .device import RemoteDevice
 from .drafts import Draft, Result
 from .memory import Block
-from .moves import Traffic
 from .store import Copy, Store
 from .workspace import Workspace
+
+if TYPE_CHECKING:
+    from .board import Board
 
 # One task is being sent, one computes, and one is being fetched.
 _STAGES = 3
 
 
 class Lane:
-    def __init__(self, workspace: Workspace, traffic: Traffic, tasks: list[Task], rate: float):
+    def __init__(self, workspace: Workspace, board: Board, tasks: list[Task], rate: float):
         self.device: RemoteDevice = workspace.device
         self.waiting = deque(tasks)
         self.claimed: list[Task] = []  # their results are not in hand yet
         self.finished: list[Task] = []
-        self.results: list[Result] = []
+        self.results: list[Result] = []  # of the finished
         self.busy_seconds = 0.0
-        self.has_begun = self.has_ended = False
-        self._workspace = workspace
-        self._traffic = traffic
+        self.has_begun = self.has_ended = self.is_excused = False
+        self.seconds_to_fetch = workspace.seconds_to_fetch
+        self._workspace, self._board, self._traffic = workspace, board, workspace.traffic
         self._expected_rate = rate
         self._computing: list[Task] = []
         self._computed_work = 0.0
         self._started = self._last_computed = time.perf_counter()
+        self._provisional: dict[Task | None, list[Result]] = {}
         self._borrowed: list[Block] = []
         self._room_to_borrow = 0
         self._one_at_a_time = asyncio.Lock()
 
     @property
-    def backlog(self) -> float:
-        return sum(task.work for task in (*self._computing, *self.waiting))
+    def measured_pace(self) -> float:
+        """Seconds in kernels for a unit of work, or 0 if there have been none."""
+        return self._computed_work and self.busy_seconds / self._computed_work
 
     def seconds_for(self, extra_work: float) -> float:
         """How soon this lane would be through its own tasks and `extra_work` more."""
-        now, pace = time.perf_counter(), 1 / self._expected_rate
-        if self._computed_work:
-            pace = (self._last_computed - self._started) / self._computed_work
+        pace = self._pace(0)
         if self._computing:  # it is no faster than if its present task ended now
-            pace = max(
-                pace, (now - self._started) / (self._computed_work + self._computing[0].work)
-            )
-        return pace * (self.backlog + extra_work)
+            work = self._computed_work + self._computing[0].work
+            pace = max(pace, (time.perf_counter() - self._started) / work)
+        return pace * (sum(task.work for task in (*self._computing, *self.waiting)) + extra_work)
 
-    async def run(self, sample: Task, next_task: Callable[[Lane], Awaitable[Task | None]]) -> None:
+    def outlook(self, least_pace: float, patience: float) -> Iterator[tuple[Task, float]]:
+        """The seconds that each task in hand has to go. One that is late will be as late again."""
+        pace, now, due = self._pace(least_pace), time.perf_counter(), self._last_computed
+        if self._computed_work or now > self._started + patience:
+            lateness = max(now - due - pace * sum(task.work for task in self._computing[:1]), 0)
+            for task in self._computing if self.has_begun else self.waiting:
+                due += pace * task.work
+                yield task, due - now + 2 * lateness
+
+    def has(self, task: Task) -> bool:
+        return task in self.claimed or task in self.waiting
+
+    def seconds_until(self, task: Task, least_pace: float) -> float:
+        return dict(self.outlook(least_pace, 0)).get(task, 0)
+
+    async def run(self, sample: Task, reads_ahead: bool) -> None:
         """`sample` is as large as any task of the job."""
         memory = self.device.memory
         per_job, per_task = footprint(sample.steps(self.device.traits), memory.page)
-        stages = max(min((memory.capacity - per_job) // per_task, _STAGES, len(self.waiting)), 1)
+        room = (memory.capacity - per_job) // per_task
+        stages = max(min(room, _STAGES, len(self.waiting) or _STAGES), 1)
         ahead = asyncio.Semaphore(2)  # more claims would only keep tasks from faster devices
 
         async def pull() -> None:
-            while await self._attempt_next(ahead, next_task):
+            while await self._attempt_next(ahead):
                 pass
 
         self._room_to_borrow = (memory.capacity - per_job - stages * per_task) // 2
         await memory.reserve(per_job + stages * per_task)
         try:
-            self._started = time.perf_counter()
-            await together(pull() for _ in range(stages))
+            self._started = self._last_computed = time.perf_counter()
+            await together(each() for each in [pull] * stages + [self._read_ahead] * reads_ahead)
             for draft in self._workspace.drafts.values():
-                await self._keep(draft)
-            self.finished += self.claimed
-            self.claimed.clear()
+                await self._keep(draft, None)
+            self._finish(self.claimed[:], list(self._provisional))
         finally:
             self.has_ended = True
             self._computing.clear()
             self._workspace.close()
             memory.unreserve(per_job + stages * per_task)
 
+    def excuse(self) -> tuple[float, float] | None:
+        """Others have done its tasks. Returns work, and seconds that were too few for it."""
+        self.is_excused = True
+        work, seconds = (
+            sum(t.work for t in self._computing[:1]),
+            time.perf_counter() - self._last_computed,
+        )
+        return (work, seconds) if 0 < work < seconds * self._expected_rate else None
+
+    def has_lost_results(self) -> bool:
+        return any(copy.error for result in self.results for copy in result.version.copies)
+
     def abandon(self) -> None:
-        """After a failure, offers to others every task whose result is not safe on the master."""
-        if self.results:
-            self.claimed += self.finished
+        """Gives up every task whose result is not safe on the master."""
+        self.has_ended = True
+        if any(result.array.home is None for result in self.results):
             self.finished.clear()
-        self.waiting.extendleft(reversed(self.claimed))
+            self.close()
+        self.waiting.clear()
         self.claimed.clear()
-        self.close()
+        self._drop_provisional()
 
     def close(self) -> None:
-        for result in self.results:
-            result.version.clear()
-        for block in self._borrowed:
-            block.unpin()
-        self.results.clear()
-        self._borrowed.clear()
+        self._drop_provisional()
+        while self.results:
+            self.results.pop().version.clear()
+        while self._borrowed:
+            self._borrowed.pop().unpin()
 
-    async def _attempt_next(
-        self, ahead: asyncio.Semaphore, next_task: Callable[[Lane], Awaitable[Task | None]]
-    ) -> bool:
+    def _drop_provisional(self) -> None:
+        while self._provisional:
+            for result in self._provisional.popitem()[1]:
+                result.version.clear()
+
+    def _pace(self, least: float) -> float:
+        if self._computed_work:
+            return (self._last_computed - self._started) / self._computed_work
+        return max(1 / self._expected_rate, least)
+
+    def _finish(self, tasks: list[Task], owners: list[Task | None]) -> None:
+        for owner in owners:
+            self.results += self._provisional.pop(owner, ())
+        self.claimed = [task for task in self.claimed if task not in tasks]
+        self.finished += tasks
+        self._board.finish(tasks)
+
+    async def _read_ahead(self) -> None:
+        """Keeps the links busy with what later tasks read, while the device computes."""
+        for task in list(self.waiting):
+            if self.has(task) and not await self._workspace.fetch_early(task):
+                return
+
+    async def _attempt_next(self, ahead: asyncio.Semaphore) -> bool:
         outputs: dict[Any, Draft] = {}
         try:
             async with ahead:
-                if not (task := await next_task(self)):
+                if not (task := await self._board.next_task(self)):
                     return False
                 self.has_begun = True
                 self.claimed.append(task)
                 await self._compute(task, outputs)
-            for draft in outputs.values():
-                await self._keep(draft)
-            if not self._workspace.drafts:
+            if not self._board.win(task, self):
                 self.claimed.remove(task)
-                self.finished.append(task)
+                return True
+            for draft in outputs.values():
+                await self._keep(draft, task)
+            if not self._board.shares_drafts:
+                self._finish([task], [task])
             return True
         finally:
             for draft in outputs.values():
@@ -131,16 +182,20 @@ class Lane:
             async with self._one_at_a_time:
                 for step in task.steps(self.device.traits):
                     await self._workspace.issue(step, outputs, queued)
-            for outcome in queued:
-                seconds, _ = await outcome.result()
-                self.busy_seconds += seconds
+            seconds = [(await outcome.result())[0] for outcome in queued]
         finally:
-            self.device.cancel(queued)
+            if not self.is_excused:
+                self.device.cancel(queued)
+            elif queued:  # ending a kernel costs its worker, which is worse than waiting
+                self.device.lagging = queued[-1]
+        for outcome in queued:
+            self._traffic.note_kernels(self.device, outcome)
+        self.busy_seconds += sum(seconds)
         self._computing.remove(task)
         self._computed_work += task.work
         self._last_computed = time.perf_counter()
 
-    async def _keep(self, draft: Draft) -> None:
+    async def _keep(self, draft: Draft, owner: Task | None) -> None:
         """Results for a NumPy array come to the master at once, so that the commit cannot fail."""
         if not (written := await draft.written()):
             return
@@ -150,7 +205,8 @@ class Lane:
             await moves.move(array.home, written, block, there, self._traffic)
             return
         version = Store(array.nbytes)
-        self.results.append(Result(array, version, draft.unit, draft.reductions))
+        result = Result(array, version, draft.unit, draft.reductions)
+        self._provisional.setdefault(owner, []).append(result)
         if array.home is None:
             Copy(version, block, layout, written, draft.room)
         elif isinstance(pipe, SharedPipe) and block.size <= self._room_to_borrow:

@@ -152,6 +152,9 @@ class Memory:
         self._jobs.release()
         self._changed.notify()
 
+    def has_to_spare(self, nbytes: int) -> bool:
+        return self._reserved + 2 * nbytes <= self.unused
+
     def affords(self, nbytes: int, reserved: int) -> bool:
         """Whether a job may pin a block of `nbytes` where it has reserved only so much."""
         fits_if_all_do = nbytes * self._reserved <= reserved * self.capacity

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Union
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple, Union
 
 import numpy as np
 
 from node import wire
 
+from ..net.outcome import Outcome
 from ..net.pipes import Bytes, SharedPipe, copy_aside, copy_bytes, packed_spans
-from ..net.routes import find_route, may_reach
+from ..net.routes import Route, find_route, may_reach
 from ..plan.regions import Region
 from . import peers
 from .device import RemoteDevice
@@ -19,7 +21,7 @@ from .memory import Block
 # Up to this much rides on the control connection, in order with the launches and with no wait.
 _INLINE_BYTES = 32 << 10
 # Up to this much is only queued between nodes. More would hold up the receiving device too long.
-_QUEUED_BYTES = 1 << 20
+QUEUED_BYTES = 1 << 20
 _RELAY_BYTES = 16 << 20
 
 
@@ -31,11 +33,33 @@ ZEROS = Zeros()
 Place = Union[Block, Bytes, Zeros]
 
 
+class Event(NamedTuple):
+    """Times are by `perf_counter`."""
+
+    device: str
+    kind: str  # compute, upload, download, or relay: to this device from another node
+    start: float
+    end: float
+    nbytes: int = 0
+
+
 @dataclass
 class Traffic:
     sent: int = 0
     received: int = 0
     between_nodes: int = 0
+    events: list[Event] = field(default_factory=list)
+
+    def note(self, device: RemoteDevice, kind: str, started: float, nbytes: int) -> None:
+        self.events.append(Event(device.name, kind, started, time.perf_counter(), nbytes))
+
+    def note_arrival(self, device: RemoteDevice, arrival: Outcome, nbytes: int) -> None:
+        start = arrival.ended_at - nbytes / device.link.pipe.bytes_per_second
+        self.events.append(Event(device.name, "relay", start, arrival.ended_at, nbytes))
+
+    def note_kernels(self, device: RemoteDevice, outcome: Outcome) -> None:
+        end = outcome.ended_at
+        self.events.append(Event(device.name, "compute", end - outcome.value[0], end))
 
 
 async def move(
@@ -56,11 +80,30 @@ async def move(
         await _upload(target, to, source, origin, traffic)
     elif source.device is target.device:
         _copy_on_device(target, to, source, origin)
-    elif to:
-        if not await _send_directly(target, to, source, origin):
-            await _relay(target, to, source, origin, traffic)
-        if source.device.link is not target.device.link:
-            traffic.between_nodes += to.nbytes
+    elif to and not await hand_on(target, to, source, origin, traffic, may_queue=True):
+        await _relay(target, to, source, origin, traffic)
+        traffic.between_nodes += to.nbytes * (source.device.link is not target.device.link)
+
+
+async def hand_on(
+    target: Block, to: Region, source: Block, origin: Region, traffic: Traffic, may_queue: bool
+) -> bool:
+    """From one device straight to another. Returns False if the bytes must come another way."""
+    if not (route := await find_route(source.device.link, target.device.link)):
+        return False
+    started, is_far = time.perf_counter(), source.device.link is not target.device.link
+    if may_queue and to.nbytes <= QUEUED_BYTES:
+        peers.queue(route, target, to, source, origin)
+        arrival = target.written
+        assert arrival
+        # It waits on the nodes for a time that the master cannot see, so only its end is known.
+        arrival.when_done(lambda: traffic.note_arrival(target.device, arrival, to.nbytes))
+    elif await _deliver(route, target, to, source, origin):
+        traffic.note(target.device, "relay", started, to.nbytes)
+    else:
+        return False
+    traffic.between_nodes += to.nbytes * is_far
+    return True
 
 
 def fill(block: Block, part: Region, pattern: bytes) -> None:
@@ -109,7 +152,7 @@ async def _await_users(block: Block) -> None:
 async def _upload(
     block: Block, there: Region, memory: Bytes, here: Region, traffic: Traffic
 ) -> None:
-    device = block.device
+    device, started = block.device, time.perf_counter()
     if there.nbytes <= _INLINE_BYTES:
         content = np.empty(there.nbytes, np.uint8)
         copy_bytes(content, Region.span(0, there.nbytes), memory, here)
@@ -117,27 +160,31 @@ async def _upload(
         device.run([write], writes=[block])
     else:
         await _await_users(block)
+        started = time.perf_counter()
         with device.link.in_use():
             await device.link.pipe.upload(block.reference, there, memory, here)
         if not device.traits.shares_host_memory:
             for piece in _pieces(there):
                 device.run([("load", block.reference, packed_spans(piece))], writes=[block])
     traffic.sent += there.nbytes
+    traffic.note(device, "upload", started, there.nbytes)
 
 
 async def _download(
     block: Block, there: Region, memory: Bytes, here: Region, traffic: Traffic
 ) -> None:
-    device = block.device
+    device, started = block.device, time.perf_counter()
     if there.nbytes <= _INLINE_BYTES:
         read = "read", block.reference, packed_spans(there)
         _, (content,) = await device.run([read], [block]).result()
         copy_bytes(memory, here, np.frombuffer(content, np.uint8), Region.span(0, there.nbytes))
     else:
         await store(block, there)
+        started = time.perf_counter()
         with device.link.in_use():
             await device.link.pipe.download(block.reference, there, memory, here)
     traffic.received += there.nbytes
+    traffic.note(device, "download", started, there.nbytes)
 
 
 def _copy_on_device(target: Block, to: Region, source: Block, origin: Region) -> None:
@@ -149,14 +196,8 @@ def _copy_on_device(target: Block, to: Region, source: Block, origin: Region) ->
         done += piece.nbytes
 
 
-async def _send_directly(target: Block, to: Region, source: Block, origin: Region) -> bool:
-    """Returns False if the bytes must go through the master."""
-    if not (route := await find_route(source.device.link, target.device.link)):
-        return False
-    if to.nbytes <= _QUEUED_BYTES:
-        peers.queue(route, target, to, source, origin)
-        return True
-    # Waiting here rather than on the nodes leaves the route free for others meanwhile.
+async def _deliver(route: Route, target: Block, to: Region, source: Block, origin: Region) -> bool:
+    """Waiting here rather than on the nodes leaves the route free for others meanwhile."""
     await store(source, origin)
     if isinstance(pipe := source.device.link.pipe, SharedPipe):  # one copy, from arena to arena
         with source.device.link.in_use():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,7 +15,9 @@ class Tally:
 
     label: str = ""
     seconds: float = 0.0
+    started: float = field(default_factory=time.perf_counter)
     retries: int = 0
+    duplicates: int = 0
     fraction_done: float | None = None  # once its tasks have begun
     why_whole: str | None = None
     traffic: Traffic = field(default_factory=Traffic)
@@ -67,6 +70,11 @@ class Run:
         return self.wait()._tally.retries
 
     @property
+    def duplicates(self) -> int:
+        """How many tasks were started a second time, because their device was late."""
+        return self.wait()._tally.duplicates
+
+    @property
     def left_out(self) -> dict[str, str]:
         """Why each other device did nothing."""
         tally = self.wait()._tally
@@ -100,6 +108,8 @@ class Run:
         ]
         if self.retries:
             lines.append(f"  retries: {self.retries}")
+        if self.duplicates:
+            lines.append(f"  tasks duplicated for late devices: {self.duplicates}")
         if self.mixed:
             lines.append("  mixed unlike devices, which may round differently")
         return "\n".join(lines)

@@ -11,16 +11,19 @@ import numpy as np
 
 from ..errors import ClusterError
 from ..net.outcome import Outcome
-from ..net.pipes import Bytes
+from ..net.pipes import Bytes, SocketPipe
 from ..plan.placement import Placement
 from ..plan.regions import EMPTY, Region
 from ..plan.tasks import ALIGNMENT, Frame
 from .device import RemoteDevice
 from .memory import Block, Owner
-from .moves import ZEROS, Place, Traffic, move
+from .moves import QUEUED_BYTES, ZEROS, Place, Traffic, move
+from .swarm import Swarm
 
 if TYPE_CHECKING:
     from .engine import Operation
+
+_SWARM_BYTES = 64 << 10  # less is sent again sooner than it could be passed on
 
 
 class Copy:
@@ -62,6 +65,10 @@ class Copy:
     def drop(self) -> None:
         self.valid = EMPTY
         self.store.copies.remove(self)
+        for region, swarm in list(self.store.swarms.items()):
+            swarm.leave(self)
+            if not swarm.members:
+                del self.store.swarms[region]
         if self.block:
             self.block.disown()
 
@@ -87,7 +94,10 @@ class Copy:
         if missing := region - self.valid:
             self.filling = filling = Outcome()
             try:
-                await self.store.fill(self.on_device, self.layout, missing, traffic)
+                if swarm := self._swarm(region, missing):
+                    await swarm.serve(self, traffic)
+                else:
+                    await self.store.fill(self.on_device, self.layout, missing, traffic)
                 self.valid |= missing
             finally:
                 self.filling = None
@@ -100,6 +110,24 @@ class Copy:
             Copy(store, saved, unique, unique)
             if self.error:
                 self.drop()
+
+    def _swarm(self, region: Region, missing: Region) -> Swarm | None:
+        """Those who want the same bytes, if it is worth getting them together."""
+        store, device = self.store, self.on_device.device
+        pipe = device.link.pipe
+        if (
+            missing.nbytes < _SWARM_BYTES
+            or not isinstance(pipe, SocketPipe)
+            or pipe.trunk.links < 2
+        ):
+            return None
+        missing -= store.nearby(device)
+        is_on_master = any(type(c.place) is np.ndarray and c.valid & missing for c in store.copies)
+        if missing.nbytes <= (_SWARM_BYTES if is_on_master else QUEUED_BYTES):
+            return None
+        if region not in store.swarms:
+            store.swarms[region] = Swarm(region, pipe.bytes_per_second)
+        return store.swarms[region]
 
     def _unique(self) -> Region:
         unique = self.valid
@@ -118,6 +146,7 @@ class Store:
         self.copies: list[Copy] = []
         self.version = 0
         self.dependents: dict[Owner, None] = {}  # made from this version, and dropped with it
+        self.swarms: dict[Region, Swarm] = {}  # of this version
         self.home: Bytes | None = None  # a NumPy array's memory, where writes must end up
         self.is_result = False  # `home` is new, so nobody sees it until the job has succeeded
         self.placement: Placement[RemoteDevice] | None = None
@@ -185,6 +214,11 @@ class Store:
                 missing -= copy.valid
         return missing.nbytes
 
+    def nearby(self, device: RemoteDevice) -> Region:
+        """The bytes that the device can have for nothing."""
+        zeros = [copy for copy in self.copies if copy.place is ZEROS]
+        return Region.union([copy.valid for copy in zeros + self._held_by(device)])
+
     def raise_if_lost(self) -> None:
         for copy in self.copies:
             if (error := copy.error) and not copy.is_dispensable():
@@ -239,6 +273,7 @@ class Store:
 
     def _change(self) -> None:
         self.version += 1
+        self.swarms.clear()
         while self.dependents:
             next(iter(self.dependents)).drop()
 

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from ..net.outcome import Outcome
-from ..plan.tasks import OUTPUT, Derived, Read, Scratch, Step, Window, Write, scratch_sizes
+from ..plan.tasks import (
+    OUTPUT,
+    Derived,
+    Read,
+    Scratch,
+    Step,
+    Task,
+    Window,
+    Write,
+    inputs,
+    scratch_sizes,
+)
 from .device import RemoteDevice, encode_launch
 from .drafts import Draft
 from .memory import Block
@@ -48,7 +59,7 @@ class Workspace:
     ) -> None:
         self.device = device
         self.drafts: dict[Store, Draft] = {}  # those that its tasks share, open until `close`
-        self._traffic = traffic
+        self.traffic = traffic
         self._label = f"{label} on {device.name}"
         self._limit = limit
         self._derived: dict[Derived, _Cached] = {}
@@ -109,6 +120,25 @@ class Workspace:
             for block in reads:
                 block.unpin()
 
+    def seconds_to_fetch(self, task: Task) -> float:
+        missing = sum(
+            each.array.missing_from(
+                self.device, each.region if isinstance(each, Read) else each.frame.needs
+            )
+            for each in self._inputs(task)
+        )
+        return float(missing / self.device.link.pipe.bytes_per_second)
+
+    async def fetch_early(self, task: Task) -> bool:
+        """Brings what a later task reads. Returns False if there is no room to spare for that."""
+        for read in self._inputs(task):
+            if isinstance(read, Read) and not read.array.current_on(self.device, read.region):
+                if not self.device.memory.has_to_spare(read.nbytes):
+                    return False
+                copy = await read.array.place_on(self.device, read.region, self.traffic)
+                copy.on_device.unpin()
+        return True
+
     def close(self) -> None:
         for cached in list(self._derived.values()):
             cached.drop()
@@ -116,6 +146,10 @@ class Workspace:
             self.drafts.popitem()[1].close()
         while self._scratch:
             self._scratch.popitem()[1].unpin()
+
+    def _inputs(self, task: Task) -> Iterable[Read | Window]:
+        steps = task.steps(self.device.traits)
+        return inputs(steps, lambda each: each in self._derived or each in self.device.derived)
 
     async def _grow_scratch(self, step: Step) -> None:
         for name, nbytes in scratch_sizes(step).items():
@@ -126,14 +160,14 @@ class Workspace:
 
     async def _read(self, buffer: Read, passing: list[Copy]) -> Block:
         is_passing = buffer.once and not buffer.array.current_on(self.device, buffer.region)
-        copy = await buffer.array.place_on(self.device, buffer.region, self._traffic)
+        copy = await buffer.array.place_on(self.device, buffer.region, self.traffic)
         if is_passing:
             passing.append(copy)
         block: Block = copy.on_device
         return block
 
     async def _look_through(self, window: Window, passing: list[Copy]) -> Copy:
-        copy: Copy = await window.array.expose(self.device, window.frame, self._traffic)
+        copy: Copy = await window.array.expose(self.device, window.frame, self.traffic)
         if window.array.home is not None and not window.frame.is_shared:
             passing.append(copy)
         return copy
@@ -142,7 +176,7 @@ class Workspace:
         holder = self.drafts if window.frame.is_shared else outputs
         if window.array not in holder:
             holder[window.array] = await Draft.of_window(self.device, window)
-        await holder[window.array].extend(window.frame, self._traffic)
+        await holder[window.array].extend(window.frame, self.traffic)
         return holder[window.array]
 
     async def _derive(self, buffer: Derived, queued: list[Outcome]) -> Block:

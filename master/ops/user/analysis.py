@@ -70,6 +70,7 @@ class Facts(NamedTuple):
     why_whole: str | None  # holds for a launch that cannot be traced
     uses_double: bool
     widest_cast: int = 1  # the bytes of a number that it may write through a cast pointer
+    has_loops: bool = True
 
     def takes_same_arguments(self, other: Facts) -> bool:
         """Drivers spell types differently, so the spellings are not compared."""
@@ -124,7 +125,7 @@ class Analysis:
                 return Trace((), escapes, self.facts(kernel).why_whole)
 
     def _reading(self, kernel: Compiled) -> _Reading:
-        if (key := (kernel.branches, kernel.address_bits)) not in self._readings:
+        if (key := kernel.reading) not in self._readings:
             self._readings[key] = _Reading(self._source, *key)
         return self._readings[key]
 
@@ -188,9 +189,8 @@ class _Reading:
             walk = Walk(self._tree, root)
             called = frozenset(RANGE_FUNCTIONS) & walk.called
             written = writable & walk.written
-            return Facts(
-                parameters, written, called, walk.why_whole, walk.uses_double, walk.widest_cast
-            )
+            traits = walk.uses_double, walk.widest_cast, walk.has_loops
+            return Facts(parameters, written, called, walk.why_whole, *traits)
         called = frozenset(n for n in RANGE_FUNCTIONS if "##" in self._code or n in self._code)
         uses_double = any(p.value.scalar == "f8" for p in parameters)
         return Facts(parameters, writable, called, self._hazard_in_text(), uses_double)

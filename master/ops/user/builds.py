@@ -27,6 +27,11 @@ class Compiled(NamedTuple):
     branches: str | None  # the answer to `probe`; None if the driver gave none
     address_bits: int = 64
 
+    @property
+    def reading(self) -> tuple[str | None, int]:
+        """Equal for drivers to which the source means the same."""
+        return self.branches, self.address_bits
+
 
 async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
     try:

@@ -11,7 +11,7 @@ from ...plan.costs import Choice, Offer, apportion, capped, interleave, seconds_
 from ...plan.pieces import Cutter, Limits, Load, Piece, TooLarge
 from ...plan.placement import Part, Placement
 from ...runtime.device import RemoteDevice
-from ...runtime.job import Lessons
+from ...runtime.job import Lessons, offer
 from .arguments import Array
 from .explain import doubt_in_words
 from .fit import Fit, KernelState
@@ -19,6 +19,8 @@ from .survey import Survey
 
 Shares = dict[RemoteDevice, float]
 
+LONG_SECONDS = 1.0
+_OVERLAP_SECONDS = 0.05  # what cutting a launch for one device must save
 _TASK_SECONDS = 0.005
 _FEWEST_TASKS, _MOST_TASKS = 4, 32  # for each device
 _ANALYSIS_SECONDS, _ANALYSIS_SHARE = 0.06, 0.02  # what finer pieces may cost: flat, and of the job
@@ -122,7 +124,7 @@ class Divider:
     def _by_speed(self, chosen: Iterable[RemoteDevice]) -> Shares:
         """In the fleet's order, so that neighbours stay neighbours."""
         taken = set(chosen)
-        speeds = {d: 1 / offer.pace for d, offer in self._offers.items() if d in taken}
+        speeds = {d: 1 / each.pace for d, each in self._offers.items() if d in taken}
         total = sum(speeds.values())
         shares = {device: speed / total for device, speed in speeds.items()}
         held = [
@@ -167,13 +169,15 @@ class Divider:
             exchanged += down.fixed
         link = device.link.pipe.bytes_per_second
         compute = math.prod(self._whole.size) / self._kernel.rate_on(device)
-        return Offer(compute, (sent + received) / link, setup / link, exchanged / link)
+        return offer(device, compute, setup / link, sent / link, received / link, exchanged / link)
 
     def _first_offer(self, device: RemoteDevice, rivals: int) -> Offer:
-        compute, stream, setup, join = self._offers[device]
-        missing = self._missing(device)
-        join += self._build_seconds() / rivals
-        return Offer(compute, stream + missing.divided, setup + missing.fixed, join)
+        steady, missing = self._offers[device], self._missing(device)
+        return steady._replace(
+            stream=steady.stream + missing.divided,
+            setup=steady.setup + missing.fixed,
+            join=steady.join + self._build_seconds() / rivals,
+        )
 
     def _missing(self, device: RemoteDevice) -> Load:
         """The seconds that it takes to bring the device what it lacks of the cluster arrays."""
@@ -213,13 +217,14 @@ class Divider:
         page = max(device.memory.page for device in shares)
         total = sum(store.nbytes + page for store in self._stores)
         is_cramped = total > memory or self._largest() > largest_buffer
-        saves_much = len(shares) > 1 and (self._largest() > _SHIFT_BYTES or 8 * total > memory)
+        is_cut = len(shares) > 1 or self._gains_from_pieces(next(iter(shares)))
+        saves_much = is_cut and (self._largest() > _SHIFT_BYTES or 8 * total > memory)
         can_shift = all(self._fit.kernels[device] in self._fit.shifted for device in shares)
         return Limits(
             memory,
             largest_buffer,
             page,
-            may_be_sparse=(is_cramped or len(shares) > 1)
+            may_be_sparse=(is_cramped or is_cut)
             and all(device.traits.shares_host_memory for device in shares),
             may_shift=(is_cramped or saves_much) and can_shift and self._kernel.may_shift,
             is_far=any(d.link.pipe.bytes_per_second < _COMPARE_BYTES_PER_SECOND for d in shares),
@@ -228,7 +233,7 @@ class Divider:
     async def _deal(self, shares: Shares, limits: Limits) -> dict[RemoteDevice, list[Piece]]:
         ask, whole, axis, devices = self._survey.ask, self._whole, self._axis, list(shares)
         blocks = whole.divide(axis, list(shares.values()))
-        if len(shares) == 1 or self._is_static(shares):
+        if self._is_static(shares) if len(shares) > 1 else not self._gains_from_pieces(devices[0]):
             memories = tuple(map(self._memory, devices))
             cuts = await ask(Cutter.pieces, tuple(blocks), limits, memories, not self._why_whole)
             return dict(zip(devices, cuts))
@@ -251,6 +256,17 @@ class Divider:
         for cut, owner in zip(cuts, owners):
             pieces[devices[owner]] += cut
         return pieces
+
+    def _gains_from_pieces(self, device: RemoteDevice) -> bool:
+        """Even one device can send, compute and fetch at once, and another may come to help."""
+        if self._why_whole or len(self._resident) == len(self._stores):
+            return False
+        steady, link = self._offers[device], device.link.pipe.bytes_per_second
+        compute = steady.compute if self._kernel.rates or self._kernel.facts.has_loops else 0
+        loads = (each for store, each in zip(self._stores, self._loads) if store.home is not None)
+        in_turn = compute + sum(up.divided + down.divided for up, down in loads) / link
+        saved = in_turn - max(compute, steady.stream)
+        return compute > LONG_SECONDS or (steady.relays and saved > _OVERLAP_SECONDS)
 
     def _is_static(self, shares: Shares) -> bool:
         """Whether each device should keep to its own share, however the others fare."""

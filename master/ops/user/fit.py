@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from ...errors import BuildError, ClusterError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes, choose_local_size
+from ...plan.rates import Rate
 from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
 from ...runtime.job import Repeat
@@ -19,7 +20,8 @@ from .analysis import Analysis, Facts
 from .builds import Compiled, build
 from .survey import Surveys, in_background, remember
 
-_GUESSED_CYCLES = 4000  # lane-cycles for one work-item of a kernel that has never run
+# Lane-cycles for one work-item of a kernel that has never run: without loops, and with them.
+_GUESSED_CYCLES = {False: 4000, True: 100_000}
 
 
 class Demand(NamedTuple):
@@ -50,7 +52,7 @@ class KernelState:
     name: str
     analysis: Analysis
     facts: Facts  # joined over every device that has been asked
-    rates: WeakKeyDictionary[RemoteDevice, float] = field(default_factory=WeakKeyDictionary)
+    rates: WeakKeyDictionary[RemoteDevice, Rate] = field(default_factory=WeakKeyDictionary)
     fits: dict[Any, Fit] = field(default_factory=dict)
     seen: dict[Any, str | None] = field(default_factory=dict)  # ranges; why one was rerun whole
     repeats: dict[Any, Repeat] = field(default_factory=dict)  # launches that ran whole
@@ -69,10 +71,11 @@ class KernelState:
 
     def rate_on(self, device: RemoteDevice) -> float:
         """Work-items a second."""
-        if device in self.rates:
-            return self.rates[device]
-        known = (rate / other.nominal_speed for other, rate in self.rates.items())
-        return float(max(known, default=1 / _GUESSED_CYCLES) * device.nominal_speed)
+        if device in self.rates and (rate := self.rates[device].current(0)):
+            return rate
+        known = (rate.value / other.nominal_speed for other, rate in self.rates.items())
+        guess = 1 / _GUESSED_CYCLES[self.facts.has_loops]
+        return float(max(known, default=guess) * device.nominal_speed)
 
     async def fit(self, devices: list[RemoteDevice], demand: Demand) -> Fit:
         if fit := self.fits.get(key := (*devices, demand)):
@@ -110,7 +113,7 @@ class KernelState:
             limit = min(min(able[d].group_limit, d.traits.max_work_group_size) for d in able)
             axis_limits = [min(each) for each in zip(*(d.traits.max_work_item_sizes for d in able))]
             local = choose_local_size(size, limit, axis_limits)
-        readings = {(each.branches, each.address_bits): each for each in able.values()}
+        readings = {each.reading: each for each in able.values()}
         whole = NDRange(size, local or size, offset)
         fit = Fit(able, left_out, whole, tuple(readings.values()), shifted)
         return fit if may_change else remember(self.fits, key, fit)

@@ -7,17 +7,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...errors import BuildError, ClusterError
+from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
-from ...plan.ndrange import Sizes
+from ...plan.ndrange import NDRange, Sizes
 from ...plan.pieces import Operand, Piece
+from ...plan.rates import Rate
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Frame, Launch, Local, Origin, Source, Task, Window
 from ...runtime.device import RemoteDevice
 from ...runtime.job import Assignment, Job, Lessons, Repeat, Update
 from ...runtime.report import Plan
 from .arguments import Array, Bound
-from .division import Divider, Division
+from .division import LONG_SECONDS, Divider, Division
 from .explain import explain
 from .fit import Demand, Fit, KernelState
 from .survey import Survey, remember
@@ -63,7 +64,10 @@ class LaunchJob(Job):
             return Assignment({}, {}, left_out)
         if len(pieces) > 1 or lessons.why_whole:
             remember(kernel.seen, fit.range, lessons.why_whole or kernel.seen.get(fit.range))
-        sources = self._sources(fit, division, pieces)
+        self._planned, self._is_shifted = fit, division.is_shifted
+        self._preamble = _preamble(fit.range, pieces, kernel.facts.range_functions)
+        self._programs: dict[Any, tuple[Source, str]] = {}  # with the kernel's name; by arithmetic
+        sources = {device: self._enrol(device, fit) for device in division.pieces}
         try:
             await together(
                 _build_or_fail_later(device, source)
@@ -78,20 +82,26 @@ class LaunchJob(Job):
             return await self.plan(devices, lessons)
         if len(pieces) == 1 and not (lessons.why_whole or division.is_shifted):
             self._remember_repeat(devices, fit, next(iter(sources)), left_out, why_whole)
-        programs = {
-            device.traits.arithmetic: (source, fit.kernels[device].driver_name)
-            for device, source in sources.items()
-        }
-        task = functools.partial(self._task, programs, division.is_shifted)
         in_place = len(pieces) == len(division.pieces) and _are_apart(pieces)
         return Assignment(
-            {device: list(map(task, listed)) for device, listed in division.pieces.items()},
+            {device: list(map(self._task, listed)) for device, listed in division.pieces.items()},
             {device: kernel.rate_on(device) for device in division.pieces},
             left_out,
             why_whole,
-            task(max(pieces, key=_memory)) if len(pieces) > 1 else None,
+            self._task(max(pieces, key=_memory)) if len(pieces) > 1 else None,
             in_place,
+            any(frame.is_shared and frame.writes for piece in pieces for frame in piece.frames),
         )
+
+    async def admit(self, device: RemoteDevice) -> float:
+        planned = self._planned
+        fit = await self._kernel.fit([device], self._demand._replace(local=planned.range.local))
+        if not fit.kernels:
+            raise KernelError(fit.left_out[device.name])
+        if fit.readings[0].reading not in (each.reading for each in planned.readings):
+            raise KernelError("it came late, and its compiler reads the source otherwise")
+        await device.build(self._enrol(device, fit))
+        return self._kernel.rate_on(device)
 
     def repeat(self, devices: list[RemoteDevice]) -> Repeat | None:
         kernel = self._kernel
@@ -107,8 +117,8 @@ class LaunchJob(Job):
         return Repeat(update, last.left_out, last.why_whole)
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
-        rates, rate = self._kernel.rates, work / max(seconds, 1e-6)
-        rates[device] = (rates.get(device, rate) * rate**3) ** 0.25  # arguments change it quickly
+        rate = self._kernel.rates.get(device) or self._kernel.rates.setdefault(device, Rate())
+        rate.observe(work / max(seconds, 1e-6), 0.75)  # arguments change it quickly
 
     async def explain(self, devices: list[RemoteDevice]) -> Plan | dict[str, str]:
         """The plan, or why no device can run the launch."""
@@ -143,10 +153,13 @@ class LaunchJob(Job):
         is_dear = not is_known and kernel.surveys.made > _SURVEYS_ON_TRUST
         fetched = sum(a.store.nbytes for a in arrays if a.is_written and a.store.home is not None)
         work, costs = math.prod(fit.range.size), {}
+        is_queued = all(array.store.home is None for array in arrays)
         for device in fit.kernels:
             seconds, link = work / kernel.rate_on(device), device.link.pipe.bytes_per_second
             allowance = kernel.surveys.seconds if is_dear else 0
-            if is_alone or seconds < _BRIEF_SECONDS + allowance:
+            # A long launch is cut even for one device, since another may come.
+            is_short = is_queued or seconds < LONG_SECONDS
+            if (is_alone and is_short) or seconds < _BRIEF_SECONDS + allowance:
                 moved = fetched + sum(array.store.missing_from(device) for array in arrays)
                 held = sum(array.store.nbytes + device.memory.page for array in arrays)
                 room = min(lessons.memory_of(device), device.traits.largest_buffer)
@@ -176,22 +189,14 @@ class LaunchJob(Job):
     def _divider(self, fit: Fit, survey: Survey, lessons: Lessons, why: str | None) -> Divider:
         return Divider(self._kernel, fit, survey, self._arrays, lessons, why, self._always_split)
 
-    def _sources(
-        self, fit: Fit, division: Division, pieces: list[Piece]
-    ) -> dict[RemoteDevice, Source]:
-        whole, original = fit.range, self._kernel.source
-        axes = [d for d, n in enumerate(whole.size) if any(p.range.size[d] < n for p in pieces)]
-        preamble = whole.preamble(axes, self._kernel.facts.range_functions) if axes else ""
-        if not (preamble or division.is_shifted):
-            return dict.fromkeys(division.pieces, original)
-        return {
-            device: _source(
-                preamble,
-                fit.shifted[fit.kernels[device]] if division.is_shifted else original.text,
-                original.options,
-            )
-            for device in division.pieces
-        }
+    def _enrol(self, device: RemoteDevice, fit: Fit) -> Source:
+        """Notes the program that the device is to run the pieces with."""
+        source, compiled = self._kernel.source, fit.kernels[device]
+        if self._preamble or self._is_shifted:
+            text = fit.shifted[compiled] if self._is_shifted else source.text
+            source = _source(self._preamble, text, source.options)
+        self._programs[device.traits.arithmetic] = source, compiled.driver_name
+        return source
 
     def _remember_repeat(
         self,
@@ -209,11 +214,10 @@ class LaunchJob(Job):
             update = Update(device, math.prod(size), launch)
             remember(kernel.repeats, key, Repeat(update, left_out, why_whole))
 
-    def _task(
-        self, programs: dict[Any, tuple[Source, str]], is_shifted: bool, piece: Piece
-    ) -> Task:
-        size, local, offset = piece.range
-        arguments, start = self._bind(piece.frames, is_shifted), offset if any(offset) else None
+    def _task(self, piece: Piece) -> Task:
+        (size, local, offset), programs = piece.range, self._programs
+        arguments = self._bind(piece.frames, self._is_shifted)
+        start = offset if any(offset) else None
         return Task(
             math.prod(size),
             lambda traits: [[Launch(*programs[traits.arithmetic], size, local, arguments, start)]],
@@ -233,6 +237,11 @@ class LaunchJob(Job):
 def _source(preamble: str, text: str, options: str) -> Source:
     """Kept, as joining and hashing a long text at each launch would take a while."""
     return Source(preamble + text, options)
+
+
+def _preamble(whole: NDRange, pieces: list[Piece], called: frozenset[str]) -> str:
+    axes = [d for d, n in enumerate(whole.size) if any(p.range.size[d] < n for p in pieces)]
+    return whole.preamble(axes, called) if axes else ""
 
 
 def _whole_frame(array: Array) -> Frame:

@@ -21,7 +21,7 @@ class Walk:
         self.called: set[str] = set()  # the functions that the driver supplies
         self.written: set[str] = set()
         self.why_whole: str | None = None  # unless a trace shows otherwise
-        self.uses_double = False
+        self.uses_double = self.has_loops = False
         self.widest_cast = 1
         self._tree = tree
         self._parameters = {each.declaration: each.name for each in kernel.parameters}
@@ -51,6 +51,7 @@ class Walk:
         if node.kind == "CSTYLE_CAST_EXPR" and is_writable:
             size = node.type.pointee.size
             self.widest_cast = max(self.widest_cast, size if size in (2, 4, 8) else 1)
+        self.has_loops |= node.kind in ("FOR_STMT", "WHILE_STMT", "DO_STMT")
         self.uses_double |= node.type.is_double and node.kind in _SPELLS_TYPE
 
     def _visit_call(self, node: Node) -> None:

@@ -1,0 +1,94 @@
+"""How fast the master's own link and each node's are, judged from the transfers that jobs make."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from node import wire
+
+from ..plan.rates import Rate
+
+_MEASURABLE_BYTES = 256 << 10
+_GUESSED_BYTES_PER_SECOND = 100e6
+_UNTRIED_WIDTH = 4  # the master's link is taken to feed this many nodes, until several have run
+_CONTENDED = 1.3  # transfers at once, on average
+_PERIOD_SECONDS = 1.0
+
+
+class _Direction:
+    def __init__(self) -> None:
+        self.active = self.period_bytes = 0
+        self.period_start = self.period_load = self._load = self._at = 0.0
+
+    def load(self) -> float:
+        """The seconds of all transfers so far, added up."""
+        now = time.perf_counter()
+        self._load += self.active * (now - self._at)
+        self._at = now
+        return self._load
+
+    def begin_period(self) -> None:
+        self.period_load, self.period_start, self.period_bytes = self.load(), time.perf_counter(), 0
+
+
+class Trunk:
+    """The master's link, which all its transfers share."""
+
+    def __init__(self) -> None:
+        self.links = 0
+        self._directions = {wire.UPLOAD: _Direction(), wire.DOWNLOAD: _Direction()}
+        self._rate = Rate()  # with several transfers at once
+        self._best_link = Rate()  # that link's own
+
+    @property
+    def bytes_per_second(self) -> float:
+        best = self.untried_link()
+        return max(self._rate.current(_UNTRIED_WIDTH * best), best)
+
+    def untried_link(self) -> float:
+        """As fast as the best, or it might never be tried."""
+        return self._best_link.value or _GUESSED_BYTES_PER_SECOND
+
+    @contextlib.contextmanager
+    def carrying(self, kind: str, nbytes: int, link: Rate) -> Iterator[None]:
+        direction = self._directions[kind]
+        if not direction.active:
+            direction.begin_period()
+        load, started = direction.load(), time.perf_counter()
+        direction.active += 1
+        try:
+            yield
+        finally:
+            load = direction.load() - load
+            direction.active -= 1
+        direction.period_bytes += nbytes
+        seconds = time.perf_counter() - started
+        self._judge_trunk(direction)
+        if nbytes >= _MEASURABLE_BYTES:
+            self._judge_link(link, nbytes, seconds, load / seconds)
+
+    def _judge_trunk(self, direction: _Direction) -> None:
+        seconds = time.perf_counter() - direction.period_start
+        if not direction.active or seconds > _PERIOD_SECONDS:
+            is_contended = direction.load() - direction.period_load > _CONTENDED * seconds
+            if is_contended and direction.period_bytes >= _MEASURABLE_BYTES:
+                self._rate.observe(
+                    direction.period_bytes / seconds, _weight(direction.period_bytes)
+                )
+            direction.begin_period()
+
+    def _judge_link(self, link: Rate, nbytes: int, seconds: float, transfers: float) -> None:
+        speed = nbytes / seconds
+        # A transfer that had its share of the trunk shows only that its link is no slower.
+        if transfers > _CONTENDED and 3 * speed * transfers > self._rate.value:
+            bound = min(speed * transfers, self._rate.value or speed * transfers)
+            speed = max(speed, min(link.current(bound), bound))
+        link.observe(speed, _weight(nbytes))
+        if link.value > self._best_link.current(0):
+            self._best_link = link
+
+
+def _weight(nbytes: int) -> float:
+    return min(nbytes / (8 * _MEASURABLE_BYTES), 1) / 2
