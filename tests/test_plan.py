@@ -142,3 +142,18 @@ def test_a_convolution_is_cut_where_least_moves(images, side, channels, axis):
         name: len({getattr(p, name) for p in pieces}) for name in ("images", "rows", "channels")
     }
     assert counts == {"images": 1, "rows": 1, "channels": 1, axis: 8}
+
+
+def chosen(count, **offer):
+    return len(Choice(dict.fromkeys(range(count), Offer(**offer)), 10**6, False).chosen)
+
+
+def test_nodes_are_added_until_the_masters_link_is_full():
+    assert chosen(256, compute=100, stream=10, setup=0) == 10
+    assert chosen(256, compute=100, stream=10, setup=0, trunk_share=0.25) == 40
+    assert chosen(256, compute=0.001, stream=0, setup=0) == 1
+
+
+def test_an_operand_that_is_relayed_does_not_limit_the_number_of_nodes():
+    assert chosen(32, compute=100, stream=0, setup=5) == 4
+    assert chosen(32, compute=100, stream=0, setup=5, relays=True) == 32

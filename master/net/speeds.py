@@ -19,7 +19,7 @@ _PERIOD_SECONDS = 1.0
 
 class _Direction:
     def __init__(self) -> None:
-        self.active = self.period_bytes = 0
+        self.active = self.period_bytes = self.period_transfers = 0
         self.period_start = self.period_load = self._load = self._at = 0.0
 
     def load(self) -> float:
@@ -30,6 +30,7 @@ class _Direction:
         return self._load
 
     def begin_period(self) -> None:
+        self.period_transfers = 0
         self.period_load, self.period_start, self.period_bytes = self.load(), time.perf_counter(), 0
 
 
@@ -49,7 +50,7 @@ class Trunk:
 
     def untried_link(self) -> float:
         """As fast as the best, or it might never be tried."""
-        return self._best_link.value or _GUESSED_BYTES_PER_SECOND
+        return self._best_link.value or self._rate.value or _GUESSED_BYTES_PER_SECOND
 
     @contextlib.contextmanager
     def carrying(self, kind: str, nbytes: int, link: Rate) -> Iterator[None]:
@@ -64,6 +65,7 @@ class Trunk:
             load = direction.load() - load
             direction.active -= 1
         direction.period_bytes += nbytes
+        direction.period_transfers += 1
         seconds = time.perf_counter() - started
         self._judge_trunk(direction)
         if nbytes >= _MEASURABLE_BYTES:
@@ -71,7 +73,9 @@ class Trunk:
 
     def _judge_trunk(self, direction: _Direction) -> None:
         seconds = time.perf_counter() - direction.period_start
-        if not direction.active or seconds > _PERIOD_SECONDS:
+        # Bytes count when their transfer ends, so those under way must be a small part.
+        is_long = seconds > _PERIOD_SECONDS and direction.period_transfers > 8 * direction.active
+        if is_long or not direction.active:
             is_contended = direction.load() - direction.period_load > _CONTENDED * seconds
             if is_contended and direction.period_bytes >= _MEASURABLE_BYTES:
                 self._rate.observe(
@@ -82,9 +86,9 @@ class Trunk:
     def _judge_link(self, link: Rate, nbytes: int, seconds: float, transfers: float) -> None:
         speed = nbytes / seconds
         # A transfer that had its share of the trunk shows only that its link is no slower.
-        if transfers > _CONTENDED and 3 * speed * transfers > self._rate.value:
-            bound = min(speed * transfers, self._rate.value or speed * transfers)
-            speed = max(speed, min(link.current(bound), bound))
+        had_its_share = transfers > _CONTENDED and 3 * speed * transfers > self._rate.value
+        if had_its_share and speed < link.current(self.untried_link()):
+            return
         link.observe(speed, _weight(nbytes))
         if link.value > self._best_link.current(0):
             self._best_link = link
