@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench lab clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-samples
@@ -18,6 +18,9 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+lab: $(VENV)/has-lab
+	$(BIN)/python benchmarks/lab.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) build *.egg-info

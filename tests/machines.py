@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import os
 import subprocess
 import sys
+import unittest
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import pytest
 from services import ROOT, Service
 
 # Every request is a line of Python. The reply holds its value or error, and its warnings.
@@ -37,6 +39,17 @@ for line in sys.stdin:
             reply["error"] = f"{type(error).__name__}: {error}"
     reply["warnings"] = "".join(str(each.message) for each in caught)
     print(json.dumps(reply, default=repr), flush=True)
+"""
+
+# Holds a machine's namespaces until its input closes, as it does however its maker ends.
+# Then it switches the machine off, by ending the processes that were started in it.
+_HOLDER = """
+ip link set lo up && mount -t sysfs none /sys && hostname raspberrypi && echo ready || exit
+read -r _
+for process in /proc/[0-9]*; do
+    pid=${process#/proc/}
+    [ $pid != $$ ] && [ $process/ns/net -ef /proc/$$/ns/net ] && kill -KILL $pid 2>/dev/null
+done
 """
 
 ENDLESS = "kernel void f(volatile global int *x) { while (x[0] == 0) x[1] += 1; }"
@@ -95,6 +108,10 @@ def has_ended(process):
         return True
 
 
+class NotAllowed(unittest.SkipTest):
+    """This machine cannot make namespaces, or shape links. It skips a test."""
+
+
 class Machine:
     """Namespaces with their own network adapters and host name, and no way out."""
 
@@ -103,26 +120,41 @@ class Machine:
         is_root = os.geteuid() == 0
         outer = parent.prefix if parent else []
         flags = "-nmu" if parent or is_root else "-rnmu"
-        setup = "ip link set lo up && mount -t sysfs none /sys && hostname raspberrypi"
         holder = subprocess.Popen(
-            [*outer, "unshare", flags, "sh", "-c", f"{setup} && echo ready && exec cat"],
+            [*outer, "unshare", flags, "sh", "-c", _HOLDER],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            start_new_session=True,  # it must outlast a Ctrl-C
         )
         stack.enter_context(holder)
         if not holder.stdout.readline():
             raise OSError("unshare failed")
         self.pid = holder.pid
+        self.port = f"port{self.pid}"  # the switch's end of its cable
         user = [] if is_root else ["-U", "--preserve-credentials"]
         self.prefix = ["nsenter", "-t", str(holder.pid), *user, "-n", "-m", "-u"]
 
-    def ip(self, *commands):
+    def ip(self, *commands, tool="ip"):
         script = "\n".join(commands) + "\n"
-        subprocess.run([*self.prefix, "ip", "-batch", "-"], input=script, text=True, check=True)
+        subprocess.run([*self.prefix, tool, "-batch", "-"], input=script, text=True, check=True)
+
+    def call(self, function):
+        """Calls it in a thread that is on this machine's network, as are the threads it starts."""
+
+        def inside():
+            with open(f"/proc/{self.pid}/ns/net") as namespace:
+                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                    reason = os.strerror(ctypes.get_errno())
+                    raise NotAllowed(f"cannot enter a namespace ({reason}); use `unshare -r`")
+            return function()
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(inside).result()
 
     def service(self, *options, **environment):
         environment = {"CLSPAN_INTERFACES": "", **environment}
-        service = Service("--threads", 1, *options, environment=environment, prefix=self.prefix)
+        prefix = [*self.prefix, "setsid"]  # another machine does not feel this terminal's Ctrl-C
+        service = Service("--threads", 1, *options, environment=environment, prefix=prefix)
         return self._stack.enter_context(service)
 
     def master(self, **environment):
@@ -134,24 +166,38 @@ class Machine:
 class Lan(contextlib.ExitStack):
     """A switch. Skips the test where namespaces are not allowed."""
 
+    SWITCH_ADDRESS = "02:00:00:00:00:ff"  # it has no IP address, so it swallows what is sent to it
+
     def __init__(self):
         super().__init__()
         try:
-            self._switch = Machine(self)
-            self._switch.ip("link add name hub type bridge mcast_snooping 0", "link set dev hub up")
+            self.switch = Machine(self)
+            self.switch.ip(
+                f"link add name hub address {self.SWITCH_ADDRESS} type bridge mcast_snooping 0",
+                "link set dev hub up",
+            )
         except (OSError, subprocess.CalledProcessError) as error:
             self.close()
-            pytest.skip(f"cannot make a private network: {error}")
+            raise NotAllowed(f"cannot make a private network: {error}") from None
 
     def machine(self, *addresses):
-        machine = Machine(self, self._switch)
-        port = f"port{machine.pid}"
-        self._switch.ip(
-            f"link add name {port} type veth peer name eth0 netns {machine.pid}",
-            f"link set dev {port} master hub up",
+        machine = Machine(self, self.switch)
+        self.switch.ip(
+            f"link add name {machine.port} type veth peer name eth0 netns {machine.pid}",
+            f"link set dev {machine.port} master hub up",
         )
         machine.ip(
             *(f"address add {each} dev eth0{' nodad' * (':' in each)}" for each in addresses),
             "link set dev eth0 up",
         )
         return machine
+
+    def shape(self, machine, bits_per_second):
+        """Limits its link both ways, with a burst of 2 ms and a queue of 20."""
+        burst = max(int(bits_per_second / 8 * 0.002), 4096)
+        limit = f"root tbf rate {bits_per_second:.0f}bit burst {burst} latency 20ms"
+        try:
+            machine.ip(f"qdisc replace dev eth0 {limit}", tool="tc")
+            self.switch.ip(f"qdisc replace dev {machine.port} {limit}", tool="tc")
+        except subprocess.CalledProcessError:
+            raise NotAllowed("cannot shape a link: it takes tc, and the kernel's sch_tbf") from None
