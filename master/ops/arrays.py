@@ -13,8 +13,8 @@ from ..errors import ClusterError
 from ..plan.slices import Selection
 from ..runtime.assign import assign
 from ..runtime.context import Context
-from ..runtime.engine import Operation
 from ..runtime.moves import Traffic
+from ..runtime.operation import Operation
 from ..runtime.store import Copy, Store
 
 

@@ -20,8 +20,8 @@ from ..plan.tiles import Extent
 from ..runtime.context import Context
 from ..runtime.device import RemoteDevice
 from ..runtime.dispatch import Dispatch
-from ..runtime.engine import Operation
 from ..runtime.fleet import Fleet, Scope
+from ..runtime.operation import Operation
 from ..runtime.store import Store
 from .builtin import Tuned
 from .gemm import Variant, candidates

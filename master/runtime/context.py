@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .dispatch import Dispatch
-from .engine import Engine, Operation
+from .engine import Engine
 from .fleet import Fleet, Scope
 from .in_place import run_express
 from .job import Job
+from .operation import Operation
 from .progress import Progress
 from .report import Run, Tally
 from .store import Store

@@ -13,11 +13,11 @@ from ..net.link import NodeLost
 from .commit import commit
 from .crew import Crew
 from .device import RemoteDevice
-from .engine import Operation
 from .fleet import Fleet, Scope
 from .in_place import NotPlaced, update_in_place
 from .job import Assignment, CannotSplit, Job, Lessons, credit
 from .memory import OutOfMemory
+from .operation import Operation
 from .workspace import Workspace
 
 _CRASHES_PER_DEVICE = 2

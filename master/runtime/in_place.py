@@ -9,9 +9,9 @@ from ..net.outcome import Outcome, together
 from ..plan.regions import Region
 from ..plan.tasks import Window, footprint
 from .device import RemoteDevice, encode_launch
-from .engine import Operation
 from .fleet import Fleet, Scope
 from .job import Assignment, Job, Update, credit
+from .operation import Operation
 from .store import Copy, Store
 
 # Enough to keep a device busy. What is queued further ahead is planned on stale rates.

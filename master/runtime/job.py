@@ -68,6 +68,7 @@ class Repeat(NamedTuple):
 
 class Job(ABC):
     temporaries: Sequence[Store] = ()  # arrays that it made for itself, freed when it ends
+    is_racy = False  # as last planned, running it again may give another result
 
     @abstractmethod
     async def plan(self, devices: list[RemoteDevice], lessons: Lessons) -> Assignment:

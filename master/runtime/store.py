@@ -21,7 +21,7 @@ from .moves import QUEUED_BYTES, ZEROS, Place, Traffic, move
 from .swarm import Swarm
 
 if TYPE_CHECKING:
-    from .engine import Operation
+    from .operation import Operation
 
 _SWARM_BYTES = 64 << 10  # less is sent again sooner than it could be passed on
 

@@ -64,6 +64,8 @@ class LaunchJob(Job):
             return Assignment({}, {}, left_out)
         if len(pieces) > 1 or lessons.why_whole:
             remember(kernel.seen, fit.range, lessons.why_whole or kernel.seen.get(fit.range))
+        hazard = self._hazard(survey) if survey else kernel.facts.why_whole
+        self.is_racy = bool(hazard or kernel.seen.get(fit.range))
         self._planned, self._is_shifted = fit, division.is_shifted
         self._preamble = _preamble(fit.range, pieces, kernel.facts.range_functions)
         self._programs: dict[Any, tuple[Source, str]] = {}  # with the kernel's name; by arithmetic
@@ -112,6 +114,7 @@ class LaunchJob(Job):
             self._always_split or work > _BRIEF_SECONDS * kernel.rate_on(device)
         ):
             return None
+        self.is_racy = bool(kernel.facts.why_whole) or any(kernel.seen.values())
         arguments = self._bind(list(map(_whole_frame, self._arrays)), is_shifted=False)
         update = Update(device, work, Launch(source, name, size, local, arguments, offset))
         return Repeat(update, last.left_out, last.why_whole)
@@ -171,14 +174,19 @@ class LaunchJob(Job):
         piece = Piece(fit.range, tuple(map(_whole_frame, arrays)))
         return Division({best: [piece]}, {d.name: why for d in fit.kernels if d is not best})
 
-    def _why_whole(self, fit: Fit, survey: Survey | None, lessons: Lessons) -> str | None:
-        if survey and survey.signals:
+    def _hazard(self, survey: Survey) -> str | None:
+        if survey.signals:
             return survey.signals
-        for array, footprint in zip(self._arrays, survey.cutter.overall if survey else ()):
+        for array, footprint in zip(self._arrays, survey.cutter.overall):
             if footprint.has_atomics and not footprint.reductions:
                 return f"it uses global atomics on {array.name}, which it also uses in other ways"
             if any(part != part.widened(how.itemsize) for how, part in footprint.reductions):
                 return f"it uses global atomics on {array.name}, which may not be aligned"
+        return None
+
+    def _why_whole(self, fit: Fit, survey: Survey | None, lessons: Lessons) -> str | None:
+        if survey and (hazard := self._hazard(survey)):
+            return hazard
         if lessons.why_whole:
             return lessons.why_whole
         if max(fit.range.groups) == 1:

@@ -14,7 +14,7 @@ from ...plan.tasks import Source
 from ...runtime.context import Context
 from ...runtime.device import RemoteDevice
 from ...runtime.dispatch import no_device_error
-from ...runtime.engine import Operation
+from ...runtime.operation import Operation
 from ...runtime.report import Plan, Run
 from .analysis import Analysis, load_front_end
 from .arguments import Array, bind, check_sizes
