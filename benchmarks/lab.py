@@ -65,15 +65,12 @@ def bits_per_second(speed: str) -> float:
     return float(match[1]) * 1000 ** " kmg".index(match[2])
 
 
-def matmul_rate(cluster: Cluster, n: int, rounds: int = 3) -> float:
+def matmul_rate(cluster: Cluster, n: int) -> float:
     """Operations a second, in kernels, of a cluster that has one device."""
-    a = cluster.array(np.ones((n, n), np.float32))
-    seconds = []
-    for _ in range(rounds + 1):
-        cluster.matmul(a, a)
-        assert cluster.last_run
-        seconds.append(cluster.last_run.kernel_seconds)
-    return 2 * n**3 / float(np.median(seconds[1:]))
+    a = cluster.zeros((n, n), np.float32)
+    cluster.matmul(a, a)
+    assert cluster.last_run
+    return 2 * n**3 / cluster.last_run.kernel_seconds
 
 
 @functools.cache
@@ -82,7 +79,7 @@ def core_gflops() -> float:
     duty = 0.5
     with mock.patch.dict(os.environ, CLSPAN_INTERFACES="127.0.0.1"):  # noqa: SIM117
         with services(1, "--threads", 1, "--duty", duty) as addresses, Cluster(addresses) as alone:
-            return matmul_rate(alone, 1024, rounds=5) / duty / 1e9
+            return float(np.median([matmul_rate(alone, 1280) for _ in range(7)])) / duty / 1e9
 
 
 def duty_for(gflops: float) -> float:

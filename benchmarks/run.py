@@ -9,6 +9,7 @@ import inference
 import latency
 import matmul
 import memory
+import scaling
 import splitting
 import transfer
 
@@ -28,6 +29,7 @@ BENCHMARKS = {
     "stencil": splitting.stencil,
     "tightness": inference.tightness,
     "analysis": inference.first_analysis,
+    "lab-matmul": scaling.matmul,
 }
 
 if __name__ == "__main__":
