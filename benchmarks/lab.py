@@ -123,15 +123,13 @@ class Lab(Lan):
     @contextlib.contextmanager
     def cluster(self, **options: Any) -> Iterator[Cluster]:
         """A cluster of this process, on the master's machine. It waits for every node."""
-        options = {"min_nodes": len(self.nodes), **options}
-        with mock.patch.dict(os.environ, self.environment):  # noqa: SIM117
-            with self.master.machine.call(lambda: Cluster(**options)) as cluster:
-                yield cluster
+        options = {"min_nodes": len(options.get("nodes") or self.nodes), **options}
+        with self.as_master(), self.master.machine.call(lambda: Cluster(**options)) as cluster:
+            yield cluster
 
-    @property
-    def environment(self) -> dict[str, str]:
-        """For a master."""
-        return {"CLSPAN_INTERFACES": self.master.address, "CLSPAN_NODES": ""}
+    def as_master(self) -> contextlib.AbstractContextManager[Any]:
+        """Gives this process the master's environment."""
+        return mock.patch.dict(os.environ, CLSPAN_INTERFACES=self.master.address, CLSPAN_NODES="")
 
     def add(self, duty: float | None = None, link: str | None = None, wait: bool = True) -> Host:
         node = self._host(f"n{len(self.nodes) + 1}", link or self._link)
@@ -239,7 +237,7 @@ def parse_options() -> argparse.Namespace:
 
 def run_as_master(lab: Lab, command: list[str]) -> int:
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
-    environment = {**os.environ, **lab.environment, "PATH": path}
+    environment = {**os.environ, "PATH": path}
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command
     inside = [*lab.master.machine.prefix, "env", "-C", os.getcwd(), *command]
     status = subprocess.run(inside, env=environment).returncode
@@ -264,7 +262,7 @@ def main() -> int:
             )
         except (NotAllowed, ValueError, AssertionError) as error:
             sys.exit(f"lab: {error}")
-        with lab:
+        with lab, lab.as_master():
             for node in lab.nodes:
                 pid = node.processes[0].pid
                 line = f"{node.name} at {node.address}, process {pid}, duty {node.options[3]:.3g}"

@@ -5,13 +5,17 @@ import os
 import tempfile
 
 import conv
+import faults
+import growth
 import inference
 import latency
+import leaks
 import matmul
 import memory
 import scaling
 import splitting
 import transfer
+from machines import NotAllowed
 
 BENCHMARKS = {
     "resident": matmul.resident,
@@ -30,6 +34,13 @@ BENCHMARKS = {
     "tightness": inference.tightness,
     "analysis": inference.first_analysis,
     "lab-matmul": scaling.matmul,
+    "lab-mandelbrot": scaling.mandelbrot,
+    "lab-resnet": scaling.resnet,
+    "lab-unequal": scaling.unequal,
+    "lab-growth": growth.more_nodes,
+    "lab-recovery": faults.recovery,
+    "lab-leaks": leaks.long_use,
+    "lab-faults": faults.seeded_runs,
 }
 
 if __name__ == "__main__":
@@ -42,4 +53,7 @@ if __name__ == "__main__":
         os.environ.update(CLSPAN_INTERFACES="127.0.0.1", CLSPAN_KEY=f"{folder}/cluster.pem")
         print("| work | clspan | peer | figure | target |\n| --- | --- | --- | --- | --- |")
         for name in names:
-            BENCHMARKS[name]()
+            try:
+                BENCHMARKS[name]()
+            except NotAllowed as reason:
+                print(f"| {name} is skipped: {reason} | | | | |", flush=True)

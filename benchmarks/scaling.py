@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import socket
 import statistics
@@ -11,14 +12,43 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from conv import resnet_50
 from lab import Lab, bits_per_second, matmul_rate
 from matmul import operands
 from measure import report
 
 from master import Cluster
+from master.nn import load_onnx
 
 NODES, GFLOPS = 8, 3.0
 ROUNDS = int(os.environ.get("ROUNDS", "3"))  # few, since each takes many seconds
+UNEQUAL_GFLOPS = [1, 1, 2, 3, 3, 4, 4, 6]
+
+MANDELBROT = """
+kernel void steps(global int *pixels)
+{
+    const int x = get_global_id(0), y = get_global_id(1);
+    const int width = get_global_size(0), height = get_global_size(1);
+    const float2 c = (float2)(-0.7f, 0) + 3.6f / width * (float2)(x - width / 2, y - height / 2);
+    float2 z = 0;
+    int step = 0;
+    for (; step < 1000 && z.x * z.x + z.y * z.y < 256; step++)
+        z = (float2)(z.x * z.x - z.y * z.y, 2 * z.x * z.y) + c;
+    pixels[y * width + x] = step;
+}
+"""
+
+
+def draw(kernel: Any, width: int) -> np.ndarray:
+    """Each pixel holds the number of steps that it took, so their sum is the work."""
+    pixels = np.zeros((width * 2 // 3, width), np.int32)
+    kernel(pixels.shape[::-1], None, pixels)
+    return pixels
+
+
+def drawn_by_one_device(width: int) -> np.ndarray:
+    with Cluster.local() as alone:
+        return draw(alone.program(MANDELBROT).steps, width)
 
 
 def link_speeds(lab: Lab) -> tuple[float, float]:
@@ -54,14 +84,16 @@ def summed_rate(cluster: Cluster, rate: Callable[[Cluster], float], tries: int =
     return sum(max(rate(view) for _ in range(tries)) for view in views)
 
 
-def warm_median(work: Callable[[], Any], check: Callable[[Any], object]) -> float:
+def warm_median(
+    work: Callable[[], Any], check: Callable[[Any], object], warm_ups: int = 1
+) -> float:
     times = []
-    for _ in range(ROUNDS + 1):
+    for _ in range(ROUNDS + warm_ups):
         started = time.perf_counter()
         result = work()
         times.append(time.perf_counter() - started)
         check(result)
-    return statistics.median(times[1:])
+    return statistics.median(times[warm_ups:])
 
 
 def bound(lab: Lab, computing: float, sent: int, received: int) -> tuple[float, str]:
@@ -93,3 +125,59 @@ def matmul() -> None:
             rate = summed_rate(cluster, lambda view: matmul_rate(view, 1024))
         measure("100mbit")
         measure("1gbit")
+
+
+def mandelbrot_efficiency(nodes: str, gflops: float | list[int]) -> None:
+    def steps_per_second(view: Cluster) -> float:
+        steps = draw(view.program(MANDELBROT).steps, 288).sum()
+        assert view.last_run
+        return float(steps / view.last_run.kernel_seconds)
+
+    width = 1536
+    expected = drawn_by_one_device(width)
+    with Lab(NODES, "100mbit", gflops=gflops) as lab, lab.cluster() as cluster:
+        computing = expected.sum() / summed_rate(cluster, steps_per_second)
+        least, origin = bound(lab, computing, 0, expected.nbytes)
+        kernel = cluster.program(MANDELBROT).steps
+        seconds = warm_median(
+            lambda: draw(kernel, width), lambda ours: np.testing.assert_array_equal(ours, expected)
+        )
+    title = f"emulated: efficiency of Mandelbrot, {nodes}, 100mbit"
+    report(title, f"{seconds:.2f} s", origin, least / seconds, ">= 0.9")
+
+
+def mandelbrot() -> None:
+    mandelbrot_efficiency(f"{NODES} nodes", GFLOPS)
+
+
+def unequal() -> None:
+    mandelbrot_efficiency(f"{NODES} nodes that differ sixfold", UNEQUAL_GFLOPS)
+
+
+def resnet() -> None:
+    """Warm, so the weights are on the nodes already."""
+    import onnxruntime
+
+    def images_per_second(view: Cluster) -> float:
+        alone = copy.copy(model)  # loading it for each view would send the weights again
+        alone._context = view._context
+        alone.predict(images[:2])
+        assert view.last_run
+        return 2 / view.last_run.kernel_seconds
+
+    def check(logits: np.ndarray) -> None:
+        assert abs(logits - expected).max() < 1e-3
+
+    with resnet_50() as (path, images):
+        images = images[: 4 * NODES]
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        (expected,) = session.run(None, {"images": images})
+        del session
+        with Lab(NODES, "100mbit", gflops=GFLOPS) as lab, lab.cluster() as cluster:
+            model = load_onnx(path, cluster)
+            model.predict(images)
+            computing = len(images) / summed_rate(cluster, images_per_second, tries=1)
+            least, origin = bound(lab, computing, images.nbytes, expected.nbytes)
+            seconds = warm_median(lambda: model.predict(images), check, warm_ups=0)
+    title = f"emulated: efficiency of ResNet-50 on {len(images)} images, {NODES} nodes, 100mbit"
+    report(title, f"{seconds:.2f} s", origin, least / seconds, ">= 0.9")
