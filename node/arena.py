@@ -25,6 +25,7 @@ def _libc() -> Any:
     libc.map.restype = ctypes.c_void_p
     libc.map.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
 
 
@@ -103,8 +104,8 @@ class Arena:
             size, charge = self._sizes.pop(buffer), self._charges.pop(buffer)
             self._views.pop(buffer, None)
         if hasattr(mmap, "MADV_REMOVE"):
-            with mmap.mmap(self.descriptor, size, offset=buffer) as pages:
-                pages.madvise(mmap.MADV_REMOVE)
+            # The mmap module would hold the GIL, and so the pulses, while gigabytes are freed.
+            _libc().madvise(map_buffer(self.descriptor, buffer, size).obj, size, mmap.MADV_REMOVE)
         self._budget.give_back(charge)
 
     def close(self) -> None:

@@ -28,7 +28,7 @@ class Ledger:
         elif not self.events:
             self._due = time.monotonic() + _GATHER_SECONDS
         self.unfinished.discard(ticket)
-        self.events.append((ticket, failure, value))
+        self.events.append((ticket, failure, value, time.monotonic()))
 
     def seconds_until_due(self) -> float:
         """While much is still queued, good news is gathered, since each reply costs both sides."""
@@ -37,5 +37,11 @@ class Ledger:
         return max(self._due - time.monotonic(), 0)
 
     def take_events(self) -> list[Any]:
-        events, self.events, self._due = self.events, [], 0
-        return events
+        """Each with its age, since the two machines' clocks do not agree."""
+        events, self.events, self._due, now = self.events, [], 0, time.monotonic()
+        return [(ticket, failure, value, now - when) for ticket, failure, value, when in events]
+
+    def dismiss(self, tickets: Iterable[int]) -> None:
+        for ticket in tickets:
+            self.failures.pop(ticket, None)
+            self.undelivered.pop(ticket, None)

@@ -9,9 +9,7 @@ from __future__ import annotations
 import contextlib
 import selectors
 import socket
-import ssl
 import struct
-import sys
 from typing import Any
 
 from . import wire
@@ -20,13 +18,7 @@ from .ledger import Ledger
 _HEADER = struct.Struct("<qq")  # the receiver's ticket, and how many bytes follow
 _CHUNK_BYTES = 256 << 10  # also the most that one route moves before others get a turn
 _RECORD_BYTES = 16 << 10
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-
-# TCP_USER_TIMEOUT would also end a connection whose receiver only waits for a long kernel.
-# Keepalives find a dead path while nothing is in flight, and retransmissions while something is.
-# Both are as patient as the master is with a silent node, since queued bytes go with the route.
-_KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 4}
-_RETRANSMISSIONS = 6  # 13 s on a LAN, where the first takes 0.2 s and each doubles
+_SILENCE_SECONDS = 3.5  # about as patient as the master is with a node
 
 
 class Transfer:
@@ -63,9 +55,7 @@ class End:
         self._interest = 0
         self._is_signalled = False
         connection.setblocking(False)
-        for name, value in _KEEPALIVE.items():
-            if hasattr(socket, name) and wire.is_tcp(connection):
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        wire.probe_when_idle(connection, 1)
         self._watch(selectors.EVENT_READ)
 
     def add(self, transfer: Transfer) -> None:
@@ -80,12 +70,8 @@ class End:
         raise NotImplementedError
 
     def check_progress(self) -> None:
-        if sys.platform == "linux" and wire.is_tcp(self._connection):
-            _, _, retransmissions = self._connection.getsockopt(
-                socket.IPPROTO_TCP, socket.TCP_INFO, 3
-            )
-            if retransmissions >= _RETRANSMISSIONS:
-                raise TimeoutError("the other node acknowledges nothing")
+        if wire.is_unreachable(self._connection, _SILENCE_SECONDS):
+            raise TimeoutError("the other node acknowledges nothing")
 
     def close(self) -> None:
         self._watch(0)
@@ -131,7 +117,7 @@ class Sender(End):
     def _expect_silence(self) -> None:
         try:
             self._connection.recv(1)
-        except _WOULD_BLOCK:
+        except wire.WOULD_BLOCK:
             return
         raise ConnectionResetError("the other node closed the connection")
 
@@ -164,7 +150,7 @@ class Sender(End):
             while self._unsent:
                 self._unsent = self._unsent[self._connection.send(self._unsent) :]
             del self._unsent  # even an empty view would keep the chunk
-        except _WOULD_BLOCK:
+        except wire.WOULD_BLOCK:
             pass
         if is_long:
             wire.hold_small_packets(self._connection, False)
@@ -188,7 +174,7 @@ class Receiver(End):
         try:
             self.has_more = self._read()
             self._watch(selectors.EVENT_READ if self.has_more else 0)
-        except _WOULD_BLOCK:
+        except wire.WOULD_BLOCK:
             self._watch(selectors.EVENT_READ)
 
     def _read(self) -> bool:

@@ -34,7 +34,7 @@ from .server import Server, listen
 log = logging.getLogger("clspan")
 
 _MIN_MEMORY = 1 << 20
-_ADDRESS_CHECK_SECONDS = 5
+_ADDRESS_CHECK_SECONDS = 1
 
 
 def memory_size(text: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import secrets
 import selectors
@@ -14,6 +15,7 @@ import rpyc
 
 from . import wire
 from .arena import Arena, Budget
+from .control import Control
 from .drivers import Found
 from .ledger import Ledger
 from .peers import Peers
@@ -71,11 +73,12 @@ class Session(rpyc.Service):  # type: ignore[misc]
 
     def serve(self) -> None:
         """Returns by raising, when the master leaves."""
-        connection = self._connect(wire.Channel(self._control), wire.RPYC_CONFIG)
-        while True:
-            # Between the master's calls too, so that queued work never waits for a round trip.
-            if self._turn(wire.HEARTBEAT_SECONDS):
-                connection.serve(None)
+        with contextlib.closing(Control(self._control)) as channel:
+            connection = self._connect(channel, wire.RPYC_CONFIG)
+            while True:
+                # Between the master's calls too, so that queued work never waits for a round trip.
+                if self._turn(wire.HEARTBEAT_SECONDS):
+                    connection.serve(None)
 
     def exposed_exchange(self, payload: bytes) -> bytes:
         """Takes messages and returns events.
@@ -128,6 +131,10 @@ class Session(rpyc.Service):  # type: ignore[misc]
             self._workers[message[1]].cancel(message[2])
         elif kind == wire.DEFINE:
             self._workers[message[1]].accept(message)
+        elif kind == wire.DISMISS:
+            self._ledger.dismiss(message[1])
+            for worker in self._workers:
+                worker.dismiss(message)
         elif kind in (wire.SEND, wire.RECEIVE, wire.INTRODUCE, wire.ATTACH, wire.ABORT, wire.PART):
             self.peers.accept(message)
         else:

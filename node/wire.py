@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import socket
+import ssl
 import struct
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import msgpack
 
-PROTOCOL = 2
+PROTOCOL = 3
 DEFAULT_PORT = 18861
 SERVICE_TYPE = "_clspan._tcp.local."
 
@@ -32,6 +34,7 @@ SEND = "send"  # ticket, route, runs it needs, buffer, spans, the receiver's tic
 RECEIVE = "receive"  # ticket, route, tickets it follows, buffer, spans, whether a run awaits it
 ABORT = "abort"  # route, the ticket of a send or receive, reason
 PART = "part"  # route, reason
+DISMISS = "dismiss"  # failed tickets that no message will name again
 
 NO_TICKET = 0  # in the event that tells of a broken route; its value is (route, reason)
 
@@ -60,6 +63,11 @@ RPYC_CONFIG = {
 
 LENGTH = struct.Struct("!I")
 SPAN = struct.Struct("<qq")
+PULSE = LENGTH.pack(0)  # an empty frame, from a node on its control connection
+WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+# Of Linux's tcp_info: retransmissions, probes, and milliseconds since data and an acknowledgement.
+_TCP_INFO = struct.Struct("=2xBB48xII")
 
 # Spans shorter than this are gathered, since each send costs a system call and a TLS record.
 _SEND_BYTES = 256 << 10
@@ -157,10 +165,33 @@ def receive_spans(connection: socket.socket, view: memoryview, spans: Iterable[A
 def tune(connection: socket.socket) -> None:
     """Sends small messages at once, and lets the kernel notice a peer that vanished."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in [("TCP_KEEPIDLE", 10), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4)]:
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    probe_when_idle(connection, 3)
+
+
+def probe_when_idle(connection: socket.socket, seconds: int) -> None:
+    """Sends a keepalive this often. The fourth in a row without an answer ends the connection."""
+    if is_tcp(connection):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in (
+            ("TCP_KEEPIDLE", seconds),
+            ("TCP_KEEPINTVL", seconds),
+            ("TCP_KEEPCNT", 4),
+        ):
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def is_unreachable(connection: socket.socket, seconds: float) -> bool:
+    """Whether the other machine, though asked again, has sent nothing for this long.
+
+    Keepalives stop while bytes are in flight, and TCP_USER_TIMEOUT would also condemn a peer
+    that only leaves its bytes unread.
+    """
+    if sys.platform != "linux" or not is_tcp(connection):
+        return False
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    retransmissions, probes, *silences = _TCP_INFO.unpack(info)
+    return bool(retransmissions + probes > 1 and min(silences) > 1000 * seconds)
 
 
 def hang_up(connection: socket.socket) -> None:
@@ -173,7 +204,7 @@ def hang_up(connection: socket.socket) -> None:
 
 
 class Channel:
-    """An rpyc channel with a size limit, and without rpyc's compression and copying."""
+    """Each side adds `recv`, `send` and `close`, without rpyc's compression and copying."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
@@ -181,13 +212,3 @@ class Channel:
 
     def poll(self, timeout: object) -> bool:
         return True  # recv blocks instead
-
-    def recv(self) -> bytes:
-        return receive_frame(self.connection)
-
-    def send(self, payload: bytes) -> None:
-        self.connection.sendall(frame(payload))
-
-    def close(self) -> None:
-        self.closed = True
-        self.connection.close()

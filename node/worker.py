@@ -66,6 +66,14 @@ class Executor:
     def skip(self, ticket: int, failure: Any) -> None:
         self._failures[ticket] = failure
 
+    def dismiss(self, tickets: Any) -> None:
+        for ticket in tickets:
+            self._failures.pop(ticket, None)
+
+    def forget(self, program: int) -> None:
+        self.programs.forget(program)
+        self._compiled = {variant for variant in self._compiled if variant[0] != program}
+
     def _inherited_failure(self, after: Any) -> Any:
         for earlier in after:
             if earlier in self._failures:
@@ -192,7 +200,9 @@ def main() -> None:
                 supervisor.sendall(wire.pack((ticket, None, None)))
             elif kind == wire.DEFINE:
                 executor.programs.define(*fields[1:])
+            elif kind == wire.DISMISS:
+                executor.dismiss(*fields)
             elif kind == wire.FORGET:
                 ticket, _, program = fields
-                executor.programs.forget(program)
+                executor.forget(program)
                 supervisor.sendall(wire.pack((ticket, None, None)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import selectors
@@ -23,6 +24,8 @@ log = logging.getLogger("clspan")
 # How long cancelled work may run on before its worker is killed. That loses nothing on a device
 # that computes in the arena, but loses the results in any other device's own memory.
 _GRACE_SECONDS = {True: 0.25, False: 3.0}
+# Counted in looks rather than seconds, so that a pause of the whole node does not condemn a worker.
+_STOPPED_LOOKS = 6
 _CANCELLED = "cancelled by an interrupted call; what it wrote must be set again"
 
 
@@ -50,7 +53,8 @@ class Worker:
         self._unanswered: deque[Any] = deque()
         self._definitions: dict[int, Any] = {}
         self._cancelled: dict[int, float] = {}  # ticket to deadline
-        self._next_ticket = self._lost_before = 0
+        self._next_ticket = self._lost_before = self._stopped_looks = 0
+        self._next_look = 0.0
 
     def accept(self, message: Any) -> None:
         if message[0] != wire.DEFINE:
@@ -67,9 +71,18 @@ class Worker:
         if self._held:
             self._held = _skipping(self._held, set(tickets))
 
+    def dismiss(self, message: Any) -> None:
+        if self._process:
+            self._unsent += wire.pack(message)
+
     def tend(self) -> None:
-        """Sends what the worker can take, and ends cancelled work that is overdue."""
+        """Sends what the worker can take, and ends it if it is stopped or its work is overdue."""
         self._release()
+        if self._process and time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + wire.HEARTBEAT_SECONDS * 0.9
+            self._stopped_looks = self._stopped_looks + 1 if _is_stopped(self._process.pid) else 0
+            if self._stopped_looks > _STOPPED_LOOKS:
+                self._replace()
         if self._cancelled:
             deadline = self._cancelled.get(self._unanswered[0][1])
             if deadline and deadline < time.monotonic():
@@ -99,7 +112,7 @@ class Worker:
             pass
         self._selector.unregister(self._socket)
         self._socket.close()
-        self._process = None
+        self._process, self._stopped_looks = None, 0
         self._unsent.clear()
         return status
 
@@ -192,7 +205,8 @@ class Worker:
 
     def _replace(self) -> None:
         """Fails the batch that was running. A new worker takes up those that had not begun."""
-        status = self.stop()
+        was_stopped, status = self._stopped_looks > _STOPPED_LOOKS, self.stop()
+        fate = "was stopped by a signal" if was_stopped else describe_exit(status)
         if self._unanswered:
             culprit = self._unanswered.popleft()
             kind, ticket = culprit[:2]
@@ -203,8 +217,8 @@ class Worker:
             elif status == -signal.SIGALRM:
                 failure = wire.TIMED_OUT, f"ran past the limit of {culprit[5]:g} s", ticket
             else:
-                failure = wire.CRASHED, f"its worker {describe_exit(status)}", ticket
-                log.warning("the worker for %s %s", self._device, describe_exit(status))
+                failure = wire.CRASHED, f"its worker {fate}", ticket
+                log.warning("the worker for %s %s", self._device, fate)
             self._report(culprit, failure, None)
         if not self._shared:
             self._lost_before = self._next_ticket
@@ -216,6 +230,13 @@ class Worker:
             self._report(skipped, skipped[2], None)
         if self._unanswered:
             self._start()
+
+
+def _is_stopped(child: int) -> bool:
+    """A stop under a debugger is reported to the debugger instead, and so does not count."""
+    with contextlib.suppress(AttributeError, ChildProcessError):  # macOS; it has ended
+        return bool(os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+    return False
 
 
 def _skipping(messages: deque[Any], cancelled: Container[int]) -> deque[Any]:

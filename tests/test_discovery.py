@@ -35,7 +35,7 @@ def test_cloned_machines_are_all_found_and_keep_their_names(lan):
     wait_until(lambda: len(master.names) == 2)
     assert master.names == names
     assert master("doubled(cluster), len(cluster.last_run.work)") == [True, 2]
-    wait_until(lambda: "another node answers" in master("cluster._context.fleet.problems()"))
+    wait_until(lambda: not master("cluster._context.fleet.problems()"))
     assert service.log.count("connected") == 1
     assert master.connect("min_nodes=2") == names
 

@@ -105,7 +105,7 @@ class Connector:
                 instance, label, functools.partial(dial, addresses, self._key, instance)
             )
 
-        self._discovery = Discovery(found, self._members.withdraw)
+        self._discovery = Discovery(found, self._members.withdraw, self._members.links)
         try:
             self._discovery.start()
         except (OSError, RuntimeError) as error:

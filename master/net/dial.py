@@ -17,7 +17,8 @@ from ..errors import AuthError, ClusterError
 from .addresses import Address
 from .pipes import Pipe, SocketPipe
 
-_CONNECT_SECONDS = 5
+_CONNECT_SECONDS = 2  # TCP's own retries grow far apart, so dialling again finds a node sooner
+_GREETING_SECONDS = 5
 
 
 class VersionError(ClusterError):
@@ -78,6 +79,7 @@ def _connect(family: int, target: Any, key: ClusterKey) -> socket.socket:
     with socket.socket(family) as plain:
         plain.settimeout(_CONNECT_SECONDS)
         plain.connect(target)
+        plain.settimeout(_GREETING_SECONDS)
         wire.tune(plain)
         try:
             return key.client.wrap_socket(plain)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Container, Coroutine
 from typing import Any
 
-from zeroconf import (  # type: ignore[attr-defined]  # the first two are not in its __all__
+from zeroconf import (  # type: ignore[attr-defined]  # some are not in its __all__
     DNSOutgoing,
+    DNSPointer,
     DNSQuestion,
     DNSQuestionType,
     ServiceStateChange,
     Zeroconf,
+    current_time_millis,
 )
 from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZeroconf
 
@@ -23,16 +25,19 @@ from .addresses import Address
 
 _QUERY, _POINTER, _INTERNET = 0, 12, 1  # DNS flags, record type and class
 _FIRST_PAUSE_SECONDS = 0.2
-_LONGEST_PAUSE_SECONDS = 60.0
+_LONGEST_PAUSE_SECONDS = 1.5
 
 
 class Discovery:
     """Calls `found(instance, name, addresses)` and `gone(instance)` in the event loop."""
 
     def __init__(
-        self, found: Callable[[str, str, list[Address]], None], gone: Callable[[str], None]
+        self,
+        found: Callable[[str, str, list[Address]], None],
+        gone: Callable[[str], None],
+        members: Container[str],
     ) -> None:
-        self._found, self._gone = found, gone
+        self._found, self._gone, self._members = found, gone, members
         self._zeroconfs: list[AsyncZeroconf] = []
         self._browsers: list[AsyncServiceBrowser] = []
         self._tasks: set[asyncio.Future[None]] = set()
@@ -72,12 +77,16 @@ class Discovery:
         """A node ignores a packet that it saw in the last second, and browsers' are all alike.
 
         So each of these has an id of its own. They also find nodes whose announcement was lost.
+        They list the members as known answers, so those stay quiet.
         """
         await zeroconf.async_wait_for_start()
         pause = _FIRST_PAUSE_SECONDS
         while True:
             query = DNSOutgoing(_QUERY, multicast=False, id_=1 + secrets.randbelow(0xFFFF))
             query.add_question(DNSQuestion(wire.SERVICE_TYPE, _POINTER, _INTERNET))
+            for known in zeroconf.cache.get_all_by_details(wire.SERVICE_TYPE, _POINTER, _INTERNET):
+                if isinstance(known, DNSPointer) and _instance(known.alias) in self._members:
+                    query.add_answer_at_time(known, current_time_millis())
             zeroconf.async_send(query)
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
@@ -90,7 +99,7 @@ class Discovery:
     def _on_change(
         self, zeroconf: Zeroconf, name: str, state_change: ServiceStateChange, **_: Any
     ) -> None:
-        instance = name.partition(".")[0].removeprefix("clspan-")
+        instance = _instance(name)
         if state_change is ServiceStateChange.Removed:
             self._gone(instance)
         else:
@@ -106,3 +115,7 @@ class Discovery:
                 return
             # Anyone can announce anything, and this name may reach a terminal.
             self._found(instance, shown if shown.isprintable() else ascii(shown), addresses)
+
+
+def _instance(name: str) -> str:
+    return name.partition(".")[0].removeprefix("clspan-")

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import socket
-import ssl
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +15,9 @@ from rpyc.core.consts import HANDLE_CALL
 
 from node import wire
 
-from ..errors import BuildError, ClusterError, KernelError
+from ..errors import ClusterError, KernelError
 from .dial import Session
+from .failures import Failures
 from .outcome import Outcome
 from .pipes import SharedPipe
 
@@ -24,8 +25,7 @@ if TYPE_CHECKING:
     from .routes import Route
 
 # Counted in beats rather than seconds, so that a pause of the master does not condemn its nodes.
-_SILENT_BEATS = 20
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_SILENT_BEATS = 6
 _EXCHANGE_BYTES = 1 << 20
 # A node with this many tickets in hand is called less often: a call costs more than a ticket does.
 _BACKLOG, _BACKLOG_PAUSE_SECONDS = 32, 0.003
@@ -40,6 +40,7 @@ class LoopChannel(wire.Channel):
 
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection)
+        self.silent_beats = 0  # any byte ends a silence, since a long frame may take a while
         self._loop: asyncio.AbstractEventLoop | None = None
         self._incoming = bytearray()
         self._outgoing = bytearray()
@@ -53,7 +54,9 @@ class LoopChannel(wire.Channel):
 
     def recv(self) -> bytes:
         if not self._loop:
-            return super().recv()
+            while not (payload := wire.receive_frame(self.connection)):
+                pass  # a pulse
+            return payload
         end = self._frame_end()
         payload = bytes(self._incoming[wire.LENGTH.size : end])
         del self._incoming[:end]
@@ -63,7 +66,7 @@ class LoopChannel(wire.Channel):
         if self.closed:
             raise EOFError
         if not self._loop:
-            return super().send(payload)
+            return self.connection.sendall(wire.frame(payload))
         self._outgoing += wire.frame(payload)
         if not self._waiting_to_send:
             self._write()
@@ -73,7 +76,8 @@ class LoopChannel(wire.Channel):
             self._loop.remove_reader(self.connection)
             self._loop.remove_writer(self.connection)
             wire.hang_up(self.connection)  # a forked child may hold it open too
-        super().close()
+        self.closed = True
+        self.connection.close()
 
     def _frame_end(self) -> int:
         """Zero until a whole frame has come."""
@@ -88,9 +92,13 @@ class LoopChannel(wire.Channel):
             if not received:
                 raise ConnectionResetError("it closed the connection")
             self._incoming += received
-            while not self.closed and self._frame_end():
-                self._on_frame()
-        except _WOULD_BLOCK:
+            self.silent_beats = 0
+            while not self.closed and (end := self._frame_end()):
+                if end == len(wire.PULSE):
+                    del self._incoming[:end]
+                else:
+                    self._on_frame()
+        except wire.WOULD_BLOCK:
             pass
         except Exception as error:
             self._on_error(str(error))
@@ -100,7 +108,7 @@ class LoopChannel(wire.Channel):
         try:
             while self._outgoing:
                 del self._outgoing[: self.connection.send(self._outgoing[: 1 << 14])]
-        except _WOULD_BLOCK:
+        except wire.WOULD_BLOCK:
             pass
         except OSError as error:
             self._loop.call_soon(self._on_error, str(error))
@@ -129,6 +137,7 @@ class Link:
     def __init__(self, session: Session) -> None:
         self.address, self.description, control, self.pipe = session
         self.name: str = self.description["name"]
+        self.identity: tuple[str, str] = self.name, self.description["tag"]  # outlives a restart
         self.memory: int = self.description["memory"]
         self.free_memory = self.memory
         self.on_pressure: Callable[[], object] = bool
@@ -141,11 +150,11 @@ class Link:
         self._rpyc = rpyc.connect_channel(self._channel, config=wire.RPYC_CONFIG)
         self._tickets = itertools.count(1)
         self._pending: dict[int, Outcome] = {}
-        self._failures: dict[tuple[str, int], ClusterError] = {}
+        self._failures = Failures()
         self._outbox: list[bytes] = []
-        self._unanswered = self._silent_beats = 0
+        self._unanswered = 0
         self._refusals: int | None = None
-        self._flush_is_due = False
+        self._flush_is_due = self._sweep_is_due = False
         try:
             if isinstance(self.pipe, SharedPipe):
                 self.door = _receive_door(control)
@@ -158,6 +167,10 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._channel.attach(lambda: self._rpyc.serve(None), self.close)
         self._beat()
+
+    @property
+    def has_missed_a_beat(self) -> bool:
+        return self._channel.silent_beats > 1
 
     def tell(self, *message: Any) -> None:
         if not self.ended.done:
@@ -175,7 +188,7 @@ class Link:
 
     def blame(self, receive: Outcome, error: KernelError) -> None:
         """Should the bytes not arrive, all that needs them fails with this error."""
-        self._failures.setdefault((wire.UNDELIVERED, receive.ticket), error)
+        self._failures.blame(receive, error)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -234,12 +247,13 @@ class Link:
 
     def _receive(self, reply: Any) -> None:
         self._unanswered -= 1
-        self._silent_beats = 0
         events, self.free_memory, refusals = wire.unpack(reply.value)
-        for ticket, failure, value in events:
+        now = time.perf_counter()
+        for ticket, failure, value, age in events:
             if ticket != wire.NO_TICKET:
                 outcome = self._pending.pop(ticket)
-                outcome.settle(value, failure and self._error(outcome, *failure))
+                outcome.ended_at = now - age
+                outcome.settle(value, failure and self._failures.error(outcome, *failure))
             elif close_route := self.route_closers.get(value[0]):
                 close_route(value[1])
         if self._refusals not in (None, refusals):
@@ -247,23 +261,19 @@ class Link:
         self._refusals = refusals
         if self._pending and not self._unanswered:
             self._flush_soon()
-
-    def _error(self, outcome: Outcome, kind: str, text: str, origin: int) -> ClusterError:
-        """Work that fails because earlier work did shares its error."""
-        if kind == wire.BUILD_FAILED and origin == outcome.ticket:
-            return BuildError(text)
-        if (kind, origin) not in self._failures:
-            error = self._failures[kind, origin] = KernelError(f"{outcome.label}: {text}")
-            error._kind, error._ticket = kind, origin
-        return self._failures[kind, origin]
+        elif self._sweep_is_due and not self._pending:
+            self._sweep_is_due = False
+            if forgotten := self._failures.take_forgotten():
+                self.tell(wire.DISMISS, forgotten)
 
     def _beat(self) -> None:
         if self.ended.done:
             return
-        self._silent_beats += 1
-        if self._silent_beats > _SILENT_BEATS:
+        self._channel.silent_beats += 1
+        if self._channel.silent_beats > _SILENT_BEATS:
             self.close(f"it was silent for {_SILENT_BEATS * wire.HEARTBEAT_SECONDS:g} s")
             return
+        self._sweep_is_due = True
         if not self._unanswered:
             self._call([])
         self._loop.call_later(wire.HEARTBEAT_SECONDS, self._beat)

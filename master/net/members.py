@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..errors import ClusterError
 from .dial import Session
 from .link import Link
 from .outcome import Signal, start_thread
@@ -14,7 +15,8 @@ from .outcome import Signal, start_thread
 log = logging.getLogger("clspan")
 
 _FIRST_RETRY_SECONDS = 0.2
-_LONGEST_RETRY_SECONDS = 3.0
+_LONGEST_RETRY_SECONDS = 0.8
+_REFUSED_RETRY_SECONDS = 3.0  # it answers, but with another key or protocol
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Contact:
     wanted: bool = True
     tried: bool = False
     problem: BaseException | None = None
+    identity: tuple[str, str] | None = None  # if it leads to one run of a service, and no later one
 
     @property
     def is_live(self) -> bool:
@@ -62,20 +65,31 @@ class Members:
 
     async def _keep(self, key: str) -> None:
         contact, pause = self.contacts[key], _FIRST_RETRY_SECONDS
-        while contact.wanted:
+        while contact.wanted and not self._is_replaced(contact):
             try:
                 link = await self._open(contact)
             except Exception as error:
                 contact.tried, contact.problem = True, error
+                if isinstance(error, ClusterError):
+                    pause = _REFUSED_RETRY_SECONDS
                 self.changed.notify()
             else:
                 contact.tried, contact.problem, pause = True, None, _FIRST_RETRY_SECONDS
+                if key == link.description["instance"]:
+                    contact.identity = link.identity
                 await self._serve(link)
                 contact.problem = link.ended.error
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
         del self.contacts[key]
         self.changed.notify()
+
+    def _is_replaced(self, contact: Contact) -> bool:
+        """A node that was killed said no goodbye, so its record outlives its restart."""
+        others = (other for other in self.contacts.values() if other is not contact)
+        return bool(contact.identity) and any(
+            other.identity == contact.identity and other.is_live for other in others
+        )
 
     async def _open(self, contact: Contact) -> Link:
         opening = start_thread(lambda: Link(contact.connect()))
@@ -93,6 +107,9 @@ class Members:
             self.changed.notify()
             await twin.ended.settled()
             return
+        for other in list(self.links.values()):
+            if other.identity == link.identity and other.has_missed_a_beat:
+                other.close("it has restarted")  # now, so that the newcomer can have its name
         self.links[instance] = link
         link.ended.when_done(lambda: self.links.pop(instance))
         link.start()

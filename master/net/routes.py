@@ -17,7 +17,7 @@ from .outcome import Outcome
 log = logging.getLogger("clspan")
 
 _PATIENCE_SECONDS = 1.0  # for a first introduction; after that, bytes go through the master
-_RETRY_SECONDS = 30.0
+_RETRY_SECONDS = 10.0
 
 _numbers = itertools.count(1)
 
