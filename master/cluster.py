@@ -27,6 +27,7 @@ from .plan.hardware import Device, Node
 from .runtime.context import Context
 from .runtime.engine import Engine
 from .runtime.fleet import Fleet, Scope
+from .runtime.journal import Journal
 from .runtime.report import Run
 from .runtime.submissions import Submissions
 
@@ -199,7 +200,8 @@ class Cluster:
         return f"<cluster of {', '.join(device.name for device in self.devices) or 'no devices'}>"
 
     def _open(self, scope: Scope, connect: Callable[[Connector], None]) -> None:
-        engine, fleet = Engine(), Fleet()
+        fleet = Fleet()
+        engine = Engine(Journal(fleet, scope))
         connector = Connector(fleet, scope)
         self._context = Context(engine, fleet, scope)
         self._is_view = False

@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 import pytest
+from faults import wait_for_a_busy_worker
 from numpy.testing import assert_array_equal
 from services import ROOT, wait_until
 
@@ -34,11 +35,6 @@ def assert_usable(cluster):
     values = np.zeros(8, np.int32)
     cluster.program(SOURCE).bump((8,), (1,), values, 0)
     assert_array_equal(values, 1)
-
-
-def wait_for_a_busy_worker(service):
-    before = sum(worker.cpu_times().user for worker in service.workers)
-    wait_until(lambda: sum(worker.cpu_times().user for worker in service.workers) > before + 0.2)
 
 
 @pytest.fixture(scope="module")

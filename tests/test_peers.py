@@ -225,7 +225,7 @@ def test_two_devices_of_one_node(start_service, oclgrind_environment, tmp_path):
         if len(rig.devices) < 2:
             pytest.skip("there is no driver but Oclgrind")
         rig(rig.check_ring(rig.devices, 50))
-        assert rig.traffic == Traffic()
+        assert rig.traffic.sent == rig.traffic.received == rig.traffic.between_nodes == 0
 
 
 def test_a_crash_reaches_all_that_needed_its_result(cluster):

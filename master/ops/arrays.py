@@ -10,9 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..errors import ClusterError
+from ..net.pipes import Bytes, copy_aside
+from ..plan.regions import Region
 from ..plan.slices import Selection
+from ..runtime import spool
 from ..runtime.assign import assign
 from ..runtime.context import Context
+from ..runtime.durable import DurableStore
+from ..runtime.fleet import Scope
+from ..runtime.log import Deed, Patch
 from ..runtime.moves import Traffic
 from ..runtime.operation import Operation
 from ..runtime.store import Copy, Store
@@ -36,6 +42,16 @@ def new_result(
     return result, result._store
 
 
+async def _kept(packed: Bytes, region: Region, part: Region) -> Bytes:
+    """The journal's own copy of part of what was read."""
+    if part == region:
+        kept: Bytes = await spool.start_duplicating(packed).result()
+    else:
+        kept = spool.zeros(part.nbytes)
+        await copy_aside(kept, Region.span(0, part.nbytes), packed, part.within(region))
+    return kept
+
+
 class ClusterArray:
     """A C-ordered array on the nodes. Make one with `cluster.array` or `cluster.zeros`."""
 
@@ -47,7 +63,7 @@ class ClusterArray:
         self._shape: tuple[int, ...] = np.broadcast_to(template, shape).shape
         self._dtype = template.dtype
         self._context = context
-        self._store = Store.zeros(self.size * self._dtype.itemsize)
+        self._store = DurableStore(self.size * self._dtype.itemsize)
         self._release = weakref.finalize(self, context.engine.release, self._store)
         self._release.atexit = False
 
@@ -93,21 +109,15 @@ class ClusterArray:
         """Queues a copy, which is made on the nodes."""
         context, source = self._context, self._store_for(self._context)
         twin = ClusterArray(context, self._shape, self._dtype)
-        target, fleet, scope = twin._store, context.fleet, context.scope
+        target, fleet, scope = twin._store, context.fleet, context.lasting_scope
 
-        async def duplicate(_: Operation) -> None:
+        async def duplicate(_: Operation, scope: Scope) -> None:
             await assign(target, target.whole, source, fleet, scope)
             target.placement = source.placement
 
-        context.engine.submit(
-            Operation(
-                duplicate,
-                "copy",
-                reads=[source],
-                writes=[target],
-                queued=True,
-            )
-        )
+        operation = Operation(lambda it: duplicate(it, scope), "copy", [source], [target], True)
+        operation.entries = [Deed("copy", [source], [target], duplicate, scope)]
+        context.engine.submit(operation)
         return twin
 
     def free(self) -> None:
@@ -119,9 +129,13 @@ class ClusterArray:
         selection = Selection(self._shape, self._dtype.itemsize, index)
         region = selection.region
         packed = self._context.fleet.results.take(region.nbytes)
-        self._context.engine.call(
-            lambda _: store.fill(packed, region, region, Traffic()), reads=[store]
-        )
+
+        async def read(operation: Operation) -> None:
+            await store.fill(packed, region, region, Traffic())
+            if news := region & store.unsaved:  # no replay may contradict it
+                operation.entries = [Patch(store, news, await _kept(packed, region, news))]
+
+        self._context.engine.call(read, reads=[store], reveals=True)
         if not region:
             return np.empty(selection.shape, self._dtype)
         part = self._as_box(packed, selection)[selection.residue]
@@ -131,14 +145,14 @@ class ClusterArray:
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
         context, store = self._context, self._store_for(self._context)
         selection = Selection(self._shape, self._dtype.itemsize, index)
-        region, fleet, scope = selection.region, context.fleet, context.scope
+        region, fleet, scope = selection.region, context.fleet, context.lasting_scope
         given = np.asarray(values, self._dtype)
         if given.shape != selection.shape:
             spread = np.empty(selection.shape, self._dtype)
             spread[...] = given
             given = spread
 
-        async def write(_: Operation) -> None:
+        async def write(operation: Operation) -> None:
             if not selection.fills_box:
                 packed = await store.read(region, Traffic())
                 part = self._as_box(packed, selection)[selection.residue]
@@ -147,16 +161,15 @@ class ClusterArray:
                 packed = contents
             source = Store(store.nbytes)
             Copy(source, packed, region, region)
-            place = scope
-            while place.outer and not fleet.within(place):  # the view that made it has no node left
-                place = place.outer
-            await assign(store, region, source, fleet, place)
+            saving = spool.start_duplicating(packed)
+            await assign(store, region, source, fleet, scope, saving)
+            operation.entries = [Patch(store, region, saving.value)]
 
         if region and selection.fills_box:  # then the residue only flips axes, and undoes itself
             box = given.reshape(selection.box_shape)[selection.residue]
             contents = np.asarray(box, order="C").reshape(-1).view(np.uint8)
         if region:
-            context.engine.call(write, writes=[store])
+            context.engine.call(write, writes=[store], reveals=not selection.fills_box)
 
     def __len__(self) -> int:
         if not self._shape:
@@ -225,7 +238,7 @@ class ClusterArray:
     def _as_box(self, packed: np.ndarray, selection: Selection) -> np.ndarray:
         return packed.view(self._dtype).reshape(selection.box_shape)
 
-    def _store_for(self, context: Context) -> Store:
+    def _store_for(self, context: Context) -> DurableStore:
         self._context.engine.check_open()
         if context.engine is not self._context.engine:
             raise ValueError("the array belongs to another cluster; pass its get() instead")

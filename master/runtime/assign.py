@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import itertools
 from collections.abc import Iterator
 from operator import attrgetter
 
 from ..errors import ClusterError
 from ..net.link import NodeLost
+from ..net.outcome import Outcome
 from ..plan.regions import Region
 from .device import RemoteDevice
 from .fleet import Fleet, Scope
@@ -16,8 +19,18 @@ from .moves import ZEROS, Traffic
 from .store import Copy, Store
 
 
-async def assign(target: Store, region: Region, source: Store, fleet: Fleet, scope: Scope) -> None:
-    """The bytes go where `target` or else `source` has them now. Failing changes nothing."""
+async def assign(
+    target: Store,
+    region: Region,
+    source: Store,
+    fleet: Fleet,
+    scope: Scope,
+    condition: Outcome | None = None,
+) -> None:
+    """The bytes go where `target` or else `source` has them now. Failing changes nothing.
+
+    It also fails if `condition` does, which is awaited once the bytes have moved.
+    """
     staged, traffic = Store(target.nbytes), Traffic()
     full: set[RemoteDevice] = set()
     try:
@@ -34,13 +47,16 @@ async def assign(target: Store, region: Region, source: Store, fleet: Fleet, sco
             except NodeLost:
                 for copy in [copy for copy in staged.copies if copy.error]:
                     copy.drop()
+        if condition:
+            await condition.result()
         copies = staged.copies[:]
         target.adopt(copies)
     finally:
         staged.clear()
     if region != target.whole:
-        for copy in copies:
-            await _absorb(target, copy, traffic)
+        with contextlib.suppress(ClusterError, asyncio.CancelledError):  # too late to fail
+            for copy in copies:
+                await _absorb(target, copy, traffic)
 
 
 def _placement(

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from .dispatch import Dispatch
+from ..plan.hardware import Device
+from .calls import operation_for
 from .engine import Engine
 from .fleet import Fleet, Scope
-from .in_place import run_express
 from .job import Job
+from .log import durable
 from .operation import Operation
 from .progress import Progress
 from .report import Run, Tally
@@ -31,6 +34,23 @@ class Context:
     per_thread: threading.local = field(default_factory=threading.local)
     memos: dict[Any, Any] = field(default_factory=dict)  # what operations keep between jobs
 
+    @functools.cached_property
+    def lasting_scope(self) -> Scope:
+        """This scope while it has a device, and otherwise the nearest around it that has."""
+        fleet, own = self.fleet, self.scope
+
+        def admits(device: Device) -> object:
+            scope = own
+            while scope.outer and not fleet.within(scope):
+                scope = scope.outer
+            return scope.admits(device)
+
+        return dataclasses.replace(own, admits=admits, outer=None) if own.outer else own
+
+    def scope_for_arrays(self) -> Scope:
+        """Work that a view has taken on outlives its nodes. With none, it takes on no more."""
+        return self.lasting_scope if self.fleet.within(self.scope) else self.scope
+
     def run(
         self,
         job: Job,
@@ -43,20 +63,13 @@ class Context:
 
         The jobs of one call share the report and the bar that they are `part_of`.
         """
-        fleet, scope = self.fleet, self.scope
-        queued = all(store.home is None for store in (*reads, *writes))
-        operation = Operation(
-            lambda operation: Dispatch(job, fleet, scope, operation).run(),
-            label,
-            reads,
-            writes,
-            queued,
-        )
+        scope = self.scope
+        if scope.outer and durable((*reads, *writes)):
+            scope = self.scope_for_arrays()
+        operation = operation_for(job, label, reads, writes, self.fleet, scope, self.lasting_scope)
         if part_of:
             operation.tally, operation.progress = part_of
             operation.tally.fraction_done = 0
-        if queued:
-            operation.express = lambda operation: run_express(job, fleet, scope, operation)
         run: Run = self.engine.submit(operation)
         self.per_thread.last_run = run
         return run

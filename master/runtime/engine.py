@@ -14,12 +14,16 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..errors import ClusterError
+from .durable import DurableStore, is_loss
+from .journal import Journal
 from .operation import Operation
+from .replay import MOST_SETBACKS, last_word
 from .report import Run
 from .store import Store
 
 _QUEUE_DEPTH = 1024  # per thread; a caller that is further ahead waits
 _CANCEL_SECONDS = 5
+_BURST = 64  # operations that go in one message; nodes would idle while more were made
 
 
 class Cancelled(ClusterError):
@@ -27,8 +31,9 @@ class Cancelled(ClusterError):
 
 
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal) -> None:
         self.closed = False
+        self._journal, journal.give_up = journal, self._give_up
         self._process = os.getpid()
         self._loop = asyncio.SelectorEventLoop()  # the only kind with add_reader on Windows
         self._inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
@@ -62,8 +67,11 @@ class Engine:
             self._start(operation)
         return Run(operation.tally, lambda: self.wait(operation), lambda: operation.done)
 
-    def call(self, body: Callable[[Operation], Awaitable[Any]], **arrays: Any) -> Any:
+    def call(
+        self, body: Callable[[Operation], Awaitable[Any]], reveals: bool = False, **arrays: Any
+    ) -> Any:
         operation = Operation(body, **arrays)
+        operation.reveals = reveals
         self.submit(operation)
         value, operation.value = operation.value, None
         return value
@@ -102,15 +110,18 @@ class Engine:
         """Frees an array once its users are done. Safe in a finalizer."""
 
         async def clear(_: Operation) -> None:
-            store.clear()
+            store.free() if isinstance(store, DurableStore) else store.clear()
 
-        self._post(self._begin, Operation(clear, writes=[store]))
+        operation = Operation(clear, writes=[store])
+        operation.is_release = True
+        self._post(self._begin, operation)
 
     def shut_down(self, clean_up: Callable[[], Awaitable[None]]) -> None:
         """Abandons what is unfinished. Does not wait, so it is safe in a finalizer."""
 
         async def stop() -> None:
             try:
+                self._journal.close()
                 for operation in list(self._unfinished):
                     self._cancel(operation)
                 await clean_up()
@@ -181,15 +192,18 @@ class Engine:
         self._advance(operation)
 
     def _wake(self, operation: Operation) -> None:
-        """A whole chain of express operations goes in one turn of the loop, and so one message."""
+        """A chain of express operations goes in one turn of the loop, and so one message."""
         self._woken.append(operation)
         if len(self._woken) == 1:
             self._loop.call_soon(self._advance_woken)
 
     def _advance_woken(self) -> None:
-        while self._woken:
+        for _ in range(_BURST):
             self._advance(self._woken[0])
             self._woken.popleft()
+            if not self._woken:
+                return
+        self._loop.call_soon(self._advance_woken)
 
     def _advance(self, operation: Operation) -> None:
         # Even a cancelled operation keeps its place, or later ones could overtake earlier.
@@ -197,10 +211,12 @@ class Engine:
             if not earlier.issued.done:
                 earlier.issued.when_done(lambda: self._wake(operation))
                 return
-        if operation.is_cancelled or self.closed:
+        if operation.arrays and not self.closed and (hold := self._journal.enter(operation)):
+            hold.when_done(lambda: self._wake(operation))
+        elif operation.is_cancelled or self.closed:
             self._end(operation, None, self._cancellation(operation))
         elif outcome := operation.express and operation.express(operation):
-            operation.issued.settle()
+            operation.issue()
             outcome.when_done(lambda: self._end(operation, None, outcome.error))
         else:
             task = self._loop.create_task(self._perform(operation))
@@ -224,16 +240,40 @@ class Engine:
         self._end(operation, value, error)
 
     def _end(self, operation: Operation, value: Any, error: BaseException | None) -> None:
-        if error and operation.queued:
-            if not operation.issued.done:
+        if error and operation.journal:
+            if operation.is_cancelled or self.closed:
+                error = self._cancellation(operation) if is_loss(error) else error
+            elif recovery := self._journal.excuse(operation, error):
+                operation.interrupt = None
+                operation.tally.retries += 1
+                recovery.when_done(lambda: self._resume(operation))
+                return
+            elif operation.setbacks >= MOST_SETBACKS:
+                error = last_word(error, operation.tally)
+        if error and not operation.issued.done:
+            if operation.queued:
                 for store in operation.writes:
                     store.fail(error)
-            if not operation.is_cancelled and not vars(error).get("_reported"):
-                self._unreported[error] = None
-        operation.issued.settle()
+            else:
+                operation.entries = ()
+        if error and not operation.is_cancelled:
+            self._keep_for_finish(operation, error)
+        operation.issue()
+        if operation.arrays:
+            self._journal.leave(operation, error)
         self._forget(operation)
         operation.conclude(value, error)
         operation.ended.settle()
+
+    def _resume(self, operation: Operation) -> None:
+        if operation.issued.done and operation.deed:
+            self._end(operation, None, operation.deed.error)
+        else:
+            self._wake(operation)
+
+    def _keep_for_finish(self, operation: Operation, error: BaseException) -> None:
+        if operation.queued and not vars(error).get("_reported"):
+            self._unreported[error] = None
 
     def _forget(self, operation: Operation) -> None:
         for store in (*operation.reads, *operation.writes):
@@ -244,6 +284,7 @@ class Engine:
                 store.give_back()
         del self._unfinished[operation]
         operation.after, operation.reads, operation.writes = [], (), ()
+        operation.arrays, operation.entries = [], ()
         operation.body = operation.express = operation.interrupt = None
 
     def _cancel(self, operation: Operation) -> None:
@@ -258,9 +299,26 @@ class Engine:
                 if operation.interrupt:
                     operation.interrupt()
                 else:
-                    operation.conclude(None, self._cancellation(operation))
+                    self._abandon(operation, self._cancellation(operation))
 
-    def _cancellation(self, operation: Operation) -> Cancelled:
+    def _give_up(self, before: float, error: ClusterError) -> None:
+        """Fails the calls that have waited too long for a recovery that has no node to run on."""
+        for operation in list(self._unfinished):
+            is_waiting = not (operation.journal or operation.done or operation.is_release)
+            if is_waiting and operation.arrays and operation.started < before:
+                operation.is_cancelled = True
+                self._keep_for_finish(operation, error)
+                self._abandon(operation, error)
+
+    def _abandon(self, operation: Operation, error: BaseException) -> None:
+        """Its caller has the error now. Its arrays get it when its turn comes."""
+        self._journal.withdraw(operation, error)
+        operation.conclude(None, error)
+        operation.ended.settle()
+
+    def _cancellation(self, operation: Operation) -> BaseException:
+        if operation.error:
+            return operation.error
         cause = "the cluster was closed" if self.closed else "it was interrupted"
         error = Cancelled(f"{operation.tally.label or 'the call'} was cancelled: {cause}")
         vars(error)["_reported"] = True  # whoever cancelled it knows

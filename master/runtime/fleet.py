@@ -63,12 +63,15 @@ class Fleet:
         deadline = time.monotonic() + scope.timeout
         while not (devices := self.within(scope)):
             if (remaining := deadline - time.monotonic()) <= 0:
-                raise NoNodesError(
-                    f"every node{' of this view' if scope.outer else ''} is lost, "
-                    f"and none came in {scope.timeout:g} s{self.problems()}"
-                )
+                raise self.outage(scope)
             await self.members.changed.wait(remaining)
         return devices
+
+    def outage(self, scope: Scope) -> NoNodesError:
+        return NoNodesError(
+            f"every node{' of this view' if scope.outer else ''} is lost, "
+            f"and none came in {scope.timeout:g} s{self.problems()}"
+        )
 
     def problems(self) -> str:
         contacts = list(self.members.contacts.values())

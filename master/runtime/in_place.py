@@ -9,6 +9,7 @@ from ..net.outcome import Outcome, together
 from ..plan.regions import Region
 from ..plan.tasks import Window, footprint
 from .device import RemoteDevice, encode_launch
+from .durable import is_loss
 from .fleet import Fleet, Scope
 from .job import Assignment, Job, Update, credit
 from .operation import Operation
@@ -92,7 +93,7 @@ async def update_in_place(
             device.memory.unreserve(needed)
     for (device, work, _), outcome in zip(updates, outcomes):
         device.updates.append((outcome, work / assignment.rates[device]))
-    operation.issued.settle()
+    operation.issue()
 
     def cancel() -> None:
         for update, outcome in zip(updates, outcomes):
@@ -100,8 +101,10 @@ async def update_in_place(
 
     for outcome in outcomes:
         await outcome.settled_despite_cancel(cancel)
+    if errors := [outcome.error for outcome in outcomes if outcome.error]:
+        raise min(errors, key=is_loss)  # one that no replay would mend comes first
     for (device, work, _), outcome in zip(updates, outcomes):
-        credit(job, operation.tally, device, work, (await outcome.result())[0])
+        credit(job, operation.tally, device, work, outcome.value[0])
         operation.tally.traffic.note_kernels(device, outcome)
 
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ..net.outcome import Outcome
+from .log import Deed, Entry, durable
 from .progress import Progress
 from .report import Tally
 from .store import Store
+
+if TYPE_CHECKING:
+    from .journal import Journal
 
 _POLL_SECONDS = 0.25  # on Windows, Ctrl-C cannot interrupt an endless wait
 
@@ -21,7 +25,12 @@ class Operation:
     # Tried before `body`. It issues the whole operation and returns its outcome, or does nothing.
     express: Callable[[Operation], Outcome | None] | None = None
     interrupt: Callable[[], object] | None = None  # set while it runs
+    journal: Journal | None = None  # while it is admitted, and so its arrays are not replayed
     progress: Progress | None = None  # of the call that it is only a part of
+    entries: Sequence[Entry] = ()  # for the journal, when it is issued
+    reveals = False  # it shows the user values that come from its arrays
+    is_release = False  # nobody waits for it, so it is never given up
+    setbacks = 0
 
     def __init__(
         self,
@@ -33,6 +42,7 @@ class Operation:
     ) -> None:
         self.body = body
         self.reads, self.writes, self.queued = reads, writes, queued
+        self.arrays = durable((*reads, *writes))
         self.tally = Tally(label)
         self.issued = Outcome()  # its arrays now show its results, or promises of them
         self.ended = Outcome()
@@ -43,6 +53,17 @@ class Operation:
         self.started = time.perf_counter()
         self.gate = threading.Lock()  # open once done
         self.gate.acquire()
+
+    @property
+    def deed(self) -> Deed | None:
+        first = self.entries[0] if self.entries else None
+        return first if isinstance(first, Deed) else None
+
+    def issue(self) -> None:
+        if not self.issued.done:
+            if self.entries and self.journal:
+                self.journal.record(self)
+            self.issued.settle()
 
     def conclude(self, value: Any, error: BaseException | None) -> None:
         if not self.done:

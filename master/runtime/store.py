@@ -178,6 +178,12 @@ class Store:
         for copy in self.copies[:]:
             copy.drop()
 
+    def lend(self, home: Bytes) -> None:
+        """Borrows memory anew, for a job that runs again."""
+        self.clear()
+        self.home = home
+        Copy(self, home, self.whole, self.whole)
+
     def give_back(self) -> None:
         """Lets go of a borrowed array now, though the store may linger in a reference cycle."""
         self.clear()

@@ -14,6 +14,7 @@ from ...plan.tasks import Source
 from ...runtime.context import Context
 from ...runtime.device import RemoteDevice
 from ...runtime.dispatch import no_device_error
+from ...runtime.durable import is_loss
 from ...runtime.operation import Operation
 from ...runtime.report import Plan, Run
 from .analysis import Analysis, load_front_end
@@ -139,12 +140,14 @@ class Program:
 async def _build(context: Context, source: Source) -> dict[str, list[Compiled]]:
     """Builds on every device. Returns the kernels, each as every device that has it saw it."""
     failures: dict[str, list[str]] = {}
+    losses: list[bool] = []
 
     async def attempt(device: RemoteDevice) -> dict[str, Compiled] | None:
         try:
             return await build(device, source)
         except ClusterError as error:
             failures.setdefault(str(error), []).append(device.name)
+            losses.append(is_loss(error))
             return None
 
     loaded = in_background(load_front_end)  # while the nodes compile
@@ -156,6 +159,8 @@ async def _build(context: Context, source: Source) -> dict[str, list[Compiled]]:
         if built:
             names = (name for each in built for name in each)
             return {name: [each[name] for each in built if name in each] for name in names}
-        if not all(device.link.ended.done for device in devices):
+        # A worker may have been killed from outside, so a first crash proves nothing.
+        is_first_loss = len(losses) == len(devices) and any(losses)
+        if not (is_first_loss or all(device.link.ended.done for device in devices)):
             logs = (f"on {', '.join(names)}:\n{log}" for log, names in failures.items())
             raise BuildError("the program does not build " + "\n".join(logs))
