@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from .moves import Traffic
+from .timeline import Timeline
 
 
 @dataclass
@@ -89,6 +92,18 @@ class Run:
     def mixed(self) -> bool:
         """Whether devices of different models or drivers took part. They may round differently."""
         return len(self.wait()._tally.arithmetics) > 1
+
+    def trace(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+        """A trace for Perfetto or chrome://tracing. Given a path, it writes it there as JSON."""
+        return self.timeline()._trace(path)
+
+    def timeline(self, path: str | os.PathLike[str] | None = None) -> Timeline:
+        """Each device's transfers and kernels. Given a path, it saves them there as SVG."""
+        tally = self.wait()._tally
+        timeline = Timeline(tally.label, tally.started, tally.seconds, tally.traffic.events)
+        if path is not None:
+            timeline.save(path)
+        return timeline
 
     def __repr__(self) -> str:
         if not self._is_done():
