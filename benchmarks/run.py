@@ -5,7 +5,6 @@ import os
 import tempfile
 
 import conv
-import faults
 import growth
 import inference
 import latency
@@ -14,6 +13,7 @@ import matmul
 import memory
 import scaling
 import splitting
+import survival
 import transfer
 from machines import NotAllowed
 
@@ -38,9 +38,9 @@ BENCHMARKS = {
     "lab-resnet": scaling.resnet,
     "lab-unequal": scaling.unequal,
     "lab-growth": growth.more_nodes,
-    "lab-recovery": faults.recovery,
+    "lab-recovery": survival.recovery,
     "lab-leaks": leaks.long_use,
-    "lab-faults": faults.seeded_runs,
+    "lab-faults": survival.seeded_runs,
 }
 
 if __name__ == "__main__":
