@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 import pytest
-from faults import wait_for_a_busy_worker
+from farm import wait_for_a_busy_worker
 from numpy.testing import assert_array_equal
 from services import ROOT, wait_until
 

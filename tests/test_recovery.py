@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from faults import SOURCE, Farm, cut, numbers, spread, wait_for_a_busy_worker
+from farm import SOURCE, Farm, cut, numbers, spread, wait_for_a_busy_worker
 from numpy.testing import assert_array_equal
 from services import wait_until
 
