@@ -14,6 +14,7 @@ _MEASURABLE_BYTES = 256 << 10
 _GUESSED_BYTES_PER_SECOND = 100e6
 _UNTRIED_WIDTH = 4  # the master's link is taken to feed this many nodes, until several have run
 _CONTENDED = 1.3  # transfers at once, on average
+_UNFAIR = 5  # TCP may give one transfer this much less than its share
 _PERIOD_SECONDS = 1.0
 
 
@@ -39,6 +40,7 @@ class Trunk:
 
     def __init__(self) -> None:
         self.links = 0
+        self.relays = 0  # so far. They crowd the nodes' links as another transfer would.
         self._directions = {wire.UPLOAD: _Direction(), wire.DOWNLOAD: _Direction()}
         self._rate = Rate()  # with several transfers at once
         self._best_link = Rate()  # that link's own
@@ -54,6 +56,7 @@ class Trunk:
 
     @contextlib.contextmanager
     def carrying(self, kind: str, nbytes: int, link: Rate) -> Iterator[None]:
+        relays = self.relays
         direction = self._directions[kind]
         if not direction.active:
             direction.begin_period()
@@ -69,7 +72,7 @@ class Trunk:
         seconds = time.perf_counter() - started
         self._judge_trunk(direction)
         if nbytes >= _MEASURABLE_BYTES:
-            self._judge_link(link, nbytes, seconds, load / seconds)
+            self._judge_link(link, nbytes, seconds, load / seconds + (self.relays != relays))
 
     def _judge_trunk(self, direction: _Direction) -> None:
         seconds = time.perf_counter() - direction.period_start
@@ -86,7 +89,7 @@ class Trunk:
     def _judge_link(self, link: Rate, nbytes: int, seconds: float, transfers: float) -> None:
         speed = nbytes / seconds
         # A transfer that had its share of the trunk shows only that its link is no slower.
-        had_its_share = transfers > _CONTENDED and 3 * speed * transfers > self._rate.value
+        had_its_share = transfers > _CONTENDED and _UNFAIR * speed * transfers > self._rate.value
         if had_its_share and speed < link.current(self.untried_link()):
             return
         link.observe(speed, _weight(nbytes))

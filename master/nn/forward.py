@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ops.builtin import BuiltinJob, Room, TunedFor
+from ..ops.builtin import BuiltinJob, Room, TunedFor, in_runs
 from ..ops.tensor.kit import Kit
 from ..plan.costs import Choice, Offer
 from ..plan.hardware import Traits
@@ -82,7 +82,7 @@ class ForwardJob(BuiltinJob):
         compute = self._samples * self._sample_work(device) / self._rate(device)
         return offer(device, compute, setup, stream, down)
 
-    def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
+    def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[list[Task]] | None:
         devices, total = choice.chosen, self._samples
         work, memory = self._sample_work(devices[0]), min(room.memory for room in rooms)
         # A slow device must not hold up the end with one long task.
@@ -99,9 +99,8 @@ class ForwardJob(BuiltinJob):
                 steps = functools.partial(self._steps, memory, size, in_layers)
                 if all(room.holds(steps(range(size), room.traits), 1) for room in rooms):
                     parts = even_parts(total, max(count, ceiling(total, size)))
-                    return [
-                        Task(work * len(part), functools.partial(steps, part)) for part in parts
-                    ]
+                    tasks = [Task(work * len(p), functools.partial(steps, p)) for p in parts]
+                    return in_runs(tasks, choice)
         return None
 
     def _steps(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from ..runtime.device import RemoteDevice
 from ..runtime.job import Assignment, Job, Lessons
 from .gemm import Variant
 from .sources import MAX_ELEMENTS
+
+T = TypeVar("T")
 
 _TASK_SECONDS = 0.02  # long enough to hide the cost of a task
 _LONG_TASK_SECONDS = 1.0
@@ -55,6 +58,12 @@ class Room(NamedTuple):
         return fits and largest_buffer(steps) <= self.largest_buffer
 
 
+def in_runs(tasks: list[T], choice: Choice[RemoteDevice]) -> list[list[T]]:
+    """A run of neighbours for each device, as long as its speed deserves."""
+    remaining = iter(tasks)
+    return [list(itertools.islice(remaining, n)) for n in apportion(len(tasks), choice.speeds)]
+
+
 class BuiltinJob(Job):
     _reads_ahead = False  # tasks share inputs, and later ones need others than the first
 
@@ -73,8 +82,8 @@ class BuiltinJob(Job):
     def _offer(self, device: RemoteDevice) -> Offer: ...
 
     @abstractmethod
-    def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
-        """In an order that suits dealing a run to each device. None if none fit the rooms."""
+    def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[list[Task]] | None:
+        """Each chosen device's. None if none fit the rooms."""
 
     async def admit(self, device: RemoteDevice) -> float:
         self._tuned[device] = await self._tuned_for(device)
@@ -101,9 +110,7 @@ class BuiltinJob(Job):
             del offers[smallest]
         else:
             return Assignment({}, {}, left_out)
-        shares, start = {}, 0
-        for device, count in zip(choice.chosen, apportion(len(tasks), choice.speeds)):
-            shares[device], start = tasks[start : start + count], start + count
+        shares = dict(zip(choice.chosen, tasks))
         return Assignment(
             shares,
             {device: self._rate(device) for device in choice.chosen},

@@ -17,7 +17,7 @@ from ..plan.windows import Cuts, Layer, Piece, choose_cuts, cut_layer
 from ..runtime.device import RemoteDevice
 from ..runtime.job import fetch_seconds, offer, transfer_seconds
 from ..runtime.store import Store
-from .builtin import BuiltinJob, Room
+from .builtin import BuiltinJob, Room, in_runs
 from .gemm import Variant
 from .tensor.channels_first import convolve_channels_first
 from .tensor.kit import Kit
@@ -100,7 +100,7 @@ class ConvolutionJob(BuiltinJob):
             device, work / self._rate(device), setup, stream, fetch_seconds(self._result, device)
         )
 
-    def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
+    def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[list[Task]] | None:
         layer, traits = self._layer, choice.chosen[0].traits
         self._recipe = self._recipe._replace(memory=min(room.memory for room in rooms))
         rooms_and_variants = frozenset((room, self._variants[room.traits]) for room in rooms)
@@ -111,10 +111,11 @@ class ConvolutionJob(BuiltinJob):
             return None
         self._reads_once = self._x.home is not None and cuts.channels <= layer.groups
         work = self._recipe.work(self._variants[traits], traits) / math.prod(layer.output_shape)
-        return [
+        tasks = [
             Task(work * math.prod(piece.layer.output_shape), functools.partial(self._steps, piece))
             for piece in cut_layer(layer, cuts, unit)
         ]
+        return in_runs(tasks, choice)
 
     def _steps(self, piece: Piece, traits: Traits) -> list[Step]:
         layer, size = self._layer, self._dtype.itemsize

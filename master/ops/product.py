@@ -12,11 +12,11 @@ from ..plan.costs import Choice, Offer
 from ..plan.hardware import Traits
 from ..plan.regions import Region
 from ..plan.tasks import Read, Step, Task, Write
-from ..plan.tiles import Extent, Tile, choose_tile, order_tiles, steps_of
+from ..plan.tiles import Extent, Tile, choose_tile, deal_in_grid, order_tiles, steps_of
 from ..runtime.device import RemoteDevice
 from ..runtime.job import fetch_seconds, offer, transfer_seconds
 from ..runtime.store import Store
-from .builtin import BuiltinJob, Room, TunedFor
+from .builtin import BuiltinJob, Room, TunedFor, in_runs
 from .gemm import Matrices
 
 _MEASURABLE_SECONDS = 0.005
@@ -70,7 +70,7 @@ class ProductJob(BuiltinJob):
         down = fetch_seconds(self._result, device)
         return offer(device, self._whole.work / self._rate(device), setup, stream, down)
 
-    def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[Task] | None:
+    def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[list[Task]] | None:
         devices, whole = choice.chosen, self._whole
 
         def fits(tile: Extent) -> bool:
@@ -79,9 +79,24 @@ class ProductJob(BuiltinJob):
 
         multiples = self._tuned[devices[0]].variant.tile_multiple
         tile = choose_tile(whole, multiples, fits, self._tasks_wanted(choice), len(devices))
-        return tile and [
-            self._task(each, tile.k) for each in order_tiles(whole, tile, len(devices))
-        ]
+        if not tile:
+            return None
+        tiles = None
+        if len(devices) > 1 and self._offer(devices[0]).relays:
+            link = min(device.link.pipe.bytes_per_second for device in devices)
+            tiles = deal_in_grid(whole, tile, choice.speeds, self._itemsize / link)
+        if not (tiles and self._holds_panels(tiles, min(room.memory for room in rooms))):
+            tiles = in_runs(order_tiles(whole, tile, len(devices)), choice)
+        return [[self._task(each, tile.k) for each in own] for own in tiles]
+
+    def _holds_panels(self, tiles: list[list[Tile]], memory: int) -> bool:
+        """Whether each device can keep all that it reads, both plain and packed."""
+        panels = (
+            ({t.rows for t in own} for own in tiles),
+            ({t.columns for t in own} for own in tiles),
+        )
+        widest = max(sum(map(len, (*rows, *columns))) for rows, columns in zip(*panels))
+        return 3 * widest * self._whole.k * self._itemsize <= memory
 
     def _fits(self, tile: Extent, room: Room, in_flight: int) -> bool:
         batch, m, n, k = tile

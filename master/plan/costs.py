@@ -12,6 +12,7 @@ D = TypeVar("D", bound=Hashable)
 _SPLIT_SECONDS = 0.002  # tasks, and gathering their results
 _SECONDS_PER_DEVICE = 0.0005
 _HOP_LOSS = 0.05  # of the set-up's time, for each doubling of the nodes that it is relayed to
+_LEAST_EFFICIENCY = 0.08
 _WORTHWHILE = 0.9  # estimates are rough, so a split must promise a clear gain
 
 
@@ -73,7 +74,8 @@ class _Group(NamedTuple):
     def seconds(self, longest_share: float) -> float:
         fixed = _SPLIT_SECONDS + _SECONDS_PER_DEVICE * (self.size - 1) + self.join
         setup = self.direct_setup + self.relayed_setup * (1 + _HOP_LOSS * math.log2(self.size))
-        return fixed + setup + max(longest_share, self.trunk)
+        # Computing and streaming never overlap fully, so the shorter still counts for a little.
+        return float(fixed + setup + (longest_share**4 + self.trunk**4) ** 0.25)
 
 
 def seconds_with(shares: dict[D, float], offers: dict[D, Offer]) -> float:
@@ -92,7 +94,10 @@ def _worthwhile(ranked: list[D], offers: dict[D, Offer], most: int) -> list[D]:
     best = group.seconds(first.pace)
     for device in ranked[1:]:
         larger = group.including(offers[device])
-        if (seconds := larger.seconds(1 / larger.speed)) < best and len(chosen) < most:
+        seconds = larger.seconds(1 / larger.speed)
+        # A device must give a fair part of the gain that its speed promises.
+        least_gain = _LEAST_EFFICIENCY * best * (1 - group.speed / larger.speed)
+        if seconds < best - least_gain and len(chosen) < most:
             chosen.append(device)
             best, group = seconds, larger
     return chosen if best < _WORTHWHILE * first.alone else chosen[:1]

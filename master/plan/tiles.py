@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+from .costs import apportion, interleave
 
 # Thinner tiles compute poorly, and their rows are too short to move well.
 _THINNEST = 64
@@ -105,4 +109,56 @@ def order_tiles(whole: Extent, tile: Extent, devices: int) -> list[Tile]:
         for panel in columns[len(columns) * band // bands : len(columns) * (band + 1) // bands][
             :: -1 if number % 2 else 1
         ]
+    ]
+
+
+def deal_in_grid(
+    whole: Extent, tile: Extent, speeds: Sequence[float], seconds_per_element: float
+) -> list[list[Tile]] | None:
+    """Each device's tiles of one product, for when operands arrive slowly. None if too few.
+
+    Devices form teams, which each take a band of columns and share out its rows. A device goes
+    through its tiles in growing squares, since those give the most work for the bytes so far.
+    `speeds` are in products a second.
+    """
+    rows, columns = steps_of(whole.m, tile.m), steps_of(whole.n, tile.n)
+
+    def grid(bands: int) -> list[tuple[list[range], list[range]]]:
+        teams: list[list[int]] = [[] for _ in range(bands)]
+        totals = [0.0] * bands
+        for device in sorted(range(len(speeds)), key=lambda device: -speeds[device]):
+            slowest = totals.index(min(totals))
+            teams[slowest].append(device)
+            totals[slowest] += speeds[device]
+        parts, start = {}, 0
+        for team, width in zip(teams, apportion(len(columns), totals)):
+            if len(team) > len(rows):
+                return []
+            # In turns, so that all teams want the same rows at the same time.
+            owners = interleave(apportion(len(rows), [speeds[device] for device in team]))
+            for place, device in enumerate(team):
+                own = [each for each, owner in zip(rows, owners) if owner == place]
+                parts[device] = own, columns[start : start + width]
+            start += width
+        return [parts[device] for device in range(len(speeds))]
+
+    def seconds(parts: list[tuple[list[range], list[range]]]) -> float:
+        sizes = [(sum(map(len, own)), sum(map(len, band))) for own, band in parts]
+        # Others take over the tiles that a device has too many of, so half of that excess counts.
+        excess = max(m * n / (whole.m * whole.n * speed) for (m, n), speed in zip(sizes, speeds))
+        return excess / 2 + max(m + n for m, n in sizes) * whole.k * seconds_per_element
+
+    most = min(len(speeds), len(columns), 2 * math.isqrt(len(speeds)) + 1)
+    grids = [parts for parts in map(grid, range(1, most + 1)) if parts]
+    if whole.batch > 1 or not grids:
+        return None
+    return [
+        [
+            Tile(range(1), own[row], band[column])
+            for row, column in sorted(
+                itertools.product(range(len(own)), range(len(band))),
+                key=lambda place: max(place[0] / len(own), place[1] / len(band)),
+            )
+        ]
+        for own, band in min(grids, key=seconds)
     ]

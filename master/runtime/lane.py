@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # One task is being sent, one computes, and one is being fetched.
 _STAGES = 3
+_RECENT = 6  # tasks that show a lane's pace: its first ones may have waited long for their inputs
 
 
 class Lane:
@@ -43,6 +44,7 @@ class Lane:
         self._computing: list[Task] = []
         self._computed_work = 0.0
         self._started = self._last_computed = time.perf_counter()
+        self._marks = deque([(self._started, 0.0)], _RECENT + 1)  # times, and the work done by then
         self._provisional: dict[Task | None, list[Result]] = {}
         self._borrowed: list[Block] = []
         self._room_to_borrow = 0
@@ -57,8 +59,9 @@ class Lane:
         """How soon this lane would be through its own tasks and `extra_work` more."""
         pace = self._pace(0)
         if self._computing:  # it is no faster than if its present task ended now
-            work = self._computed_work + self._computing[0].work
-            pace = max(pace, (time.perf_counter() - self._started) / work)
+            since, work_then = self._marks[0]
+            work = self._computed_work - work_then + self._computing[0].work
+            pace = max(pace, (time.perf_counter() - since) / work)
         return pace * (sum(task.work for task in (*self._computing, *self.waiting)) + extra_work)
 
     def outlook(self, least_pace: float, patience: float) -> Iterator[tuple[Task, float]]:
@@ -92,6 +95,7 @@ class Lane:
         await memory.reserve(per_job + stages * per_task)
         try:
             self._started = self._last_computed = time.perf_counter()
+            self._marks[0] = self._started, 0
             await together(each() for each in [pull] * stages + [self._read_ahead] * reads_ahead)
             for draft in self._workspace.drafts.values():
                 await self._keep(draft, None)
@@ -138,7 +142,8 @@ class Lane:
 
     def _pace(self, least: float) -> float:
         if self._computed_work:
-            return (self._last_computed - self._started) / self._computed_work
+            since, work_then = self._marks[0]
+            return (self._last_computed - since) / (self._computed_work - work_then)
         return max(1 / self._expected_rate, least)
 
     def _finish(self, tasks: list[Task], owners: list[Task | None]) -> None:
@@ -194,6 +199,7 @@ class Lane:
         self._computing.remove(task)
         self._computed_work += task.work
         self._last_computed = time.perf_counter()
+        self._marks.append((self._last_computed, self._computed_work))
 
     async def _keep(self, draft: Draft, owner: Task | None) -> None:
         """Results for a NumPy array come to the master at once, so that the commit cannot fail."""

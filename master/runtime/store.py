@@ -126,7 +126,7 @@ class Copy:
         if missing.nbytes <= (_SWARM_BYTES if is_on_master else QUEUED_BYTES):
             return None
         if region not in store.swarms:
-            store.swarms[region] = Swarm(region, pipe.bytes_per_second)
+            store.swarms[region] = Swarm(region, pipe)
         return store.swarms[region]
 
     def _unique(self) -> Region:

@@ -14,6 +14,7 @@ from node import wire
 
 from ..errors import ClusterError
 from ..net.outcome import Signal, together
+from ..net.pipes import SocketPipe
 from ..plan.regions import Region
 from . import moves
 from .moves import Traffic
@@ -29,9 +30,13 @@ _TOO_SLOW = 0.3  # a node with so much slower a link would hold up those that it
 
 
 class Swarm:
-    def __init__(self, region: Region, bytes_per_second: float) -> None:
-        size = min(max(int(bytes_per_second * _CHUNK_SECONDS), _SMALLEST_CHUNK), _LARGEST_CHUNK)
+    def __init__(self, region: Region, pipe: SocketPipe) -> None:
+        size = int(pipe.bytes_per_second * _CHUNK_SECONDS)
+        size = min(max(size, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        self.region, self.trunk = region, pipe.trunk
         self.chunks = list(region.pieces(size, wire.MAX_SPANS))
+        edges = list(itertools.accumulate((chunk.nbytes for chunk in self.chunks), initial=0))
+        self._packed = list(map(Region.span, edges, edges[1:]))
         self.members: set[Copy] = set()
         self.holders: list[dict[Copy, None]] = [{} for _ in self.chunks]
         self.takers: list[set[Copy]] = [set() for _ in self.chunks]  # now, from the source
@@ -46,6 +51,10 @@ class Swarm:
         finally:
             self.changed.notify()
 
+    def place_in(self, copy: Copy, number: int) -> Region:
+        is_packed = copy.layout == self.region
+        return self._packed[number] if is_packed else self.chunks[number].within(copy.layout)
+
     def leave(self, copy: Copy) -> None:
         self.members.discard(copy)
         for holders in self.holders:
@@ -59,7 +68,8 @@ class _Member:
         self._shunned: set[Copy] = set()
         self._wanted: dict[int, None] = {}
         self._under_way = 0
-        self._nearby = copy.store.nearby(self._block.device)
+        nearby = copy.store.nearby(self._block.device) & swarm.region
+        self._nearby = [n for n, chunk in enumerate(swarm.chunks) if nearby and not chunk - nearby]
         for number, chunk in enumerate(swarm.chunks):
             if chunk - copy.valid:
                 self._wanted[number] = None
@@ -70,8 +80,8 @@ class _Member:
         swarm, copy = self._swarm, self._copy
 
         def untaken() -> Iterator[int]:
-            if self._nearby:  # others may be waiting for what only this device has
-                yield from (n for n in self._wanted if not swarm.chunks[n] - self._nearby)
+            # First, as others may be waiting for what only this device has.
+            yield from (number for number in self._nearby if number in self._wanted)
             for number in self._wanted:
                 if not any(map(self._can_serve, (*swarm.holders[number], *swarm.takers[number]))):
                     yield number
@@ -97,9 +107,9 @@ class _Member:
             return min(itertools.islice(offers(), _CHOICES), default=(0, None))[1]
 
         while (number := await self._claim(choose)) is not None:
-            holder, chunk = self._best_holder(number), self._swarm.chunks[number]
+            holder = self._best_holder(number)
             assert holder
-            to, origin = chunk.within(self._copy.layout), chunk.within(holder.layout)
+            to, origin = (self._swarm.place_in(each, number) for each in (self._copy, holder))
             source = holder.on_device.pin()
             source.device.link.relays += 1
             try:
@@ -113,6 +123,7 @@ class _Member:
             finally:
                 source.device.link.relays -= 1
                 source.unpin()
+                self._swarm.trunk.relays += 1
             if not has_come:
                 self._shunned.add(holder)
             self._settle(number, has_come)
