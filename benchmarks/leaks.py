@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import time
 from collections.abc import Callable
@@ -53,11 +54,11 @@ def launch(cluster: Cluster, count: int) -> None:
 
 
 def connect(lab: Lab, count: int) -> None:
-    """Each finds the nodes by zeroconf, and runs a kernel."""
+    """Each finds the nodes by zeroconf, and runs kernels on one of them."""
 
-    def visit(_: int) -> None:
+    def visit(turn: int) -> None:
         with lab.master.machine.call(lambda: Cluster(min_nodes=len(lab.nodes))) as cluster:
-            launch(cluster, 10)
+            launch(cluster.on(cluster.nodes[turn % len(lab.nodes)]), 10)
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(visit, range(count)))
@@ -65,8 +66,10 @@ def connect(lab: Lab, count: int) -> None:
 
 def compare(lab: Lab, work: str, use: Callable[[int], None], count: int) -> None:
     def holdings() -> list[Holdings]:
-        gc.collect()
         time.sleep(1.5)
+        gc.collect()
+        # glibc keeps freed pages for each thread, which moves the figure by megabytes either way.
+        getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
         nodes = [process for node in lab.nodes for process in node.processes]
         return [Holdings.of([psutil.Process()]), Holdings.of(nodes)]
 
