@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _CHUNK_SECONDS, _SMALLEST_CHUNK, _LARGEST_CHUNK = 0.04, 256 << 10, 16 << 20
 _PULLS = 2  # from other nodes at once, to hide the master's part in each
 _CHOICES = 8  # of chunks, and of holders for each
-_TOO_SLOW = 0.3  # a node with so much slower a link would hold up those that it served
+_TOO_SLOW = 0.3  # a node with so much slower a link than another's would hold that one up
 
 
 class Swarm:
@@ -38,6 +38,7 @@ class Swarm:
         edges = list(itertools.accumulate((chunk.nbytes for chunk in self.chunks), initial=0))
         self._packed = list(map(Region.span, edges, edges[1:]))
         self.members: set[Copy] = set()
+        self.filling: set[Copy] = set()
         self.holders: list[dict[Copy, None]] = [{} for _ in self.chunks]
         self.takers: list[set[Copy]] = [set() for _ in self.chunks]  # now, from the source
         self.changed = Signal()
@@ -45,10 +46,12 @@ class Swarm:
     async def serve(self, copy: Copy, traffic: Traffic) -> None:
         """Fills a copy, which then serves others until it leaves. The caller keeps it pinned."""
         self.members.add(copy)
+        self.filling.add(copy)
         member = _Member(self, copy, traffic)
         try:
             await together([member.take(), *(member.pull() for _ in range(_PULLS))])
         finally:
+            self.filling.discard(copy)
             self.changed.notify()
 
     def place_in(self, copy: Copy, number: int) -> Region:
@@ -82,7 +85,8 @@ class _Member:
         def untaken() -> Iterator[int]:
             # First, as others may be waiting for what only this device has.
             yield from (number for number in self._nearby if number in self._wanted)
-            for number in self._wanted:
+            faster = [c for c in swarm.filling if _speed(copy) < _TOO_SLOW * _speed(c)]
+            for number in () if any(map(self._can_serve, faster)) else self._wanted:
                 if not any(map(self._can_serve, (*swarm.holders[number], *swarm.takers[number]))):
                     yield number
 
@@ -98,10 +102,10 @@ class _Member:
             self._settle(number, has_come=True)
 
     async def pull(self) -> None:
-        def offers() -> Iterator[tuple[int, int]]:
+        def offers() -> Iterator[tuple[float, int]]:
             for number in self._wanted:
                 if holder := self._best_holder(number):
-                    yield holder.on_device.device.link.relays, number
+                    yield _delay(holder), number
 
         def choose() -> int | None:
             return min(itertools.islice(offers(), _CHOICES), default=(0, None))[1]
@@ -149,12 +153,18 @@ class _Member:
     def _best_holder(self, number: int) -> Copy | None:
         able = filter(self._can_serve, reversed(self._swarm.holders[number]))
         newest = itertools.islice(able, _CHOICES)
-        return min(newest, key=lambda each: each.on_device.device.link.relays, default=None)
+        return min(newest, key=_delay, default=None)
 
     def _can_serve(self, other: Copy) -> bool:
         theirs, ours = other.on_device.device, self._block.device
-        return (
-            not (other.error or other in self._shunned or theirs is ours)
-            and theirs.link.pipe.bytes_per_second > _TOO_SLOW * ours.link.pipe.bytes_per_second
-            and moves.reaches(theirs, ours)
+        return not (other.error or other in self._shunned or theirs is ours) and moves.reaches(
+            theirs, ours
         )
+
+
+def _speed(copy: Copy) -> float:
+    return copy.on_device.device.link.pipe.bytes_per_second
+
+
+def _delay(holder: Copy) -> float:
+    return (1 + holder.on_device.device.link.relays) / _speed(holder)
