@@ -16,9 +16,9 @@ from ..plan.slices import Selection
 from ..runtime import spool
 from ..runtime.assign import assign
 from ..runtime.context import Context
+from ..runtime.deeds import Copying
 from ..runtime.durable import DurableStore
-from ..runtime.fleet import Scope
-from ..runtime.log import Deed, Patch
+from ..runtime.log import Patch
 from ..runtime.moves import Traffic
 from ..runtime.operation import Operation
 from ..runtime.store import Copy, Store
@@ -109,15 +109,8 @@ class ClusterArray:
         """Queues a copy, which is made on the nodes."""
         context, source = self._context, self._store_for(self._context)
         twin = ClusterArray(context, self._shape, self._dtype)
-        target, fleet, scope = twin._store, context.fleet, context.lasting_scope
-
-        async def duplicate(_: Operation, scope: Scope) -> None:
-            await assign(target, target.whole, source, fleet, scope)
-            target.placement = source.placement
-
-        operation = Operation(lambda it: duplicate(it, scope), "copy", [source], [target], True)
-        operation.entries = [Deed("copy", [source], [target], duplicate, scope)]
-        context.engine.submit(operation)
+        deed = Copying(source, twin._store, context.fleet, context.lasting_scope)
+        context.engine.submit(deed.operation())
         return twin
 
     def free(self) -> None:
@@ -133,7 +126,7 @@ class ClusterArray:
         async def read(operation: Operation) -> None:
             await store.fill(packed, region, region, Traffic())
             if news := region & store.unsaved:  # no replay may contradict it
-                operation.entries = [Patch(store, news, await _kept(packed, region, news))]
+                operation.patches = [Patch(store, news, await _kept(packed, region, news))]
 
         self._context.engine.call(read, reads=[store], reveals=True)
         if not region:
@@ -163,7 +156,7 @@ class ClusterArray:
             Copy(source, packed, region, region)
             saving = spool.start_duplicating(packed)
             await assign(store, region, source, fleet, scope, saving)
-            operation.entries = [Patch(store, region, saving.value)]
+            operation.patches = [Patch(store, region, saving.value)]
 
         if region and selection.fills_box:  # then the residue only flips axes, and undoes itself
             box = given.reshape(selection.box_shape)[selection.residue]

@@ -47,7 +47,6 @@ async def take_checkpoint(log: Log) -> None:
     for store, failed in zip(live, errors):
         store.base_errors, store.unsaved = failed, EMPTY
     log.entries.clear()
-    log.seconds.clear()
 
 
 def _apply(patch: Patch) -> None:

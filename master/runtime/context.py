@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..plan.hardware import Device
-from .calls import operation_for
+from .deeds import Computing
 from .engine import Engine
 from .fleet import Fleet, Scope
 from .job import Job
@@ -47,10 +47,6 @@ class Context:
 
         return dataclasses.replace(own, admits=admits, outer=None) if own.outer else own
 
-    def scope_for_arrays(self) -> Scope:
-        """Work that a view has taken on outlives its nodes. With none, it takes on no more."""
-        return self.lasting_scope if self.fleet.within(self.scope) else self.scope
-
     def run(
         self,
         job: Job,
@@ -64,9 +60,10 @@ class Context:
         The jobs of one call share the report and the bar that they are `part_of`.
         """
         scope = self.scope
-        if scope.outer and durable((*reads, *writes)):
-            scope = self.scope_for_arrays()
-        operation = operation_for(job, label, reads, writes, self.fleet, scope, self.lasting_scope)
+        if scope.outer and durable((*reads, *writes)) and self.fleet.within(scope):
+            scope = self.lasting_scope  # or losing the view's nodes would lose the arrays
+        deed = Computing(job, label, reads, writes, self.fleet, scope, self.lasting_scope)
+        operation = deed.operation()
         if part_of:
             operation.tally, operation.progress = part_of
             operation.tally.fraction_done = 0

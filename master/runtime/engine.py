@@ -255,7 +255,7 @@ class Engine:
                 for store in operation.writes:
                     store.fail(error)
             else:
-                operation.entries = ()
+                operation.deed = None
         if error and not operation.is_cancelled:
             self._keep_for_finish(operation, error)
         operation.issue()
@@ -284,7 +284,7 @@ class Engine:
                 store.give_back()
         del self._unfinished[operation]
         operation.after, operation.reads, operation.writes = [], (), ()
-        operation.arrays, operation.entries = [], ()
+        operation.arrays, operation.deed, operation.patches = [], None, ()
         operation.body = operation.express = operation.interrupt = None
 
     def _cancel(self, operation: Operation) -> None:

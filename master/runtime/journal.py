@@ -16,7 +16,7 @@ from ..net.outcome import Outcome
 from .checkpoint import take_checkpoint
 from .durable import DurableStore, is_loss
 from .fleet import Fleet, Scope
-from .log import Log, Patch, durable
+from .log import Entry, Log, durable
 from .operation import Operation
 from .replay import MOST_SETBACKS, Recovery, is_setback, may_pass
 
@@ -67,22 +67,20 @@ class Journal:
         """It is being issued, so no later operation on its arrays has begun."""
         log = operation.arrays[0].log
         assert log
-        for entry in operation.entries:
-            if isinstance(entry, Patch):
-                store = entry.store
-                store.unsaved -= entry.region
-                store.is_racy &= not entry.is_whole
-                if entry.is_whole and not log.entries:
-                    store.base, store.base_errors = entry.contents, []
-                    continue
+        if deed := operation.deed:
+            deed.tally = operation.tally
+            if deed.is_racy or any(store.is_racy for store in operation.arrays):
+                for store in durable(deed.writes):
+                    store.is_racy = True
+            self._append(log, deed)
+        for patch in operation.patches:
+            store = patch.store
+            store.unsaved -= patch.region
+            store.is_racy &= not patch.is_whole
+            if patch.is_whole and not log.entries:
+                store.base, store.base_errors = patch.contents, []
             else:
-                entry.tally = operation.tally
-                if (entry.job and entry.job.is_racy) or any(s.is_racy for s in operation.arrays):
-                    for store in durable(entry.writes):
-                        store.is_racy = True
-            log.entries.append(entry)
-            self._entries -= 1
-            self._bytes -= entry.nbytes
+                self._append(log, patch)
 
     def excuse(self, operation: Operation, error: BaseException) -> Outcome | None:
         """If a loss may be why it failed, lets it out, and returns the recovery to wait for.
@@ -118,9 +116,9 @@ class Journal:
         log = operation.arrays[0].log
         if (deed := operation.deed) and deed.tally:
             deed.error, deed.tally = deed.error or error, None
-            if operation.journal and log and operation.tally.busy:
-                log.seconds[deed] = seconds = max(operation.tally.busy.values())
-                self._seconds -= seconds
+            if busy := operation.tally.busy:
+                deed.seconds = max(busy.values())
+                self._seconds -= deed.seconds
         if operation.journal and log:
             if (store := operation.arrays[0]).is_freed:
                 self._entries -= 1
@@ -129,6 +127,11 @@ class Journal:
         if min(self._entries, self._seconds, self._bytes) <= 0 and not self._review_is_due:
             self._review_is_due = True
             asyncio.get_running_loop().call_soon(self._review)
+
+    def _append(self, log: Log, entry: Entry) -> None:
+        log.entries.append(entry)
+        self._entries -= 1
+        self._bytes -= entry.nbytes
 
     def _join(self, arrays: list[DurableStore]) -> Log:
         log = arrays[0].log or Log()
@@ -171,7 +174,7 @@ class Journal:
         rate = min((d.link.pipe.bytes_per_second for d in self._fleet.devices), default=1)
         held = (
             sum(len(log.entries) for log in logs),
-            sum(sum(log.seconds.values()) for log in logs),
+            sum(entry.seconds for log in logs for entry in log.entries),
             sum(log.nbytes for log in logs),
         )
         limits = (

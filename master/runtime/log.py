@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Union
 
@@ -14,35 +15,34 @@ from .store import Store
 
 if TYPE_CHECKING:
     from .fleet import Scope
-    from .job import Job
     from .operation import Operation
     from .report import Tally
 
+_NO_INPUTS: Mapping[Store, Bytes] = MappingProxyType({})
 
-class Deed:
+
+class Deed(ABC):
     """An operation that computes on the nodes, and can be done again."""
 
-    job: Job | None = None
-    inputs: Mapping[Store, Bytes] = MappingProxyType({})  # what its NumPy arrays held before it
-    error: BaseException | None = None  # if it has failed for good
-    tally: Tally | None = None  # until its operation ends
-    verdict: Outcome | None = None  # while only a replay can tell whether it succeeds
-    setbacks = 0
-
     def __init__(
-        self,
-        label: str,
-        reads: Collection[Store],
-        writes: Collection[Store],
-        redo: Callable[[Operation, Scope], Awaitable[None]],
-        scope: Scope,
+        self, label: str, reads: Collection[Store], writes: Collection[Store], scope: Scope
     ) -> None:
-        self.label, self.reads, self.writes = label, reads, writes
-        self.redo, self.scope = redo, scope
+        self.label, self.reads, self.writes, self.scope = label, reads, writes, scope
+        self.inputs = _NO_INPUTS  # what its NumPy arrays held before it
+        self.nbytes = 0  # of those
+        self.seconds = 0.0  # in kernels
+        self.error: BaseException | None = None  # if it has failed for good
+        self.tally: Tally | None = None  # until its operation ends
+        self.verdict: Outcome | None = None  # while only a replay can tell whether it succeeds
+        self.setbacks = 0
 
     @property
-    def nbytes(self) -> int:
-        return sum(map(len, self.inputs.values()))
+    def is_racy(self) -> bool:
+        """Whether doing it again may give another result, even on the same device."""
+        return False
+
+    @abstractmethod
+    async def run(self, operation: Operation, scope: Scope) -> None: ...
 
     def resolve(self) -> None:
         verdict, self.verdict = self.verdict, None
@@ -55,7 +55,7 @@ class Patch:
 
     def __init__(self, store: DurableStore, region: Region, contents: Bytes) -> None:
         self.store, self.region, self.contents = store, region, contents
-        self.nbytes = region.nbytes
+        self.nbytes, self.seconds = region.nbytes, 0.0
         self.is_whole = region.nbytes == store.nbytes
         self.reads: Collection[Store] = ()
         self.writes: Collection[Store] = (store,)
@@ -74,7 +74,6 @@ class Log:
     def __init__(self) -> None:
         self.stores: dict[DurableStore, None] = {}
         self.entries: list[Entry] = []
-        self.seconds: dict[Deed, float] = {}  # in kernels
         self.running = 0  # operations on its arrays
         self.hold: Outcome | None = None  # while set, no more may start
         self.drained = Outcome()  # of running operations, since the hold began
@@ -85,9 +84,8 @@ class Log:
     def nbytes(self) -> int:
         """Of the master's memory or disk, that a checkpoint would free."""
         bases = (store.base for store in self.stores if store.is_freed)
-        return sum(len(base) for base in bases if base is not None) + sum(
-            entry.nbytes for entry in self.entries
-        )
+        freed = sum(len(base) for base in bases if base is not None)
+        return freed + sum(entry.nbytes for entry in self.entries)
 
     def absorb(self, other: Log) -> None:
         """They have had no array in common, so either's entries may come first."""
@@ -95,12 +93,13 @@ class Log:
             store.log = self
         self.stores.update(other.stores)
         self.entries += other.entries
-        self.seconds.update(other.seconds)
         self.running += other.running
 
     def prune(self) -> None:
         """Drops the entries that no live array and no unfinished operation depends on."""
         needed: set[Store] = {store for store in self.stores if not store.is_freed}
+        if len(needed) == len(self.stores) and Patch not in map(type, self.entries):
+            return
         used, kept = set(needed), []
         for entry in reversed(self.entries):
             is_unfinished = isinstance(entry, Deed) and entry.tally
@@ -110,8 +109,6 @@ class Log:
                 needed.update(entry.reads, entry.writes)
                 if isinstance(entry, Patch) and entry.is_whole:
                     needed.remove(entry.store)
-            elif isinstance(entry, Deed):
-                self.seconds.pop(entry, None)
         self.entries = kept[::-1]
         for store in [store for store in self.stores if store not in used]:
             if not (store.writer or store.readers):

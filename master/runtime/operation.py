@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..net.outcome import Outcome
-from .log import Deed, Entry, durable
+from .log import Deed, Patch, durable
 from .progress import Progress
 from .report import Tally
 from .store import Store
@@ -27,7 +27,8 @@ class Operation:
     interrupt: Callable[[], object] | None = None  # set while it runs
     journal: Journal | None = None  # while it is admitted, and so its arrays are not replayed
     progress: Progress | None = None  # of the call that it is only a part of
-    entries: Sequence[Entry] = ()  # for the journal, when it is issued
+    deed: Deed | None = None  # for the journal, even if it fails, unless it blocks
+    patches: Sequence[Patch] = ()  # for the journal
     reveals = False  # it shows the user values that come from its arrays
     is_release = False  # nobody waits for it, so it is never given up
     setbacks = 0
@@ -54,14 +55,9 @@ class Operation:
         self.gate = threading.Lock()  # open once done
         self.gate.acquire()
 
-    @property
-    def deed(self) -> Deed | None:
-        first = self.entries[0] if self.entries else None
-        return first if isinstance(first, Deed) else None
-
     def issue(self) -> None:
         if not self.issued.done:
-            if self.entries and self.journal:
+            if self.journal:
                 self.journal.record(self)
             self.issued.settle()
 

@@ -138,7 +138,7 @@ class Recovery:
                 is_written = store in deed.writes
                 lent = await spool.start_duplicating(contents).result() if is_written else contents
                 store.lend(lent)
-            await deed.redo(operation, deed.scope if deed.verdict else self._without_limit(deed))
+            await deed.run(operation, deed.scope if deed.verdict else self._without_limit(deed))
         except Exception as error:
             return error, operation.tally
         finally:
