@@ -25,7 +25,7 @@ kernel void swap(global uint *a, global uint *b) {
     b[get_global_id(0)] += old;
 }
 kernel void draw(global uint *x, global uint *seen, global uint *next) {
-    x[get_global_id(0)] = seen[get_global_id(0)] = atomic_inc(next);
+    x[get_global_id(0)] = seen[get_global_id(0)] += atomic_inc(next);
 }
 kernel void spin(global uint *x) {
     for (uint n = 1; n; n = n * n * 2 + 1) x[get_global_id(0)] += n != 2;

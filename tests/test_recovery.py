@@ -13,7 +13,8 @@ from numpy.testing import assert_array_equal
 from services import wait_until
 
 from master import Cluster, ClusterError, KernelError, NoNodesError
-from master.runtime import journal, spool
+from master.net.link import NodeLost
+from master.runtime import deeds, journal, spool
 
 pytestmark = pytest.mark.heavy
 
@@ -227,6 +228,19 @@ def test_a_race_is_saved_before_it_is_seen(cluster, way):
         host -= 1
     assert not (x._store.unsaved or counter._store.unsaved)
     cut(cluster, "n0", "n1", "n2")
+    assert_array_equal(x, host)
+    assert counter[0] == 64
+
+
+def test_a_race_that_cannot_be_saved_is_taken_back(cluster, monkeypatch):
+    async def lose_once(store):
+        monkeypatch.undo()
+        raise NodeLost("the test lost it")
+
+    monkeypatch.setattr(deeds, "fetch_unsaved", lose_once)
+    x, counter = cluster.zeros(64, np.uint32), cluster.zeros(1, np.uint32)
+    host = np.zeros(64, np.uint32)
+    assert cluster.program(SOURCE).draw((64,), (1,), x, host, counter).retries
     assert_array_equal(x, host)
     assert counter[0] == 64
 

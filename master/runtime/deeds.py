@@ -16,11 +16,13 @@ from .log import Deed, durable
 from .operation import Operation
 from .store import Store
 
+_COPY_BYTES_PER_SECOND = 2e9
+
 
 class Copying(Deed):
     def __init__(self, source: Store, target: Store, fleet: Fleet, scope: Scope) -> None:
         super().__init__("copy", (source,), (target,), scope)
-        self._fleet = fleet
+        self._fleet, self.seconds = fleet, source.nbytes / _COPY_BYTES_PER_SECOND
 
     def operation(self) -> Operation:
         operation = Operation(

@@ -46,6 +46,10 @@ class Journal:
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        for log in list(self._logs):  # the closed cluster may be kept for long
+            log.entries = []
+            if not (log.running or log.hold):
+                self._drop_if_needless(log)
 
     def enter(self, operation: Operation) -> Outcome | None:
         """Lets an operation start, or returns what it must wait for before it asks again."""
@@ -116,9 +120,8 @@ class Journal:
         log = operation.arrays[0].log
         if (deed := operation.deed) and deed.tally:
             deed.error, deed.tally = deed.error or error, None
-            if busy := operation.tally.busy:
-                deed.seconds = max(busy.values())
-                self._seconds -= deed.seconds
+            deed.seconds = max(operation.tally.busy.values(), default=deed.seconds)
+            self._seconds -= deed.seconds
         if operation.journal and log:
             if (store := operation.arrays[0]).is_freed:
                 self._entries -= 1
