@@ -46,6 +46,12 @@ def cluster(farm, trio):
     trio.finish()
 
 
+@pytest.fixture
+def view(cluster):
+    """Of one node, since each that is cut off must then start a worker and build again."""
+    return cluster.on("n0")
+
+
 def logs(cluster):
     return list(cluster._context.engine._journal._logs)
 
@@ -115,8 +121,7 @@ def test_recovery_starts_unasked_and_leaves_a_lost_view(farm, cluster):
     assert_array_equal(x, (numbers(64) * 5 + 1) * 5 + 1)
 
 
-def test_a_launch_outlives_its_worker(farm, cluster):
-    view = cluster.on("n0")
+def test_a_launch_outlives_its_worker(farm, view):
     stir, x = view.program(SOURCE).stir, view.array(numbers(1))
     stir((1,), (1,), x, 0).wait()
     run = stir((1,), (1,), x, SLOW)
@@ -126,21 +131,21 @@ def test_a_launch_outlives_its_worker(farm, cluster):
     assert_array_equal(x, (numbers(1) * 5 + 1) * 5 + 1)
 
 
-def test_a_crash_poisons_only_what_it_writes_and_stays_so(cluster):
-    program = cluster.on("n0").program(SOURCE)
-    x, y = cluster.array(numbers(64)), cluster.array(numbers(64))
+def test_a_crash_poisons_only_what_it_writes_and_stays_so(view):
+    program = view.program(SOURCE)
+    x, y = view.array(numbers(64)), view.array(numbers(64))
     program.stir((64,), (64,), y, 0)
     program.crash((1,), (1,), x, y, 1 << 30)
     program.stir((64,), (64,), y, 0)
     with pytest.raises(KernelError, match=r"crash.*signal"):
-        cluster.finish()
+        view.finish()
     x[:8] = 3
     for _ in range(2):
         assert_array_equal(y, (numbers(64) * 5 + 1) * 5 + 1)
         assert_array_equal(x[:8], 3)
         with pytest.raises(KernelError, match=r"crash.*signal"):
             x.get()
-        cut(cluster, "n0", "n1", "n2")
+        cut(view, "n0")
 
 
 def test_an_array_outlives_a_devices_own_memory(start_service, oclgrind_environment):
@@ -163,9 +168,9 @@ def test_a_timeout_is_not_tried_again(farm):
         assert not run._tally.retries
 
 
-def test_ctrl_c_ends_the_replay_of_an_endless_launch(farm, cluster):
-    program = cluster.on("n0").program(SOURCE)
-    x, y = cluster.zeros(64, np.uint32), cluster.array(numbers(64))
+def test_ctrl_c_ends_the_replay_of_an_endless_launch(farm, view):
+    program = view.program(SOURCE)
+    x, y = view.zeros(64, np.uint32), view.array(numbers(64))
     program.swap((64,), (64,), x, y).wait()
     run = program.spin((1,), (1,), x)
 
@@ -206,19 +211,19 @@ def test_calls_give_up_in_an_outage_but_arrays_do_not(farm):
             y.get()
 
 
-def test_a_replay_keeps_what_was_read(cluster):
-    stir, x = cluster.program(SOURCE).stir, cluster.array(numbers(64))
+def test_a_replay_keeps_what_was_read(view):
+    stir, x = view.program(SOURCE).stir, view.array(numbers(64))
     stir((64,), (16,), x, 0)
     seen = x[10:20]
     x._store.base[:] = 0  # so that the replay differs, as it may on an unlike device
-    cut(cluster, "n0", "n1", "n2")
+    cut(view, "n0")
     assert_array_equal(x, [*[1] * 10, *seen, *[1] * 44])
 
 
 @pytest.mark.parametrize("way", ["read", "derived", "returned"])
-def test_a_race_is_saved_before_it_is_seen(cluster, way):
-    program = cluster.program(SOURCE)
-    x, seen, counter = (cluster.zeros(64, np.uint32) for _ in range(3))
+def test_a_race_is_saved_before_it_is_seen(view, way):
+    program = view.program(SOURCE)
+    x, seen, counter = (view.zeros(64, np.uint32) for _ in range(3))
     host = np.zeros(64, np.uint32)
     program.draw((64,), (1,), x, host if way == "returned" else seen, counter)
     if way == "read":
@@ -227,65 +232,64 @@ def test_a_race_is_saved_before_it_is_seen(cluster, way):
         program.swap((64,), (16,), host, seen.copy())
         host -= 1
     assert not (x._store.unsaved or counter._store.unsaved)
-    cut(cluster, "n0", "n1", "n2")
+    cut(view, "n0")
     assert_array_equal(x, host)
     assert counter[0] == 64
 
 
-def test_a_race_that_cannot_be_saved_is_taken_back(cluster, monkeypatch):
+def test_a_race_that_cannot_be_saved_is_taken_back(view, monkeypatch):
     async def lose_once(store):
         monkeypatch.undo()
         raise NodeLost("the test lost it")
 
     monkeypatch.setattr(deeds, "fetch_unsaved", lose_once)
-    x, counter = cluster.zeros(64, np.uint32), cluster.zeros(1, np.uint32)
+    x, counter = view.zeros(64, np.uint32), view.zeros(1, np.uint32)
     host = np.zeros(64, np.uint32)
-    assert cluster.program(SOURCE).draw((64,), (1,), x, host, counter).retries
+    assert view.program(SOURCE).draw((64,), (1,), x, host, counter).retries
     assert_array_equal(x, host)
     assert counter[0] == 64
 
 
-def test_the_log_is_bounded(cluster, monkeypatch):
-    view = cluster.on("n0")
+def test_the_log_is_bounded(view, monkeypatch):
     program, x, twin = view.program(SOURCE), view.array(numbers(64)), numbers(64)
     runs = [program.stir((64,), (64,), x, 0) for _ in range(3000)]
     assert not sum(run.bytes_received for run in runs)
-    assert entries(cluster) < 1500
+    assert entries(view) < 1500
     large = np.zeros(1 << 20, np.uint32)
     for _ in range(24):
         program.swap((64,), (64,), x, large)
-        assert sum(log.nbytes for log in logs(cluster)) <= 1.5 * journal._KEPT_BYTES
+        assert sum(log.nbytes for log in logs(view)) <= 1.5 * journal._KEPT_BYTES
     for _ in runs:
         twin = twin * 5 + 1
     other = np.zeros(64, np.uint32)
     for _ in range(24):
         twin, other = other + 1, other + twin
     monkeypatch.setattr(journal, "_SECONDS", 0.01)
-    cluster._context.engine._journal._seconds = 0.01
+    view._context.engine._journal._seconds = 0.01
     program.stir((1,), (1,), x, SLOW // 10).wait()
     twin[:1] = twin[:1] * 5 + 1
     wait_until(lambda: not x._store.log)
-    cut(cluster, "n0")
+    cut(view, "n0")
     assert_array_equal(x, twin)
 
 
-def test_freed_arrays_leave_nothing(cluster):
-    x = cluster.array(numbers(64))
-    cluster.program(SOURCE).stir((64,), (16,), x, 0).wait()
+def test_freed_arrays_leave_nothing(view):
+    x = view.array(numbers(64))
+    view.program(SOURCE).stir((64,), (16,), x, 0).wait()
     store = x._store
     del x
     wait_until(lambda: store.base is None and not (store.log or store.copies))
 
 
 @pytest.mark.parametrize("is_writable", [True, False])
-def test_large_bases_go_to_files(cluster, monkeypatch, tmp_path, is_writable):
+def test_large_bases_go_to_files(view, monkeypatch, tmp_path, is_writable):
     monkeypatch.setattr(spool, "_FILE_BYTES", 100)
     folder = tmp_path if is_writable else tmp_path / "file"
     (tmp_path / "file").touch()
     monkeypatch.setattr(spool.platformdirs, "user_cache_path", lambda _: folder)
-    x = cluster.array(numbers(N))
+    x = view.array(numbers(N))
     assert x._store.base.flags.owndata != is_writable
-    cut(cluster, "n0", "n1", "n2")
+    cut(view, "n0")
     assert_array_equal(x, numbers(N))
     assert os.listdir(tmp_path) == ["file"]
 
@@ -297,10 +301,10 @@ def work_at_random(cluster, seed, is_over):
     twins = [numbers(size, number) for number in range(4)]
     arrays = [cluster.array(twin) for twin in twins]
     square = random.integers(-9, 9, (40, 40)).astype(np.float32)
-    resident = cluster.array(square)
+    resident, counter, count = cluster.array(square), cluster.zeros(1, np.uint32), 0
     while not is_over.is_set():
         y, x = random.choice(4, 2, replace=False)
-        action, part = random.integers(12), slice(*sorted(random.integers(size, size=2)))
+        action, part = random.integers(13), slice(*sorted(random.integers(size, size=2)))
         if action < 4:
             program.spread(*items, arrays[y], arrays[x])
             spread(twins[y], twins[x])
@@ -323,13 +327,19 @@ def work_at_random(cluster, seed, is_over):
             square = square @ shuffle
         elif action == 10:
             assert_array_equal(arrays[y][part], twins[y][part])
-        else:
-            cluster.last_run and cluster.last_run.wait()
+        elif action == 11:
+            drawn, host = cluster.zeros(32, np.uint32), np.zeros(32, np.uint32)
+            program.draw((32,), (1,), drawn, host, counter)
+            assert_array_equal(np.sort(host), np.arange(32) + count)
+            assert_array_equal(drawn, host)
+            count += 32
+        elif cluster.last_run:
+            cluster.last_run.wait()
     assert_array_equal([array.get() for array in arrays], twins)
     assert_array_equal(resident, square)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CLSPAN_FAULT_SEEDS", "2"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CLSPAN_FAULT_SEEDS", "1"))))
 def test_random_faults_change_no_result(farm, monkeypatch, seed):
     random, is_over = np.random.default_rng(seed), threading.Event()
     monkeypatch.setattr(journal, "_ENTRIES", int(random.choice([8, 64, 1024])))

@@ -26,6 +26,10 @@ def is_loss(error: BaseException | None) -> bool:
     return isinstance(error, NodeLost)
 
 
+def is_crash(error: BaseException) -> bool:
+    return isinstance(error, KernelError) and error._kind == wire.CRASHED
+
+
 class _Poison(Copy):
     """Holds the last word on a failed operation, which no replay would change."""
 

@@ -17,8 +17,8 @@ from ..errors import ClusterError
 from .durable import DurableStore, is_loss
 from .journal import Journal
 from .operation import Operation
-from .replay import MOST_SETBACKS, last_word
 from .report import Run
+from .setbacks import MOST_SETBACKS, last_word
 from .store import Store
 
 _QUEUE_DEPTH = 1024  # per thread; a caller that is further ahead waits

@@ -14,11 +14,12 @@ from typing import Any
 from ..errors import ClusterError, NoNodesError
 from ..net.outcome import Outcome
 from .checkpoint import take_checkpoint
-from .durable import DurableStore, is_loss
+from .durable import DurableStore, is_crash, is_loss
 from .fleet import Fleet, Scope
 from .log import Entry, Log, durable
 from .operation import Operation
-from .replay import MOST_SETBACKS, Recovery, is_setback, may_pass
+from .replay import Recovery
+from .setbacks import MOST_SETBACKS, is_setback, may_pass
 
 logger = logging.getLogger("clspan")
 
@@ -97,6 +98,7 @@ class Journal:
             if not (is_loss(error) and (deed := operation.deed)):
                 return None
             outcome = deed.verdict = Outcome()
+            deed.is_suspect = is_crash(error)
             self._hold(log)
         elif isinstance(error, NoNodesError):
             return None

@@ -8,58 +8,33 @@ import functools
 import logging
 from collections.abc import Collection
 
-from node import wire
-
-from ..errors import ClusterError, KernelError, NoNodesError
+from ..errors import NoNodesError
 from ..net.link import NodeLost
 from . import spool
-from .dispatch import no_device_error
-from .durable import DurableStore, is_loss
+from .durable import DurableStore
 from .fleet import Fleet, Scope
 from .log import Deed, Entry, Log, Patch, durable
 from .operation import Operation
-from .report import Tally
+from .setbacks import MOST_SETBACKS, is_setback, last_word, may_pass
 from .store import Store
 
 logger = logging.getLogger("clspan")
 
-# A crash can take a device's memory with it, and so look like a loss however often it is tried.
-MOST_SETBACKS = 4
-
-
-def may_pass(
-    error: BaseException, arrays: list[DurableStore], tally: Tally, has_succeeded: bool = False
-) -> bool:
-    """Whether work on these arrays that failed so, and changed nothing, is worth another try."""
-    if not isinstance(error, ClusterError):
-        return False
-    if any(store.lost() for store in arrays):
-        return True
-    if any(error is poison for store in arrays for _, poison in store.errors()):
-        return False
-    has_crashed = isinstance(error, KernelError) and error._kind == wire.CRASHED
-    return has_succeeded or (
-        is_loss(error) and not (has_crashed and tally.retries >= MOST_SETBACKS)
-    )
-
-
-def is_setback(error: BaseException, arrays: list[DurableStore]) -> bool:
-    """Whether a failure counts towards giving up. Any number of nodes may be lost."""
-    return not (isinstance(error, NodeLost) and any(store.lost() for store in arrays))
-
-
-def last_word(error: BaseException, tally: Tally) -> BaseException:
-    """A loss that keeps coming is only the effect of what went wrong on the devices."""
-    is_effect = is_loss(error) and tally.left_out
-    return no_device_error(tally.label, tally.left_out) if is_effect else error
-
 
 class Recovery:
-    """No operation is running on the log's arrays."""
+    """No operation is running on the log's arrays.
+
+    Launches are queued in place, as they first were, until one fails though no node was lost.
+    From then on each waits for the last and keeps the old version, so a crash has one culprit
+    and can be retried.
+    """
 
     def __init__(self, log: Log, fleet: Fleet) -> None:
         self._log, self._fleet = log, fleet
         self._unsound: set[DurableStore] = set()  # an attempt has left them at an earlier version
+        self._may_queue = True
+        self._running: set[asyncio.Future[Exception | None]] = set()
+        self._spoilers: list[Exception] = []  # the failures of launches that were in place
         self._unlimited: dict[Scope, Scope] = {}
 
     async def run(self) -> None:
@@ -79,8 +54,14 @@ class Recovery:
                 await asyncio.wait([attempt])
             finally:
                 attempt.cancel()
+                for task in self._running:
+                    task.cancel()
+            await self._drain()
             if not attempt.cancelled():
                 attempt.result()
+                if self._spoilers and not any(isinstance(e, NodeLost) for e in self._spoilers):
+                    self._may_queue = False
+            self._spoilers.clear()
         for deed in doubtful:
             deed.resolve()
 
@@ -100,39 +81,44 @@ class Recovery:
         for entry in entries:
             if isinstance(entry, Patch):
                 entry.store.put(entry.region, entry.contents)
-            elif not await self._redo(entry):
+            elif self._spoilers or not await self._redo(entry):
+                await self._drain()
                 return
             for store in durable((*entry.reads, *entry.writes)):
                 if store.is_freed and last_use[store] is entry:
                     store.free()
-        self._unsound = set()
+        if await self._drain():
+            self._unsound = set()
+
+    async def _drain(self) -> bool:
+        """Waits for what was queued, and returns whether it all succeeded."""
+        if self._running:
+            await asyncio.wait(self._running)
+        return not self._spoilers
 
     async def _redo(self, deed: Deed) -> bool:
         """Returns False if the replay must start again."""
-        if not deed.error and (failure := await self._try(deed)):
-            error, tally = failure
-            if isinstance(error, NoNodesError):
-                while not self._fleet.within(deed.scope):
-                    await self._fleet.members.changed.wait()
+        if not deed.error:
+            queued = self._may_queue and not (deed.inputs or deed.is_suspect)
+            if not (queued or await self._drain()):
                 return False
-            arrays = durable((*deed.reads, *deed.writes))
-            if may_pass(error, arrays, tally, has_succeeded=not deed.verdict):
-                deed.setbacks += is_setback(error, arrays)
-                if deed.setbacks < MOST_SETBACKS:
-                    return False
-                error = last_word(error, tally)
-            deed.error = error
+            operation = Operation(None, deed.label, deed.reads, deed.writes, queued)
+            operation.tally = deed.tally or operation.tally
+            task = asyncio.ensure_future(self._perform(deed, operation))
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+            await operation.issued.settled()
+            error = task.result() if task.done() else None
+            if error and not (await self._drain() and await self._judge(deed, error, operation)):
+                return False
         if deed.error:
             for store in durable(deed.writes):
                 store.fail(deed.error)
         return True
 
-    async def _try(self, deed: Deed) -> tuple[BaseException, Tally] | None:
-        """It is not queued, so not done in place, and a crash is retried from the old version."""
-        operation = Operation(None, deed.label, deed.reads, deed.writes)
-        if deed.tally:
-            operation.tally = deed.tally
-            deed.tally.work.clear()
+    async def _perform(self, deed: Deed, operation: Operation) -> Exception | None:
+        """Returns the error, if it failed and changed nothing."""
+        operation.tally.work.clear()
         try:
             for store, contents in deed.inputs.items():
                 is_written = store in deed.writes
@@ -140,11 +126,28 @@ class Recovery:
                 store.lend(lent)
             await deed.run(operation, deed.scope if deed.verdict else self._without_limit(deed))
         except Exception as error:
-            return error, operation.tally
+            if not operation.issued.done:
+                return error
+            self._spoilers.append(error)
         finally:
             for store in deed.inputs:
                 store.give_back()
+            operation.issue()
         return None
+
+    async def _judge(self, deed: Deed, error: BaseException, operation: Operation) -> bool:
+        """Returns whether the deed has failed for good."""
+        if isinstance(error, NoNodesError):
+            while not self._fleet.within(deed.scope):
+                await self._fleet.members.changed.wait()
+            return False
+        if may_pass(error, operation.arrays, operation.tally, has_succeeded=not deed.verdict):
+            deed.setbacks += is_setback(error, operation.arrays)
+            if deed.setbacks < MOST_SETBACKS:
+                return False
+            error = last_word(error, operation.tally)
+        deed.error = error
+        return True
 
     def _without_limit(self, deed: Deed) -> Scope:
         """It has ended once, and fewer devices may take longer over it."""
