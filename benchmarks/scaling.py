@@ -155,7 +155,10 @@ def unequal() -> None:
 
 
 def resnet() -> None:
-    """Warm, so the weights are on the nodes already."""
+    """Warm, so the weights are on the nodes already.
+
+    There is time to measure each device alone only once, so rates in the job count if better.
+    """
     import onnxruntime
 
     def images_per_second(view: Cluster) -> float:
@@ -167,6 +170,8 @@ def resnet() -> None:
 
     def check(logits: np.ndarray) -> None:
         assert abs(logits - expected).max() < 1e-3
+        run = cluster.last_run
+        rates.append(len(images) * sum(run.work[d] / run._tally.busy[d] for d in run.work))
 
     with resnet_50() as (path, images):
         images = images[: 4 * NODES]
@@ -176,8 +181,9 @@ def resnet() -> None:
         with Lab(NODES, "100mbit", gflops=GFLOPS) as lab, lab.cluster() as cluster:
             model = load_onnx(path, cluster)
             model.predict(images)
-            computing = len(images) / summed_rate(cluster, images_per_second, tries=1)
-            least, origin = bound(lab, computing, images.nbytes, expected.nbytes)
+            alone, rates = summed_rate(cluster, images_per_second, tries=1), []
             seconds = warm_median(lambda: model.predict(images), check, warm_ups=0)
+            computing = len(images) / max(alone, statistics.median(rates))
+            least, origin = bound(lab, computing, images.nbytes, expected.nbytes)
     title = f"emulated: efficiency of ResNet-50 on {len(images)} images, {NODES} nodes, 100mbit"
     report(title, f"{seconds:.2f} s", origin, least / seconds, ">= 0.9")
