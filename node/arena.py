@@ -6,12 +6,15 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 import tempfile
 import threading
 import weakref
 from typing import Any
 
 from .wire import ProtocolError
+
+_MADV_POPULATE_WRITE = 23
 
 
 def whole_pages(nbytes: int, page: int = mmap.PAGESIZE) -> int:
@@ -24,6 +27,7 @@ def _libc() -> Any:
     libc.map = getattr(libc, "mmap64", None) or libc.mmap  # 64-bit offsets on a 32-bit Pi too
     libc.map.restype = ctypes.c_void_p
     libc.map.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
@@ -42,6 +46,12 @@ def map_buffer(descriptor: int, buffer: int, nbytes: int) -> memoryview:
     pages = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(pages, libc.munmap, address, size).atexit = False
     return memoryview(pages).cast("B")
+
+
+def populate(address: int, nbytes: int) -> None:
+    """Gets mapped pages in one call, not a fault for each. Before Linux 5.14 it does nothing."""
+    if sys.platform == "linux":
+        _libc().madvise(address, nbytes, _MADV_POPULATE_WRITE)
 
 
 class Budget:

@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from .arena import map_buffer
+from .arena import map_buffer, populate
 from .wire import SPAN
 
 Reference = tuple[int, int]
@@ -79,6 +79,9 @@ class Buffers:
 
     def on_device(self, reference: Reference) -> Any:
         return self.find(reference).device
+
+    def prepare(self, reference: Reference) -> None:
+        populate(self.find(reference).host.ctypes.data, reference[1])
 
     def drop(self, number: int) -> None:
         self._buffers.pop(number, None)

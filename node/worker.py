@@ -94,6 +94,9 @@ class Executor:
             elif name == "describe":
                 values.append(self.buffers.with_room(self.programs.describe, *arguments))
                 return 0.0, values
+            elif name == "prepare":  # like compiling, it is not the device's work
+                self.buffers.prepare(*arguments)
+                return 0.0, values
             else:
                 self._queue.finish()  # the host is about to touch what kernels use
                 values.append(self.buffers.with_room(getattr(self.buffers, name), *arguments))

@@ -163,8 +163,9 @@ class SocketPipe:
                 self._move(kind, buffer, there, memory.data, here, cancelled.is_set)
 
         async with self._turns.setdefault(kind, asyncio.Lock()):
-            with self.trunk.carrying(kind, there.nbytes, self._rate):
-                await in_thread(move, cancelled.set)
+            async with self.trunk.slot(kind, there.nbytes, self.bytes_per_second):
+                with self.trunk.carrying(kind, there.nbytes, self._rate):
+                    await in_thread(move, cancelled.set)
 
     def _move(
         self,

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from node import wire
 
 from ..plan.rates import Rate
+from .outcome import Outcome
 
 _MEASURABLE_BYTES = 256 << 10
 _GUESSED_BYTES_PER_SECOND = 100e6
@@ -16,10 +18,13 @@ _UNTRIED_WIDTH = 4  # the master's link is taken to feed this many nodes, until 
 _CONTENDED = 1.3  # transfers at once, on average
 _UNFAIR = 5  # TCP may give one transfer this much less than its share
 _PERIOD_SECONDS = 1.0
+_FULL_LOAD = 2.5  # over 1, to cover the pause between one transfer and the next
+_STUCK_SECONDS, _OVERDUE = 0.02, 3
 
 
 class _Direction:
     def __init__(self) -> None:
+        self.slots: dict[Outcome, float] = {}  # with the part of the trunk that each could fill
         self.active = self.period_bytes = self.period_transfers = 0
         self.period_start = self.period_load = self._load = self._at = 0.0
 
@@ -53,6 +58,40 @@ class Trunk:
     def untried_link(self) -> float:
         """As fast as the best, or it might never be tried."""
         return self._best_link.value or self._rate.value or _GUESSED_BYTES_PER_SECOND
+
+    @contextlib.asynccontextmanager
+    async def slot(self, kind: str, nbytes: int, link_speed: float) -> AsyncIterator[None]:
+        """Admits only enough transfers to fill the link, in the order in which they came.
+
+        More would overflow its queue, and a lost control message holds up a node for long.
+        """
+        slots, loop = self._directions[kind].slots, asyncio.get_running_loop()
+        turn = Outcome()
+
+        def admit() -> None:
+            load = 0.0
+            for other, share in slots.items():
+                if load > _FULL_LOAD:
+                    return
+                other.settle()
+                load += share
+
+        def leave() -> None:
+            slots.pop(turn, None)
+            admit()
+
+        slots[turn] = min(link_speed / self.bytes_per_second, 1)
+        admit()
+        try:
+            await turn.settled()
+            # One that is stuck must not keep the others waiting.
+            timer = loop.call_later(_STUCK_SECONDS + _OVERDUE * nbytes / link_speed, leave)
+            try:
+                yield
+            finally:
+                timer.cancel()
+        finally:
+            leave()
 
     @contextlib.contextmanager
     def carrying(self, kind: str, nbytes: int, link: Rate) -> Iterator[None]:

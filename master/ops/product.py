@@ -20,6 +20,7 @@ from .builtin import BuiltinJob, Room, TunedFor, in_runs
 from .gemm import Matrices
 
 _MEASURABLE_SECONDS = 0.005
+_SLOW_ARRIVAL, _DIVISIBLE_SECONDS = 0.5, 0.1
 
 
 class Operand(NamedTuple):
@@ -78,11 +79,17 @@ class ProductJob(BuiltinJob):
             return all(self._fits(tile, room, in_flight) for room in rooms)
 
         multiples = self._tuned[devices[0]].variant.tile_multiple
-        tile = choose_tile(whole, multiples, fits, self._tasks_wanted(choice), len(devices))
+        wanted, best = self._tasks_wanted(choice), self._offer(devices[0])
+        is_relayed = len(devices) > 1 and best.relays
+        # Where the operands take long to arrive, small squares let computing keep up with them.
+        is_slow = is_relayed and best.setup + best.stream > _SLOW_ARRIVAL * choice.seconds
+        if is_slow and choice.seconds * len(devices) / wanted > _DIVISIBLE_SECONDS:
+            wanted *= 2
+        tile = choose_tile(whole, multiples, fits, wanted, len(devices), is_square=is_slow)
         if not tile:
             return None
         tiles = None
-        if len(devices) > 1 and self._offer(devices[0]).relays:
+        if is_relayed:
             link = min(device.link.pipe.bytes_per_second for device in devices)
             tiles = deal_in_grid(whole, tile, choice.speeds, self._itemsize / link)
         if not (tiles and self._holds_panels(tiles, min(room.memory for room in rooms))):

@@ -44,6 +44,7 @@ def choose_tile(
     fits: Callable[[Extent], bool],
     wanted: int,
     needed: int,
+    is_square: bool = False,
 ) -> Extent | None:
     """The largest tile that fits and gives `needed` tasks, or `wanted` if not too thin."""
     units = {"batch": 1, "m": multiples[0], "n": multiples[1], "k": 1}
@@ -60,7 +61,8 @@ def choose_tile(
     # Batches share nothing, so they are cut first. Rows come before columns, being contiguous.
     first = float("inf")
     tile = whole
-    while whole.count(tile) < wanted and (half := halve(tile, _THINNEST, batch=first, m=2, n=1)):
+    m = 0.95 if is_square else 2
+    while whole.count(tile) < wanted and (half := halve(tile, _THINNEST, batch=first, m=m, n=1)):
         tile = half
     while whole.count(tile) < needed and (half := halve(tile, 1, batch=first, m=2, n=1)):
         tile = half

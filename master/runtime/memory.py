@@ -21,6 +21,7 @@ _SPARE_BYTES = 512 << 20
 _SPARE_SECONDS = 20
 _OTHERS_YIELD_SECONDS = 3 * wire.HEARTBEAT_SECONDS  # for other masters to drop their spares
 _OWN_WORK_SECONDS = 60
+_PREPARE_BYTES = 256 << 10
 _CONCURRENT_JOBS = 2  # one computing and one getting ready; more would only hold memory
 
 
@@ -187,6 +188,9 @@ class Memory:
         self._changed.notify()
 
     def release_stale_spares(self) -> None:
+        """Not during a job, whose later tasks may want them however long it takes."""
+        if self._reserved:
+            return
         cutoff = time.monotonic() - _SPARE_SECONDS
         groups = self._spares.values()
         self._release([block for group in groups for block, at in group.items() if at < cutoff])
@@ -243,7 +247,10 @@ class Memory:
         except BaseException:
             outcome.when_done(give_up)
             raise
-        return take()
+        block = take()
+        if block and size == extent >= _PREPARE_BYTES and self._device.traits.shares_host_memory:
+            self._device.run([("prepare", block.reference)])  # while its bytes are on their way
+        return block
 
     async def _make_room(self, size: int, may_spill: bool) -> bool:
         released = self._sparse_release

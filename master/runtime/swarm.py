@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .store import Copy
 
 # Shorter chunks reach the last node sooner, and longer ones cost the master less.
-_CHUNK_SECONDS, _SMALLEST_CHUNK, _LARGEST_CHUNK = 0.04, 256 << 10, 16 << 20
+_CHUNK_SECONDS, _SMALLEST_CHUNK, _LARGEST_CHUNK = 0.06, 256 << 10, 16 << 20
 _PULLS = 2  # from other nodes at once, to hide the master's part in each
 _CHOICES = 8  # of chunks, and of holders for each
 _TOO_SLOW = 0.3  # a node with so much slower a link than another's would hold that one up
