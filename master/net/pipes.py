@@ -23,6 +23,7 @@ from .speeds import Trunk
 Bytes = NDArray[np.uint8]
 
 _PIECE_BYTES = 8 << 20  # a cancelled transfer stops between pieces
+_CLEARLY_SLOWER = 0.55  # links of one kind measure this differently, which plans should not follow
 _THREAD_BYTES = 4 << 20  # a smaller copy takes little longer than starting a thread
 
 
@@ -132,7 +133,9 @@ class SocketPipe:
 
     @property
     def bytes_per_second(self) -> float:
-        return self._rate.current(0) or self.trunk.untried_link()
+        best = self.trunk.untried_link()
+        own = self._rate.current(best)
+        return own if own < _CLEARLY_SLOWER * best else best
 
     async def upload(
         self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region

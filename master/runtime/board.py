@@ -12,6 +12,7 @@ from .lane import Lane
 
 # Tasks differ in cost, so a lane's pace is only a guide: one must be clearly slower to hold back.
 _STEAL_MARGIN = 1.5
+_FETCH_MARGIN = 3  # what is fetched late shares its links, and must often be packed too
 _RECONSIDER_SECONDS = 0.02
 
 
@@ -66,6 +67,8 @@ class Board:
 
     async def next_task(self, lane: Lane) -> Task | None:
         """A lane works through its own tasks, then takes the last of whoever is furthest behind."""
+        while lane.need_not_claim_yet():
+            await self._progress.wait()
         while not (lane.waiting or self.orphans):
             # A lane keeps its first task, so that every planned device gets measured.
             others = [other for other in self.lanes if len(other.waiting) > (not other.has_begun)]
@@ -79,7 +82,10 @@ class Board:
                 return victim.waiting.pop()
             if own_seconds < _STEAL_MARGIN * their_seconds:
                 extra = lane.seconds_to_fetch(task) - victim.seconds_to_fetch(task)
-                if own_seconds + _STEAL_MARGIN * extra < _STEAL_MARGIN * their_seconds:
+                # If it matters little who runs what, all keep to one front and so end together.
+                if not (extra or lane.seconds_to_fetch(victim.waiting[0])):
+                    return victim.waiting.popleft()
+                if own_seconds + _FETCH_MARGIN * extra < _STEAL_MARGIN * their_seconds:
                     return victim.waiting.pop()
             await self._progress.wait(_RECONSIDER_SECONDS)
         return (lane.waiting or self.orphans).popleft()

@@ -171,6 +171,7 @@ class Crew:
 
     def _note_end(self, device: RemoteDevice, future: asyncio.Future[None]) -> None:
         if not future.cancelled():
-            self._error = self._error or future.exception()
+            error = future.exception()
+            self._error = self._error or error
         self._busy.pop(device)[1].settle()
         self.board.done.notify()

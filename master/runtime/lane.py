@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # One task is being sent, one computes, and one is being fetched.
 _STAGES = 3
+_LONG_SECONDS, _SLIGHT = 0.2, 0.01
 _RECENT = 6  # tasks that show a lane's pace: its first ones may have waited long for their inputs
 
 
@@ -72,6 +73,14 @@ class Lane:
             for task in self._computing if self.has_begun else self.waiting:
                 due += pace * task.work
                 yield task, due - now + 2 * lateness
+
+    def need_not_claim_yet(self) -> bool:
+        """A long task that is quick to start is left open to others for as long as can be."""
+        if not (self._computing and self._computed_work):
+            return False
+        task = self.waiting[0] if self.waiting else self._computing[0]
+        seconds = self.measured_pace * task.work
+        return seconds > _LONG_SECONDS and self.seconds_to_fetch(task) < _SLIGHT * seconds
 
     def has(self, task: Task) -> bool:
         return task in self.claimed or task in self.waiting

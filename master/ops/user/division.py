@@ -21,9 +21,9 @@ Shares = dict[RemoteDevice, float]
 
 LONG_SECONDS = 1.0
 _OVERLAP_SECONDS = 0.05  # what cutting a launch for one device must save
-_TASK_SECONDS = 0.005
+_TASK_SECONDS = 0.01
 _FEWEST_TASKS, _MOST_TASKS = 4, 32  # for each device
-_ANALYSIS_SECONDS, _ANALYSIS_SHARE = 0.06, 0.02  # what finer pieces may cost: flat, and of the job
+_ANALYSIS_SECONDS, _ANALYSIS_SHARE = 0.06, 0.04  # what finer pieces may cost: flat, and of the job
 _BUILD_SECONDS = 0.5
 _FULLEST = 0.95  # of a device's memory, that its share of the cluster arrays may take
 _COMPARE_BYTES_PER_SECOND = 2e9  # copying a buffer on a node, and later comparing the two

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -45,15 +46,17 @@ class Survey:
     def __init__(
         self, traces: Sequence[Trace], whole: NDRange, operands: Sequence[Operand]
     ) -> None:
-        started, sizes = time.thread_time(), [operand.nbytes for operand in operands]
+        sizes = [operand.nbytes for operand in operands]
+        self.block_seconds = math.inf  # the least so far, as the first blocks take longest
         readings = [Footprints(trace, whole, sizes) for trace in dict.fromkeys(traces)]
 
         def footprints(block: NDRange) -> list[Footprint]:
+            started = time.perf_counter()
             by_array = zip(*(reading.of(block) for reading in readings))
+            self.block_seconds = min(self.block_seconds, time.perf_counter() - started)
             return [functools.reduce(Footprint.joined, each) for each in by_array]
 
         self.cutter = Cutter(whole, operands, footprints)
-        self.block_seconds = time.thread_time() - started
         self.signals = next((trace.signals for trace in traces if trace.signals), None)
         self._answers: dict[Hashable, Outcome] = {}
 
