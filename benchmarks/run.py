@@ -11,6 +11,7 @@ import latency
 import leaks
 import matmul
 import memory
+import planning
 import scaling
 import splitting
 import survival
@@ -33,6 +34,7 @@ BENCHMARKS = {
     "stencil": splitting.stencil,
     "tightness": inference.tightness,
     "analysis": inference.first_analysis,
+    "planning": planning.many_nodes,
     "lab-matmul": scaling.matmul,
     "lab-mandelbrot": scaling.mandelbrot,
     "lab-resnet": scaling.resnet,

@@ -128,8 +128,9 @@ class BuiltinJob(Job):
             offer = self._offer(choice.chosen[0])
             overlapping = (offer.setup + offer.stream) / _TASK_SECONDS * 2
             each = min(each, int(max(overlapping, choice.seconds / _LONG_TASK_SECONDS, 1)))
-        elif self._always_split:
-            each = max(each, 4)
+        else:  # waiting for the network is no reason for tasks too brief to run well
+            each = min(each, int(choice.compute_seconds / _TASK_SECONDS / 2) + 2)
+            each = max(each, 4) if self._always_split else each
         return each * len(choice.chosen)
 
     def _rooms(self, devices: list[RemoteDevice], lessons: Lessons) -> set[Room]:

@@ -19,7 +19,7 @@ from ..runtime.store import Store
 from .builtin import BuiltinJob, Room, TunedFor, in_runs
 from .gemm import Matrices
 
-_MEASURABLE_SECONDS = 0.005
+_MEASURABLE_SECONDS, _TELLING_SECONDS = 0.005, 0.5
 _SLOW_ARRIVAL, _DIVISIBLE_SECONDS = 0.5, 0.1
 
 
@@ -56,8 +56,10 @@ class ProductJob(BuiltinJob):
         self._batches: dict[range, tuple[list[np.ndarray], Read]] = {}
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
+        """Brief products run below a device's rate, so they count for little."""
+        tuned, weight = self._tuned[device], min(seconds / _TELLING_SECONDS, 1) / 2
         if seconds > _MEASURABLE_SECONDS:
-            self._tuned[device].measured.observe(work / seconds, 0.5)
+            tuned.measured.observe(work / seconds, weight, tuned.usual)
 
     @property
     def _most_tasks(self) -> int:
@@ -83,7 +85,7 @@ class ProductJob(BuiltinJob):
         is_relayed = len(devices) > 1 and best.relays
         # Where the operands take long to arrive, small squares let computing keep up with them.
         is_slow = is_relayed and best.setup + best.stream > _SLOW_ARRIVAL * choice.seconds
-        if is_slow and choice.seconds * len(devices) / wanted > _DIVISIBLE_SECONDS:
+        if is_slow and choice.compute_seconds * len(devices) / wanted > _DIVISIBLE_SECONDS:
             wanted *= 2
         tile = choose_tile(whole, multiples, fits, wanted, len(devices), is_square=is_slow)
         if not tile:

@@ -11,8 +11,9 @@ D = TypeVar("D", bound=Hashable)
 
 _SPLIT_SECONDS = 0.002  # tasks, and gathering their results
 _SECONDS_PER_DEVICE = 0.0005
-_HOP_LOSS = 0.05  # of the set-up's time, for each doubling of the nodes that it is relayed to
-_LEAST_EFFICIENCY = 0.08
+CHUNK_SECONDS = 0.06  # of a relay. Shorter reach the last node sooner; longer cost the master less.
+_HOP_LOSS = 0.04  # of the set-up's time, for each doubling of the nodes that it is relayed to
+_LEAST_EFFICIENCY = 0.12
 _WORTHWHILE = 0.9  # estimates are rough, so a split must promise a clear gain
 
 
@@ -49,6 +50,7 @@ class Choice(Generic[D]):
         self.left_out = {device: reason for device in ranked if device not in taken}
         self.speeds = [1 / offers[device].pace for device in self.chosen]  # in jobs a second
         self.seconds = 1 / sum(self.speeds)
+        self.compute_seconds = 1 / sum(1 / max(offers[d].compute, 1e-9) for d in self.chosen)
 
 
 class _Group(NamedTuple):
@@ -73,7 +75,8 @@ class _Group(NamedTuple):
 
     def seconds(self, longest_share: float) -> float:
         fixed = _SPLIT_SECONDS + _SECONDS_PER_DEVICE * (self.size - 1) + self.join
-        setup = self.direct_setup + self.relayed_setup * (1 + _HOP_LOSS * math.log2(self.size))
+        hop = min(self.relayed_setup, CHUNK_SECONDS) + _HOP_LOSS * self.relayed_setup
+        setup = self.direct_setup + self.relayed_setup + hop * math.log2(self.size)
         # Computing and streaming never overlap fully, so the shorter still counts for a little.
         return float(fixed + setup + (longest_share**4 + self.trunk**4) ** 0.25)
 

@@ -13,8 +13,8 @@ class Rate:
         self.value = 0.0  # until measured
         self._at = 0.0
 
-    def observe(self, value: float, weight: float) -> None:
-        self.value = self.current(value) ** (1 - weight) * value**weight
+    def observe(self, value: float, weight: float, prior: float = 0) -> None:
+        self.value = self.current(prior or value) ** (1 - weight) * value**weight
         self._at = time.monotonic()
 
     def current(self, otherwise: float) -> float:

@@ -15,6 +15,7 @@ from node import wire
 from ..errors import ClusterError
 from ..net.outcome import Signal, together
 from ..net.pipes import SocketPipe
+from ..plan.costs import CHUNK_SECONDS
 from ..plan.regions import Region
 from . import moves
 from .moves import Traffic
@@ -22,8 +23,7 @@ from .moves import Traffic
 if TYPE_CHECKING:
     from .store import Copy
 
-# Shorter chunks reach the last node sooner, and longer ones cost the master less.
-_CHUNK_SECONDS, _SMALLEST_CHUNK, _LARGEST_CHUNK = 0.06, 256 << 10, 16 << 20
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 256 << 10, 16 << 20
 _PULLS = 2  # from other nodes at once, to hide the master's part in each
 _CHOICES = 8  # of chunks, and of holders for each
 _TOO_SLOW = 0.3  # a node with so much slower a link than another's would hold that one up
@@ -31,7 +31,7 @@ _TOO_SLOW = 0.3  # a node with so much slower a link than another's would hold t
 
 class Swarm:
     def __init__(self, region: Region, pipe: SocketPipe) -> None:
-        size = int(pipe.bytes_per_second * _CHUNK_SECONDS)
+        size = int(pipe.bytes_per_second * CHUNK_SECONDS)
         size = min(max(size, _SMALLEST_CHUNK), _LARGEST_CHUNK)
         self.region, self.trunk = region, pipe.trunk
         self.chunks = list(region.pieces(size, wire.MAX_SPANS))
