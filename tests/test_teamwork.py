@@ -1,7 +1,10 @@
 """Nodes pass operands on, help a straggler, and join a job that is under way."""
 
 import contextlib
+import os
+import signal
 import socket
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from services import Service, wait_until
 from tracing import QUICK_DRIVER
 
 from master import Cluster
+from master.net.outcome import Outcome
 from master.runtime import crew, moves
 
 pytestmark = pytest.mark.heavy
@@ -90,6 +94,35 @@ def test_a_straggler_is_helped_and_its_late_result_ignored(services, kernel, mon
         assert list(run.work) == ["a/cpu0"]
         launch((64,), (1,), x, 1000)
         assert_array_equal(x, 3 * 64 // len(x))
+
+
+def test_a_job_that_fails_ends_the_kernels_that_it_had_given_up(services, monkeypatch):
+    monkeypatch.setattr(crew, "_FIRST_TASK_SECONDS", {True: 0.3})
+    source = """kernel void spin(global const int *n, global int *x) {
+        uint v = get_global_id(0) == 0;
+        while (v & n[0]) v = v * v * 2 + 1;
+        atomic_add(x, v);
+    }"""
+    with Cluster([each.address for each in services[:2]], min_nodes=2, split="always") as cluster:
+        spin, devices = cluster.program(source).spin, cluster._context.fleet.devices
+
+        def interrupt():
+            wait_until(lambda: any(device.is_lagging for device in devices))
+            os.kill(os.getpid(), signal.SIGINT)
+
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt):
+            spin((64,), (1,), np.int32([1]), np.int32([0]))
+        signal.signal(signal.SIGINT, previous)
+        wait_until(lambda: not any(device.is_lagging for device in devices))
+
+
+def test_a_busy_device_is_waited_for_if_no_other_will_do(services, start_service):
+    small = start_service("--memory", "1M", "--name", "small")
+    with Cluster([services[0].address, small.address], min_nodes=2) as cluster:
+        cluster._context.fleet.devices[0].lagging = Outcome()
+        assert look_up(cluster) == pytest.approx((1, 0), abs=0.01)
 
 
 @pytest.mark.filterwarnings("ignore:some nodes are left out")

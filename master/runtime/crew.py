@@ -33,7 +33,7 @@ class Foreman(Protocol):
 
     def usable(self) -> list[RemoteDevice]: ...
 
-    def learn(self, device: RemoteDevice, error: ClusterError) -> None:
+    def learn(self, device: RemoteDevice, error: ClusterError, task: Task | None) -> None:
         """Notes a device's failure. Raises if the job cannot go on."""
 
 
@@ -49,6 +49,7 @@ class Crew:
         self._rates = dict(assignment.rates)  # of the devices that can run the tasks
         self._latest: dict[RemoteDevice, Lane] = {}
         self._busy: dict[RemoteDevice, tuple[asyncio.Future[None], Outcome]] = {}
+        self._handed_over: set[Task] = set()  # once each, as a task may simply be long
         self._error: BaseException | None = None
 
     async def run(self, considered: set[RemoteDevice]) -> bool:
@@ -72,6 +73,8 @@ class Crew:
             for future, _ in busy:
                 future.cancel()
             cancels = [await ended.settled_despite_cancel(bool) for _, ended in busy]
+            for lane in board.lanes if board.unfinished else ():  # these may never end
+                lane.device.cancel(lane.left_running)
             if any(cancels):
                 raise asyncio.CancelledError
 
@@ -115,9 +118,10 @@ class Crew:
             fetching = self._foreman.workspace(device).seconds_to_fetch(task)
             own_seconds = pace * sum(each.work for each in tasks) + fetching
             is_sooner = min(seconds, least) > max(_RESCUE_MARGIN * own_seconds, floor)
-            if is_sooner and len(rivals) + 1 < _MOST_ATTEMPTS:
+            if is_sooner and len(rivals) + 1 < _MOST_ATTEMPTS and task not in self._handed_over:
                 self._tally.duplicates += len(tasks)
                 if board.shares_drafts:
+                    self._handed_over.update(lane.claimed)
                     self._excuse([lane])
                     self._busy[lane.device][0].cancel()
                     del self._rates[lane.device]
@@ -158,7 +162,7 @@ class Crew:
             await lane.run(self._sample, self._assignment.reads_ahead)
         except ClusterError as error:
             self.board.take_back(lane)
-            self._foreman.learn(lane.device, error)
+            self._foreman.learn(lane.device, error, lane.culprit)
         except asyncio.CancelledError:
             if lane.is_excused and self.board.unfinished:
                 self.board.take_back(lane)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import Counter
 
 from node import wire
 
 from ..errors import BuildError, ClusterError, KernelError
 from ..net.link import NodeLost
+from ..plan.tasks import Task
 from .commit import commit
 from .crew import Crew
 from .device import RemoteDevice
@@ -20,8 +20,8 @@ from .memory import OutOfMemory
 from .operation import Operation
 from .workspace import Workspace
 
-_CRASHES_PER_DEVICE = 2
-_CRASHES_PER_JOB = 5
+_CRASHES_PER_DEVICE, _CRASHES_PER_TASK = 2, 5  # both of one task
+_CRASHES_PER_JOB = 20
 
 
 class Dispatch:
@@ -29,7 +29,7 @@ class Dispatch:
         self._job, self._fleet, self._scope, self._operation = job, fleet, scope, operation
         self._tally = operation.tally
         self._lessons = Lessons()
-        self._crashes: Counter[RemoteDevice] | None = None
+        self._crashes: list[tuple[RemoteDevice, Task | None]] = []
         self._considered: set[RemoteDevice] = set()
 
     async def run(self) -> None:
@@ -40,10 +40,11 @@ class Dispatch:
                 store.clear()
 
     async def _run(self) -> None:
-        deadline = time.monotonic() + self._scope.timeout
+        deadline = 0.0
         while True:
             assignment = await self._plan()
             if not assignment.tasks:
+                deadline = deadline or time.monotonic() + self._scope.timeout
                 if not self._lessons.room or time.monotonic() > deadline:
                     raise no_device_error(self._tally.label, self._tally.left_out)
                 self._lessons.room.clear()  # other masters may be done with the memory soon
@@ -65,9 +66,11 @@ class Dispatch:
                     store.raise_if_lost()
             devices = devices or await self._fleet.await_devices(self._scope)
             usable = [device for device in devices if device.name not in lessons.left_out]
-            usable = self._without_laggards(usable)
-            self._considered = set(usable)
-            assignment = await self._job.plan(usable, lessons)
+            free = self._without_laggards(usable)
+            assignment = await self._job.plan(free, lessons)
+            if not assignment.tasks and free != usable:
+                assignment = await self._job.plan(free := usable, lessons)
+            self._considered = set(free)
             if assignment.tasks or not any(device.link.ended.done for device in devices):
                 break
             devices = self._fleet.within(self._scope)
@@ -126,7 +129,7 @@ class Dispatch:
             if not (device.is_lagging or device.name in lessons.left_out or device in lessons.room)
         ]
 
-    def learn(self, device: RemoteDevice, error: ClusterError) -> None:
+    def learn(self, device: RemoteDevice, error: ClusterError, task: Task | None = None) -> None:
         """Notes a device's failure, so that the job can go on. Raises if it cannot."""
         for store in self._operation.reads:
             store.raise_if_lost()
@@ -136,11 +139,11 @@ class Dispatch:
         if isinstance(error, OutOfMemory):
             self._lessons.room[device] = min(error.room, self._lessons.memory_of(device) * 3 // 4)
         elif kind in (wire.CRASHED, wire.LOST):
-            self._crashes = self._crashes or Counter()
-            self._crashes[device] += 1
-            if sum(self._crashes.values()) >= _CRASHES_PER_JOB:
+            self._crashes.append((device, task))
+            devices = [each for each, crashed in self._crashes if crashed is task]
+            if len(devices) >= _CRASHES_PER_TASK or len(self._crashes) >= _CRASHES_PER_JOB:
                 raise error
-            if self._crashes[device] >= _CRASHES_PER_DEVICE:
+            if devices.count(device) >= _CRASHES_PER_DEVICE:
                 self._lessons.left_out[device.name] = str(error)
         elif isinstance(error, BuildError) or kind in (wire.REFUSED, wire.BUILD_FAILED):
             self._lessons.left_out[device.name] = str(error)

@@ -37,6 +37,8 @@ class Lane:
         self.claimed: list[Task] = []  # their results are not in hand yet
         self.finished: list[Task] = []
         self.results: list[Result] = []  # of the finished
+        self.left_running: list[Outcome] = []  # once it is excused
+        self.culprit: Task | None = None  # what it was computing when it failed
         self.busy_seconds = 0.0
         self.has_begun = self.has_ended = self.is_excused = False
         self.seconds_to_fetch = workspace.seconds_to_fetch
@@ -111,6 +113,7 @@ class Lane:
             self._finish(self.claimed[:], list(self._provisional))
         finally:
             self.has_ended = True
+            self.culprit = next(iter(self._computing), None)
             self._computing.clear()
             self._workspace.close()
             memory.unreserve(per_job + stages * per_task)
@@ -202,6 +205,7 @@ class Lane:
                 self.device.cancel(queued)
             elif queued:  # ending a kernel costs its worker, which is worse than waiting
                 self.device.lagging = queued[-1]
+                self.left_running += queued
         for outcome in queued:
             self._traffic.note_kernels(self.device, outcome)
         self.busy_seconds += sum(seconds)

@@ -85,14 +85,15 @@ class _Member:
         def untaken() -> Iterator[int]:
             # First, as others may be waiting for what only this device has.
             yield from (number for number in self._nearby if number in self._wanted)
-            faster = [c for c in swarm.filling if _speed(copy) < _TOO_SLOW * _speed(c)]
+            faster = [
+                c for c in swarm.filling if _speed(copy) < _TOO_SLOW * _speed(c) and _is_free(c)
+            ]
             for number in () if any(map(self._can_serve, faster)) else self._wanted:
                 if not any(map(self._can_serve, (*swarm.holders[number], *swarm.takers[number]))):
                     yield number
 
         while (number := await self._claim(lambda: next(untaken(), None))) is not None:
-            # Others must not come to wait for a kernel that holds up this block.
-            if not (last_use := self._block.last_use) or last_use.done:
+            if _is_free(copy):
                 swarm.takers[number].add(copy)
             try:
                 missing = swarm.chunks[number] - copy.valid
@@ -160,6 +161,12 @@ class _Member:
         return not (other.error or other in self._shunned or theirs is ours) and moves.reaches(
             theirs, ours
         )
+
+
+def _is_free(copy: Copy) -> bool:
+    """Others must not come to wait for a kernel that holds up this block."""
+    last_use = copy.on_device.last_use
+    return not last_use or last_use.done
 
 
 def _speed(copy: Copy) -> float:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ...errors import BuildError, ClusterError
+from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes, choose_local_size
 from ...plan.rates import Rate
@@ -88,7 +88,7 @@ class KernelState:
         async def examine(device: RemoteDevice) -> None:
             nonlocal may_change
             try:
-                program = await build(device, self.source)
+                program = await _build_despite_a_crash(device, self.source)
             except ClusterError as error:
                 left_out[device.name] = str(error)
                 may_change |= not isinstance(error, BuildError)
@@ -117,6 +117,13 @@ class KernelState:
         whole = NDRange(size, local or size, offset)
         fit = Fit(able, left_out, whole, tuple(readings.values()), shifted)
         return fit if may_change else remember(self.fits, key, fit)
+
+
+async def _build_despite_a_crash(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
+    try:
+        return await build(device, source)
+    except KernelError:  # its worker may have been killed from outside
+        return await build(device, source)
 
 
 def _obstacle(device: RemoteDevice, compiled: Compiled, facts: Facts, demand: Demand) -> str | None:
