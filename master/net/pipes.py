@@ -165,10 +165,10 @@ class SocketPipe:
             with self._in_use[kind]:
                 self._move(kind, buffer, there, memory.data, here, cancelled.is_set)
 
-        async with self._turns.setdefault(kind, asyncio.Lock()):
-            async with self.trunk.slot(kind, there.nbytes, self.bytes_per_second):
-                with self.trunk.carrying(kind, there.nbytes, self._rate):
-                    await in_thread(move, cancelled.set)
+        turn = self._turns.setdefault(kind, asyncio.Lock())
+        async with turn, self.trunk.slot(kind, there.nbytes, self.bytes_per_second):
+            with self.trunk.carrying(kind, there.nbytes, self._rate):
+                await in_thread(move, cancelled.set)
 
     def _move(
         self,

@@ -131,7 +131,7 @@ class Trunk:
         had_its_share = transfers > _CONTENDED and _UNFAIR * speed * transfers > self._rate.value
         if had_its_share and speed < link.current(self.untried_link()):
             return
-        link.observe(speed, _weight(nbytes))
+        link.observe(speed, _weight(nbytes), self.untried_link() if transfers > _CONTENDED else 0)
         if link.value > self._best_link.current(0):
             self._best_link = link
 

@@ -80,12 +80,14 @@ class Board:
             # One that has not begun may be waiting for memory that is held up by this very wait.
             if not victim.has_begun:
                 return victim.waiting.pop()
-            if own_seconds < _STEAL_MARGIN * their_seconds:
+            # One that has work in hand can wait and see, and take the task only for a sure gain.
+            their_seconds *= 1 if lane.is_computing else _STEAL_MARGIN
+            if own_seconds < their_seconds:
                 extra = lane.seconds_to_fetch(task) - victim.seconds_to_fetch(task)
                 # If it matters little who runs what, all keep to one front and so end together.
                 if not (extra or lane.seconds_to_fetch(victim.waiting[0])):
                     return victim.waiting.popleft()
-                if own_seconds + _FETCH_MARGIN * extra < _STEAL_MARGIN * their_seconds:
+                if own_seconds + _FETCH_MARGIN * extra < their_seconds:
                     return victim.waiting.pop()
             await self._progress.wait(_RECONSIDER_SECONDS)
         return (lane.waiting or self.orphans).popleft()

@@ -54,6 +54,10 @@ class Lane:
         self._one_at_a_time = asyncio.Lock()
 
     @property
+    def is_computing(self) -> bool:
+        return bool(self._computing)
+
+    @property
     def measured_pace(self) -> float:
         """Seconds in kernels for a unit of work, or 0 if there have been none."""
         return self._computed_work and self.busy_seconds / self._computed_work

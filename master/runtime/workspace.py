@@ -121,12 +121,12 @@ class Workspace:
                 block.unpin()
 
     def seconds_to_fetch(self, task: Task) -> float:
-        missing = sum(
-            each.array.missing_from(
-                self.device, each.region if isinstance(each, Read) else each.frame.needs
-            )
-            for each in self._inputs(task)
-        )
+        missing = 0
+        for each in self._inputs(task):
+            if isinstance(each, Window):
+                missing += each.array.missing_from(self.device, each.frame.needs)
+            elif not each.array.current_on(self.device, each.region):
+                missing += each.nbytes  # working out a panel's overlaps would take too long
         return float(missing / self.device.link.pipe.bytes_per_second)
 
     async def fetch_early(self, task: Task) -> bool:
