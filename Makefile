@@ -2,14 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench lab clean
+.PHONY: demo test test-slow lint bench lab clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-samples
 	$(BIN)/python samples/app_matmul.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

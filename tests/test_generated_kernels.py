@@ -13,7 +13,7 @@ from footprints import footprints
 from generated_kernels import Kernel, program
 from tracing import Fault, Tracer, excess, unsound
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 SEEDS = range(*map(int, os.environ.get("KERNEL_SEEDS", "40").split(":")))
 PROGRAMS = [SEEDS[first : first + 20] for first in range(0, len(SEEDS), 20)]

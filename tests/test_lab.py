@@ -15,7 +15,7 @@ from services import ROOT, wait_until
 
 from master import KernelError
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 BUMP = "kernel void bump(global int *x) { x[get_global_id(0)] += 1; }"
 SPIN = f"cluster.program({ENDLESS!r}).f((1,), (1,), np.zeros(2, np.int32))"

@@ -20,7 +20,7 @@ from master import Cluster
 from master.nn import UnsupportedModelError, load_onnx
 from master.nn.onnx_registry import OPERATORS
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 DOCUMENTED = (
     r"integer|not a tensor of NumPy numbers|kernel_shape=\[\d+, \d+, \d+\]|training_mode|mode='"

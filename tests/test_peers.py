@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import shutil
+import os
 import signal
 import socket
 import ssl
@@ -265,6 +266,7 @@ def test_a_node_killed_during_a_move_gives_an_error(services, start_service, vic
             await rig.read(target)
 
         doomed.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, doomed.process.pid, os.WSTOPPED)  # or the move might be quicker
         moving = cluster.submit(rig, move_and_read())
         wait_until(lambda: source.transfers or target.transfers or not target.written.done)
         doomed.process.kill()

@@ -14,7 +14,7 @@ import pytest
 from jupyter_client.manager import run_kernel
 from services import ROOT
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 BAR = r"matmul: +\d+%\|"
 

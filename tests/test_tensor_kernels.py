@@ -64,6 +64,7 @@ def test_the_tuned_family(cluster, check_all):
         ("videocore-2x16", 12),
     ],
 )
+@pytest.mark.slow
 def test_oclgrind_finds_no_fault(
     start_service, oclgrind_environment, check_all, monkeypatch, name, group_limit
 ):

@@ -14,7 +14,7 @@ from typical_kernels import LAUNCHES
 from master import ClusterArray
 from master.ops.user import division
 
-pytestmark = [pytest.mark.heavy, pytest.mark.parametrize("name", LAUNCHES)]
+pytestmark = [pytest.mark.heavy, pytest.mark.slow, pytest.mark.parametrize("name", LAUNCHES)]
 
 
 @pytest.fixture(scope="module")
