@@ -2,8 +2,8 @@
 
 import contextlib
 import mmap
-import shutil
 import os
+import shutil
 import signal
 import socket
 import ssl
