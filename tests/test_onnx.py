@@ -16,7 +16,7 @@ from master.net.link import Link
 from master.nn import UnsupportedModelError, load_onnx, model
 from node import wire
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 ANY_SIZE = {"x": {0: "n", 2: "height", 3: "width"}}
 DENSE = [("Gemm", "x w b", "h"), ("Tanh", "h", "y")]

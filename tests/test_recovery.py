@@ -16,7 +16,7 @@ from master import Cluster, ClusterError, KernelError, NoNodesError
 from master.net.link import NodeLost
 from master.runtime import deeds, journal, spool
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 N = 4098
 SLOW = 400_000_000  # turns that take some tenths of a second

@@ -13,7 +13,7 @@ import skimage.data
 from PIL import ExifTags, Image
 from services import ROOT
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 
 @pytest.fixture

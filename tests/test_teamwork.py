@@ -16,7 +16,7 @@ from master import Cluster
 from master.net.outcome import Outcome
 from master.runtime import crew, moves
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 SOURCE = """
 uint churn(uint n, int turns) { while (turns--) n = n * n + 12345; return n; }
@@ -79,6 +79,7 @@ def test_nodes_that_cannot_pass_it_on_get_it_from_the_master(cluster, monkeypatc
 @pytest.mark.parametrize("kernel", ["bump", "count"])
 def test_a_straggler_is_helped_and_its_late_result_ignored(services, kernel, monkeypatch):
     monkeypatch.setattr(crew, "_FIRST_TASK_SECONDS", {True: 0.3})
+    monkeypatch.setattr(crew, "_RESCUE_SECONDS", {True: 0.3})
     with Cluster([each.address for each in services[:2]], min_nodes=2, split="always") as cluster:
         before = set(services[1].workers)
         launch = getattr(cluster.program(SOURCE), kernel)
@@ -98,6 +99,7 @@ def test_a_straggler_is_helped_and_its_late_result_ignored(services, kernel, mon
 
 def test_a_job_that_fails_ends_the_kernels_that_it_had_given_up(services, monkeypatch):
     monkeypatch.setattr(crew, "_FIRST_TASK_SECONDS", {True: 0.3})
+    monkeypatch.setattr(crew, "_RESCUE_SECONDS", {True: 0.3})
     source = """kernel void spin(global const int *n, global int *x) {
         uint v = get_global_id(0) == 0;
         while (v & n[0]) v = v * v * 2 + 1;

@@ -21,8 +21,10 @@ from .workspace import Workspace
 _TICK_SECONDS = 0.05
 # A task is run a second time only if that is expected to save a third, this long, and this
 # part of the job's time so far.
-_RESCUE_MARGIN, _RESCUE_SECONDS, _RESCUE_SHARE = 1.5, 0.25, 0.02
-_FIRST_TASK_SECONDS = {False: 1.0, True: 5.0}  # for compiling; more where each must have a share
+# A driver may compile at any launch, and mostly at the first. Where each device must have a share
+# (True), that must not cost it the share.
+_RESCUE_MARGIN, _RESCUE_SECONDS, _RESCUE_SHARE = 1.5, {False: 0.5, True: 3.0}, 0.02
+_FIRST_TASK_SECONDS = {False: 1.0, True: 30.0}
 _MOST_ATTEMPTS = 3  # at one task, at the same time
 
 
@@ -45,6 +47,7 @@ class Crew:
         self.board = Board(every, assignment.shares_drafts)
         self._job, self._assignment, self._foreman, self._tally = job, assignment, foreman, tally
         self._sample = assignment.largest or max(every, key=lambda task: task.work)
+        self._least_saving = _RESCUE_SECONDS[always_split]
         self._patience = _FIRST_TASK_SECONDS[always_split]
         self._rates = dict(assignment.rates)  # of the devices that can run the tasks
         self._latest: dict[RemoteDevice, Lane] = {}
@@ -103,7 +106,7 @@ class Crew:
     def _rescue(self, device: RemoteDevice) -> bool:
         """Starts the device on what another is overdue with, if it would be through sooner."""
         board, pace = self.board, self._pace(device)
-        floor = max(_RESCUE_SECONDS, _RESCUE_SHARE * board.seconds)
+        floor = max(self._least_saving, _RESCUE_SHARE * board.seconds)
         late = [
             (seconds, lane, task)
             for lane in board.running
