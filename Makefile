@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow test-systems lint bench lab clean
+.PHONY: demo test test-slow test-systems test-platforms test-platforms-slow lint bench lab clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-samples
@@ -16,6 +16,12 @@ test-slow: $(VENV)/has-test
 
 test-systems: $(VENV)/has-systems
 	$(BIN)/python -m pytest -q -m systems $(ARGS)
+
+test-platforms: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup tests/platforms -m "not slow" $(ARGS)
+
+test-platforms-slow: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup tests/platforms -m slow $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -30,9 +30,11 @@ def _traits(device: Any) -> dict[str, Any]:
         "max_work_group_size": device.max_work_group_size,
         "max_work_item_sizes": device.max_work_item_sizes,
         "preferred_vector_width": _vector_width(device),
+        "native_vector_width": device.native_vector_width_float,
         "address_bits": device.address_bits,
         "extensions": device.extensions.split(),
         "shares_host_memory": is_this_cpu and _sees_host_writes(device),
+        "defect": None,
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from . import wire
+from . import signatures, wire
 
 # VC4CL's compiler is not deterministic, so a wrong binary may be followed by a right one.
 # One build in three of some programs is wrong, and a node that gives up is left out.
@@ -22,8 +22,8 @@ class BuildFailure(Exception):
 
 
 class Programs:
-    def __init__(self, queue: Any) -> None:
-        self._queue = queue
+    def __init__(self, queue: Any, traits: dict[str, Any]) -> None:
+        self._queue, self._traits = queue, traits
         self._definitions: dict[int, tuple[str, str, Any]] = {}
         self._kernels: dict[int, dict[str, Any]] = {}
 
@@ -43,7 +43,8 @@ class Programs:
         return self._kernels[program]
 
     def describe(self, program: int) -> dict[str, Any]:
-        return {name: self._describe(kernel) for name, kernel in self.kernels(program).items()}
+        kernels, device = self.kernels(program), self._queue.device
+        return {name: signatures.describe(kernel, device) for name, kernel in kernels.items()}
 
     def enqueue(self, kernel: Any, launch: Any, find_buffer: Callable[[Any], Any]) -> Any:
         global_size, local_size, offset, arguments = launch
@@ -98,29 +99,9 @@ class Programs:
                     return False
         return True
 
-    def _describe(self, kernel: Any) -> tuple[Any, ...]:
-        query, device = cl.kernel_work_group_info, self._queue.device
-        return (
-            [_parameter(kernel, index) for index in range(kernel.num_args)],
-            kernel.get_work_group_info(query.WORK_GROUP_SIZE, device),
-            kernel.get_work_group_info(query.COMPILE_WORK_GROUP_SIZE, device),
-            kernel.get_work_group_info(query.LOCAL_MEM_SIZE, device),
-        )
-
 
 def _agree(result: bytearray, expected: bytes, tolerance: tuple[str, float] | None) -> bool:
     if not tolerance:
         return result == expected
     dtype, most = tolerance
     return np.allclose(np.frombuffer(result, dtype), np.frombuffer(expected, dtype), most, most)
-
-
-def _parameter(kernel: Any, index: int) -> tuple[str, str, str, bool]:
-    space = kernel.get_arg_info(index, cl.kernel_arg_info.ADDRESS_QUALIFIER)
-    qualifiers = kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_QUALIFIER)
-    return (
-        kernel.get_arg_info(index, cl.kernel_arg_info.NAME),
-        kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_NAME),
-        cl.kernel_arg_address_qualifier.to_string(space).lower(),
-        bool(qualifiers & cl.kernel_arg_type_qualifier.CONST),
-    )

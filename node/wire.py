@@ -11,7 +11,7 @@ from typing import Any
 
 import msgpack
 
-PROTOCOL = 3
+PROTOCOL = 4
 DEFAULT_PORT = 18861
 SERVICE_TYPE = "_clspan._tcp.local."
 

@@ -28,7 +28,8 @@ class Executor:
     def __init__(self, setup: dict[str, Any]) -> None:
         device = cl.get_platforms()[setup["platform"]].get_devices()[setup["device"]]
         traits = setup["traits"]
-        self._queue = cl.CommandQueue(cl.Context([device]))
+        self._context = cl.Context([device])  # on Intel's runtime, a queue does not keep it alive
+        self._queue = cl.CommandQueue(self._context)
         self._lost_before: int = setup["lost_before"]
         self._failures: dict[int, Any] = setup["failures"]
         self._duty: float = setup["duty"]
@@ -37,7 +38,7 @@ class Executor:
         self._compiled: set[tuple[Any, ...]] = set()
         self._launched: list[Any] = []
         self._rest = self._compile_seconds = self._compile_cpu_seconds = 0.0
-        self.programs = Programs(self._queue)
+        self.programs = Programs(self._queue, traits)
         self.buffers = Buffers(
             self._queue, setup["arena"], traits["shares_host_memory"], self._lost_before > 0
         )

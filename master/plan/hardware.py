@@ -48,6 +48,8 @@ class Traits:
     address_bits: int
     extensions: tuple[str, ...]
     shares_host_memory: bool
+    native_vector_width: int = 1  # of float
+    defect: str | None = None  # what its driver cannot compile, and the remedy
 
     @property
     def has_double(self) -> bool:
