@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 
-from . import wire
+from . import tcp_info, wire
 
 _MASTER_SILENCE_SECONDS = 10
 # A session that has read nothing for this long is stuck, or else its master is stopped.
@@ -78,7 +78,7 @@ class Control(wire.Channel):
         # A stopped master says nothing either, but its machine still acknowledges.
         with contextlib.suppress(OSError, ValueError):
             while not self._is_over.wait(wire.HEARTBEAT_SECONDS):
-                if wire.is_unreachable(self.connection, _MASTER_SILENCE_SECONDS):
+                if tcp_info.is_unreachable(self.connection, _MASTER_SILENCE_SECONDS):
                     break
                 if time.monotonic() < self._heard_at + _PULSING_SECONDS:
                     self._pulse()

@@ -12,7 +12,7 @@ import socket
 import struct
 from typing import Any
 
-from . import wire
+from . import tcp_info, wire
 from .ledger import Ledger
 
 _HEADER = struct.Struct("<qq")  # the receiver's ticket, and how many bytes follow
@@ -70,7 +70,7 @@ class End:
         raise NotImplementedError
 
     def check_progress(self) -> None:
-        if wire.is_unreachable(self._connection, _SILENCE_SECONDS):
+        if tcp_info.is_unreachable(self._connection, _SILENCE_SECONDS):
             raise TimeoutError("the other node acknowledges nothing")
 
     def close(self) -> None:
