@@ -8,6 +8,8 @@ import psutil
 from services import Service, wait_until
 
 from master import Cluster
+from master.runtime.device import RemoteDevice
+from node import wire
 
 SOURCE = """
 kernel void stir(global uint *x, uint turns) {
@@ -89,6 +91,30 @@ def cut(cluster, *names):
                 link.close("the test cut it off")
 
     cluster._context.engine.call(close)
+
+
+def kill_worker_during(monkeypatch, service, is_chosen):
+    """Kills the worker while it holds each run for which `is_chosen(device, commands)` is true.
+
+    Returns a list that gains those runs' outcomes.
+    """
+    run, struck = RemoteDevice.run, []
+
+    def signal_workers(number):
+        for worker in service.workers:
+            worker.send_signal(number)
+
+    def run_and_kill(device, commands, *arguments, **options):
+        if not (commands and is_chosen(device, commands)):
+            return run(device, commands, *arguments, **options)
+        signal_workers(signal.SIGSTOP)  # so that the run cannot end first
+        struck.append(run(device, commands, *arguments, **options))
+        # The node answers this only once it has taken the run.
+        device.link.ask(wire.STATUS).when_done(lambda: signal_workers(signal.SIGKILL))
+        return struck[-1]
+
+    monkeypatch.setattr(RemoteDevice, "run", run_and_kill)
+    return struck
 
 
 def wait_for_a_busy_worker(service):

@@ -35,7 +35,8 @@ _LONG_ENOUGH_SECONDS = 0.025
 _SECONDS_PER_VARIANT = 0.3
 _MOST_REPEATS = 5
 
-Rates = dict[str, float]  # by variant; for one compute unit that works all the time
+# By variant, for one compute unit that works all the time. 0 if the variant does not build.
+Rates = dict[str, float]
 
 
 class Tuner:
@@ -56,7 +57,7 @@ class Tuner:
             if not variants:
                 raise KernelError(f"it does not support {self._dtype}")
             rates = await self._rates(device, list(variants.values()))
-            for name in sorted(rates, key=rates.__getitem__, reverse=True):
+            for name in sorted(filter(rates.get, rates), key=rates.__getitem__, reverse=True):
                 try:
                     await device.build(variants[name].source)
                 except BuildError as error:
@@ -79,7 +80,7 @@ class Tuner:
         identity = repr((device.traits.arithmetic, sources, min(sizes[-1], 768)))
         name = hashlib.sha256(identity.encode()).hexdigest()[:24]
         path = platformdirs.user_cache_path("clspan") / "tuning" / f"{name}.json"
-        while not (rates := _load(path, variants)):
+        while len(rates := _load(path, variants)) < len(variants):
             if name not in self._measuring:
                 outcome = Outcome()
                 task = asyncio.ensure_future(self._measure(device, variants, sizes, path, outcome))
@@ -102,24 +103,32 @@ class Tuner:
         path: Path,
         outcome: Outcome,
     ) -> None:
+        """Times the variants that the cache lacks.
+
+        One that fails for another reason than its build, such as crashes or a lack of memory, is
+        left out of the cache, and so gets another try in the next cluster.
+        """
         log.warning(
             "clspan: tuning %s matmul for %s (%s), once; the result is kept in %s",
             *(self._dtype, device.name, device.traits.model, path.parent),
         )
-        rates: Rates = {}
+        rates, is_sized = _load(path, variants), False
         try:
-            for variant in variants:
+            for variant in [each for each in variants if each.name not in rates]:
                 try:
                     await device.build(variant.source)
                     while (await self._time(device, variant, sizes[0])) < _LONG_ENOUGH_SECONDS:
-                        if rates or len(sizes) == 1:
+                        if is_sized or len(sizes) == 1:
                             break
                         del sizes[0]
                     rates[variant.name] = await self._rate(device, variant, sizes[0])
+                    is_sized = True
                 except (BuildError, KernelError) as error:
                     log.warning("clspan: %s cannot use %s: %s", device.name, variant.name, error)
-                    if variant is variants[-1] and not rates:
+                    if variant is variants[-1] and not any(rates.values()):
                         raise
+                    if isinstance(error, BuildError):
+                        rates[variant.name] = 0
             _save(path, rates)
             outcome.settle(rates)
         except Exception as error:
@@ -155,13 +164,14 @@ def _units(device: RemoteDevice) -> float:
     return max(device.traits.compute_units, 1) * device.duty
 
 
-def _load(path: Path, variants: list[Variant]) -> Rates | None:
+def _load(path: Path, variants: list[Variant]) -> Rates:
     """This is only a cache, so whatever is wrong with the file, the answer is to tune again."""
     try:
         stored = json.loads(path.read_bytes())
-        return {v.name: float(stored[v.name]) for v in variants if stored.get(v.name, 0) > 0}
+        rates = {v.name: float(stored[v.name]) for v in variants if stored.get(v.name, -1) >= 0}
     except (OSError, ValueError, TypeError, AttributeError):
-        return None
+        return {}
+    return rates if any(rates.values()) else {}
 
 
 def _save(path: Path, rates: Rates) -> None:

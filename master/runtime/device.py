@@ -17,6 +17,7 @@ from ..plan.tasks import ALIGNMENT, OUTPUT, Derived, Known, Launch, Local, Origi
 from .memory import Block, Memory
 
 _PROGRAMS_KEPT = 256
+_BUILD_ATTEMPTS = 3
 _NO_WINDOWS: Mapping[Window, int] = {}
 
 
@@ -78,12 +79,21 @@ class RemoteDevice:
         return bool(outcome and outcome.done and not outcome.error)
 
     async def build(self, source: Source) -> dict[str, Any]:
-        """Builds once, and returns what the driver says of each kernel."""
-        number = self.program(source)
-        outcome = self._descriptions.get(number)
-        if not outcome or isinstance(outcome.error, KernelError):  # a crash may not recur
-            outcome = self.run([("describe", number)], label=f"compiling on {self.name}")
-            self._descriptions[number] = outcome
+        """Builds a program, and returns what the driver says of each kernel.
+
+        A build whose worker dies is tried again, since the worker may have been killed from
+        outside. A BuildError, which includes a build past the node's limits, is final.
+        """
+        for _ in range(_BUILD_ATTEMPTS):
+            number = self.program(source)
+            outcome = self._descriptions.get(number)
+            if not outcome or isinstance(outcome.error, KernelError):
+                outcome = self.run([("describe", number)], label=f"compiling on {self.name}")
+                self._descriptions[number] = outcome
+            await outcome.settled()
+            if not (isinstance(outcome.error, KernelError) and outcome.error._kind == wire.CRASHED):
+                break
+        assert outcome
         _, (kernels,) = await outcome.result()
         return dict(kernels)
 
