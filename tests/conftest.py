@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,6 +21,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--platform", help="where nodes run: a name in tests/platforms/pythons.py")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def python_of_nodes(pytestconfig):
+    """Only child processes load OpenCL, so it is enough that they start on the other platform."""
+    with pytest.MonkeyPatch.context() as patch:
+        if name := pytestconfig.getoption("platform"):
+            from pythons import python_on
+
+            patch.setattr(sys, "executable", str(python_on(name)))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

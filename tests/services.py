@@ -28,10 +28,19 @@ def wait_until(condition, seconds=60):
 class Service:
     """`python service.py`, on a free port. Several can start at once; `address` waits."""
 
-    def __init__(self, *options, environment=None, prefix=(), script=ROOT / "node/service.py"):
+    def __init__(
+        self,
+        *options,
+        environment=None,
+        prefix=(),
+        python=None,
+        script=ROOT / "node/service.py",
+        cwd=None,
+    ):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*prefix, sys.executable, script, "--port", "0", *map(str, options)],
+            [*prefix, python or sys.executable, script, "--port", "0", *map(str, options)],
+            cwd=cwd,
             env={**os.environ, **(environment or {})},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
@@ -48,7 +57,7 @@ class Service:
             assert self.process.poll() is None, f"the service ended:\n{self.log}"
             return re.search(r"is listening on port (\d+)", self.log)
 
-        return int(wait_until(announced)[1])
+        return int(wait_until(announced, 180)[1])
 
     @property
     def address(self):
