@@ -115,6 +115,10 @@ class Analysis:
             self.studied[kernel] = self.facts(kernel), text if kernel.name in rewritten else None
             return self.studied[kernel]
 
+    def split_text(self, kernel: Compiled) -> str:
+        """The program's text, as it follows a split's preamble."""
+        return self._source.text
+
     def trace(self, kernel: Compiled, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
         with LOCK:
             try:
