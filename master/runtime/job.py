@@ -101,6 +101,10 @@ class Job(ABC):
         """Called once a team's NumPy results are in. If it raises, no cluster array changes."""
         return
 
+    async def why_it_crashed(self) -> str | None:
+        """A fault in its own code that would explain a crash, if one can be proved."""
+        return None
+
     @abstractmethod
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         """Learns how long the device's kernels took over that much work."""
