@@ -4,8 +4,8 @@
 // One work-group for each tile of each group, all along dimension 0.
 kernel WHOLE_GROUP void convolve(CONVOLUTION_PARAMETERS)
 {
-    local quad a_slabs[2][TILE_DEPTH * PITCH(TILE_ROWS)];
-    local quad b_slabs[2][TILE_DEPTH * PITCH(TILE_COLUMNS)];
+    local real4 a_slabs[2][TILE_DEPTH * PITCH(TILE_ROWS)];
+    local real4 b_slabs[2][TILE_DEPTH * PITCH(TILE_COLUMNS)];
 
     const int depth = window_height * window_width * inputs;
     const int across = CEILING(outputs, TILE_COLUMNS), down = CEILING(pixels, TILE_ROWS);
@@ -14,10 +14,10 @@ kernel WHOLE_GROUP void convolve(CONVOLUTION_PARAMETERS)
     const int item = get_local_id(0), item_x = item % GROUP_COLUMNS, item_y = item / GROUP_COLUMNS;
     weights += (group * across + panel) * (depth + 1) * TILE_COLUMNS;
 
-    quad sums[ITEM_ROWS][ITEM_COLUMNS / 4];
+    real4 sums[ITEM_ROWS][ITEM_COLUMNS / 4];
     UNROLLED for (int row = 0; row < ITEM_ROWS; row++)
         UNROLLED for (int q = 0; q < ITEM_COLUMNS / 4; q++)
-            sums[row][q] = ((global const quad *)weights)[q * GROUP_COLUMNS + item_x];
+            sums[row][q] = ((global const real4 *)weights)[q * GROUP_COLUMNS + item_x];
     weights += TILE_COLUMNS;
 
     // The windows that this work-item fetches from. Pixels past the end repeat the last.
@@ -32,12 +32,12 @@ kernel WHOLE_GROUP void convolve(CONVOLUTION_PARAMETERS)
     const bool in_quads =
         ((inputs | x_start | image_step | row_step | column_step) & 3) == 0;
 
-    quad a_held[ITEM_QUADS(TILE_ROWS)], b_held[ITEM_QUADS(TILE_COLUMNS)];
+    real4 a_held[ITEM_QUADS(TILE_ROWS)], b_held[ITEM_QUADS(TILE_COLUMNS)];
     // Each turn fetches the slabs at `start`, and multiplies those that the turn before fetched.
     for (int start = 0, side = 0; start < depth + TILE_DEPTH; start += TILE_DEPTH, side ^= 1) {
         UNROLLED for (int turn = 0; turn < ITEM_QUADS(TILE_ROWS); turn++) {
             const int p = start + (turn * GROUP_SIZE + item) % (TILE_DEPTH / 4) * 4;
-            quad held = 0;
+            real4 held = 0;
             ROLLED for (int lane = in_quads ? 0 : 3; lane >= 0; lane--) {
                 const int tap = (p + lane) / inputs, u = tap / window_width;
                 const int row = tops[turn] + u * row_dilation;
@@ -47,9 +47,9 @@ kernel WHOLE_GROUP void convolve(CONVOLUTION_PARAMETERS)
                 const bool exists =
                     p + lane < depth && (uint)row < (uint)height && (uint)column < (uint)width;
                 if (!in_quads)
-                    held = (quad)(exists ? x[at] : 0, held.xyz);
+                    held = (real4)(exists ? x[at] : 0, held.xyz);
                 else if (exists)
-                    held = *(global const quad *)(x + at);
+                    held = *(global const real4 *)(x + at);
             }
             a_held[turn] = held;
         }

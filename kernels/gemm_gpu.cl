@@ -4,8 +4,8 @@
 // no driver limits to 65535.
 kernel WHOLE_GROUP void multiply_tiles(PRODUCT_PARAMETERS, int a_transposed, int b_transposed)
 {
-    local quad a_slabs[2][TILE_DEPTH * PITCH(TILE_ROWS)];
-    local quad b_slabs[2][TILE_DEPTH * PITCH(TILE_COLUMNS)];
+    local real4 a_slabs[2][TILE_DEPTH * PITCH(TILE_ROWS)];
+    local real4 b_slabs[2][TILE_DEPTH * PITCH(TILE_COLUMNS)];
 
     const int across = CEILING(n, TILE_COLUMNS), down = CEILING(m, TILE_ROWS);
     const int tile = get_group_id(0), z = tile / across / down;
@@ -14,12 +14,12 @@ kernel WHOLE_GROUP void multiply_tiles(PRODUCT_PARAMETERS, int a_transposed, int
     a += pairs[2 * z] * m * k;
     b += pairs[2 * z + 1] * k * n;
 
-    quad sums[ITEM_ROWS][ITEM_COLUMNS / 4];
+    real4 sums[ITEM_ROWS][ITEM_COLUMNS / 4];
     UNROLLED for (int row = 0; row < ITEM_ROWS; row++)
         UNROLLED for (int q = 0; q < ITEM_COLUMNS / 4; q++)
             sums[row][q] = 0;
 
-    quad a_held[ITEM_QUADS(TILE_ROWS)], b_held[ITEM_QUADS(TILE_COLUMNS)];
+    real4 a_held[ITEM_QUADS(TILE_ROWS)], b_held[ITEM_QUADS(TILE_COLUMNS)];
     fetch_slab(a_held, TILE_ROWS, a, m, k, !a_transposed, top, 0);
     fetch_slab(b_held, TILE_COLUMNS, b, n, k, b_transposed, left, 0);
 

@@ -44,23 +44,23 @@
 #define ITEM_QUADS(lines) CEILING(SLAB_QUADS(lines), GROUP_SIZE)
 #define WHOLE_GROUP __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
 
-typedef JOIN(SCALAR, 4) quad;
+typedef JOIN(SCALAR, 4) real4;  // a quad, but OpenCL C reserves that name
 
 // The four elements from `source` on, with zeros after the first `count`.
-INLINE quad load_quad(global const real *source, int count, bool aligned)
+INLINE real4 load_quad(global const real *source, int count, bool aligned)
 {
     if (aligned && count >= 4)
-        return *(global const quad *)source;
-    return (quad)(count > 0 ? source[0] : 0, count > 1 ? source[1] : 0,
+        return *(global const real4 *)source;
+    return (real4)(count > 0 ? source[0] : 0, count > 1 ? source[1] : 0,
                   count > 2 ? source[2] : 0, count > 3 ? source[3] : 0);
 }
 
-INLINE void store_quad(global real *target, quad value, int count, bool aligned, bool add)
+INLINE void store_quad(global real *target, real4 value, int count, bool aligned, bool add)
 {
     if (add)
         value += load_quad(target, count, aligned);
     if (aligned && count >= 4) {
-        *(global quad *)target = value;
+        *(global real4 *)target = value;
         return;
     }
     if (count > 0) target[0] = value.x;
@@ -71,7 +71,7 @@ INLINE void store_quad(global real *target, quad value, int count, bool aligned,
 
 // Reads this work-item's part of a slab, in quads that lie along p if `k_contiguous` and along the
 // lines if not. Both operands are zero past k, so no Inf or NaN ever meets the padding.
-INLINE void fetch_slab(quad *held, int tile_lines, global const real *matrix, int lines, int k,
+INLINE void fetch_slab(real4 *held, int tile_lines, global const real *matrix, int lines, int k,
                        bool k_contiguous, int first_line, int start)
 {
     UNROLLED for (int turn = 0; turn < ITEM_QUADS(tile_lines); turn++) {
@@ -90,7 +90,7 @@ INLINE void fetch_slab(quad *held, int tile_lines, global const real *matrix, in
     }
 }
 
-INLINE void stage_slab(local quad *slab, const quad *held, int tile_lines, bool k_contiguous)
+INLINE void stage_slab(local real4 *slab, const real4 *held, int tile_lines, bool k_contiguous)
 {
     UNROLLED for (int turn = 0; turn < ITEM_QUADS(tile_lines); turn++) {
         const uint index = turn * GROUP_SIZE + get_local_id(0);
@@ -111,14 +111,14 @@ INLINE void stage_slab(local quad *slab, const quad *held, int tile_lines, bool 
     }
 }
 
-INLINE void multiply_slabs(quad sums[ITEM_ROWS][ITEM_COLUMNS / 4], local const quad *a_slab,
-                           local const quad *b_slab, int x, int y)
+INLINE void multiply_slabs(real4 sums[ITEM_ROWS][ITEM_COLUMNS / 4], local const real4 *a_slab,
+                           local const real4 *b_slab, int x, int y)
 {
     UNROLLED for (int p = 0; p < TILE_DEPTH; p++)
         UNROLLED for (int row = 0; row < ITEM_ROWS; row += 4) {
-            const quad factors = a_slab[p * PITCH(TILE_ROWS) + row / 4 * GROUP_ROWS + y];
+            const real4 factors = a_slab[p * PITCH(TILE_ROWS) + row / 4 * GROUP_ROWS + y];
             UNROLLED for (int q = 0; q < ITEM_COLUMNS / 4; q++) {
-                const quad right = b_slab[p * PITCH(TILE_COLUMNS) + q * GROUP_COLUMNS + x];
+                const real4 right = b_slab[p * PITCH(TILE_COLUMNS) + q * GROUP_COLUMNS + x];
                 sums[row][q] += factors.x * right;
                 sums[row + 1][q] += factors.y * right;
                 sums[row + 2][q] += factors.z * right;
