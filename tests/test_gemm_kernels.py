@@ -158,6 +158,15 @@ def test_candidates_fit_the_device(traits, group_limit):
             assert np.prod(launch.local_size) <= group_limit
 
 
+@pytest.mark.parametrize(
+    ("preferred", "native", "first"),
+    [(1, 16, "cpu-6x64"), (1, 8, "cpu-6x16"), (8, 1, "cpu-6x16"), (4, 4, "cpu-8x12-192k")],
+)
+def test_tiles_suit_the_wider_of_the_two_vector_widths(preferred, native, first):
+    traits = dataclasses.replace(CPU, preferred_vector_width=preferred, native_vector_width=native)
+    assert gemm.candidates(traits, FLOAT32)[0].name == first
+
+
 def test_unsupported_types():
     assert gemm.candidates(VIDEOCORE, FLOAT64) == []
     with pytest.raises(TypeError, match="int32"):
