@@ -201,7 +201,8 @@ class LaunchJob(Job):
         """Notes the program that the device is to run the pieces with."""
         source, compiled = self._kernel.source, fit.kernels[device]
         if self._preamble or self._is_shifted:
-            text = fit.shifted[compiled] if self._is_shifted else source.text
+            analysis = self._kernel.analysis
+            text = fit.shifted[compiled] if self._is_shifted else analysis.split_text(compiled)
             source = _source(self._preamble, text, source.options)
         self._programs[device.traits.arithmetic] = source, compiled.driver_name
         return source

@@ -25,8 +25,8 @@ class Walk:
         self.widest_cast = 1
         self._tree = tree
         self._parameters = {each.declaration: each.name for each in kernel.parameters}
-        self._functions = [kernel]
-        for function in self._functions:  # grows as it goes
+        self.functions = [kernel]
+        for function in self.functions:  # grows as it goes
             for node in function.walk():
                 self._visit(node)
 
@@ -57,8 +57,8 @@ class Walk:
     def _visit_call(self, node: Node) -> None:
         """Starts from the function's name, which may be in parentheses."""
         if definition := self._tree.definition(node.referent):
-            if definition not in self._functions:
-                self._functions.append(definition)
+            if definition not in self.functions:
+                self.functions.append(definition)
             return
         self.called.add(name := node.name)
         self.uses_double |= name.startswith("convert_double")
