@@ -2,6 +2,13 @@
 
 from __future__ import annotations
 
+if __name__ == "__main__":
+    import _signal  # type: ignore[import-not-found]  # loaded already, unlike `signal`
+
+    # First of all, or Ctrl-C during the imports would print a traceback. See signals.py.
+    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+
 import ctypes
 import importlib
 import importlib.util
@@ -11,6 +18,16 @@ import sys
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+NEEDS_UNIX = "nodes need Linux or another Unix, so on Windows they run only inside WSL"
+
+
+def can_run_nodes() -> bool:
+    """False on Windows, where a master imports only those modules that it shares with nodes."""
+    try:
+        importlib.import_module("fcntl")
+    except ImportError:
+        return False
+    return os.name == "posix"
 
 
 def command(module: str) -> list[str]:
@@ -27,6 +44,8 @@ def end_with_parent(parent: int) -> None:
 
 
 def run(module: str) -> None:
+    if not can_run_nodes():
+        sys.exit(f"clspan: {NEEDS_UNIX}")
     folder = Path(__file__).resolve().parent
     if folder.stat().st_uid != os.geteuid():  # under sudo, the owner could not delete our files
         sys.dont_write_bytecode = True

@@ -6,11 +6,9 @@ It is not announced. It ends when the master leaves or never comes, or when its 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -19,11 +17,16 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import bootstrap, network
-from .drivers import NoDeviceError, usable_cores
-from .host import choose_cache, default_memory, survey
+from . import bootstrap, network, signals
 from .keys import ClusterKey
-from .server import Server, listen
+
+# A worker on Windows imports this module too, to learn that it cannot have a node.
+if bootstrap.can_run_nodes():
+    import fcntl
+
+    from .drivers import NoDeviceError, usable_cores
+    from .host import choose_cache, default_memory, survey
+    from .server import Server
 
 _MASTER_SECONDS = 60  # for it to connect
 _POLL_SECONDS = 0.05
@@ -44,6 +47,8 @@ def ensure(request: Request, environment: dict[str, str] | None = None) -> dict[
 
     Any number of processes may call this at once.
     """
+    if not bootstrap.can_run_nodes():
+        return {"error": bootstrap.NEEDS_UNIX}
     with open(request.record, "a+") as record:
         with contextlib.suppress(OSError):  # NFS may have no locks; Dask calls only once at a time
             fcntl.flock(record, fcntl.LOCK_EX)
@@ -58,9 +63,9 @@ def ensure(request: Request, environment: dict[str, str] | None = None) -> dict[
             start_new_session=True,
         )
         assert process.stdin and process.stdout
-        with process.stdin, process.stdout:
+        with contextlib.suppress(BrokenPipeError), process.stdin:  # it has ended already
             process.stdin.write(json.dumps(request).encode() + b"\n")
-            process.stdin.flush()
+        with process.stdout:
             line = process.stdout.readline()
         threading.Thread(target=process.wait, name="clspan node", daemon=True).start()
         place = json.loads(line) if line else {"error": "it ended at once; see the worker's log"}
@@ -80,40 +85,51 @@ def _is_alive(process: int) -> bool:
     return True
 
 
-def _open(request: Request) -> tuple[Server, dict[str, Any]]:
+def _open(request: Request, stop: signals.Stop) -> tuple[Server, dict[str, Any]]:
+    key = ClusterKey.from_pem(request.pem)
     allowed, known = network.allowed_addresses(), request.address
     if not allowed and known in ("127.0.0.1", "::1"):  # nothing beyond this machine needs it
         allowed = [known]
-    listeners = listen(allowed, 0)
+    listeners = network.listen(allowed, 0)
     port = listeners[0].getsockname()[1]
     threads = min(request.threads or sys.maxsize, usable_cores())
     memory = min(request.memory or sys.maxsize, default_memory())
     name = f"{socket.gethostname().partition('.')[0]}-{request.name}"
-    host = survey(name, 0, None, threads, memory)
+    with stop.interruptible():
+        host = survey(name, 0, None, threads, memory)
     addresses = allowed or [*filter(None, [known]), *network.own_addresses()]
     place = {"instance": host.instance, "addresses": addresses, "port": port}
-    server = Server(host, ClusterKey.from_pem(request.pem), listeners)
-    return server, {**place, "process": os.getpid()}
+    return Server(host, key, listeners, stop), {**place, "process": os.getpid()}
 
 
-def main() -> None:
-    request = Request(*json.loads(sys.stdin.readline()))
-    logging.basicConfig(level=logging.ERROR, format="clspan node: %(message)s")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    choose_cache()
-    try:
-        server, place = _open(request)
-    except (NoDeviceError, OSError, ValueError) as error:
-        print(json.dumps({"error": str(error)}))
-        return
-    print(json.dumps(place), flush=True)
+def _answer(place: dict[str, Any]) -> None:
+    """Raises BrokenPipeError if `ensure` is no longer waiting."""
+    os.write(1, json.dumps(place).encode() + b"\n")
     os.dup2(2, 1)  # for kernels' printf, now that nobody reads the pipe
+
+
+def _serve(request: Request, stop: signals.Stop) -> None:
+    try:
+        server, place = _open(request, stop)
+    except (NoDeviceError, OSError, ValueError) as error:
+        _answer({"error": str(error)})
+        return
     deadline = time.monotonic() + _MASTER_SECONDS
-    with contextlib.closing(server), contextlib.suppress(KeyboardInterrupt):
+    with contextlib.closing(server):
         try:
-            while _is_alive(request.owner) and not server.is_deserted:
+            _answer(place)
+            while _is_alive(request.owner) and not (server.is_deserted or stop.is_requested):
                 if not server.has_served and time.monotonic() > deadline:
                     break
                 server.poll(_POLL_SECONDS)
         finally:
             Path(request.record).unlink(missing_ok=True)
+
+
+def main() -> None:
+    if not (line := sys.stdin.readline()):  # the process that started it has ended
+        return
+    logging.basicConfig(level=logging.ERROR, format="clspan node: %(message)s")
+    with signals.stopping() as stop, contextlib.suppress(BrokenPipeError):
+        choose_cache()
+        _serve(Request(*json.loads(line)), stop)

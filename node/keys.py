@@ -11,44 +11,40 @@ import ssl
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
+
+from . import tls
 
 SYSTEM_KEY = Path("/etc/clspan/cluster.pem")
 _USER_KEY = Path(".config/clspan/cluster.pem")
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
+_TOO_WEAK = ("EE_KEY_TOO_SMALL", "CA_KEY_TOO_SMALL", "CA_MD_TOO_WEAK")  # OpenSSL's reasons
 
 
 class KeyFileError(ValueError):
     """The key cannot be made, read or used."""
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(problem, fix)
+        self.problem, self.fix = problem, fix
+
+    def __str__(self) -> str:
+        return f"{self.problem}. {self.fix}." if self.fix else self.problem
 
 
 class ClusterKey:
     """Loads the key, making it first if there is none."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        # First, so that no key is made or blamed where none could be used.
+        self.client = tls.new_context(ssl.PROTOCOL_TLS_CLIENT)
+        self.server = tls.new_context(ssl.PROTOCOL_TLS_SERVER)
         self.path = key_path(path)
-        self.is_new = False
+        self.is_new = _make_if_missing(self.path)
         try:
-            if not self.path.exists():
-                pem = generate_pem()
-                with _as_invoking_user(self.path):
-                    self.is_new = _create(self.path, pem)
-        except OSError as error:
-            raise KeyFileError(
-                f"cannot find or make the cluster key {self.path}: {error.strerror}. "
-                "Copy the key there, readable by this user, or name another file in CLSPAN_KEY."
-            ) from None
-        try:
-            certificate = _CERTIFICATE.search(self.path.read_bytes())
-            if not certificate:
-                raise ValueError("it holds no certificate")
-            self._certificate = ssl.PEM_cert_to_DER_cert(certificate[0].decode("ascii"))
-            self.client = self._context(ssl.PROTOCOL_TLS_CLIENT)
-            self.server = self._context(ssl.PROTOCOL_TLS_SERVER)
+            self._load()
         except (OSError, ValueError) as error:
-            raise KeyFileError(
-                f"cannot use {self.path} as the cluster key: {error}. "
-                "Copy the whole file again from a machine of the cluster, readable by this user."
-            ) from None
+            raise _explain(self.path, error) from None
         self.server.num_tickets = 0
 
     @classmethod
@@ -71,24 +67,74 @@ class ClusterKey:
             f"then restart the service there. The systemd unit reads {SYSTEM_KEY.as_posix()}."
         )
 
-    def _context(self, side: ssl._SSLMethod) -> ssl.SSLContext:
-        context = ssl.SSLContext(side)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        context.check_hostname = False  # membership is the key, not a name
-        context.verify_mode = ssl.CERT_REQUIRED
-        context.load_cert_chain(self.path, password=b"")
-        context.load_verify_locations(cadata=self._certificate)
-        return context
+    def _load(self) -> None:
+        certificate = _CERTIFICATE.search(self.path.read_bytes())
+        if not certificate:
+            raise ValueError("it holds no certificate")
+        self._certificate = ssl.PEM_cert_to_DER_cert(certificate[0].decode("ascii"))
+        for context in self.client, self.server:
+            context.check_hostname = False  # membership is the key, not a name
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.load_cert_chain(self.path, password=_refuse_password)
+            context.load_verify_locations(cadata=self._certificate)
+
+
+def _refuse_password() -> NoReturn:
+    raise KeyFileError("it is protected by a password", "Name a key without one in CLSPAN_KEY")
+
+
+def _explain(path: Path, error: OSError | ValueError) -> KeyFileError:
+    """Calls the file damaged only if it was read, and its contents are at fault."""
+    if isinstance(error, OSError) and not isinstance(error, ssl.SSLError):
+        fix = ""
+        if os.path.isdir(path):
+            fix = "Name the key file in CLSPAN_KEY, not its folder"
+        elif isinstance(error, (PermissionError, FileNotFoundError)):
+            fix = "Make it readable by this user, or name another file in CLSPAN_KEY"
+        return KeyFileError(f"cannot read the cluster key {path}: {error.strerror or error}", fix)
+    problem, fix = str(error), "Copy the whole file again from a machine of the cluster"
+    if isinstance(error, KeyFileError):
+        problem, fix = error.problem, error.fix
+    elif getattr(error, "reason", None) in _TOO_WEAK:
+        problem = "OpenSSL's security level on this machine is too high for it"
+        fix = "Lower SECLEVEL in OpenSSL's configuration; clspan's own keys pass level 3"
+    return KeyFileError(f"cannot use {path} as the cluster key: {problem}", fix)
+
+
+def _make_if_missing(path: Path) -> bool:
+    """Returns whether it made the key."""
+    try:
+        if path.exists():
+            return False
+        pem = generate_pem()
+        with _as_invoking_user(path):
+            return _create(path, pem)
+    except OSError as error:
+        raise KeyFileError(
+            f"cannot find or make the cluster key {path}: {error.strerror}",
+            "Copy the key there, readable by this user, or name another file in CLSPAN_KEY",
+        ) from None
+    except ImportError as error:
+        raise KeyFileError(
+            f"cannot make the cluster key {path}: {error}",
+            "Install the package `cryptography`, or copy the key from a machine of the cluster",
+        ) from None
 
 
 def key_path(path: str | os.PathLike[str] | None = None) -> Path:
     """Where the key is, or would be made."""
     chosen = path or os.environ.get("CLSPAN_KEY")
-    return Path(chosen).expanduser() if chosen else _default_path()
+    try:
+        return Path(chosen).expanduser() if chosen else _default_path()
+    except (RuntimeError, KeyError):
+        raise KeyFileError(
+            "cannot find the home folder that holds the cluster key",
+            "Give the key file's whole path in CLSPAN_KEY",
+        ) from None
 
 
 def _sudo_user() -> tuple[int, int, Path] | None:
-    if "SUDO_UID" not in os.environ or os.geteuid() != 0:
+    if "SUDO_UID" not in os.environ or not hasattr(os, "geteuid") or os.geteuid() != 0:
         return None
     import pwd
 
@@ -131,11 +177,12 @@ def _create(path: Path, pem: bytes) -> bool:
             file.write(pem)
             file.flush()
             os.fsync(descriptor)
-        os.link(draft, path)  # unlike a rename, never replaces the winner's key
+        # Neither replaces the winner's key, as a rename on Unix would. FAT has no links.
+        (os.rename if os.name == "nt" else os.link)(draft, path)
     except FileExistsError:
         return False
     finally:
-        os.unlink(draft)
+        Path(draft).unlink(missing_ok=True)
     return True
 
 

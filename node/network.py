@@ -1,10 +1,11 @@
-"""Which of this machine's addresses clspan may use."""
+"""Which of this machine's addresses clspan may use, and sockets on them."""
 
 from __future__ import annotations
 
 import contextlib
 import ipaddress
 import os
+import socket
 import sys
 from typing import TYPE_CHECKING
 
@@ -54,6 +55,20 @@ def is_on_allowed_network(host: str) -> bool:
     )
     address, own = ipaddress.ip_address(host), list(map(ipaddress.ip_address, allowed))
     return any(address in each and any(ip in each for ip in own) for each in networks)
+
+
+def listen(addresses: list[str], port: int) -> list[socket.socket]:
+    """Listens on one port at each address, or everywhere if there are none. Port 0 picks one."""
+    if not addresses:
+        if socket.has_dualstack_ipv6():
+            return [socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)]
+        addresses = ["0.0.0.0"]
+    listeners: list[socket.socket] = []
+    for address in addresses:
+        family, *_, target = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+        listeners.append(socket.create_server(target, family=family))
+        port = listeners[0].getsockname()[1]
+    return listeners
 
 
 def open_zeroconf(unicast: bool = False) -> Zeroconf:

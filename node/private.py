@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 
-from . import wire
+from . import signals, wire
 from .drivers import NoDeviceError, usable_cores
 from .host import choose_cache, default_memory, survey
 from .session import Session
@@ -28,12 +28,14 @@ def main() -> None:
     control = socket.socket(fileno=descriptor)
     cores = usable_cores()
     threads = max(cores // count + (number < cores % count), 1)
-    choose_cache()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(OSError, EOFError, KeyboardInterrupt):
+    # A request to stop then looks like the master's leaving, so there is one way out.
+    stopping = signals.stopping(lambda: wire.hang_up(control))
+    with stopping as stop, contextlib.suppress(OSError, EOFError):
+        choose_cache()
         threading.Thread(target=_end_with, args=(master,), daemon=True).start()
         try:
-            host = survey(f"local-{number}", 0, None, threads, default_memory() // count)
+            with stop.interruptible():
+                host = survey(f"local-{number}", 0, None, threads, default_memory() // count)
         except NoDeviceError as error:
             wire.send_message(control, {"protocol": wire.PROTOCOL, "error": str(error)})
             return

@@ -11,7 +11,9 @@ import time
 
 from . import network, wire
 from .keys import ClusterKey
+from .network import listen as listen
 from .session import Host, Session
+from .signals import Stop
 
 log = logging.getLogger("clspan")
 
@@ -19,24 +21,12 @@ _HANDSHAKE_SECONDS = 10
 _MAX_HANDSHAKES = 128  # beyond this the oldest is dropped, so strangers cannot fill the node
 
 
-def listen(addresses: list[str], port: int) -> list[socket.socket]:
-    """Listens on one port at each address, or everywhere if there are none. Port 0 picks one."""
-    if not addresses:
-        if socket.has_dualstack_ipv6():
-            return [socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)]
-        addresses = ["0.0.0.0"]
-    listeners: list[socket.socket] = []
-    for address in addresses:
-        family, *_, target = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
-        listeners.append(socket.create_server(target, family=family))
-        port = listeners[0].getsockname()[1]
-    return listeners
-
-
 class Server:
     """Handshakes all run in one thread, without blocking; a peer gets a thread only after it."""
 
-    def __init__(self, host: Host, key: ClusterKey, listeners: list[socket.socket]) -> None:
+    def __init__(
+        self, host: Host, key: ClusterKey, listeners: list[socket.socket], stop: Stop | None = None
+    ) -> None:
         self._host = host
         self._key = key
         self._listeners = listeners
@@ -45,6 +35,8 @@ class Server:
         self._sessions: dict[str, tuple[Session, threading.Thread]] = {}
         self.has_served = False
         self._last_complaint = -float("inf")
+        if stop:
+            self._selector.register(stop, selectors.EVENT_READ, bool)  # only to end the wait
         for listener in listeners:
             listener.setblocking(False)
             self._selector.register(listener, selectors.EVENT_READ, self._accept)

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-if __name__ == "__main__" and not __package__:
+if __name__ == "__main__":
+    import _signal  # type: ignore[import-not-found]
+
+    # As in `bootstrap`, which takes some milliseconds to reach.
+    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+
     import os
     import runpy
     import sys
@@ -19,17 +25,16 @@ import errno
 import logging
 import os
 import re
-import signal
 import socket
 import sys
 import time
 
-from . import network, wire
+from . import network, signals, tls, wire
 from .announce import Announcer
 from .drivers import NoDeviceError, usable_cores
 from .host import choose_cache, default_memory, survey
 from .keys import ClusterKey
-from .server import Server, listen
+from .server import Server
 
 log = logging.getLogger("clspan")
 
@@ -75,14 +80,16 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     return options
 
 
-def serve(options: argparse.Namespace) -> None:
+def serve(options: argparse.Namespace, stop: signals.Stop) -> None:
     addresses = network.allowed_addresses()
     key = ClusterKey()
     if key.is_new:
         log.warning("made a new cluster key, %s\n%s", key.path, key.copy_advice)
+    if warning := tls.slow_cipher_warning():
+        log.warning("%s", warning)
     where = ", ".join(addresses) or "every address"
     try:
-        listeners = listen(addresses, options.port)
+        listeners = network.listen(addresses, options.port)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         fix = "Check CLSPAN_INTERFACES"
@@ -91,17 +98,19 @@ def serve(options: argparse.Namespace) -> None:
         sys.exit(f"clspan: cannot listen on port {options.port} of {where}: {reason}. {fix}.")
     port = listeners[0].getsockname()[1]
     name = options.name or socket.gethostname().partition(".")[0]
-    host = survey(name, port, options.devices, options.threads, options.memory, options.duty)
+    with stop.interruptible():
+        host = survey(name, port, options.devices, options.threads, options.memory, options.duty)
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(contextlib.closing(Server(host, key, listeners)))
+        server = stack.enter_context(contextlib.closing(Server(host, key, listeners, stop)))
         announcer = stack.enter_context(contextlib.closing(Announcer(host, port)))
         announcer.refresh()
         log.info("%s is listening on port %d of %s, key %s", name, port, where, key.fingerprint)
-        while True:
-            deadline = time.monotonic() + _ADDRESS_CHECK_SECONDS
-            while time.monotonic() < deadline:
-                server.poll(0.5)
-            announcer.refresh()
+        refreshed_at = time.monotonic()
+        while not stop.is_requested:
+            if time.monotonic() > refreshed_at + _ADDRESS_CHECK_SECONDS:
+                announcer.refresh()
+                refreshed_at = time.monotonic()
+            server.poll(0.5)
 
 
 def main() -> None:
@@ -109,15 +118,10 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%F %T")
     # It would repeat itself at each retry, and describe every stranger's malformed packet.
     logging.getLogger("zeroconf").setLevel(logging.CRITICAL)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    choose_cache()
     try:
-        serve(options)
-    except KeyboardInterrupt:
-        log.info("stopped")
+        with signals.stopping() as stop:
+            choose_cache()
+            serve(options, stop)
     except (NoDeviceError, ValueError) as error:
         sys.exit(f"clspan: {error}")
-
-
-if __name__ == "__main__":
-    main()
+    log.info("stopped")

@@ -35,6 +35,6 @@ def test_a_peer_is_given_up_only_on_a_whole_answer(answer, expected):
 
 
 def test_a_live_peer_is_reachable():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        with socket.create_connection(listener.getsockname()) as connection:
-            assert not is_unreachable(connection, 0)
+    listener = socket.create_server(("127.0.0.1", 0))
+    with listener, socket.create_connection(listener.getsockname()) as connection:
+        assert not is_unreachable(connection, 0)

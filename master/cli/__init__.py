@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import os
 import sys
 
@@ -10,7 +11,7 @@ from node.version import VERSION
 
 from ..errors import ClusterError
 from . import bench, deploy, doctor, key, nodes
-from .terminal import escape_log, printable_lines
+from .terminal import escape_log, escape_unencodable, printable_lines
 
 _COMMANDS = [
     deploy,
@@ -33,14 +34,21 @@ def main() -> None:
         command.add_to(commands)
     options = parser.parse_args()
     escape_log()
+    escape_unencodable()
     try:
         code = options.run(options)
         sys.stdout.flush()  # here, where a closed pipe is caught
         sys.exit(code)
-    except BrokenPipeError:
+    except (ClusterError, OSError, ValueError) as error:
+        if not _is_closed_pipe(error):
+            sys.exit(printable_lines(f"clspan: {error}"))
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
         sys.exit(_CLOSED_PIPE)
-    except (ClusterError, OSError, ValueError) as error:
-        sys.exit(printable_lines(f"clspan: {error}"))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    if os.name == "nt" and isinstance(error, OSError) and not error.filename:
+        return error.errno in (errno.EPIPE, errno.EINVAL)  # Windows reports either
+    return isinstance(error, BrokenPipeError)

@@ -31,9 +31,9 @@ async def _measure(context: Context, seconds: float) -> float:
     buffers: dict[Link, tuple[int, int]] = {}
 
     async def rate(kind: str) -> float:
-        started = time.monotonic()
+        started = time.perf_counter()
         moved = await together(_stream(*each, kind, seconds) for each in buffers.items())
-        return sum(moved) / (time.monotonic() - started)
+        return sum(moved) / (time.perf_counter() - started)
 
     try:
         for link in links:
@@ -52,12 +52,12 @@ async def _stream(link: Link, buffer: tuple[int, int], kind: str, seconds: float
     """Transfers grow to hide the round trips, but not so far that a slow link overruns the time."""
     move = link.pipe.upload if kind == wire.UPLOAD else link.pipe.download
     memory = np.zeros(buffer[1], np.uint8)
-    size, moved, deadline = _FIRST_BYTES, 0, time.monotonic() + seconds
-    while not moved or time.monotonic() < deadline:
-        started, span = time.monotonic(), Region.span(0, size)
+    size, moved, deadline = _FIRST_BYTES, 0, time.perf_counter() + seconds
+    while not moved or time.perf_counter() < deadline:
+        started, span = time.perf_counter(), Region.span(0, size)
         with link.in_use():
             await move(buffer, span, memory, span)
         moved += size
-        if time.monotonic() - started < seconds / 8:
+        if time.perf_counter() - started < seconds / 8:
             size = min(2 * size, len(memory))
     return moved

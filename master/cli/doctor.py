@@ -9,18 +9,21 @@ import platform
 from collections.abc import Iterator
 from typing import Any
 
-from node import wire
+from node import bootstrap, wire
 from node.keys import ClusterKey
 from node.version import VERSION
 
 from ..cluster import Cluster
 from ..net.addresses import Address
 from ..runtime.context import Context
-from . import doctor_machine as machine
+from . import doctor_network as network
 from . import terminal
 from .doctor_findings import FAILED, OK, WARNING, Check, Finding
 from .known_answer import generate
 from .roll import Roll, only_on
+
+if bootstrap.can_run_nodes():
+    from . import doctor_machine as machine
 
 _DETAILS = (
     "It changes no setting and makes no key. Exits with 1 if a check failed; warnings do not "
@@ -96,15 +99,16 @@ def _show(finding: Finding) -> None:
 def _examine(options: argparse.Namespace) -> Iterator[Finding]:
     versions = f"clspan {VERSION}, protocol {wire.PROTOCOL}, Python {platform.python_version()}"
     yield Finding("version", OK, versions)
-    drivers = Check("driver", machine.drivers, _LISTING_SECONDS, machine.DRIVER_FIX)
-    keys: list[ClusterKey] = []
-    yield from Check(
-        "key", lambda: machine.key_file(keys), _QUICK_SECONDS, machine.KEY_FIX
-    ).findings()
+    drivers = Check("driver", _drivers, _LISTING_SECONDS, _driver_fix())
+    yield (encryption := network.encryption())
     has_working_node = False
-    for finding in _network(options, keys[0] if keys else None):
-        has_working_node |= finding[:2] == ("kernel", OK)
-        yield finding
+    if encryption.status != FAILED:  # or the key and the nodes would seem to be at fault
+        keys: list[ClusterKey] = []
+        key_file = functools.partial(network.key_file, keys)
+        yield from Check("key", key_file, _QUICK_SECONDS, network.KEY_FIX).findings()
+        for finding in _network(options, keys[0] if keys else None):
+            has_working_node |= finding[:2] == ("kernel", OK)
+            yield finding
 
     found = drivers.findings()
     for finding in found:
@@ -115,16 +119,27 @@ def _examine(options: argparse.Namespace) -> Iterator[Finding]:
     if any(finding[:2] == ("driver", OK) for finding in found):
         seconds = _LISTING_SECONDS + options.timeout
         own = functools.partial(_own_devices, options.timeout)
-        yield from Check("kernel", own, seconds, machine.DRIVER_FIX, "this machine").findings()
+        yield from Check("kernel", own, seconds, _driver_fix(), "this machine").findings()
+
+
+def _drivers() -> Iterator[Finding]:
+    if bootstrap.can_run_nodes():
+        yield from machine.drivers()
+    else:
+        yield Finding("driver", FAILED, bootstrap.NEEDS_UNIX, _driver_fix())
+
+
+def _driver_fix() -> str:
+    return machine.DRIVER_FIX if bootstrap.can_run_nodes() else "use nodes on other machines"
 
 
 def _network(options: argparse.Namespace, key: ClusterKey | None) -> Iterator[Finding]:
-    found = Check("interfaces", machine.interfaces, _QUICK_SECONDS, machine.INTERFACES_FIX)
+    found = Check("interfaces", network.interfaces, _QUICK_SECONDS, network.INTERFACES_FIX)
     yield from found.findings()
     has_interfaces = all(finding.status == OK for finding in found.findings())
     own_nodes: list[str] = []
-    if has_interfaces:
-        port = functools.partial(machine.port, options.port, key, own_nodes)
+    if has_interfaces and bootstrap.can_run_nodes():
+        port = functools.partial(network.port, options.port, key, own_nodes)
         yield from Check("port", port, _QUICK_SECONDS, "try another with --port").findings()
     try:
         addresses = terminal.listed_nodes(options)
@@ -134,7 +149,7 @@ def _network(options: argparse.Namespace, key: ClusterKey | None) -> Iterator[Fi
     if addresses:
         yield Finding("discovery", OK, "not used, since the nodes are listed")
     elif has_interfaces:
-        yield from Check("discovery", machine.multicast, _QUICK_SECONDS, _MULTICAST_FIX).findings()
+        yield from Check("discovery", network.multicast, _QUICK_SECONDS, _MULTICAST_FIX).findings()
     else:
         return
     nodes = functools.partial(_nodes, addresses, key, own_nodes, options.timeout)
@@ -158,8 +173,9 @@ def _nodes(
         for link in links:
             version = link.description.get("version")
             accepts = f"{link.name} ({link.address}) accepts the key"
+            cipher = link.description["cipher"]
             if version == VERSION:
-                yield Finding("node", OK, f"{accepts}, and runs clspan {version}")
+                yield Finding("node", OK, f"{accepts}, and runs clspan {version}\ncipher: {cipher}")
             else:
                 release = f"clspan {version}" if version else "an earlier clspan"
                 detail = f"{accepts} and can be used, but runs {release}"
@@ -172,7 +188,9 @@ def _discovery(count: int, hears_own_node: bool) -> Finding:
         return Finding("discovery", FAILED, "this machine's own node is not heard", _MULTICAST_FIX)
     if count:
         return Finding("discovery", OK, f"nodes heard: {count}")
-    detail = "no node is heard, so Cluster() will start one on this machine"
+    detail = "no node is heard"
+    if bootstrap.can_run_nodes():
+        detail += ", so Cluster() will start one on this machine"
     return Finding("discovery", OK, f"{detail}\nIf you expect some, {_MULTICAST_FIX}")
 
 

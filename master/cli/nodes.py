@@ -77,6 +77,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _watch(census: _Census, options: argparse.Namespace) -> None:
     logging.getLogger("clspan").setLevel(logging.ERROR)  # the table tells who has left
+    terminal.allow_escape_codes()
     while True:
         report = census.take(patience=0)
         if options.json:
@@ -148,6 +149,7 @@ async def _describe(link: Link) -> Record:
         "name": link.name,
         "address": link.address,
         "version": link.description.get("version"),
+        "cipher": link.description["cipher"],
         "memory": link.memory,
         # The figure comes with every answer, so without one it is not yet known.
         "memory_in_use": link.memory - link.free_memory if status else None,

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
+import io
 import json
 import logging
 import math
 import os
+import sys
 from collections.abc import Container, Sequence
 from typing import Any
 
 from ..net.addresses import Address, parse_addresses
+
+_WINDOWS_STANDARD_OUTPUT, _WINDOWS_ESCAPE_CODES = -11, 0x4
 
 
 def add_command(commands: Any, name: str, about: str, details: str) -> argparse.ArgumentParser:
@@ -79,6 +84,22 @@ def escape_log() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Escaping())
     logging.getLogger("clspan").handlers[:] = [handler]
+
+
+def escape_unencodable() -> None:
+    """On Windows, output to a file or pipe is in a code page that lacks most letters."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def allow_escape_codes() -> None:
+    """Windows's console obeys them only when asked to."""
+    if sys.platform == "win32":
+        kernel32, mode = ctypes.WinDLL("kernel32"), ctypes.c_ulong()
+        kernel32.GetStdHandle.restype = ctypes.c_void_p
+        console = ctypes.c_void_p(kernel32.GetStdHandle(_WINDOWS_STANDARD_OUTPUT))
+        if kernel32.GetConsoleMode(console, ctypes.byref(mode)):
+            kernel32.SetConsoleMode(console, mode.value | _WINDOWS_ESCAPE_CODES)
 
 
 def table(rows: Sequence[Sequence[object]], numeric: Container[int] = ()) -> str:

@@ -8,6 +8,7 @@ import logging
 import os
 import warnings
 
+from node import bootstrap, tls
 from node.keys import ClusterKey, KeyFileError
 
 from ..errors import AuthError, NoNodesError
@@ -44,7 +45,7 @@ class Connector:
     ) -> None:
         try:
             self._key = ClusterKey(key)
-        except KeyFileError as error:
+        except (KeyFileError, tls.NoTlsError) as error:
             raise AuthError(str(error)) from None
         if self._key.is_new:
             log.warning(
@@ -53,6 +54,11 @@ class Connector:
         if addresses:
             context.engine.call(lambda _: self._dial(addresses, min_nodes or 1))
         elif not context.engine.call(lambda _: self._discover(min_nodes)):
+            if not bootstrap.can_run_nodes():
+                raise NoNodesError(
+                    f"no clspan node was found, and none can start here: {bootstrap.NEEDS_UNIX}. "
+                    f"Start one elsewhere, or list the nodes' addresses{self._fleet.problems()}"
+                )
             warnings.warn(
                 f"no clspan node was found, so one starts on this machine{self._fleet.problems()}",
                 stacklevel=_USERS_FRAME,
@@ -66,10 +72,18 @@ class Connector:
             )
 
     def start_local(self, context: Context, count: int) -> None:
+        if not bootstrap.can_run_nodes():
+            raise NoNodesError(
+                f"cannot start a node on this machine: {bootstrap.NEEDS_UNIX}. Use remote ones"
+            )
         self._local = nodes = LocalNodes(count)
         context.engine.call(lambda _: self._start(nodes))
 
     def start_hosted(self, context: Context, workers: Workers, min_nodes: int | None) -> None:
+        try:
+            tls.check()
+        except tls.NoTlsError as error:
+            raise AuthError(str(error)) from None
         context.engine.call(lambda _: self._host(workers, 1 if min_nodes is None else min_nodes))
         if problems := self._fleet.problems():
             warnings.warn(f"some workers are left out:{problems}", stacklevel=_USERS_FRAME + 1)

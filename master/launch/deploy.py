@@ -55,7 +55,7 @@ class Deployment:
     check: Callable[[Address, ClusterKey], list[str]]
 
     def run(self, hosts: Sequence[Host], action: str, key: ClusterKey | None) -> list[Outcome]:
-        pem = key.path.read_text() if key else None
+        pem = key.path.read_text(encoding="utf-8") if key else None
         keys = {"key": pem, "known_keys": _known_keys(key) if key else []}
         request = json.dumps({"action": action, "files": _node_files(), **keys}).encode()
         with ThreadPoolExecutor(self.jobs) as pool:
@@ -122,7 +122,7 @@ def _known_keys(key: ClusterKey) -> list[str]:
     path = key.path.resolve()
     others = (each for each in path.parent.iterdir() if each.name.startswith(f"{path.name}."))
     files = [path, *(each for each in others if each.suffix in (".old", ".new"))]
-    return [install.key_digest(file.read_text(errors="replace")) for file in files]
+    return [install.key_digest(file.read_text("utf-8", "replace")) for file in files]
 
 
 def _node_files() -> dict[str, str]:

@@ -28,7 +28,7 @@ def replace_key(
     if all(outcome.status == "failed" for outcome in outcomes):
         kept.unlink()
         return outcomes, None
-    if os.name == "posix" and os.geteuid() == 0:  # a service here may read it through its group
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # a service may read it through its group
         os.chown(new.path, before.st_uid, before.st_gid)
         shutil.copymode(path, new.path)
     new.path.replace(path)

@@ -27,8 +27,6 @@ class LocalNodes:
         self._lock = threading.Lock()
 
     def start(self, number: int) -> Session:
-        if os.name != "posix":
-            raise NoNodesError("nodes do not run on Windows; name remote ones, or use WSL")
         ours, theirs = socket.socketpair()
         try:
             with theirs:

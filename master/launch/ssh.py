@@ -43,7 +43,10 @@ class Ssh:
         """`options` are ssh's own arguments."""
         program = shutil.which("ssh")
         if not program:
-            raise ClusterError("there is no `ssh` program. On Debian: apt install openssh-client")
+            raise ClusterError(
+                "there is no `ssh` program. On Debian: apt install openssh-client. "
+                "On Windows, add the optional feature OpenSSH Client"
+            )
         self._start = [program, *(f"-o{each}" for each in _FIXED), *options]
         self._start += [f"-o{each}" for each in _DEFAULTS]
         self._running: set[subprocess.Popen[bytes]] = set()

@@ -57,13 +57,13 @@ def dial(addresses: Sequence[Address], key: ClusterKey, instance: str | None = N
     raise max(errors, key=lambda error: isinstance(error, ClusterError))
 
 
-def _discard(attempt: Future[socket.socket]) -> None:
+def _discard(attempt: Future[ssl.SSLSocket]) -> None:
     if not attempt.exception():
         attempt.result().close()
 
 
-def _start_connecting(family: int, target: Any, key: ClusterKey) -> Future[socket.socket]:
-    future: Future[socket.socket] = Future()
+def _start_connecting(family: int, target: Any, key: ClusterKey) -> Future[ssl.SSLSocket]:
+    future: Future[ssl.SSLSocket] = Future()
 
     def connect() -> None:
         try:
@@ -75,7 +75,7 @@ def _start_connecting(family: int, target: Any, key: ClusterKey) -> Future[socke
     return future
 
 
-def _connect(family: int, target: Any, key: ClusterKey) -> socket.socket:
+def _connect(family: int, target: Any, key: ClusterKey) -> ssl.SSLSocket:
     with socket.socket(family) as plain:
         plain.settimeout(_CONNECT_SECONDS)
         plain.connect(target)
@@ -101,13 +101,14 @@ def _greet(connection: socket.socket, **greeting: str | None) -> dict[str, Any]:
 
 
 def _open_session(
-    control: socket.socket, target: tuple[int, Any], key: ClusterKey, instance: str | None
+    control: ssl.SSLSocket, target: tuple[int, Any], key: ClusterKey, instance: str | None
 ) -> Session:
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(control)
         description = _greet(control, instance=instance)
         if instance not in (None, description["instance"]):
             raise ConnectionError("another node answers at its address")
+        description["cipher"] = (control.cipher() or [None])[0]
         up, down = (on_failure.enter_context(_connect(*target, key)) for _ in range(2))
         for stream in up, down:
             _greet(stream, session=description["session"])

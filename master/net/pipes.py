@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from typing import Protocol
@@ -121,6 +123,13 @@ class SharedPipe:
             self._arena = None
 
 
+def _interrupt(stream: socket.socket) -> None:
+    """Makes a send or receive in another thread fail, even if the node is frozen."""
+    wire.hang_up(stream)
+    if sys.platform == "win32" and stream.fileno() >= 0:  # there, that only fails later calls
+        ctypes.windll.kernel32.CancelIoEx(ctypes.c_void_p(stream.fileno()), None)
+
+
 class SocketPipe:
     """A connection for each direction, since two threads must never share a TLS socket."""
 
@@ -152,7 +161,7 @@ class SocketPipe:
 
     def close(self) -> None:
         for kind, stream in self._streams.items():
-            wire.hang_up(stream)
+            _interrupt(stream)
             with self._in_use[kind]:  # soon free, now that its thread cannot block
                 stream.close()
 
