@@ -18,9 +18,13 @@ from ..net.addresses import Address, Host
 from ..net.dial import dial
 from .ssh import Ssh
 
+# Imports the installer from a zip file of the node's files, which is deleted at the end.
 _LOADER = (
-    "import json,sys; request=json.load(sys.stdin); "
-    'exec(request["files"]["install.py"]); main(request)'
+    "import json,sys,tempfile,zipfile; request=json.load(sys.stdin); "
+    'file=tempfile.NamedTemporaryFile(); archive=zipfile.ZipFile(file,"w"); '
+    '[archive.writestr("node/"+name,text) for name,text in request["files"].items()]; '
+    "archive.close(); file.flush(); sys.path.insert(0,file.name); "
+    "from node import install; install.main(request)"
 )
 # The only text that a remote shell reads. The key and the files follow on standard input.
 _COMMAND = "sh -c " + shlex.quote(
