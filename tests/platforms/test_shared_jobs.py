@@ -51,6 +51,13 @@ def assert_shared(run):
     assert min(run.work.values()) > 0 and run.mixed and not run.retries, run
 
 
+def alone_then_shared(cluster):
+    """Else the host might take over the guest's share while an emulated compiler is at work."""
+    yield cluster.on("guest")
+    yield cluster
+    assert_shared(cluster.last_run)
+
+
 def numbers(*shape):
     return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
 
@@ -63,15 +70,15 @@ def test_the_guest_is_that_platform(cluster, platform):
 
 def test_matmul(cluster):
     a, b = numbers(301, 130), numbers(130, 203)
-    np.testing.assert_allclose(cluster.matmul(a, b), a.astype(float) @ b, rtol=0, atol=1e-4)
-    assert_shared(cluster.last_run)
+    for view in alone_then_shared(cluster):
+        np.testing.assert_allclose(view.matmul(a, b), a.astype(float) @ b, rtol=0, atol=1e-4)
 
 
 def test_convolution(cluster):
     arrays = numbers(8, 5, 13, 11), numbers(7, 5, 3, 3), numbers(7)
     expected = torch.nn.functional.conv2d(*(torch.tensor(a).double() for a in arrays), padding=1)
-    np.testing.assert_allclose(cluster.conv2d(*arrays, padding=1), expected, rtol=0, atol=1e-4)
-    assert_shared(cluster.last_run)
+    for view in alone_then_shared(cluster):
+        np.testing.assert_allclose(view.conv2d(*arrays, padding=1), expected, rtol=0, atol=1e-4)
 
 
 MIRROR = """
@@ -86,10 +93,10 @@ kernel void mirror(global const int *x, global int *y, local int *tile) {
 @pytest.mark.parametrize("is_resident", [False, True])
 def test_a_kernel_of_ones_own(cluster, is_resident):
     x = np.random.default_rng(0).integers(1000, size=(48, 16), dtype=np.int32)
-    y = cluster.zeros(x.shape, x.dtype) if is_resident else np.zeros_like(x)
-    run = cluster.program(MIRROR).mirror((768,), (16,), x, y, cl.LocalMemory(64))
-    np.testing.assert_array_equal(y, x[:, ::-1] * 48 + np.arange(48)[:, None])
-    assert_shared(run)
+    for view in alone_then_shared(cluster):
+        y = view.zeros(x.shape, x.dtype) if is_resident else np.zeros_like(x)
+        view.program(MIRROR).mirror((768,), (16,), x, y, cl.LocalMemory(64))
+        np.testing.assert_array_equal(y, x[:, ::-1] * 48 + np.arange(48)[:, None])
 
 
 def test_a_training_step(cluster):
