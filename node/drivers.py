@@ -15,23 +15,26 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from . import bootstrap, grants, wire
+from .problems import DRIVER_FIX, LINKER_FIX, Duplicate, Problem
 
 POCL = "Portable Computing Language"
+RUSTICL = "rusticl"
+FPGA_EMULATOR = "Intel(R) FPGA Emulation Platform for OpenCL(TM)"
 _PROBE_SECONDS = 30
-_NO_DRIVER = (
-    "no OpenCL device was found. Install a driver: `sudo apt install pocl-opencl-icd` on Debian, "
-    "Ubuntu or Raspberry Pi OS, or `pip install pocl-binary-distribution` on x86-64 Linux"
-)
 _NO_DEVICE = "has no usable device"
-_ASK_FOR_GPUS = "Ask for GPUs with Slurm's --gres=gpu:N or HTCondor's request_gpus"
-_NO_LINKER = (
-    "PoCL needs the system linker, ld, and the C libraries that it links with. "
-    "Install them: `sudo apt install binutils gcc libc6-dev`"
+_ASK_FOR_GPUS = "ask for GPUs with Slurm's --gres=gpu:N or HTCondor's request_gpus"
+_NO_LINKER = Problem(
+    "PoCL needs the system linker, ld, and the C libraries that it links with", LINKER_FIX
 )
+# pip's NumPy on 32-bit Raspberry Pi OS does not bring it along.
+_OPENBLAS_FIX = "run: sudo apt install libopenblas0-pthread"
 
 
 class NoDeviceError(Exception):
-    """This machine has nothing to compute on."""
+    """This machine has nothing to compute on. Each argument is one of the reasons."""
+
+    def __str__(self) -> str:
+        return "; ".join(self.args)
 
 
 class Found(NamedTuple):
@@ -41,6 +44,8 @@ class Found(NamedTuple):
     platform: int
     device: int
     traits: dict[str, Any]
+    is_host_cpu: bool = False  # it computes on this machine's processor
+    number: int = 0  # for --devices
 
     def __str__(self) -> str:
         return "{model} ({type}; {platform} {driver})".format(**self.traits)
@@ -56,41 +61,89 @@ def describe_exit(status: int) -> str:
     return f"exited with status {status}"
 
 
-def find_devices(threads: int, wanted: str | None) -> tuple[list[Found], list[str]]:
-    """The usable devices that match `wanted`, and what was wrong with the other drivers."""
+def find_devices(threads: int, wanted: str | None) -> tuple[list[Found], list[Problem]]:
+    """The usable devices that match `wanted`, and why other drivers and devices are left out."""
+    listed, problems = _list_devices(threads)
+    granted = _granted(listed)
+    if len(granted) < len(listed):
+        withheld = ", ".join(str(device) for device in listed if device not in granted)
+        problems.append(Problem(f"this job was not granted {withheld}", _ASK_FOR_GPUS))
+    usable = []
+    for device in _numbered(granted):
+        if device.traits.get("defect") and not device.traits["native_vector_width"]:
+            kind = Duplicate if any(map(_is_sound_cpu, granted)) else Problem
+            problems.append(kind.parse(device.traits["defect"]))
+        else:
+            usable.append(device)
+    if not usable:
+        if not any(any(word in each for word in ("apt install", "--gres")) for each in problems):
+            problems.append(Problem("no OpenCL device was found", DRIVER_FIX))
+        raise NoDeviceError(*problems)
+    chosen = [device for device in usable if not wanted or _matches(device, wanted)]
+    if not chosen:
+        listing = ", ".join(f"{device.number}: {device}" for device in usable)
+        cause = f"no device matches {wanted!r}. This machine has {listing}"
+        if grants.gpus() == []:
+            raise NoDeviceError(Problem(f"{cause}. This job has no GPU", _ASK_FOR_GPUS), *problems)
+        raise NoDeviceError(Problem(cause), *problems)
+    cpus = [device for device in chosen if device.is_host_cpu]
+    best, *others = sorted(cpus, key=lambda cpu: _preference(cpu, wanted)) or [chosen[0]]
+    for other in others:
+        chosen.remove(other)
+        cause = f"device {other.number}, {other}: device {best.number} is the same CPU"
+        problems.append(Duplicate(cause))
+    return chosen, problems
+
+
+def _list_devices(threads: int) -> tuple[list[Found], list[Problem]]:
     base = _driver_settings(threads)
     probes = _probe([{**base, "OCL_ICD_VENDORS": str(file)} for file in _driver_files()])
-    if all(problem and problem.endswith(_NO_DEVICE) for _, problem in probes):
-        probes += _probe([base])  # loaders that cannot be pointed at one file, such as macOS's
+    if all(problem and _NO_DEVICE in problem for _, problem in probes):
+        # Some loaders, such as macOS's, cannot be pointed at one file.
+        probes += [
+            (devices, problem)
+            for devices, problem in _probe([base])
+            if not (probes and problem and _NO_DEVICE in problem)  # it would say the same again
+        ]
     # Two files can name one driver, and some loaders list every driver whatever they are told.
-    listings: dict[tuple[str, ...], list[Found]] = {}
+    listings: dict[tuple[Any, ...], list[Found]] = {}
     for devices, _ in probes:
-        listings.setdefault(tuple(map(str, devices)), devices)
+        names = tuple((str(device), device.traits.get("defect")) for device in devices)
+        listings.setdefault(names, devices)
     problems = [problem for _, problem in probes if problem]
-    usable: list[Found] = []
-    for device in (device for devices in listings.values() for device in devices):
-        if _is_pocl_cpu(device) and not shutil.which("ld"):
-            problems.append(_NO_LINKER)
-        elif not (_is_pocl_cpu(device) and any(map(_is_pocl_cpu, usable))):  # one CPU, used once
-            usable.append(device)
-    problems = list(dict.fromkeys(problems))
-    if not usable:
-        raise NoDeviceError("; ".join(problems + [_NO_DRIVER] * (_NO_LINKER not in problems)))
-    granted = _granted(usable)
-    if len(granted) < len(usable):
-        withheld = ", ".join(str(device) for device in usable if device not in granted)
-        problems.append(f"this job was not granted {withheld}. {_ASK_FOR_GPUS}")
-    usable = granted
-    if not usable:
-        raise NoDeviceError("; ".join(problems))
-    chosen = [
-        device for i, device in enumerate(usable) if not wanted or _matches(device, i, wanted)
+    listed = [device for devices in listings.values() for device in devices]
+    if any(map(_is_pocl_cpu, listed)) and not shutil.which("ld"):
+        problems.append(_NO_LINKER)
+        listed = [device for device in listed if not _is_pocl_cpu(device)]
+    return listed, list(dict.fromkeys(problems))
+
+
+def _numbered(devices: list[Found]) -> list[Found]:
+    """Numbers them in order, but the CPUs of any further PoCLs come last.
+
+    So a newer PoCL takes over the old one's number, and no other device's number changes.
+    """
+    pocls = [device for device in devices if _is_pocl_cpu(device)]
+    best_first = sorted(pocls, key=lambda cpu: _preference(cpu, None))
+    in_order = [
+        best_first[0] if device in pocls else device
+        for device in devices
+        if device not in pocls[1:]
     ]
-    if not chosen:
-        listing = ", ".join(f"{i}: {device}" for i, device in enumerate(usable))
-        hint = f". This job has no GPU. {_ASK_FOR_GPUS}" if grants.gpus() == [] else ""
-        raise NoDeviceError(f"no device matches {wanted!r}. This machine has {listing}{hint}")
-    return chosen, problems
+    return [each._replace(number=number) for number, each in enumerate(in_order + best_first[1:])]
+
+
+def _preference(cpu: Found, wanted: str | None) -> tuple[bool, ...]:
+    """Sorts the drivers of one CPU, best first."""
+    platform = cpu.traits["platform"]
+    return (
+        # "intel" means Intel's driver, though every driver gives the processor that name.
+        not any(word in platform.lower() for word in _words(wanted or "") if not word.isdigit()),
+        bool(cpu.traits.get("defect")) and not cpu.traits["native_vector_width"],
+        bool(cpu.traits.get("defect")),
+        platform != POCL,  # the only one that keeps to --threads
+        platform in (RUSTICL, FPGA_EMULATOR),  # not made for computing on a CPU
+    )
 
 
 def _driver_settings(threads: int) -> dict[str, str]:
@@ -103,10 +156,12 @@ def _driver_settings(threads: int) -> dict[str, str]:
         settings["POCL_AFFINITY"] = "0"
     elif threads == os.cpu_count() and "POCL_AFFINITY" not in os.environ:
         settings["POCL_AFFINITY"] = "1"
-    ordinals = os.environ.get("GPU_DEVICE_ORDINAL")
-    if grants.in_job() and ordinals and ordinals == os.environ.get("ROCR_VISIBLE_DEVICES"):
-        # Slurm sets both. ROCm would count the second within what the first left, and lose GPUs.
-        settings["GPU_DEVICE_ORDINAL"] = ""
+    visible = _words(os.environ.get("ROCR_VISIBLE_DEVICES", ""))
+    ordinals = _words(os.environ.get("GPU_DEVICE_ORDINAL", ""))
+    if grants.in_job() and visible and set(visible) <= set(ordinals):
+        # Slurm sets both to one list. ROCm counts the second within what the first left, and would
+        # lose GPUs. Emptying the second is no cure: ROCm then lists no GPU at all.
+        settings["GPU_DEVICE_ORDINAL"] = ",".join(map(str, range(len(visible))))
     if grants.in_job() and os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("CUDA"):
         # HTCondor can pass on its own names, such as CUDA0, which the driver does not know.
         settings["CUDA_VISIBLE_DEVICES"] = ",".join(grants.gpus() or [])
@@ -142,13 +197,21 @@ def _driver_applies_grant(gpu: Found) -> bool:
 
 
 def _is_pocl_cpu(device: Found) -> bool:
-    return bool(device.traits["platform"] == POCL and device.traits["type"] == "cpu")
+    return device.is_host_cpu and device.traits["platform"] == POCL
 
 
-def _matches(device: Found, number: int, wanted: str) -> bool:
-    for word in filter(None, (word.strip().lower() for word in wanted.split(","))):
+def _is_sound_cpu(device: Found) -> bool:
+    return device.is_host_cpu and not device.traits.get("defect")
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip().lower() for word in text.split(",") if word.strip()]
+
+
+def _matches(device: Found, wanted: str) -> bool:
+    for word in _words(wanted):
         if word.isdigit() or word in ("cpu", "gpu", "accelerator"):
-            if word in (str(number), device.traits["type"]):
+            if word in (str(device.number), device.traits["type"]):
                 return True
         elif word in str(device).lower().replace(POCL.lower(), f"pocl {POCL.lower()}"):
             return True
@@ -169,16 +232,19 @@ def _driver_files() -> list[Path]:
     return list({file.resolve(): file for file in files}.values())
 
 
-def _probe(environments: list[dict[str, str]]) -> list[tuple[list[Found], str | None]]:
+def _probe(environments: list[dict[str, str]]) -> list[tuple[list[Found], Problem | None]]:
     """Runs them all at once, and leaves no process behind however it ends."""
     with contextlib.ExitStack() as stack:
         started = []
         for environment in environments:
             # Drivers print to stdout, and a helper that one starts could hold a pipe open.
             answer, errors = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+            # PoCL's test build can fail in a cache that another process uses.
+            cache = stack.enter_context(tempfile.TemporaryDirectory(prefix="clspan-probe-"))
+            driver = environment.get("OCL_ICD_VENDORS", "")
             process = subprocess.Popen(
-                [*bootstrap.command("probe"), str(answer.fileno()), str(os.getpid())],
-                env={**os.environ, **environment},
+                [*bootstrap.command("probe"), str(answer.fileno()), str(os.getpid()), driver],
+                env={**os.environ, **environment, "POCL_CACHE_DIR": cache},
                 pass_fds=[answer.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -202,17 +268,21 @@ def _collect(
     process: subprocess.Popen[bytes],
     answer: IO[bytes],
     errors: IO[bytes],
-) -> tuple[list[Found], str | None]:
+) -> tuple[list[Found], Problem | None]:
     driver = environment.get("OCL_ICD_VENDORS", "the default OpenCL loader")
     try:
         status = process.wait(deadline - time.monotonic())
     except subprocess.TimeoutExpired:
-        return [], f"{driver} did not list its devices in {_PROBE_SECONDS} s"
+        return [], Problem(f"{driver} did not list its devices in {_PROBE_SECONDS} s")
     answer.seek(0)
     listing = answer.read()
     if status or not listing:
         errors.seek(0)
-        last_words = "".join(errors.read().decode(errors="replace").strip().splitlines()[-1:])
-        return [], f"listing {driver} {describe_exit(status)}. {last_words}".strip()
-    devices = [Found(environment, *entry) for entry in wire.unpack(listing)]
-    return devices, None if devices else f"{driver} {_NO_DEVICE}"
+        output = errors.read().decode(errors="replace").strip()
+        last_words = "".join(output.splitlines()[-1:])
+        cause = f"listing {driver} {describe_exit(status)}. {last_words}".strip(". ")
+        return [], Problem(cause, _OPENBLAS_FIX if "libopenblas.so.0" in output else None)
+    entries, why_none = wire.unpack(listing)
+    if why_none:
+        return [], Problem(f"{driver} {_NO_DEVICE}: {why_none[0]}", why_none[1])
+    return [Found(environment, **entry) for entry in entries], None

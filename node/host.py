@@ -77,8 +77,10 @@ def survey(
     found, problems = find_devices(threads, devices)
     for problem in problems:
         log.info("skipped: %s", problem)
-    for number, device in enumerate(found):
-        log.info("device %d: %s", number, device)
+    for device in found:
+        log.info("device %d: %s", device.number, device)
+        if defect := device.traits["defect"]:
+            log.warning("warning: %s has a faulty driver. %s.", name, defect)
     identity = repr((_hardware_address(), allowed_addresses(), port)) if port else name
     tag = hashlib.sha256(identity.encode()).hexdigest()[:6]
     return Host(name, tag, secrets.token_hex(8), found, Budget(memory), duty)

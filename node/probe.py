@@ -4,19 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
 import sys
 from typing import Any
 
 import pyopencl as cl
 
-from . import bootstrap, wire
+from . import bootstrap, icd, pocl, wire
+from .drivers import FPGA_EMULATOR, POCL, RUSTICL
+
+_RUSTICL_FIX = (
+    "set RUSTICL_ENABLE to the Mesa driver of the device: radeonsi for AMD, iris for Intel, "
+    "v3d for a Pi 4 or 5, or llvmpipe for the CPU"
+)
+
+
+def _describe(device: Any) -> dict[str, Any]:
+    """The fields of `drivers.Found` that the driver can fill."""
+    traits = _traits(device)
+    platform = traits["platform"]
+    # Oclgrind claims every type at once. PoCL-Remote lists the CPUs of other machines.
+    is_host_cpu = traits["shares_host_memory"] if platform == POCL else _is_only_cpu(device)
+    if platform == POCL and is_host_cpu and (defect := pocl.find_defect(device)):
+        traits["defect"] = str(defect.problem)
+        for width in "preferred_vector_width", "native_vector_width":
+            traits[width] = min(traits[width], defect.safe_width)
+    return {"traits": traits, "is_host_cpu": is_host_cpu or platform == FPGA_EMULATOR}
+
+
+def _is_only_cpu(device: Any) -> bool:
+    return bool(device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU)
 
 
 def _traits(device: Any) -> dict[str, Any]:
     kinds = {cl.device_type.CPU: "cpu", cl.device_type.GPU: "gpu"}
     kind = next((name for bit, name in kinds.items() if device.type & bit), "accelerator")
-    # host_unified_memory cannot be trusted: VC4CL and PoCL-Remote claim it, and copy.
-    is_this_cpu = kind == "cpu" and not device.type & cl.device_type.GPU
     return {
         "platform": device.platform.name.strip(),
         "model": device.name.strip(),
@@ -29,19 +51,14 @@ def _traits(device: Any) -> dict[str, Any]:
         "largest_buffer": device.max_mem_alloc_size,
         "max_work_group_size": device.max_work_group_size,
         "max_work_item_sizes": device.max_work_item_sizes,
-        "preferred_vector_width": _vector_width(device),
+        "preferred_vector_width": device.preferred_vector_width_float,
         "native_vector_width": device.native_vector_width_float,
         "address_bits": device.address_bits,
         "extensions": device.extensions.split(),
-        "shares_host_memory": is_this_cpu and _sees_host_writes(device),
+        # host_unified_memory cannot be trusted: VC4CL and PoCL-Remote claim it, and copy.
+        "shares_host_memory": _is_only_cpu(device) and _sees_host_writes(device),
         "defect": None,
     }
-
-
-def _vector_width(device: Any) -> int:
-    """On a Zen 4, PyPI's PoCL reports AVX-512 but compiles for Zen 3, and mangles such vectors."""
-    width: int = device.preferred_vector_width_float
-    return min(width, 8) if device.version.strip().endswith("-znver3") else width
 
 
 def _sees_host_writes(device: Any) -> bool:
@@ -57,14 +74,28 @@ def _sees_host_writes(device: Any) -> bool:
     return page[0] == 1 and seen == b"\1\2"
 
 
+def _why_no_device(platforms: list[Any], driver: str) -> tuple[str, str | None]:
+    """The cause, and the fix if one is known."""
+    names = [platform.name.strip() for platform in platforms]
+    if RUSTICL in names:
+        if enabled := os.environ.get("RUSTICL_ENABLE"):
+            return f"Rusticl finds none with RUSTICL_ENABLE={enabled}", _RUSTICL_FIX
+        return "Rusticl hides its devices unless RUSTICL_ENABLE names their driver", _RUSTICL_FIX
+    if names:
+        return f"{', '.join(names)} lists none that is available and has a compiler", None
+    return icd.why_not_loaded(driver) if driver else "it found no platform", None
+
+
 def main() -> None:
-    bootstrap.end_with_parent(int(sys.argv[2]))
-    found = []
+    descriptor, parent, driver = sys.argv[1:]
+    bootstrap.end_with_parent(int(parent))
+    platforms, found = [], []
     with contextlib.suppress(cl.LogicError):  # the loader found no platform
-        for platform_index, platform in enumerate(cl.get_platforms()):
-            with contextlib.suppress(cl.Error):  # some platforms have no device
-                for index, device in enumerate(platform.get_devices()):
-                    if device.available and device.compiler_available:
-                        found.append((platform_index, index, _traits(device)))
-    with open(int(sys.argv[1]), "wb") as answer:
-        answer.write(wire.pack(found))
+        platforms = cl.get_platforms()
+    for platform_index, platform in enumerate(platforms):
+        with contextlib.suppress(cl.Error):  # some platforms have no device
+            for index, device in enumerate(platform.get_devices()):
+                if device.available and device.compiler_available:
+                    found.append({"platform": platform_index, "device": index, **_describe(device)})
+    with open(int(descriptor), "wb") as answer:
+        answer.write(wire.pack((found, None if found else _why_no_device(platforms, driver))))

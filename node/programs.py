@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from . import signatures, wire
+from . import pocl, signatures, wire
 
 # VC4CL's compiler is not deterministic, so a wrong binary may be followed by a right one.
 # One build in three of some programs is wrong, and a node that gives up is left out.
@@ -61,6 +61,7 @@ class Programs:
         return cl.enqueue_nd_range_kernel(self._queue, kernel, global_size, local_size, offset)
 
     def _build_checked(self, text: str, options: str, check: Any) -> dict[str, Any]:
+        self._refuse_if_miscompiled(text, options)
         for attempt in range(_BUILD_ATTEMPTS):
             # A new name in the code keeps the driver's own cache from returning the same binary.
             salt = f"\nconstant int clspan_{secrets.token_hex(8)} = 0;\n" if attempt else ""
@@ -68,6 +69,15 @@ class Programs:
             if not check or self._passes(kernels, *check):
                 return kernels
         raise BuildFailure(f"{_BUILD_ATTEMPTS} builds in a row failed their known-answer check")
+
+    def _refuse_if_miscompiled(self, text: str, options: str) -> None:
+        if defect := self._traits["defect"]:
+            safe_bytes = 4 * self._traits["native_vector_width"]
+            if names := pocl.wide_calls(self._queue.context, text, options, safe_bytes):
+                raise BuildFailure(
+                    f"the program uses {', '.join(names)} with vectors wider than {safe_bytes} "
+                    f"bytes. {defect}."
+                )
 
     def _build(self, text: str, options: str) -> dict[str, Any]:
         program = cl.Program(self._queue.context, text)

@@ -1,5 +1,6 @@
 """Stands in for GPU drivers. Run as a script, it prints what a node would take from its job."""
 
+import itertools
 import json
 import os
 from unittest import mock
@@ -10,16 +11,21 @@ NVIDIA, AMD, OTHER = "NVIDIA CUDA", "AMD Accelerated Parallel Processing", "rust
 
 
 def _listed(platform, count, environment):
-    """NVIDIA's and AMD's drivers apply their variables in turn, each renumbering what is left."""
+    """NVIDIA's and AMD's drivers apply their variables in turn, each renumbering what is left.
+
+    A list ends at its first invalid entry, so an empty one leaves no GPU. For GPU_DEVICE_ORDINAL,
+    see `Flag::init` in ROCm's rocclr/utils/flags.cpp, and `Device::init` in rocdevice.cpp.
+    """
     numbers = list(range(count))
     variables = {
         NVIDIA: ["CUDA_VISIBLE_DEVICES"],
         AMD: ["ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"],
     }
     for name in variables.get(platform, []):
-        if value := environment.get(name):
-            places = [word.removeprefix("GPU-") for word in value.split(",")]
-            numbers = [n for place, n in enumerate(numbers) if str(place) in places]
+        if name in environment:
+            places = {str(place): number for place, number in enumerate(numbers)}
+            words = [word.removeprefix("GPU-") for word in environment[name].split(",")]
+            numbers = [places[word] for word in itertools.takewhile(places.__contains__, words)]
     return numbers
 
 

@@ -10,7 +10,7 @@ import pytest
 from commands import clspan, free_port, report
 from machines import Lan
 
-from master.cli import doctor_machine
+from master.cli import doctor_network
 from master.cli.doctor_findings import Check, Finding
 from node.keys import ClusterKey
 
@@ -50,7 +50,7 @@ def test_a_check_neither_hangs_nor_raises():
 
 def test_key_files(tmp_path, monkeypatch):
     def examine():
-        (finding,) = doctor_machine.key_file([])
+        (finding,) = doctor_network.key_file([])
         return finding
 
     path = tmp_path / "key.pem"

@@ -96,6 +96,13 @@ def test_gpus(job, platform, variables, numbers):
     assert served({platform: 4}) == ["cpu", *(f"{platform.split()[0]} {n}" for n in numbers)]
 
 
+def test_a_wrapper_may_narrow_either_of_rocms_lists(job):
+    job(SLURM + "ROCR_VISIBLE_DEVICES=3 GPU_DEVICE_ORDINAL=1,3")
+    assert served({AMD: 4}) == ["cpu", "AMD 3"]
+    job("ROCR_VISIBLE_DEVICES=0,1,2 GPU_DEVICE_ORDINAL=1")
+    assert served({AMD: 4}) == ["cpu", "AMD 1"]
+
+
 def test_uuids_are_left_to_the_driver_that_knows_them(job):
     job(CONDOR + "CUDA_VISIBLE_DEVICES=GPU-2")
     assert served({NVIDIA: 4, OTHER: 1}) == ["cpu", "NVIDIA 2"]

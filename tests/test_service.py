@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,7 +13,7 @@ from machines import ENDLESS, Master, has_ended
 from services import ROOT, oclgrind_library, wait_until
 
 from master import Cluster
-from node import drivers, probe
+from node import drivers
 from node.service import memory_size, parse_options
 
 SPIN = f"cluster.program({ENDLESS!r}).f((1,), (1,), np.zeros(2, np.int32))"
@@ -211,15 +210,6 @@ def test_a_user_with_no_cache_folder_can_run_nodes(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("clspan-*"))
 
 
-@pytest.mark.parametrize(
-    ("target", "reported", "used"), [("znver3", 16, 8), ("znver3", 4, 4), ("znver4", 16, 16)]
-)
-def test_vectors_are_no_wider_than_the_compilers_target_has(target, reported, used):
-    version = f"OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-{target}"
-    device = SimpleNamespace(preferred_vector_width_float=reported, version=version)
-    assert probe._vector_width(device) == used
-
-
 def test_a_missing_driver_gives_the_command(tmp_path):
     assert "apt install pocl-opencl-icd" in failure(OCL_ICD_VENDORS=str(tmp_path / "missing.icd"))
 
@@ -227,7 +217,7 @@ def test_a_missing_driver_gives_the_command(tmp_path):
 def test_a_missing_linker_gives_the_command(pocl, tmp_path):
     message = failure(PATH=str(tmp_path), OCL_ICD_VENDORS=str(pocl[-1]))
     assert "apt install binutils" in message
-    assert "Install a driver" not in message
+    assert "install a driver" not in message
 
 
 def test_a_missing_package_gives_the_command():

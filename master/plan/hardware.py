@@ -61,7 +61,12 @@ class Traits:
         return self.platform, self.model, self.driver
 
     @property
+    def vector_width(self) -> int:
+        """Floats in a register. Intel's runtime prefers 1, since it vectorises by itself."""
+        return max(self.preferred_vector_width, self.native_vector_width)
+
+    @property
     def nominal_speed(self) -> float:
         """Rough lane-cycles a second, to rank devices until they are measured."""
-        lanes = max(self.preferred_vector_width, 16 if self.type == "gpu" else 1)
+        lanes = max(self.vector_width, 16 if self.type == "gpu" else 1)
         return max(self.compute_units, 1) * max(self.clock_mhz, 100) * 1e6 * lanes
