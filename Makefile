@@ -1,26 +1,37 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Installs the system packages that are missing, and PoCL if the CPU has no sound driver.
+SET_UP = @$(BIN)/python node/packages.py --driver
+# Tests that need one of these are skipped where it cannot be installed.
+FOR_TESTS = --optional hostname iproute2 oclgrind openssh-client util-linux
+FOR_PLATFORMS = mmdebstrap mount util-linux
 
-.PHONY: demo test test-slow test-systems test-platforms test-platforms-slow lint bench lab clean
+.PHONY: demo test test-slow test-systems test-platforms test-platforms-slow lint bench lab clean system-packages
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-samples
+	$(SET_UP)
 	$(BIN)/python samples/app_matmul.py
 
 test: $(VENV)/has-test
+	$(SET_UP) $(FOR_TESTS)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow and not systems" $(ARGS)
 
 test-slow: $(VENV)/has-test
+	$(SET_UP) $(FOR_TESTS)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "slow and not systems" $(ARGS)
 
 test-systems: $(VENV)/has-systems
+	$(SET_UP) $(FOR_TESTS)
 	$(BIN)/python -m pytest -q -m systems $(ARGS)
 
 test-platforms: $(VENV)/has-test
+	$(SET_UP) $(FOR_PLATFORMS)
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup tests/platforms -m "not slow" $(ARGS)
 
 test-platforms-slow: $(VENV)/has-test
+	$(SET_UP) $(FOR_PLATFORMS) openssh-client
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup tests/platforms -m slow $(ARGS)
 
 lint: $(VENV)/has-lint
@@ -29,16 +40,27 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/has-bench
+	$(SET_UP)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 lab: $(VENV)/has-lab
+	$(SET_UP) iproute2 util-linux
 	$(BIN)/python benchmarks/lab.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) build *.egg-info
 
-$(BIN)/pip:
-	$(PYTHON) -m venv $(VENV) || { echo "On Debian: sudo apt install python3-venv"; exit 1; }
+# node/packages.py needs a Python, so that one package is installed here.
+system-packages:
+	@command -v $(PYTHON) >/dev/null || { \
+	    [ $(PYTHON) = python3 ] && echo "clspan: installing python3-venv" && \
+	    $$([ $$(id -u) = 0 ] || echo sudo) sh -c 'apt-get -qq update; \
+	        DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends python3-venv' >/dev/null; \
+	} || { echo "clspan: there is no $(PYTHON). Install Python 3.9 or later, and try again"; exit 1; }
+	@$(PYTHON) node/packages.py
+
+$(BIN)/pip: | system-packages
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
 
 # Installs the project with one extra.

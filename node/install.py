@@ -1,6 +1,6 @@
 """Installs this folder as a systemd service, for `clspan deploy`.
 
-It runs as root on a bare machine, so it imports only the standard library. Each release is built
+It runs as root on a bare machine, so it needs only the standard library. Each release is built
 and tried beside the running one. Then a link is switched, and switched back if the node does not
 answer.
 """
@@ -16,10 +16,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from .packages import POCL, PackageError, ensure, ensure_driver, for_pip
 
 CURRENT = Path("/opt/clspan")
 RELEASES = Path("/opt/clspan-releases")
@@ -40,6 +41,17 @@ _NVIDIA_UNIT = """\
 ExecStartPre=-+/usr/bin/nvidia-smi -L
 ExecStartPre=-+/usr/bin/nvidia-modprobe -u -c=0
 """
+_TEST_UNIT = Path("/run/systemd/system/clspan-selftest.service")
+# Follows the text of the service's unit, whose other settings stay.
+_TEST_SETTINGS = """\
+[Service]
+Type=oneshot
+Restart=no
+ExecStart=
+ExecStart={release}/bin/python -m node.selftest {test}
+StandardOutput=file:{folder}/output
+StandardError=file:{folder}/errors
+"""
 _STEP_SECONDS = 3600  # a Pi may have to compile a Python package
 
 
@@ -50,7 +62,7 @@ class InstallError(Exception):
 def main(request: dict[str, Any]) -> None:
     os.umask(0o022)
     os.chdir("/")
-    os.environ.update(DEBIAN_FRONTEND="noninteractive", NEEDRESTART_MODE="l", LC_ALL="C.UTF-8")
+    os.environ["LC_ALL"] = "C.UTF-8"
     os.environ["PATH"] = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     try:
         if not Path("/run/systemd/system").is_dir():
@@ -63,7 +75,7 @@ def main(request: dict[str, Any]) -> None:
             else:
                 result = _install(request["files"], request["key"], request["known_keys"])
         _say(result=result)
-    except (InstallError, OSError) as error:
+    except (InstallError, PackageError, OSError) as error:
         _say(error=str(error))
 
 
@@ -87,8 +99,11 @@ def _install(files: dict[str, str], key: str, known_keys: list[str]) -> dict[str
     try:
         is_same = old is not None and old.name.startswith(digest)
         release = old if old and is_same and _imports(old) else _build(digest, files)
-        devices = _compute(release)
-        node = _switch(release, files["clspan.service"], key)
+        unit = files["clspan.service"]
+        if defect := ensure_driver(lambda: _selftest(release, unit, "driver"), _say_step):
+            _say(note=f"Its CPU has no sound driver: {defect}.")
+        devices = _compute(release, unit)
+        node = _switch(release, unit, key)
     finally:
         _prune()
     status = "restarted" if release == old else "upgraded" if old else "installed"
@@ -98,10 +113,10 @@ def _install(files: dict[str, str], key: str, known_keys: list[str]) -> dict[str
 def _replace_key(key: str) -> dict[str, Any]:
     if not (CURRENT.is_symlink() and UNIT.exists()):
         raise InstallError("no node was deployed there; run `clspan deploy` on it first")
-    release = CURRENT.resolve()
-    node = _switch(release, UNIT.read_text(), key)  # first, even if a device is broken
+    release, unit = CURRENT.resolve(), UNIT.read_text()
+    node = _switch(release, unit, key)  # first, even if a device is broken
     try:
-        devices = _compute(release)
+        devices = _compute(release, unit)
     except InstallError as error:
         _say(note=str(error))
         devices = []
@@ -126,42 +141,27 @@ def _remove() -> dict[str, Any]:
     return {"status": "removed" if was_there else "absent"}
 
 
-def packages(machine: str, has_nvidia: bool) -> list[str]:
-    names = ["binutils", "ca-certificates", "python3-venv"]
+def packages(machine: str, has_nvidia: bool, is_32_bit: bool = sys.maxsize < 1 << 32) -> list[str]:
+    names = [*for_pip(machine, is_32_bit), "ca-certificates"]
     if has_nvidia or machine != "x86_64":
         names.append("ocl-icd-libopencl1")
-    if machine == "x86_64":
-        names += ["gcc", "libc6-dev"]  # PyPI's PoCL links each kernel with -lgcc and -lc
-    else:
+    if machine != "x86_64":
         # PyPI has no PoCL for these machines, and a Pi would take hours to compile the rest.
-        names += ["pocl-opencl-icd", "python3-cryptography", "python3-numpy", "python3-pyopencl"]
-    return names
+        names += [POCL, "python3-cryptography", "python3-numpy", "python3-pyopencl"]
+    return list(dict.fromkeys(names))
 
 
 def _install_packages() -> None:
     if not shutil.which("apt-get"):
         raise InstallError("it has no apt; deploy supports Raspberry Pi OS, Debian and Ubuntu")
     has_nvidia = _NVIDIA in _run("ldconfig", "-p")
-    missing = [name for name in packages(platform.machine(), has_nvidia) if not _has_package(name)]
-    if missing:
-        _say(step=f"installing {', '.join(missing)}")
-        # A new cloud machine updates itself at first boot, and holds apt's locks meanwhile.
-        apt = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=600"]
-        for _ in range(60):
-            if "Could not get lock" not in _attempt(*apt, "update").stderr:
-                break  # one broken source is no reason to stop: the install decides
-            time.sleep(5)
-        _run(*apt, "install", "-y", "--no-install-recommends", *missing)
+    ensure(packages(platform.machine(), has_nvidia), _say_step)
     if has_nvidia:
         if not any(_NVIDIA in file.read_text() for file in _VENDORS.glob("*.icd")):
             _write(_VENDORS / "nvidia.icd", f"{_NVIDIA}\n")
         _write(Path(f"{UNIT}.d/nvidia.conf"), _NVIDIA_UNIT)
     elif Path("/proc/driver/nvidia").exists():
         _say(note=f"NVIDIA's driver lacks {_NVIDIA}, so its GPUs are not served.")
-
-
-def _has_package(name: str) -> bool:
-    return "ok installed" in _attempt("dpkg-query", "-Wf", "${Status}", name).stdout
 
 
 def _add_user() -> None:
@@ -194,19 +194,36 @@ def _build(digest: str, files: dict[str, str]) -> Path:
     return release
 
 
-def _compute(release: Path) -> Any:
+def _compute(release: Path, unit: str) -> Any:
     _say(step="running a kernel on each device")
-    return _selftest(release, "compute")
+    return _selftest(release, unit, "compute")
 
 
-def _selftest(release: Path, test: str) -> Any:
-    user = ["runuser", "-u", USER, "-g", USER, "-G", "video", "-G", "render", "--"]
-    settings = ["env", f"HOME={CACHE}", f"XDG_CACHE_HOME={CACHE}", f"CLSPAN_KEY={KEY}"]
-    command = [release / "bin/python", "-m", "node.selftest", test]
-    environment = SETTINGS / "environment"  # only root may be able to read it
-    text = environment.read_text() if environment.exists() else ""
-    output = _run(*user, *settings, *command, name="the self-test", given=text)
+def _selftest(release: Path, unit: str, test: str) -> Any:
+    """Runs it under a copy of the service's unit, with the changes that the host has made."""
+    drop_ins = [file.read_text() for file in sorted(Path(f"{UNIT}.d").glob("*.conf"))]
+    with tempfile.TemporaryDirectory(dir="/run") as folder:
+        settings = _TEST_SETTINGS.format(release=release, test=test, folder=folder)
+        _write(_TEST_UNIT, "\n".join([unit, *drop_ins, settings]), 0o600)
+        try:
+            _run("systemctl", "daemon-reload")
+            start = _attempt("systemctl", "start", _TEST_UNIT.name)
+        finally:
+            for action in "stop", "reset-failed":
+                _succeeds("systemctl", action, _TEST_UNIT.name)
+            _TEST_UNIT.unlink()
+            _succeeds("systemctl", "daemon-reload")
+        output, errors = (
+            file.read_text(errors="replace") if file.exists() else ""
+            for file in (Path(folder, "output"), Path(folder, "errors"))
+        )
+    if start.returncode:
+        raise _failure("the self-test", errors.strip() or start.stderr + _journal(_TEST_UNIT))
     return json.loads(output.splitlines()[-1])
+
+
+def _journal(unit: Path) -> str:
+    return _attempt("journalctl", "-u", unit.name, "-n", "6", "-o", "cat", "-q").stdout
 
 
 def _switch(release: Path, unit: str, key: str) -> dict[str, Any]:
@@ -224,10 +241,9 @@ def _switch(release: Path, unit: str, key: str) -> dict[str, Any]:
     try:
         _arrange(release, unit, key)
         _start()
-        return dict(_selftest(release, "greet"))
+        return dict(_selftest(release, unit, "greet"))
     except (InstallError, OSError) as error:
-        log = _attempt("journalctl", "-u", UNIT.name, "-n", "6", "-o", "cat", "-q").stdout
-        problem = f"{error}\n{log}".strip()
+        problem = f"{error}\n{_journal(UNIT)}".strip()
     try:
         _succeeds("systemctl", "disable", "--now", UNIT.name)
         _arrange(old, old_unit, old_key)
@@ -296,11 +312,11 @@ def _only_installer() -> Iterator[None]:
         yield
 
 
-def _attempt(*command: object, given: str = "") -> subprocess.CompletedProcess[str]:
+def _attempt(*command: object) -> subprocess.CompletedProcess[str]:
     words = list(map(str, command))
     try:
         return subprocess.run(
-            words, input=given, capture_output=True, errors="replace", timeout=_STEP_SECONDS
+            words, input="", capture_output=True, errors="replace", timeout=_STEP_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(words, 1, "", str(error))
@@ -310,12 +326,19 @@ def _succeeds(*command: object) -> bool:
     return not _attempt(*command).returncode
 
 
-def _run(*command: object, name: str = "", given: str = "") -> str:
-    result = _attempt(*command, given=given)
+def _run(*command: object, name: str = "") -> str:
+    result = _attempt(*command)
     if result.returncode:
-        last_words = (result.stderr.strip() or result.stdout.strip()).splitlines()[-6:]
-        raise InstallError("\n".join([f"{name or command[0]} failed:", *last_words]))
+        raise _failure(name or str(command[0]), result.stderr.strip() or result.stdout)
     return result.stdout
+
+
+def _failure(name: str, output: str) -> InstallError:
+    return InstallError("\n".join([f"{name} failed:", *output.strip().splitlines()[-6:]]))
+
+
+def _say_step(step: str) -> None:
+    _say(step=step)
 
 
 def _say(**message: object) -> None:

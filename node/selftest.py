@@ -1,55 +1,109 @@
-"""The installer's checks. Input is the unit's environment file, and the answer is JSON."""
+"""The installer's checks. Each prints its answer as JSON.
+
+The installer runs them under the service's own unit, so they have its user, settings and limits.
+"""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
 import shlex
 import socket
-import subprocess
+import struct
 import sys
 import time
+from typing import Any
 
-from . import bootstrap, network, wire
-from .drivers import NoDeviceError, describe_exit, find_devices
+from . import network, wire
+from .drivers import NoDeviceError, find_devices
+from .host import choose_cache, survey
 from .keys import ClusterKey
+from .problems import POCL_FIX, Problem
 from .service import parse_options
+from .session import Session
 
 _KERNEL = "kernel void square(global int *x) { int i = get_global_id(0); x[i] = i * i; }"
-_KERNEL_SECONDS = 180
+_SQUARES = struct.pack("96i", *(i**2 for i in range(96)))
+_KERNEL_SECONDS = 300
 _START_SECONDS = 90
 
 
+class _Failure(Exception):
+    """A device did not pass."""
+
+
+class _Master:
+    """Sends a session the messages that a master would, one at a time."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._tickets = itertools.count(1)
+
+    def square(self, device: int) -> bytes:
+        """Builds and runs the kernel in the device's worker, and returns what it wrote."""
+        size, program = len(_SQUARES), 0
+        buffer = self._ask(wire.LEASE, size, size), size
+        self._session.exposed_exchange(wire.pack((wire.DEFINE, device, program, _KERNEL, "", None)))
+        self._run(device, ("describe", program))
+        launch = "launch", program, "square", (96,), None, None, [buffer]
+        (squares,) = self._run(device, launch, ("read", buffer, wire.SPAN.pack(0, size)))
+        return bytes(squares)
+
+    def _run(self, device: int, *commands: Any) -> Any:
+        _, values = self._ask(wire.RUN, device, (), (), None, commands)
+        return values
+
+    def _ask(self, kind: str, *fields: Any) -> Any:
+        ticket = next(self._tickets)
+        message = wire.pack((kind, ticket, *fields))
+        deadline = time.monotonic() + _KERNEL_SECONDS
+        while time.monotonic() < deadline:
+            events, *_ = wire.unpack(self._session.exposed_exchange(message))
+            message = b""
+            for ended, failure, value, *_ in events:
+                if failure:
+                    raise _Failure(failure[1])
+                if ended == ticket:
+                    return value
+        raise _Failure(f"there was no answer in {_KERNEL_SECONDS} s")
+
+
 def _compute(options: argparse.Namespace) -> list[str]:
-    devices, _ = find_devices(options.threads, options.devices)
+    """Runs a kernel on each device, through the session and workers that serve masters."""
+    host = survey("self-test", 0, options.devices, options.threads, options.memory)
+    ours, theirs = socket.socketpair()
+    with ours, theirs, contextlib.closing(Session(host, theirs)) as session:
+        master = _Master(session)
+        for index, device in enumerate(host.devices):
+            try:
+                if master.square(index) != _SQUARES:
+                    raise _Failure("the answer was wrong")
+            except _Failure as failure:
+                sys.exit(
+                    f"a kernel on {device} failed: {failure}\nTo leave that device out, add "
+                    "--devices to CLSPAN_OPTIONS in /etc/clspan/environment."
+                )
+    return [device.traits["model"] for device in host.devices]
+
+
+def _why_pocl_is_needed(options: argparse.Namespace) -> str | None:
+    """None if the CPU has a sound driver, or if the user has chosen other drivers or devices."""
+    if os.environ.get("OCL_ICD_VENDORS"):
+        return None
+    try:
+        devices, problems = find_devices(1, options.devices)
+    except NoDeviceError as error:
+        devices, problems = [], list(error.args)
     for device in devices:
-        result = subprocess.run(
-            [*bootstrap.command("selftest"), "kernel", str(device.platform), str(device.device)],
-            env={**os.environ, **device.environment},
-            stdout=subprocess.DEVNULL,
-            timeout=_KERNEL_SECONDS,
-        )
-        if result.returncode:
-            sys.exit(
-                f"a kernel on {device} {describe_exit(result.returncode)}. To leave it out, add "
-                "--devices to CLSPAN_OPTIONS in /etc/clspan/environment."
-            )
-    return [device.traits["model"] for device in devices]
-
-
-def _kernel(platform: int, device: int) -> None:
-    import numpy as np
-    import pyopencl as cl
-
-    context = cl.Context([cl.get_platforms()[platform].get_devices()[device]])
-    queue = cl.CommandQueue(context)
-    squares = np.zeros(96, np.int32)
-    buffer = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, squares.nbytes)
-    cl.Program(context, _KERNEL).build().square(queue, squares.shape, None, buffer)
-    cl.enqueue_copy(queue, squares, buffer)
-    if not np.array_equal(squares, np.arange(96) ** 2):
-        sys.exit("the answer was wrong")
+        if device.traits["defect"]:
+            return Problem.parse(device.traits["defect"]).cause
+    if any(device.is_host_cpu or options.devices for device in devices):
+        return None
+    causes = (problem.cause for problem in problems if problem.fix == POCL_FIX)
+    return next(causes, "no OpenCL driver serves this CPU")
 
 
 def _greet(port: int) -> dict[str, object]:
@@ -77,24 +131,18 @@ def _is_running() -> bool:
     return os.path.islink("/run/systemd/units/invocation:clspan.service")
 
 
-def _load_settings(text: str) -> argparse.Namespace:
-    for line in text.replace("\\\n", "").splitlines():
-        name, equals, value = (part.strip() for part in line.partition("="))
-        if equals and name.isidentifier():
-            is_quoted = value.startswith(("'", '"'))
-            os.environ[name] = " ".join(shlex.split(value)) if is_quoted else value
-    return parse_options(shlex.split(os.environ.get("CLSPAN_OPTIONS", "")))
-
-
 def main() -> None:
-    test, *numbers = sys.argv[1:]
-    if test == "kernel":
-        return _kernel(*map(int, numbers))
+    test = sys.argv[1]
     try:
-        options = _load_settings(sys.stdin.read())
-        print(json.dumps(_compute(options) if test == "compute" else _greet(options.port)))
-    except (NoDeviceError, ValueError, subprocess.TimeoutExpired) as error:
+        options = parse_options(shlex.split(os.environ.get("CLSPAN_OPTIONS", "")))
+        if test == "greet":
+            answer: object = _greet(options.port)
+        else:
+            choose_cache()
+            answer = _compute(options) if test == "compute" else _why_pocl_is_needed(options)
+    except (NoDeviceError, ValueError) as error:
         sys.exit(str(error))
+    print(json.dumps(answer))
 
 
 if __name__ == "__main__":

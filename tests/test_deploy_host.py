@@ -10,7 +10,9 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
+import faulty_pocl
 import numpy as np
 import pytest
 from hosts import Host, cgroup_root, free_port
@@ -172,6 +174,37 @@ def test_another_clusters_node_is_not_taken_over(host, site, deploy):
     finally:
         aside.replace(key)
     assert "another cluster's key" in outcome["error"] and computes(host, key)
+
+
+def test_the_self_test_takes_the_services_path_as_its_user(host, deploy):
+    worker = "/opt/clspan/lib/python*/site-packages/node/worker.py"
+    unit = "/etc/systemd/system/clspan.service.d"
+    fault = 'import getpass, os, sys; sys.exit(f"{getpass.getuser()} {os.getuid()} cannot build")'
+    before = host.run(f"""
+        cp {worker} /tmp/worker.py; echo '{fault}' >> {worker}
+        mkdir -p {unit}; printf '[Service]\\nUser=guest\\n' > {unit}/user.conf
+        systemctl show -P MainPID clspan
+    """)
+    [outcome] = deploy("board")
+    host.run(f"cp /tmp/worker.py {worker}; rm {unit}/user.conf")
+    assert f"guest {host.run('id -u guest')} cannot build" in outcome["error"], outcome
+    assert host.run("systemctl show -P MainPID clspan") == before
+
+
+def test_a_faulty_pocl_is_replaced_by_the_distributions(host, site, deploy):
+    if not (faulty_pocl.pips_library() and faulty_pocl.has_feature("avx2")):
+        pytest.skip("it needs pip's PoCL, and AVX2")
+    library = "/opt/clspan/lib/python*/site-packages/pyopencl/.libs/libpocl*.so"
+    script = Path(faulty_pocl.__file__).read_text()
+    host.run(f"python3 - {library} goldmont <<'END'\n{script}END\n")
+    host.run("dpkg --purge pocl-opencl-icd")
+    [outcome] = deploy("board")
+    assert (outcome["ok"], outcome["notes"]) == (True, []), outcome
+    with Cluster([f"127.0.0.1:{host.node_port}"], key=site / "cluster.pem") as cluster:
+        x = np.arange(64, dtype=np.float32)
+        source = "kernel void f(global float *x) { vstore16(vload16(1, x) * 2, 0, x); }"
+        cluster.program(source).f((1,), None, x)
+        assert len(cluster.devices) == 1 and x[:16].tolist() == list(range(32, 64, 2))
 
 
 def test_a_gpu_instance_behind_a_firewall(host, deploy):
