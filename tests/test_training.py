@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+from farm import kill_worker_during
 from scipy import sparse
 from services import Service, wait_until
 from sklearn.base import clone
@@ -175,12 +176,18 @@ def during(net, epoch, action, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["killed", "frozen", "worker killed"])
 def test_a_lost_node_costs_only_time(services, start_service, alone, monkeypatch, fault):
-    victim, killed = start_service("--threads", 1), []
+    victim = start_service("--threads", 1)
+
+    def is_first_launch(device, commands):
+        is_victims = device.link.address == victim.address and commands[-1][0] == "launch"
+        return is_victims and not struck
 
     def kill_worker():
-        killed.append(victim.workers[0])
-        killed[0].kill()
+        """At its next launch: one that dies idle is replaced, and no work is done again."""
+        nonlocal struck
+        struck = kill_worker_during(monkeypatch, victim, is_first_launch)
 
+    struck = []
     actions = {
         "killed": victim.process.kill,
         "frozen": lambda: victim.process.send_signal(signal.SIGSTOP),
@@ -189,8 +196,7 @@ def test_a_lost_node_costs_only_time(services, start_service, alone, monkeypatch
     addresses = [victim.address, *(each.address for each in services[:2])]
     with Cluster(addresses, min_nodes=3, split="always") as cluster:
         net = during(network(cluster), 1, actions[fault], monkeypatch).fit(*images())
-        # A worker that dies between two launches is replaced, and no work is done again.
-        assert cluster.last_run.retries or killed[0] not in victim.workers
+        assert cluster.last_run.retries
         assert_alike(net.get_weights(), alone.get_weights())
     victim.process.kill()
 
