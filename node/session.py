@@ -18,6 +18,7 @@ from .arena import Arena, Budget
 from .control import Control
 from .drivers import Found
 from .ledger import Ledger
+from .limits import LOOK_SECONDS, Limits
 from .peers import Peers
 from .version import VERSION
 from .workers import Worker
@@ -53,8 +54,9 @@ class Session(rpyc.Service):  # type: ignore[misc]
         self._ledger = Ledger()
         self._selector = selectors.DefaultSelector()
         self._selector.register(control, selectors.EVENT_READ)
+        limits = Limits.from_environment()
         self._workers = [
-            Worker(device, host.duty, self.arena, self._selector, self._ledger)
+            Worker(device, host.duty, self.arena, self._selector, self._ledger, limits)
             for device in host.devices
         ]
         self.peers = Peers(tls, door, self.arena, self._selector, self._ledger)
@@ -107,6 +109,8 @@ class Session(rpyc.Service):  # type: ignore[misc]
     def _turn(self, wait: float) -> bool:
         """Waits for something to happen, and acts on it. Returns whether the master spoke."""
         master_spoke = isinstance(self._control, ssl.SSLSocket) and self._control.pending() > 0
+        if any(worker.is_compiling for worker in self._workers):
+            wait = min(wait, LOOK_SECONDS)
         for key, _ in self._selector.select(0 if master_spoke or self.peers.has_more else wait):
             if key.data:
                 key.data.receive()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import socket
 import ssl
 import struct
-import sys
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Container, Iterable
 from typing import Any
 
 import msgpack
@@ -19,6 +19,8 @@ MAX_GREETING = 1 << 20
 MAX_MESSAGE = 64 << 20
 MAX_SOURCE = 8 << 20
 MAX_SPANS = 1 << 14  # in one transfer
+ANSWER_KERNEL = "clspan_answer"  # is run when it is described, and what it writes is sent too
+MAX_ANSWER = 1 << 18
 HEARTBEAT_SECONDS = 0.5
 
 # Messages of `exchange`.
@@ -41,8 +43,11 @@ STATUS = (
 
 NO_TICKET = 0  # in the event that tells of a broken route; its value is (route, reason)
 
-# From a supervisor to its worker, in place of a run that must fail without running.
-SKIP = "skip"  # ticket, failure, transfers
+# From a supervisor to its worker. A `CANCEL` that it passes on has only the tickets.
+SET_UP = "set up"  # the device and the session's state; it comes first
+SKIP = "skip"  # ticket, failure, transfers; in place of a run that must fail without running
+# From a worker to its supervisor, in place of an answer's ticket.
+COMPILING = "compiling"  # what it now begins to compile, or nil when that has ended
 
 # Requests of a data connection.
 UPLOAD = "upload"  # buffer, spans, whether to acknowledge; the bytes follow
@@ -50,7 +55,9 @@ DOWNLOAD = "download"  # buffer, spans; the bytes come back
 
 # Kinds of failure. A failure is (kind, text, the ticket where it began).
 BUILD_FAILED = "build"
-REFUSED = "refused"  # the driver rejected a command
+REFUSED = "refused"  # the driver rejected a command that moves data
+NO_LAUNCH = "no launch"  # it could not compile or launch a kernel, though later it may
+BAD_GROUP = "bad group"  # the driver will never run the kernel with that local size
 CRASHED = "crashed"
 TIMED_OUT = "timed out"
 CANCELLED = "cancelled"
@@ -68,9 +75,6 @@ LENGTH = struct.Struct("!I")
 SPAN = struct.Struct("<qq")
 PULSE = LENGTH.pack(0)  # an empty frame, from a node on its control connection
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-
-# Of Linux's tcp_info: retransmissions, probes, and milliseconds since data and an acknowledgement.
-_TCP_INFO = struct.Struct("=2xBB48xII")
 
 # Spans shorter than this are gathered, since each send costs a system call and a TLS record.
 _SEND_BYTES = 256 << 10
@@ -91,6 +95,20 @@ def unpack(payload: bytes) -> Any:
 def unpacker() -> Any:
     """Parses messages that arrive back to back on a stream."""
     return msgpack.Unpacker(use_list=False, strict_map_key=False, max_buffer_size=2 * MAX_MESSAGE)
+
+
+def cancellation(ticket: int) -> tuple[str, str, int]:
+    return CANCELLED, "cancelled by an interrupted call; what it wrote must be set again", ticket
+
+
+def skipping(messages: Iterable[Any], cancelled: Container[int]) -> deque[Any]:
+    """The same messages, with a `SKIP` in place of each run that was cancelled."""
+    return deque(
+        (SKIP, message[1], cancellation(message[1]), message[3])
+        if message[0] == RUN and message[1] in cancelled
+        else message
+        for message in messages
+    )
 
 
 def frame(payload: bytes) -> bytes:
@@ -182,19 +200,6 @@ def probe_when_idle(connection: socket.socket, seconds: int) -> None:
         ):
             if hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
-def is_unreachable(connection: socket.socket, seconds: float) -> bool:
-    """Whether the other machine, though asked again, has sent nothing for this long.
-
-    Keepalives stop while bytes are in flight, and TCP_USER_TIMEOUT would also condemn a peer
-    that only leaves its bytes unread.
-    """
-    if sys.platform != "linux" or not is_tcp(connection):
-        return False
-    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    retransmissions, probes, *silences = _TCP_INFO.unpack(info)
-    return bool(retransmissions + probes > 1 and min(silences) > 1000 * seconds)
 
 
 def hang_up(connection: socket.socket) -> None:

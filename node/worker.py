@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import resource
 import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyopencl as cl
@@ -20,14 +23,26 @@ from .drivers import POCL
 from .programs import BuildFailure, Programs
 
 _POCL_SMALL_GRID = 65535
+_BAD_GROUP = cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.INVALID_WORK_ITEM_SIZE
+
+
+class _BadGroup(Exception):
+    """The driver refuses a launch's local size."""
 
 
 class Executor:
     """Runs batches of commands, each to its end, so that a crash has exactly one culprit."""
 
-    def __init__(self, setup: dict[str, Any]) -> None:
-        device = cl.get_platforms()[setup["platform"]].get_devices()[setup["device"]]
+    def __init__(self, setup: dict[str, Any], tell: Callable[[Any], None]) -> None:
+        """`tell` sends the supervisor a message."""
         traits = setup["traits"]
+        self._tell = tell
+        self._trimmer = None
+        if traits["platform"] == POCL:
+            slot = caches.claim()
+            os.environ["POCL_CACHE_DIR"] = str(slot)
+            self._trimmer = caches.Trimmer(slot, setup["cache_bytes"])
+        device = cl.get_platforms()[setup["platform"]].get_devices()[setup["device"]]
         self._context = cl.Context([device])  # on Intel's runtime, a queue does not keep it alive
         self._queue = cl.CommandQueue(self._context)
         self._lost_before: int = setup["lost_before"]
@@ -35,6 +50,8 @@ class Executor:
         self._duty: float = setup["duty"]
         self._cpu_threads: int = traits["compute_units"] if traits["type"] == "cpu" else 0
         self._compiles_at_launch = traits["platform"] == POCL
+        self._is_this_cpu: bool = traits["shares_host_memory"]
+        self._past_limits: dict[tuple[Any, ...], str] = setup["past_limits"]
         self._compiled: set[tuple[Any, ...]] = set()
         self._launched: list[Any] = []
         self._rest = self._compile_seconds = self._compile_cpu_seconds = 0.0
@@ -51,8 +68,9 @@ class Executor:
                 return None, self._run_timed(limit, commands)
             except BuildFailure as error:
                 failure = wire.BUILD_FAILED, str(error), ticket
-            except (cl.Error, OSError, MemoryError) as error:
-                failure = wire.REFUSED, str(error), ticket
+            except (_BadGroup, cl.Error, OSError, MemoryError) as error:
+                kind = wire.NO_LAUNCH if commands[-1][0] == "launch" else wire.REFUSED
+                failure = wire.BAD_GROUP if type(error) is _BadGroup else kind, str(error), ticket
                 self._queue.finish()
             finally:
                 self._launched.clear()
@@ -72,6 +90,12 @@ class Executor:
         self.programs.forget(program)
         self._compiled = {variant for variant in self._compiled if variant[0] != program}
 
+    def trim_cache(self) -> None:
+        """Call this between runs, when the driver is using no file."""
+        seconds, self._compile_seconds = self._compile_seconds, 0.0
+        if seconds and self._trimmer:
+            self._trimmer.after_compile(seconds)
+
     def _inherited_failure(self, after: Any) -> Any:
         for earlier in after:
             if earlier in self._failures:
@@ -90,7 +114,7 @@ class Executor:
             if name == "launch":
                 self.buffers.with_room(self._launch, *arguments)
             elif name == "describe":
-                values.append(self.buffers.with_room(self.programs.describe, *arguments))
+                values.append(self.buffers.with_room(self._describe, *arguments))
                 return 0.0, values
             elif name == "prepare":  # like compiling, it is not the device's work
                 self.buffers.prepare(*arguments)
@@ -122,71 +146,133 @@ class Executor:
             self._rest -= time.perf_counter() - started
         return period
 
+    def _describe(self, program: int) -> dict[str, Any]:
+        with self._compiling((program,)):
+            return self.programs.describe(program)
+
     def _launch(self, program: int, name: str, *launch: Any) -> None:
         if not self.programs.is_built(program):
-            with self._compiling():
+            with self._compiling((program,)):
                 self.programs.kernels(program)
         kernel = self.programs.kernels(program)[name]
         global_size, local_size, offset, _ = launch
         variant = program, name, local_size, any(offset or ()), max(global_size) < _POCL_SMALL_GRID
         if variant in self._compiled or not self._compiles_at_launch:
-            self._launched.append(self.programs.enqueue(kernel, launch, self.buffers.on_device))
+            self._enqueue(kernel, launch)
             return
-        self._compiled.add(variant)
-        with self._compiling():
-            event = self.programs.enqueue(kernel, launch, self.buffers.on_device)
-            self._launched.append(event)
+        # PoCL's other devices may not say that a kernel is running until it has ended.
+        with self._compiling(variant, is_watched=self._is_this_cpu):
+            event = self._enqueue(kernel, launch)
             self._queue.flush()
             while event.command_execution_status > cl.command_execution_status.RUNNING:
                 time.sleep(0.0002)
+        self._compiled.add(variant)
+
+    def _enqueue(self, kernel: Any, launch: Any) -> Any:
+        try:
+            event = self.programs.enqueue(kernel, launch, self.buffers.on_device)
+        except cl.Error as error:
+            if error.code not in _BAD_GROUP or not launch[1]:
+                raise
+            reason = _why_refused(kernel, self._queue.device, launch[1])
+            raise _BadGroup(f"{reason} ({cl.status_code.to_string(error.code)})") from None
+        self._launched.append(event)
+        return event
 
     @contextlib.contextmanager
-    def _compiling(self) -> Iterator[None]:
-        """Compiling counts towards neither the time limit nor the device's measured speed."""
+    def _compiling(self, subject: tuple[Any, ...], is_watched: bool = True) -> Iterator[None]:
+        """Compiling has limits of its own, which the supervisor enforces.
+
+        It counts towards neither the run's time limit nor the device's measured speed.
+        """
+        if excess := self._past_limits.get(subject):
+            raise BuildFailure(excess)
         self._queue.finish()
         remaining, _ = signal.setitimer(signal.ITIMER_REAL, 0)
         started, cpu_started = time.perf_counter(), time.process_time()
-        yield
-        self._compile_seconds += time.perf_counter() - started
-        self._compile_cpu_seconds += time.process_time() - cpu_started
-        signal.setitimer(signal.ITIMER_REAL, remaining)
+        if self._trimmer:
+            self._trimmer.before_compile()
+        self._tell((wire.COMPILING, subject if is_watched else None))
+        try:
+            yield
+        finally:
+            self._tell((wire.COMPILING, None))
+            self._compile_seconds += time.perf_counter() - started
+            self._compile_cpu_seconds += time.process_time() - cpu_started
+            signal.setitimer(signal.ITIMER_REAL, remaining)
+
+
+def _why_refused(kernel: Any, device: Any, local_size: tuple[int, ...]) -> str:
+    limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+    if (items := math.prod(local_size)) > limit:
+        return f"a work-group of {items} is too large: its limit is {limit}"
+    limits = tuple(device.max_work_item_sizes)
+    if any(size > most for size, most in zip(local_size, limits)):
+        return f"work-group {local_size} is too large: its limits are {limits}"
+    return f"its driver refuses work-group {local_size}"
 
 
 def _messages(supervisor: socket.socket) -> Iterator[Any]:
+    """Reads ahead, so that a run that was cancelled while it was queued never begins."""
     unpacker = wire.unpacker()
-    while received := supervisor.recv(1 << 16):
+    queued: deque[Any] = deque()
+    while True:
+        try:
+            received = supervisor.recv(1 << 16, socket.MSG_DONTWAIT if queued else 0)
+        except BlockingIOError:
+            yield queued.popleft()
+            continue
+        if not received:
+            return
         unpacker.feed(received)
-        yield from unpacker
+        for message in unpacker:
+            if message[0] == wire.CANCEL:
+                queued = wire.skipping(queued, set(message[1]))
+            else:
+                queued.append(message)
+
+
+def _serve(supervisor: socket.socket) -> None:
+    def tell(message: Any) -> None:
+        supervisor.sendall(wire.pack(message))
+
+    messages = _messages(supervisor)
+    _, setup = next(messages)
+    os.set_inheritable(setup["arena"], False)
+    executor = Executor(setup, tell)
+    for kind, *fields in messages:
+        if kind == wire.RUN:
+            ticket, _, _, *batch = fields
+            tell((ticket, *executor.run(ticket, *batch)))
+            executor.trim_cache()
+        elif kind == wire.SKIP:
+            ticket, failure, _ = fields
+            executor.skip(ticket, failure)
+            tell((ticket, failure, None))
+        elif kind == wire.RELEASE:
+            ticket, _, buffers = fields
+            for buffer in buffers:
+                executor.buffers.drop(buffer)
+            tell((ticket, None, None))
+        elif kind == wire.DEFINE:
+            executor.programs.define(*fields[1:])
+        elif kind == wire.DISMISS:
+            executor.dismiss(*fields)
+        elif kind == wire.FORGET:
+            ticket, _, program = fields
+            executor.forget(program)
+            tell((ticket, None, None))
 
 
 def main() -> None:
     bootstrap.end_with_parent(int(sys.argv[2]))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would hold every array
     supervisor = socket.socket(fileno=int(sys.argv[1]))
-    messages = _messages(supervisor)
-    setup = next(messages)
-    if setup["traits"]["platform"] == POCL:
-        os.environ["POCL_CACHE_DIR"] = str(caches.claim())
-    executor = Executor(setup)
-    with contextlib.suppress(ConnectionError):
-        for kind, *fields in messages:
-            if kind == wire.RUN:
-                ticket, _, _, *batch = fields
-                supervisor.sendall(wire.pack((ticket, *executor.run(ticket, *batch))))
-            elif kind == wire.SKIP:
-                ticket, failure, _ = fields
-                executor.skip(ticket, failure)
-                supervisor.sendall(wire.pack((ticket, failure, None)))
-            elif kind == wire.RELEASE:
-                ticket, _, buffers = fields
-                for buffer in buffers:
-                    executor.buffers.drop(buffer)
-                supervisor.sendall(wire.pack((ticket, None, None)))
-            elif kind == wire.DEFINE:
-                executor.programs.define(*fields[1:])
-            elif kind == wire.DISMISS:
-                executor.dismiss(*fields)
-            elif kind == wire.FORGET:
-                ticket, _, program = fields
-                executor.forget(program)
-                supervisor.sendall(wire.pack((ticket, None, None)))
+    supervisor.set_inheritable(False)  # or a compiler's helper would keep it open
+    try:
+        _serve(supervisor)
+    except ConnectionError:
+        pass
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # an orderly exit would wait for the driver, which may be stuck

@@ -9,15 +9,17 @@ import selectors
 import signal
 import socket
 import subprocess
+import textwrap
 import time
 from collections import deque
-from collections.abc import Container
 from typing import Any
 
-from . import bootstrap, wire
+from . import bootstrap, caches, wire
 from .arena import Arena
 from .drivers import Found, describe_exit
 from .ledger import Ledger
+from .limits import Compile, Limits
+from .output import ErrorOutput
 
 log = logging.getLogger("clspan")
 
@@ -26,7 +28,7 @@ log = logging.getLogger("clspan")
 _GRACE_SECONDS = {True: 0.25, False: 3.0}
 # Counted in looks rather than seconds, so that a pause of the whole node does not condemn a worker.
 _STOPPED_LOOKS = 6
-_CANCELLED = "cancelled by an interrupted call; what it wrote must be set again"
+_EXIT_SECONDS = 1  # for a worker that has closed its socket to end by itself
 
 
 class Worker:
@@ -39,12 +41,14 @@ class Worker:
         arena: Arena,
         selector: selectors.BaseSelector,
         ledger: Ledger,
+        limits: Limits,
     ) -> None:
         self._device = device
         self._duty = duty
         self._arena = arena
         self._selector = selector
         self._ledger = ledger
+        self._limits = limits
         self._shared: bool = device.traits["shares_host_memory"]
         self._process: subprocess.Popen[bytes] | None = None
         self._unsent = bytearray()
@@ -52,7 +56,9 @@ class Worker:
         self._held: deque[Any] = deque()  # a run that waits for transfers, and all behind it
         self._unanswered: deque[Any] = deque()
         self._definitions: dict[int, Any] = {}
-        self._cancelled: dict[int, float] = {}  # ticket to deadline
+        self._cancelled: dict[int, float] = {}  # ticket to deadline, or to 0 until its turn
+        self._compile: Compile | None = None
+        self._past_limits: dict[tuple[Any, ...], str] = {}  # compiles never to be tried again
         self._next_ticket = self._lost_before = self._stopped_looks = 0
         self._next_look = 0.0
 
@@ -65,11 +71,11 @@ class Worker:
         self._release()
 
     def cancel(self, tickets: Any) -> None:
-        deadline = time.monotonic() + _GRACE_SECONDS[self._shared]
-        for ticket in set(tickets).intersection(message[1] for message in self._unanswered):
-            self._cancelled.setdefault(ticket, deadline)
+        if passed_on := set(tickets).intersection(message[1] for message in self._unanswered):
+            self._cancelled = {**dict.fromkeys(passed_on, 0.0), **self._cancelled}
+            self._unsent += wire.pack((wire.CANCEL, list(passed_on)))
         if self._held:
-            self._held = _skipping(self._held, set(tickets))
+            self._held = wire.skipping(self._held, set(tickets))
 
     def dismiss(self, message: Any) -> None:
         if self._process:
@@ -81,12 +87,11 @@ class Worker:
         if self._process and time.monotonic() > self._next_look:
             self._next_look = time.monotonic() + wire.HEARTBEAT_SECONDS * 0.9
             self._stopped_looks = self._stopped_looks + 1 if _is_stopped(self._process.pid) else 0
-            if self._stopped_looks > _STOPPED_LOOKS:
+            # A process that the driver forked may keep a dead worker's socket open.
+            if self._stopped_looks > _STOPPED_LOOKS or self._process.poll() is not None:
                 self._replace()
-        if self._cancelled:
-            deadline = self._cancelled.get(self._unanswered[0][1])
-            if deadline and deadline < time.monotonic():
-                self._replace()
+        if self._cancelled or self._compile:
+            self._end_if_overdue()
         if self._unsent:
             try:
                 del self._unsent[: self._socket.send(self._unsent)]
@@ -101,12 +106,16 @@ class Worker:
 
     def receive(self) -> None:
         if self._take_answers() is None:
+            assert self._process
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)  # killing it would hide its exit status
             self._replace()
 
     def stop(self) -> int:
-        """Returns the exit status."""
+        """Ends the worker and any helpers that its driver started. Returns its exit status."""
         assert self._process
-        self._process.kill()
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS, for a zombie
+            os.killpg(self._process.pid, signal.SIGKILL)
         status = self._process.wait()
         while self._take_answers():
             pass
@@ -119,6 +128,10 @@ class Worker:
     @property
     def is_running(self) -> bool:
         return self._process is not None
+
+    @property
+    def is_compiling(self) -> bool:
+        return self._compile is not None
 
     def _release(self) -> None:
         """Passes on the messages that no transfer holds back."""
@@ -147,6 +160,8 @@ class Worker:
             self._replace()  # it died idle, which is no fault of this message
         if not self._process:
             self._start()
+        if self._has_spoken and not self._unanswered:
+            self._output.clear()  # what earlier runs printed says nothing of this one
         if message[0] == wire.DEFINE:
             self._definitions[message[2]] = message
         else:
@@ -163,7 +178,15 @@ class Worker:
             return None
         self._unpacker.feed(received)
         for answer in self._unpacker:
-            self._report(self._unanswered.popleft(), answer[1], answer[2])
+            self._has_spoken = True
+            if answer[0] == wire.COMPILING:
+                assert self._process
+                self._compile = answer[1] and Compile(answer[1], self._process.pid, self._limits)
+                continue
+            ticket, failure, value = answer
+            if failure and failure[0] == wire.BUILD_FAILED and failure[2] == ticket:
+                failure = _blaming_disk(failure)
+            self._report(self._unanswered.popleft(), failure, value)
         return True if received else None
 
     def _report(self, message: Any, failure: Any, value: Any) -> None:
@@ -173,6 +196,8 @@ class Worker:
                 self._arena.release(buffer)
         elif kind == wire.FORGET:
             del self._definitions[message[3]]
+            for subject in [each for each in self._past_limits if each[0] == message[3]]:
+                del self._past_limits[subject]
         if failure:
             self._ledger.failures[ticket] = failure
         self._cancelled.pop(ticket, None)
@@ -181,30 +206,73 @@ class Worker:
 
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
-        with theirs:
+        self._output, self._has_spoken = ErrorOutput(), False
+        with theirs, open(self._output.descriptor, "wb") as errors:
             self._process = subprocess.Popen(
                 [*bootstrap.command("worker"), str(theirs.fileno()), str(os.getpid())],
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **self._device.environment},
                 pass_fds=[theirs.fileno(), self._arena.descriptor],
                 stdin=subprocess.DEVNULL,
+                stderr=errors,
                 start_new_session=True,  # Ctrl-C in the service's terminal is for the supervisor
             )
         self._socket.setblocking(False)
         self._selector.register(self._socket, selectors.EVENT_READ, self)
         self._waiting_to_send = False
-        self._unpacker = wire.unpacker()
+        self._unpacker: Any = wire.unpacker()
         setup = {
             **self._device._asdict(),
             "arena": self._arena.descriptor,
             "duty": self._duty,
             "failures": self._ledger.failures,
             "lost_before": self._lost_before,
+            "past_limits": self._past_limits,
+            "cache_bytes": self._limits.cache_bytes,
         }
-        for message in [setup, *self._definitions.values(), *self._unanswered]:
+        for message in [(wire.SET_UP, setup), *self._definitions.values(), *self._unanswered]:
             self._unsent += wire.pack(message)
 
-    def _replace(self) -> None:
-        """Fails the batch that was running. A new worker takes up those that had not begun."""
+    def _end_if_overdue(self) -> None:
+        """Ends the worker if it has spent too long on a cancelled run, or passed a limit."""
+        while self._take_answers():  # so that what is judged is what it is doing now
+            pass
+        ticket = self._unanswered[0][1] if self._unanswered else None
+        if self._compile and (excess := self._compile.excess()):
+            self._past_limits[self._compile.subject] = text = self._with_defect(excess)
+            log.warning("on %s, %s", self._device, text)
+            self._replace((wire.BUILD_FAILED, text, ticket))
+        elif ticket in self._cancelled:
+            # The grace period starts with the run's turn, however long it was queued.
+            now = time.monotonic()
+            self._cancelled[ticket] = self._cancelled[ticket] or now + _GRACE_SECONDS[self._shared]
+            if self._cancelled[ticket] < now:
+                self._replace(wire.cancellation(ticket))
+
+    def _with_defect(self, text: str) -> str:
+        defect = self._device.traits["defect"]
+        return f"{text}. {defect}" if defect else text
+
+    def _failure_of(self, run: Any, fate: str, status: int) -> tuple[str, str, int]:
+        """Why a run failed, given how its worker ended."""
+        ticket, limit = run[1], run[5]
+        if ticket in self._cancelled:
+            return wire.cancellation(ticket)
+        if status == -signal.SIGALRM and limit:
+            return wire.TIMED_OUT, f"ran past the limit of {limit:g} s", ticket
+        text, output = f"its worker {fate}", self._output.last_lines()
+        if self._compile:
+            text = self._with_defect(f"{text} while compiling")
+        log.warning("on %s, %s", self._device, text)
+        if output:
+            text += ". Its output ended with:\n" + textwrap.indent(output, "    ")
+        failure = wire.CRASHED, text, ticket
+        return _blaming_disk(failure) if self._compile or not self._has_spoken else failure
+
+    def _replace(self, verdict: Any = None) -> None:
+        """Fails the batch that was running. A new worker takes up those that had not begun.
+
+        `verdict` is the failure of the run for which the supervisor ends a live worker.
+        """
         was_stopped, status = self._stopped_looks > _STOPPED_LOOKS, self.stop()
         fate = "was stopped by a signal" if was_stopped else describe_exit(status)
         if self._unanswered:
@@ -212,18 +280,17 @@ class Worker:
             kind, ticket = culprit[:2]
             if kind != wire.RUN:
                 failure = culprit[2] if kind == wire.SKIP else None
-            elif ticket in self._cancelled:
-                failure = wire.CANCELLED, _CANCELLED, ticket
-            elif status == -signal.SIGALRM:
-                failure = wire.TIMED_OUT, f"ran past the limit of {culprit[5]:g} s", ticket
-            else:
-                failure = wire.CRASHED, f"its worker {fate}", ticket
-                log.warning("the worker for %s %s", self._device, fate)
+            elif verdict and verdict[2] == ticket:
+                failure = verdict
+            else:  # under a verdict, the condemned run ended just in time, and this may have begun
+                fate = "was ended to stop an earlier run" if verdict else fate
+                failure = self._failure_of(culprit, fate, status)
             self._report(culprit, failure, None)
+        self._compile = None
         if not self._shared:
             self._lost_before = self._next_ticket
         # They keep their places: a run's end tells others that all before it have ended too.
-        self._unanswered = _skipping(self._unanswered, self._cancelled)
+        self._unanswered = wire.skipping(self._unanswered, self._cancelled)
         self._cancelled.clear()
         while self._unanswered and self._unanswered[0][0] == wire.SKIP:
             skipped = self._unanswered.popleft()
@@ -239,10 +306,8 @@ def _is_stopped(child: int) -> bool:
     return False
 
 
-def _skipping(messages: deque[Any], cancelled: Container[int]) -> deque[Any]:
-    return deque(
-        (wire.SKIP, message[1], (wire.CANCELLED, _CANCELLED, message[1]), message[3])
-        if message[0] == wire.RUN and message[1] in cancelled
-        else message
-        for message in messages
-    )
+def _blaming_disk(failure: Any) -> Any:
+    """A compiler that cannot write fails in many ways, and few of them say why."""
+    if cause := caches.full_disk():
+        return wire.NO_LAUNCH, f"{cause}\n{failure[1]}", failure[2]
+    return failure
