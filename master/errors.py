@@ -16,7 +16,9 @@ class AuthError(ClusterError):
 
 
 class BuildError(ClusterError):
-    """A program did not compile. The message holds the compiler's log."""
+    """A program did not compile. The message holds the compiler's log, or the limit it passed."""
+
+    _kind: str | None = None  # as in KernelError, if this is one device's failure
 
 
 class KernelError(ClusterError):

@@ -1,5 +1,7 @@
 """Crashes, time limits, Ctrl-C, lost nodes and competing masters."""
 
+import contextlib
+import dataclasses
 import os
 import signal
 import subprocess
@@ -13,6 +15,11 @@ from numpy.testing import assert_array_equal
 from services import ROOT, wait_until
 
 from master import Cluster, ClusterError, KernelError, NoNodesError
+from master.plan.tasks import Source
+from master.runtime.board import Board
+from master.runtime.lane import Lane
+from master.runtime.memory import OutOfMemory
+from node import wire
 
 pytestmark = pytest.mark.heavy
 
@@ -179,3 +186,73 @@ def test_split_jobs_that_compete_for_memory_all_end(start_service):
 
         for future in [cluster.submit(work, 1 << bits) for bits in (18, 18, 16, 18, 6, 16)]:
             assert_array_equal(future.result(120), 12)
+
+
+def queue_on_the_node(cluster, script):
+    """Runs `await script(device, spin)`, where `spin(turns)` queues a launch that takes so long."""
+    source = Source(
+        """kernel void k(int turns) {
+            volatile uint n = 1;
+            for (int turn = 0; turn != turns; turn += turns > 0) n = n * n + 1;
+        }""",
+        "",
+    )
+
+    async def body(_):
+        device = cluster._context.fleet.devices[0]
+        await device.build(source)
+
+        def spin(turns):
+            arguments = [np.int32(turns).tobytes()]
+            return device.run(
+                [("launch", device.program(source), "k", (1,), (1,), None, arguments)]
+            )
+
+        await spin(0).result()
+        await script(device, spin)
+
+    cluster._context.engine.call(body)
+
+
+@pytest.mark.slow
+def test_cancelling_a_queued_run_harms_no_other(services, program):
+    async def script(device, spin):
+        (worker,) = set(services[0].workers) - others
+        runs = [spin(500_000_000), spin(-1), spin(1000)]
+        device.cancel(runs[1:2])
+        await runs[-1].settled()
+        assert [run.error and run.error._kind for run in runs] == [None, wire.CANCELLED, None]
+        assert worker in services[0].workers
+
+    others = set(services[0].workers)
+    with Cluster([services[0].address]) as cluster:
+        queue_on_the_node(cluster, script)
+
+
+def test_reports_do_not_share_their_reasons(services):
+    with Cluster([each.address for each in services], min_nodes=2) as cluster:
+        bump, values = cluster.program(SOURCE).bump, cluster.zeros(8, np.int32)
+        runs = [bump((8,), (1,), values, 0).wait() for _ in range(4)]
+        assert len({id(run._tally.left_out) for run in runs}) == len(runs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gets_further", [False, True])
+def test_each_wait_for_memory_has_its_own_deadline(services, monkeypatch, gets_further):
+    """Four shortages, which together outlast the timeout."""
+    run, shortages = Lane.run, iter([0.2, 0.4, 0.6, 0.8])
+
+    async def run_short(lane, *arguments):
+        if fraction := next(shortages, None):
+            monkeypatch.setattr(Board, "fraction_done", fraction * gets_further)
+            raise OutOfMemory(lane.device, 0)
+        await run(lane, *arguments)
+
+    with Cluster([services[0].address]) as cluster:
+        scope = dataclasses.replace(cluster._context.scope, timeout=0.7)
+        cluster._context = dataclasses.replace(cluster._context, scope=scope)
+        monkeypatch.setattr(Lane, "run", run_short)
+        with (
+            contextlib.nullcontext() if gets_further else pytest.raises(KernelError, match="memory")
+        ):
+            assert_usable(cluster)

@@ -23,6 +23,7 @@ class Failures:
         error: ClusterError | None
         if kind == wire.BUILD_FAILED and origin == outcome.ticket:
             error = BuildError(text)
+            error._kind = kind
         elif not (error := self._by_origin.get((kind, origin))):
             error = self._by_origin[kind, origin] = KernelError(f"{outcome.label}: {text}")
             error._kind, error._ticket = kind, origin

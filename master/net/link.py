@@ -18,7 +18,7 @@ from node import wire
 from ..errors import ClusterError, KernelError
 from .dial import Session
 from .failures import Failures
-from .outcome import Outcome
+from .outcome import Outcome, call_guarded
 from .pipes import SharedPipe
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class LoopChannel(wire.Channel):
                     self._on_frame()
         except wire.WOULD_BLOCK:
             pass
-        except Exception as error:
+        except Exception as error:  # the node's doing, since all that a frame sets off is guarded
             self._on_error(str(error))
 
     def _write(self) -> None:
@@ -213,7 +213,7 @@ class Link:
         self.ended.settle(error=error)
         self.routes.clear()
         for close_route in list(self.route_closers.values()):
-            close_route(str(error))
+            call_guarded(close_route, str(error))
         pending, self._pending = self._pending, {}
         for outcome in pending.values():
             outcome.settle(error=error)
@@ -255,9 +255,9 @@ class Link:
                 outcome.ended_at = now - age
                 outcome.settle(value, failure and self._failures.error(outcome, *failure))
             elif close_route := self.route_closers.get(value[0]):
-                close_route(value[1])
+                call_guarded(close_route, value[1])
         if self._refusals not in (None, refusals):
-            self.on_pressure()
+            call_guarded(self.on_pressure)
         self._refusals = refusals
         if self._pending and not self._unanswered:
             self._flush_soon()

@@ -16,7 +16,7 @@ from ..errors import ClusterError
 from .addresses import Address
 from .dial import Session, dial
 from .link import Link
-from .outcome import Signal, start_thread
+from .outcome import Signal, report_bug, spawn, start_thread
 
 if TYPE_CHECKING:
     from .discovery import Discovery
@@ -27,6 +27,8 @@ _FIRST_RETRY_SECONDS = 0.2
 _LONGEST_RETRY_SECONDS = 0.8
 _REFUSED_RETRY_SECONDS = 3.0  # it answers, but with another key or protocol
 _LOOK_SECONDS = 0.1  # a condition may also turn on what signals nothing here
+# Any other error may come from the network, or from Dask or Spark, and may pass.
+_BUGS = AssertionError, AttributeError, NameError, TypeError
 
 
 @dataclass
@@ -59,9 +61,7 @@ class Members:
             contact.label, contact.connect, contact.wanted = label, connect, True
             return
         self.contacts[key] = Contact(label, connect)
-        keeper = asyncio.ensure_future(self._keep(key))
-        self._keepers.add(keeper)
-        keeper.add_done_callback(self._keepers.discard)
+        spawn(self._keep(key), self._keepers)
 
     def add_listed(self, addresses: Iterable[Address], key: ClusterKey) -> None:
         for address in addresses:
@@ -111,6 +111,9 @@ class Members:
                 contact.tried, contact.problem = True, error
                 if isinstance(error, ClusterError):
                     pause = _REFUSED_RETRY_SECONDS
+                elif isinstance(error, _BUGS):
+                    contact.wanted = False  # or it would fail every call from now on
+                    report_bug(error)
                 self.changed.notify()
             else:
                 contact.tried, contact.problem, pause = True, None, _FIRST_RETRY_SECONDS

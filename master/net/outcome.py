@@ -12,6 +12,37 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def report_bug(error: Exception) -> None:
+    """Passes an error that has no caller to the loop's handler, which raises it in users' calls."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        raise error from None
+    loop.call_exception_handler({"message": "a bug in clspan", "exception": error})
+
+
+def call_guarded(callback: Callable[..., object], *arguments: Any) -> None:
+    """Calls another part's callback, whose bug must not stop what the caller has yet to do."""
+    try:
+        callback(*arguments)
+    except Exception as error:
+        report_bug(error)
+
+
+def spawn(work: Coroutine[Any, Any, T], running: set[asyncio.Future[T]]) -> asyncio.Future[T]:
+    """Starts a task whose error nobody waits for. It is in `running` until it ends."""
+
+    def note_end(task: asyncio.Future[T]) -> None:
+        running.discard(task)
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
+            report_bug(error)
+
+    task = asyncio.ensure_future(work)
+    running.add(task)  # the loop holds it only weakly
+    task.add_done_callback(note_end)
+    return task
+
+
 class Outcome:
     """A future that many may wait for: cancelling a waiter does not cancel it."""
 
@@ -31,7 +62,7 @@ class Outcome:
             self.done, self.value, self.error = True, value, error
             self.ended_at = self.ended_at or time.perf_counter()
             for callback in self._callbacks:
-                callback()
+                call_guarded(callback)
             self._callbacks.clear()
 
     def when_done(self, callback: Callable[[], object]) -> None:

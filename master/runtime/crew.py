@@ -45,6 +45,7 @@ class Crew:
     ) -> None:
         every = [task for listed in assignment.tasks.values() for task in listed]
         self.board = Board(every, assignment.shares_drafts)
+        self.furthest = 0.0  # the largest part of the work that was done when a device failed
         self._job, self._assignment, self._foreman, self._tally = job, assignment, foreman, tally
         self._sample = assignment.largest or max(every, key=lambda task: task.work)
         self._least_saving = _RESCUE_SECONDS[always_split]
@@ -164,6 +165,7 @@ class Crew:
         try:
             await lane.run(self._sample, self._assignment.reads_ahead)
         except ClusterError as error:
+            self.furthest = max(self.furthest, self.board.fraction_done)
             self.board.take_back(lane)
             self._foreman.learn(lane.device, error, lane.culprit)
         except asyncio.CancelledError:

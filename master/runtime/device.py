@@ -9,7 +9,7 @@ from typing import Any
 
 from node import wire
 
-from ..errors import KernelError
+from ..errors import BuildError, ClusterError, KernelError
 from ..net.link import Link
 from ..net.outcome import Outcome
 from ..plan.hardware import Device, Traits
@@ -18,6 +18,7 @@ from .memory import Block, Memory
 
 _PROGRAMS_KEPT = 256
 _BUILD_ATTEMPTS = 3
+_FINAL = wire.BUILD_FAILED, wire.BAD_GROUP
 _NO_WINDOWS: Mapping[Window, int] = {}
 
 
@@ -37,6 +38,7 @@ class RemoteDevice:
         self.memos: dict[Any, Any] = {}  # what operations have learnt about it
         self.derived: dict[Derived, Any] = {}  # the lasting ones, by what makes them
         self.updates: deque[tuple[Outcome, float]] = deque()  # lately queued; expected seconds
+        self._refusals: dict[int, dict[tuple[str, Any], ClusterError]] = {}  # by program
         self._programs: dict[Source, int] = {}  # least recently used first
         self._descriptions: dict[int, Outcome] = {}
         self._program_ids = itertools.count()
@@ -66,6 +68,7 @@ class RemoteDevice:
             if len(self._programs) >= _PROGRAMS_KEPT:
                 oldest = self._programs.pop(next(iter(self._programs)))
                 self._descriptions.pop(oldest, None)
+                self._refusals.pop(oldest, None)
                 self.link.ask(wire.FORGET, self.index, oldest)
         self._programs[source] = number
         return number
@@ -77,6 +80,22 @@ class RemoteDevice:
     def has_built(self, source: Source) -> bool:
         outcome = self._descriptions.get(self._programs.get(source, -1))
         return bool(outcome and outcome.done and not outcome.error)
+
+    @property
+    def has_refused(self) -> bool:
+        return bool(self._refusals)
+
+    def refusal(self, launch: Launch) -> ClusterError | None:
+        """Why it will not run this kernel with this local size, if that is known."""
+        known = self._refusals.get(self._programs.get(launch.source, -1), {})
+        return known.get((launch.kernel, launch.local_size))
+
+    def note_refusal(self, launch: Launch, error: BaseException | None) -> None:
+        """Remembers a launch's failure if it is sure to recur, as a full disk's is not."""
+        if isinstance(error, (BuildError, KernelError)) and error._kind in _FINAL:
+            known = self._refusals.setdefault(self.program(launch.source), {})
+            # A copy, since the error's traceback would keep the call's arrays alive.
+            known[launch.kernel, launch.local_size] = type(error)(str(error))
 
     async def build(self, source: Source) -> dict[str, Any]:
         """Builds a program, and returns what the driver says of each kernel.

@@ -9,10 +9,11 @@ from node import wire
 
 from ..errors import BuildError, ClusterError, KernelError
 from ..net.link import NodeLost
-from ..plan.tasks import Task
+from ..plan.tasks import Launch, Task
 from .commit import commit
 from .crew import Crew
 from .device import RemoteDevice
+from .durable import is_refusal
 from .fleet import Fleet, Scope
 from .in_place import update_in_place
 from .job import Assignment, CannotSplit, DeviceFailed, Job, Lessons, credit
@@ -32,24 +33,31 @@ class Dispatch:
         self._lessons = Lessons()
         self._crashes: list[tuple[RemoteDevice, Task | None]] = []
         self._considered: set[RemoteDevice] = set()
+        self._build_failures: set[str] = set()  # names of devices
+        self._furthest = 0.0  # the largest part of the work that an attempt has done
 
     async def run(self) -> None:
         try:
             await self._run()
+        except KernelError as error:
+            if self._crashes and (cause := await self._job.why_it_crashed()):
+                error.args = (f"{str(error).removesuffix(cause).rstrip()}\n{cause}",)
+            raise
         finally:
             self._job.let_go()
 
     async def _run(self) -> None:
-        deadline = 0.0
+        deadline = 0.0  # of a wait for memory
         while True:
             assignment = await self._plan()
             if not assignment.tasks:
                 deadline = deadline or time.monotonic() + self._scope.timeout
                 if not self._lessons.room or time.monotonic() > deadline:
-                    raise no_device_error(self._tally.label, self._tally.left_out)
+                    raise self._no_device_error()
                 self._lessons.room.clear()  # other masters may be done with the memory soon
                 await asyncio.sleep(wire.HEARTBEAT_SECONDS)
                 continue
+            room, furthest = dict(self._lessons.room), self._furthest
             try:
                 if await self._attempt(assignment):
                     return
@@ -58,6 +66,15 @@ class Dispatch:
             except CannotSplit as reason:
                 self._lessons.why_whole = str(reason)
                 self._tally.retries += 1
+            # The wait ends with an attempt that had room, or got further than any before. If any
+            # attempt ended it, a job that always runs out of memory would never give up.
+            if self._lessons.room == room or self._furthest > furthest:
+                deadline = 0.0
+
+    def _no_device_error(self) -> ClusterError:
+        error = no_device_error(self._tally.label, self._tally.left_out)
+        is_unbuilt = self._build_failures and self._build_failures >= self._tally.left_out.keys()
+        return BuildError(str(error)) if is_unbuilt else error
 
     async def _plan(self) -> Assignment:
         lessons, devices = self._lessons, self._fleet.within(self._scope)
@@ -72,12 +89,32 @@ class Dispatch:
             if not assignment.tasks and free != usable:
                 assignment = await self._job.plan(free := usable, lessons)
             self._considered = set(free)
+            if self._leave_out_refusers(assignment):
+                continue
             if assignment.tasks or not any(device.link.ended.done for device in devices):
                 break
             devices = self._fleet.within(self._scope)
         self._tally.left_out.update(assignment.left_out)
         self._tally.why_whole = assignment.why_whole
         return assignment
+
+    def _leave_out_refusers(self, assignment: Assignment) -> bool:
+        """Returns whether any device is known to refuse its task, so that another plan is needed.
+
+        Finding that out again could cost a replay at every launch.
+        """
+        found = False
+        for device, tasks in assignment.tasks.items():
+            launch = device.has_refused and tasks and _only_launch(tasks[0], device)
+            if launch and (error := device.refusal(launch)):
+                self._leave_out(device, error)
+                found = True
+        return found
+
+    def _leave_out(self, device: RemoteDevice, error: ClusterError) -> None:
+        self._tally.left_out[device.name] = self._lessons.left_out[device.name] = str(error)
+        if isinstance(error, BuildError):
+            self._build_failures.add(device.name)
 
     def _without_laggards(self, devices: list[RemoteDevice]) -> list[RemoteDevice]:
         """They may join once they are free. Leaving one out would move its cluster arrays."""
@@ -120,6 +157,7 @@ class Dispatch:
                     credit(self._job, self._tally, lane.device, work, work * lane.measured_pace)
             return True
         finally:
+            self._furthest = max(self._furthest, crew.furthest)
             for lane in lanes:
                 lane.close()
 
@@ -137,7 +175,7 @@ class Dispatch:
             store.raise_if_lost()
         self._tally.retries += 1
         self._tally.left_out[device.name] = str(error)
-        kind = error._kind if isinstance(error, KernelError) else None
+        kind = error._kind if isinstance(error, (BuildError, KernelError)) else None
         if isinstance(error, OutOfMemory):
             self._lessons.room[device] = min(error.room, self._lessons.memory_of(device) * 3 // 4)
         elif kind in (wire.CRASHED, wire.LOST):
@@ -146,11 +184,18 @@ class Dispatch:
             if len(devices) >= _CRASHES_PER_TASK or len(self._crashes) >= _CRASHES_PER_JOB:
                 raise error
             if devices.count(device) >= _CRASHES_PER_DEVICE:
-                self._lessons.left_out[device.name] = str(error)
-        elif isinstance(error, BuildError) or kind in (wire.REFUSED, wire.BUILD_FAILED):
-            self._lessons.left_out[device.name] = str(error)
+                self._leave_out(device, error)
+        elif is_refusal(error) or kind == wire.REFUSED:
+            self._leave_out(device, error)
+            if task and (launch := _only_launch(task, device)):
+                device.note_refusal(launch, error)
         elif kind != wire.UNDELIVERED and not device.link.ended.done:
             raise error
+
+
+def _only_launch(task: Task, device: RemoteDevice) -> Launch | None:
+    launches = [launch for step in task.steps(device.traits) for launch in step]
+    return launches[0] if len(launches) == 1 else None
 
 
 def no_device_error(label: str, reasons: dict[str, str]) -> KernelError:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from node import wire
 
-from ..errors import KernelError
+from ..errors import BuildError, KernelError
 from ..net.link import NodeLost
 from ..net.pipes import Bytes
 from ..plan.regions import EMPTY, Region
@@ -20,14 +20,20 @@ Errors = list[tuple[Region, BaseException]]
 
 
 def is_loss(error: BaseException | None) -> bool:
-    """Whether the error may be no fault of the work that met it. A worker may have been killed."""
-    if isinstance(error, KernelError):
-        return error._kind in (wire.LOST, wire.UNDELIVERED, wire.CRASHED)
-    return isinstance(error, NodeLost)
+    """Whether the error may be no fault of the work that met it, which may then succeed later."""
+    if isinstance(error, KernelError) and error._kind in (wire.LOST, wire.UNDELIVERED):
+        return True
+    return isinstance(error, NodeLost) or is_crash(error) or is_refusal(error)
 
 
-def is_crash(error: BaseException) -> bool:
+def is_crash(error: BaseException | None) -> bool:
     return isinstance(error, KernelError) and error._kind == wire.CRASHED
+
+
+def is_refusal(error: BaseException | None) -> bool:
+    """Whether one device would not compile or run the work. Another may."""
+    kinds = wire.BUILD_FAILED, wire.NO_LAUNCH, wire.BAD_GROUP
+    return isinstance(error, (BuildError, KernelError)) and error._kind in kinds
 
 
 class _Poison(Copy):

@@ -7,13 +7,16 @@ runtime's state half changed.
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import threading
+import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..errors import ClusterError
+from ..net.outcome import call_guarded, spawn
 from .durable import DurableStore, is_loss
 from .journal import Journal
 from .operation import Operation
@@ -21,6 +24,9 @@ from .report import Run
 from .setbacks import MOST_SETBACKS, last_word
 from .store import Store
 
+log = logging.getLogger("clspan")
+
+_PACKAGE = __name__.partition(".")[0] + "."
 _QUEUE_DEPTH = 1024  # per thread; a caller that is further ahead waits
 _CANCEL_SECONDS = 5
 _BURST = 64  # operations that go in one message; nodes would idle while more were made
@@ -36,11 +42,13 @@ class Engine:
         self._journal, journal.give_up = journal, self._give_up
         self._process = os.getpid()
         self._loop = asyncio.SelectorEventLoop()  # the only kind with add_reader on Windows
+        self._loop.set_exception_handler(self._handle_exception)
+        self._fatal: BaseException | None = None  # a bug after which no operation can be trusted
         self._inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._is_awake = False
         self._unfinished: dict[Operation, None] = {}
         self._woken: deque[Operation] = deque()
-        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds them only weakly
+        self._tasks: set[asyncio.Future[None]] = set()
         self._unreported: dict[BaseException, None] = {}
         self._per_thread = threading.local()
         self._thread = threading.Thread(target=self._serve, name="clspan", daemon=True)
@@ -53,6 +61,8 @@ class Engine:
     def check_open(self) -> None:
         if self.closed:
             raise ClusterError("the cluster is closed")
+        if self._fatal:
+            raise ClusterError(f"the cluster was stopped by {self._fatal!r}") from self._fatal
         if os.getpid() != self._process:
             raise ClusterError("a cluster cannot be used across fork; make one in this process")
 
@@ -169,11 +179,16 @@ class Engine:
         self._is_awake = False
         for _ in range(len(self._inbox)):
             function, arguments = self._inbox.popleft()
-            function(*arguments)
+            call_guarded(function, *arguments)
 
     def _serve(self) -> None:
         asyncio.set_event_loop(self._loop)
-        self._loop.run_forever()
+        while True:
+            try:
+                self._loop.run_forever()
+                break
+            except (KeyboardInterrupt, SystemExit) as error:  # raised by the user's `devices=`
+                self._stop_for(error)
         self._loop.close()
         late = [
             arguments[0] for function, arguments in list(self._inbox) if function == self._begin
@@ -181,7 +196,40 @@ class Engine:
         for operation in [*self._unfinished, *late]:
             operation.conclude(None, ClusterError("the cluster is closed"))
 
+    def _handle_exception(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """Raises a callback's or task's bug in every unfinished call, or else in `finish`.
+
+        Zeroconf's errors and those of discovery's tasks are only logged: strangers can cause them.
+        """
+        error = context.get("exception")
+        frames = traceback.walk_tb(error and error.__traceback__)
+        is_ours = any(
+            frame.f_globals.get("__name__", "").startswith(_PACKAGE) for frame, _ in frames
+        )
+        if not (error and is_ours) or "future" in context or self.closed:
+            return loop.default_exception_handler(context)
+        log.error("clspan: internal error; unfinished calls are cancelled", exc_info=error)
+        self._unreported[error] = None
+        struck = [each for each in self._unfinished if not (each.is_release or each.bug)]
+        for operation in struck:
+            operation.bug = error
+            loop.call_soon(self._cancel, operation)  # not from within the code that failed
+
+        def check_ended() -> None:
+            if any(operation in self._unfinished for operation in struck):
+                self._stop_for(error)
+
+        loop.call_later(2 * _CANCEL_SECONDS, check_ended)
+
+    def _stop_for(self, error: BaseException) -> None:
+        """Fails every call from now on, since some operation may never end."""
+        self._fatal = error
+        for operation in self._unfinished:
+            operation.conclude(None, error)
+
     def _begin(self, operation: Operation) -> None:
+        if self._fatal:
+            return operation.conclude(None, self._fatal)
         after = operation.after
         for store in operation.reads:
             if store.writer:
@@ -203,7 +251,7 @@ class Engine:
 
     def _advance_woken(self) -> None:
         for _ in range(_BURST):
-            self._advance(self._woken[0])
+            call_guarded(self._advance, self._woken[0])
             self._woken.popleft()
             if not self._woken:
                 return
@@ -219,13 +267,19 @@ class Engine:
             hold.when_done(lambda: self._wake(operation))
         elif operation.is_cancelled or self.closed:
             self._end(operation, None, self._cancellation(operation))
-        elif outcome := operation.express and operation.express(operation):
+        else:
+            self._run(operation)
+
+    def _run(self, operation: Operation) -> None:
+        try:
+            outcome = operation.express(operation) if operation.express else None
+        except Exception as error:
+            return self._end(operation, None, error)
+        if outcome:
             operation.issue()
             outcome.when_done(lambda: self._end(operation, None, outcome.error))
         else:
-            task = self._loop.create_task(self._perform(operation))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            spawn(self._perform(operation), self._tasks)
 
     async def _perform(self, operation: Operation) -> None:
         value = None
@@ -266,7 +320,7 @@ class Engine:
         if operation.arrays:
             self._journal.leave(operation, error)
         self._forget(operation)
-        operation.conclude(value, error)
+        operation.conclude(value, operation.bug or error)
         operation.ended.settle()
 
     def _resume(self, operation: Operation) -> None:
@@ -321,8 +375,8 @@ class Engine:
         operation.ended.settle()
 
     def _cancellation(self, operation: Operation) -> BaseException:
-        if operation.error:
-            return operation.error
+        if known := operation.error or operation.bug:
+            return known
         cause = "the cluster was closed" if self.closed else "it was interrupted"
         error = Cancelled(f"{operation.tally.label or 'the call'} was cancelled: {cause}")
         vars(error)["_reported"] = True  # whoever cancelled it knows

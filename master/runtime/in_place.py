@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..errors import ClusterError
+from ..errors import ClusterError, KernelError
 from ..net.outcome import Outcome, together
 from ..plan.regions import Region
 from ..plan.tasks import Window, footprint
@@ -29,6 +29,8 @@ def run_express(job: Job, fleet: Fleet, scope: Scope, operation: Operation) -> O
         return None
     update, tally = repeat.update, operation.tally
     device, copies = update.device, {}
+    if device.has_refused and device.refusal(update.launch):
+        return None
     for window in update.launch.arguments:
         if type(window) is Window:
             if not (copy := window.array.current_on(device, window.frame.layout)):
@@ -38,11 +40,13 @@ def run_express(job: Job, fleet: Fleet, scope: Scope, operation: Operation) -> O
     (outcome,) = _launch([update], copies, scope, operation)
 
     def account() -> None:
-        if not outcome.error:
+        if outcome.error:
+            _note_failure(update, outcome)
+        else:
             credit(job, tally, device, update.work, outcome.value[0])
             tally.traffic.note_kernels(device, outcome)
 
-    tally.left_out, tally.why_whole = repeat.left_out, repeat.why_whole
+    tally.left_out, tally.why_whole = dict(repeat.left_out), repeat.why_whole
     outcome.when_done(account)
     operation.interrupt = lambda: device.cancel([outcome])
     return outcome
@@ -91,10 +95,18 @@ async def update_in_place(
     for outcome in outcomes:
         await outcome.settled_despite_cancel(cancel)
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
+        for update, outcome in zip(updates, outcomes):
+            _note_failure(update, outcome)
         raise min(errors, key=is_loss)  # one that no replay would mend comes first
     for (device, work, _), outcome in zip(updates, outcomes):
         credit(job, operation.tally, device, work, outcome.value[0])
         operation.tally.traffic.note_kernels(device, outcome)
+
+
+def _note_failure(update: Update, outcome: Outcome) -> None:
+    """One that was inherited from an earlier run says nothing of this launch."""
+    if not isinstance(outcome.error, KernelError) or outcome.error._ticket == outcome.ticket:
+        update.device.note_refusal(update.launch, outcome.error)
 
 
 async def _await_turn(device: RemoteDevice) -> None:

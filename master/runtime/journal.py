@@ -12,9 +12,9 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ..errors import ClusterError, NoNodesError
-from ..net.outcome import Outcome
+from ..net.outcome import Outcome, spawn
 from .checkpoint import take_checkpoint
-from .durable import DurableStore, is_crash, is_loss
+from .durable import DurableStore, is_crash, is_loss, is_refusal
 from .fleet import Fleet, Scope
 from .log import Entry, Log, durable
 from .operation import Operation
@@ -98,7 +98,7 @@ class Journal:
             if not (is_loss(error) and (deed := operation.deed)):
                 return None
             outcome = deed.verdict = Outcome()
-            deed.is_suspect = is_crash(error)
+            deed.is_suspect = is_crash(error) or is_refusal(error)
             self._hold(log)
         elif isinstance(error, NoNodesError):
             return None
@@ -244,12 +244,13 @@ class Journal:
                     if any(store.lost() for store in log.stores):
                         self._hold(log)
             devices, now = fleet.devices, time.perf_counter()
-            empty_since = None if fleet.within(scope) else empty_since or now
+            try:
+                empty_since = None if fleet.within(scope) else empty_since or now
+            except Exception:  # of the user's `devices=`, which each call raises for itself
+                empty_since = None
             if empty_since and empty_since < now - scope.timeout:
                 self.give_up(now - max(scope.timeout, _OUTAGE_TICK_SECONDS), fleet.outage(scope))
             await fleet.members.changed.wait(empty_since and _OUTAGE_TICK_SECONDS)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.ensure_future(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        spawn(work, self._tasks)

@@ -34,7 +34,7 @@ class Deed(ABC):
         self.error: BaseException | None = None  # if it has failed for good
         self.tally: Tally | None = None  # until its operation ends
         self.verdict: Outcome | None = None  # while only a replay can tell whether it succeeds
-        self.is_suspect = False  # it may be what crashed
+        self.is_suspect = False  # it may be what crashed, or what a device refused
         self.setbacks = 0
 
     @property

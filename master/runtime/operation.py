@@ -31,6 +31,7 @@ class Operation:
     patches: Sequence[Patch] = ()  # for the journal
     reveals = False  # it shows the user values that come from its arrays
     is_release = False  # nobody waits for it, so it is never given up
+    bug: BaseException | None = None  # of the master's, met while this was unfinished
     setbacks = 0
 
     def __init__(

@@ -8,8 +8,9 @@ import functools
 import logging
 from collections.abc import Collection
 
-from ..errors import NoNodesError
+from ..errors import ClusterError, NoNodesError
 from ..net.link import NodeLost
+from ..net.outcome import report_bug, spawn
 from . import spool
 from .durable import DurableStore
 from .fleet import Fleet, Scope
@@ -104,9 +105,7 @@ class Recovery:
                 return False
             operation = Operation(None, deed.label, deed.reads, deed.writes, queued)
             operation.tally = deed.tally or operation.tally
-            task = asyncio.ensure_future(self._perform(deed, operation))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
+            task = spawn(self._perform(deed, operation), self._running)
             await operation.issued.settled()
             error = task.result() if task.done() else None
             if error and not (await self._drain() and await self._judge(deed, error, operation)):
@@ -129,6 +128,8 @@ class Recovery:
             if not operation.issued.done:
                 return error
             self._spoilers.append(error)
+            if not isinstance(error, ClusterError):  # or the next attempt would hide it
+                report_bug(error)
         finally:
             for store in deed.inputs:
                 store.give_back()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..errors import ClusterError
 from ..net.link import NodeLost
 from .dispatch import no_device_error
-from .durable import DurableStore, is_crash, is_loss
+from .durable import DurableStore, is_crash, is_loss, is_refusal
 from .report import Tally
 
 # A crash can take a device's memory with it, and so look like a loss however often it is tried.
@@ -22,7 +22,7 @@ def may_pass(
         return True
     if any(error is poison for store in arrays for _, poison in store.errors()):
         return False
-    was_retried = is_crash(error) and tally.retries >= MOST_SETBACKS
+    was_retried = is_refusal(error) or (is_crash(error) and tally.retries >= MOST_SETBACKS)
     return has_succeeded or (is_loss(error) and not was_retried)
 
 
