@@ -116,7 +116,7 @@ def _make_if_missing(path: Path) -> bool:
         ) from None
     except ImportError as error:
         raise KeyFileError(
-            f"cannot make the cluster key {path}: {error}",
+            f"cannot make the cluster key {path}: {str(error).rstrip('.')}",
             "Install the package `cryptography`, or copy the key from a machine of the cluster",
         ) from None
 

@@ -39,6 +39,8 @@ def connect(options: argparse.Namespace, split: str = "always") -> Cluster:
 
 def run_main(main: Callable[[], None]) -> None:
     """Reports a fault of the cluster or of the user's input in one line."""
+    if hasattr(sys.stdout, "reconfigure"):  # on Windows, a pipe's code page lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except (ClusterError, OSError, ValueError) as error:

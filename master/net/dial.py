@@ -80,7 +80,8 @@ def _connect(family: int, target: Any, key: ClusterKey) -> ssl.SSLSocket:
         plain.settimeout(_CONNECT_SECONDS)
         plain.connect(target)
         plain.settimeout(_GREETING_SECONDS)
-        wire.tune(plain)
+        with contextlib.suppress(OSError):  # some systems name options that they refuse
+            wire.tune(plain)
         try:
             return key.client.wrap_socket(plain)
         except ssl.SSLCertVerificationError:
