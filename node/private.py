@@ -36,7 +36,7 @@ def main() -> None:
         try:
             with stop.interruptible():
                 host = survey(f"local-{number}", 0, None, threads, default_memory() // count)
-        except NoDeviceError as error:
+        except (NoDeviceError, ValueError) as error:
             wire.send_message(control, {"protocol": wire.PROTOCOL, "error": str(error)})
             return
         door, masters_side = socket.socketpair()

@@ -11,7 +11,6 @@ import time
 
 from . import network, wire
 from .keys import ClusterKey
-from .network import listen as listen
 from .session import Host, Session
 from .signals import Stop
 
@@ -25,7 +24,7 @@ class Server:
     """Handshakes all run in one thread, without blocking; a peer gets a thread only after it."""
 
     def __init__(
-        self, host: Host, key: ClusterKey, listeners: list[socket.socket], stop: Stop | None = None
+        self, host: Host, key: ClusterKey, listeners: list[socket.socket], stop: Stop
     ) -> None:
         self._host = host
         self._key = key
@@ -35,8 +34,7 @@ class Server:
         self._sessions: dict[str, tuple[Session, threading.Thread]] = {}
         self.has_served = False
         self._last_complaint = -float("inf")
-        if stop:
-            self._selector.register(stop, selectors.EVENT_READ, bool)  # only to end the wait
+        self._selector.register(stop, selectors.EVENT_READ, bool)  # only to end the wait
         for listener in listeners:
             listener.setblocking(False)
             self._selector.register(listener, selectors.EVENT_READ, self._accept)

@@ -24,7 +24,6 @@ import contextlib
 import errno
 import logging
 import os
-import re
 import socket
 import sys
 import time
@@ -34,23 +33,19 @@ from .announce import Announcer
 from .drivers import NoDeviceError, usable_cores
 from .host import choose_cache, default_memory, survey
 from .keys import ClusterKey
+from .limits import parse_size
 from .server import Server
 
 log = logging.getLogger("clspan")
 
-_MIN_MEMORY = 1 << 20
 _ADDRESS_CHECK_SECONDS = 1
 
 
 def memory_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\d{1,2})?) *(?:([kmgt])(i?b?)|b?)", text.strip().lower())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 2G")
-    base = 1000 if match[3] == "b" else 1024
-    size = int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
-    if not _MIN_MEMORY <= size < 1 << 60:
-        raise argparse.ArgumentTypeError(f"{size} bytes is out of range; give a size such as 512M")
-    return size
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:

@@ -18,7 +18,7 @@ from node import wire
 
 from ..errors import ClusterError
 from ..net.link import Link
-from ..net.outcome import Outcome, together
+from ..net.outcome import Outcome, spawn, together
 from ..ops.tuning import Tuner
 from ..runtime.device import RemoteDevice
 from ..runtime.report import format_size
@@ -124,9 +124,7 @@ class _Census:
 
         if device not in self._speeds:
             self._speeds[device] = Outcome()
-            task = asyncio.ensure_future(measure(self._speeds[device]))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            spawn(measure(self._speeds[device]), self._tasks)
         return self._speeds[device]
 
     def _device(self, device: RemoteDevice) -> Record:

@@ -17,7 +17,7 @@ from ..errors import NoNodesError
 from ..net.addresses import Address, parse_addresses
 from ..net.dial import Session, dial
 from ..net.members import Members
-from ..net.outcome import start_thread, together
+from ..net.outcome import spawn, start_thread, together
 
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = 30  # for a worker that could not start a node
@@ -42,7 +42,7 @@ class HostedNodes:
         self._key = ClusterKey.from_pem(self._secrets[1])
         self._sessions: dict[str, tuple[str, str]] = {}  # a worker's last instance and address
         self._refusals: dict[str, tuple[float, str]] = {}
-        self._follower = asyncio.ensure_future(self._follow())
+        self._follower = spawn(self._follow(), set())
 
     async def close(self) -> None:
         """Called once the links are closed, which ends the nodes. It waits for that."""
