@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -90,6 +91,24 @@ class NDRange(NamedTuple):
         definitions = [f"size_t clspan_{name}{body}\n" for name, body in functions.items()]
         renames = [f"#undef {name}\n#define {name} clspan_{name}\n" for name in functions]
         return "".join(definitions + renames)
+
+
+def guarding_preamble(text: str, redefined: Collection[str]) -> str:
+    """The text, with other names for the range functions that it defines or undefines as macros.
+
+    No macro can make the name that follows `#define` or `#undef`. So the new text cannot cancel
+    a preamble's macros, and it means the same with none.
+    """
+    wrappers = ""
+    for name in sorted(redefined):
+        alias, axis = f"clspan_wrapped_{name}", "" if "linear" in name else "clspan_axis"
+        spelling = r"(?:\\[ \t]*\n)*".join(name)  # a line may be continued inside it
+        text = re.sub(rf"\b{spelling}\b", r"clspan_wrapped_\g<0>", text)
+        wrappers += (
+            f"size_t {alias}({f'uint {axis}' if axis else 'void'}) {{ return {name}({axis}); }}\n"
+            f"#undef {name}\n#define {name} {alias}\n"  # for names that `##` makes
+        )
+    return wrappers + text
 
 
 def choose_local_size(size: Sizes, group_limit: int, axis_limits: Sequence[int]) -> Sizes:

@@ -9,58 +9,39 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ...plan.footprints import Trace
-from ...plan.ndrange import RANGE_FUNCTIONS, NDRange
+from ...plan.ndrange import RANGE_FUNCTIONS, NDRange, guarding_preamble
 from ...plan.tasks import Source
 from . import frontend
 from .branches import keep_taken
 from .builds import Compiled
+from .dialect import doubts
+from .directives import makes_tokens, without_comments
+from .layouts import Layouts, shared_types
 from .libclang import kind_of
+from .linkage import hidden_code
+from .parameters import UNKNOWN_SPACE, Parameter, complete
 from .shifting import shifted
-from .source import DIRECTIVE, without_comments
 from .trace.kernel import Argument, trace
 from .trace.values import Unsupported
 from .tree import Tree
 from .walk import Walk
 
-_DTYPES = {
-    **{"char": "i1", "short": "i2", "int": "i4", "long": "i8"},
-    **{"uchar": "u1", "ushort": "u2", "uint": "u4", "ulong": "u8"},
-    **{"half": "f2", "float": "f4", "double": "f8"},
+_UNREADABLE = "the master cannot read the source as the drivers do"
+_RANGE_FUNCTION = f"(?:{'|'.join(RANGE_FUNCTIONS)})"
+# What forbids a split of a source that is known only as text.
+_HAZARDS = {
+    r"\b(atom(ic)?_\w+|__\w*atom\w+|__sync_\w+|__asm\w*|asm\b|volatile\b)|##|%:%:": (
+        "mean global atomics"
+    ),
+    rf"\bdefine\s+{_RANGE_FUNCTION}\b|\b{_RANGE_FUNCTION}\b(?!\s*\()|\w*_macro\b|\b_Pragma\b"
+    r"|\?\?[=/']": "undo what a split defines",
+    r"\b(?!__attribute|__typeof|__kernel_exec)_\w+(?=\s*\()|\b(extern|alias|weakref)\b": (
+        "ask the driver which work-group this is"
+    ),
 }
-_CLANG_NAMES = {"CHAR_S": "char", "SCHAR": "char", "LONGLONG": "long", "ULONGLONG": "ulong"}
-_MAY_BE_ATOMIC = re.compile(
-    r"\b(atom(ic)?_\w+|__\w*atom\w+|__sync_\w+|__asm\w*|asm\b|volatile\b)|##"
-)
-_ERROR = 3
 # Neither libclang's trees nor the table of terms is safe to share between threads.
 LOCK = threading.RLock()
-
-
-class ValueType(NamedTuple):
-    """A scalar or vector type, or with no `scalar` anything else. `size` is 0 if unknown."""
-
-    scalar: np.dtype[Any] | None = None
-    lanes: int = 1
-    size: int = 0
-
-    @classmethod
-    def named(cls, name: str) -> ValueType | None:
-        match = re.fullmatch(r"([a-z]+)(2|3|4|8|16)?", name.replace("unsigned ", "u"))
-        if not match or match[1] not in _DTYPES:
-            return None
-        scalar, lanes = np.dtype(_DTYPES[match[1]]), int(match[2] or 1)
-        return cls(scalar, lanes, scalar.itemsize * (lanes + (lanes == 3)))
-
-
-class Parameter(NamedTuple):
-    name: str
-    type_name: str
-    space: str  # "global", "constant", "local", or "private" for a value
-    is_const: bool
-    value: ValueType = ValueType()  # of the pointee, for a pointer
 
 
 class Facts(NamedTuple):
@@ -69,13 +50,23 @@ class Facts(NamedTuple):
     range_functions: frozenset[str]  # those that it may call
     why_whole: str | None  # holds for a launch that cannot be traced
     uses_double: bool
+    layouts: Layouts
     widest_cast: int = 1  # the bytes of a number that it may write through a cast pointer
     has_loops: bool = True
 
-    def takes_same_arguments(self, other: Facts) -> bool:
-        """Drivers spell types differently, so the spellings are not compared."""
-        ours, theirs = ([(p.name, p.space, p.value) for p in f.parameters] for f in (self, other))
-        return ours == theirs
+    def disagreement(self, other: Facts) -> str | None:
+        """Why a device that sees the kernel as `other` cannot share launches with this one."""
+        # Drivers spell types differently, so the spellings are not compared.
+        ours, theirs = (
+            [(p.name, p.space, p.value.scalar, p.value.lanes) for p in facts.parameters]
+            for facts in (self, other)
+        )
+        if ours != theirs:
+            return "its compiler sees the kernel with other parameters"
+        pairs = zip(self.parameters, other.parameters)
+        name = next((p.type_name.rstrip("* ") for p, q in pairs if p.value != q.value), None)
+        name = name or self.layouts.disagreement(other.layouts)
+        return name and f"its compiler has another layout of {name} than the other devices'"
 
     def joined(self, other: Facts) -> Facts:
         """What may be true of the kernel on either of two devices."""
@@ -94,12 +85,13 @@ def load_front_end() -> None:
 
 
 class Analysis:
-    """Reads a program once for each way in which drivers preprocess it."""
+    """Reads a program once for each way in which drivers read it."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._readings: dict[tuple[str | None, int], _Reading] = {}
+        self._readings: dict[tuple[Any, ...], _Reading] = {}
         self._facts: dict[Compiled, Facts] = {}
+        self._split_texts: dict[Compiled, str] = {}
         self.studied: dict[Compiled, tuple[Facts, str | None]] = {}
 
     def facts(self, kernel: Compiled) -> Facts:
@@ -111,93 +103,112 @@ class Analysis:
     def study(self, kernel: Compiled, program: dict[str, Compiled]) -> tuple[Facts, str | None]:
         """Its facts, and the program with its pointers shifted if they can be."""
         with LOCK:
-            text, rewritten = self._reading(kernel).shifted(program)
-            self.studied[kernel] = self.facts(kernel), text if kernel.name in rewritten else None
+            reading, facts = self._reading(kernel), self.facts(kernel)
+            text, rewritten = reading.shifted(program)
+            self._split_texts[kernel] = reading.for_split(None, facts)
+            can_shift = kernel.name in rewritten
+            self.studied[kernel] = facts, reading.for_split(text, facts) if can_shift else None
             return self.studied[kernel]
 
     def split_text(self, kernel: Compiled) -> str:
-        """The program's text, as it follows a split's preamble."""
-        return self._source.text
+        """The program of a kernel that has been studied, as it follows a split's preamble."""
+        return self._split_texts[kernel]
 
     def trace(self, kernel: Compiled, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
         with LOCK:
+            why_whole = self.facts(kernel).why_whole
             try:
                 return self._reading(kernel).trace(kernel, whole, arguments)
             except Unsupported as reason:
                 buffers = sorted({each for each in arguments if type(each) is int})
-                escapes = tuple((buffer, str(reason)) for buffer in buffers)
-                return Trace((), escapes, self.facts(kernel).why_whole)
+                return Trace((), tuple((buffer, str(reason)) for buffer in buffers), why_whole)
 
     def _reading(self, kernel: Compiled) -> _Reading:
         if (key := kernel.reading) not in self._readings:
-            self._readings[key] = _Reading(self._source, *key)
+            self._readings[key] = _Reading(self._source, kernel)
         return self._readings[key]
 
 
 class _Reading:
-    def __init__(self, source: Source, branches: str | None, address_bits: int) -> None:
+    """The program as one kind of driver reads it. It is faithful if that is established."""
+
+    def __init__(self, source: Source, kernel: Compiled) -> None:
+        branches, dialect, bits = kernel.branches, kernel.dialect, kernel.address_bits
+        self._original = source.text
         text = self._text = keep_taken(source.text, branches) if branches else source.text
         self._shifted: tuple[str, set[str]] | None = None
-        self._code = without_comments(text)
-        self._probed_function = next(
-            (
-                name
-                for match in DIRECTIVE.finditer(source.text)
-                if (match["name"] or "").startswith(("if", "elif"))
-                for name in RANGE_FUNCTIONS
-                if name in without_comments(match["rest"])
-            ),
-            None,
+        self._hidden: dict[str, str | None] = {}  # by kernel: how it reaches code unseen
+        self._unit, parsed = frontend.parse_as_driver(
+            text, shlex.split(source.options), bits, dialect
         )
-        self._unit = frontend.parse(text, shlex.split(source.options), address_bits=address_bits)
-        self._tree = Tree(self._unit, address_bits)
-        parsed = bool(self._unit) and all(d.severity < _ERROR for d in self._unit.diagnostics)
+        self._tree = Tree(self._unit, bits)
         self._is_faithful = parsed and branches is not None
+        self._rules = kernel.compiler or (dialect and dialect.layout)
 
     def facts(self, kernel: Compiled) -> Facts:
-        facts = self._facts(kernel)
-        if name := self._probed_function:  # a split defines it as a macro
-            return facts._replace(why_whole=facts.why_whole or f"an #if asks about {name}")
-        return facts
+        function = self._definition(kernel)
+        parameters = _parameters(kernel, function)
+        writable = frozenset(p.name for p in parameters if p.space in ("global", UNKNOWN_SPACE))
+        if not (root := function and self._is_faithful and self._tree.definition(function)):
+            return self._facts_from_text(parameters, writable)
+        walk = Walk(self._tree, root)
+        own = [each for _, each in self._functions if frontend.is_in_program(each)]
+        hidden = self._hidden[kernel.name] = hidden_code(self._tree, own, walk.functions)
+        return Facts(
+            parameters,
+            writable if hidden else writable & walk.written,
+            frozenset(RANGE_FUNCTIONS) & walk.called,
+            hidden or walk.why_whole,
+            walk.uses_double,
+            Layouts(self._rules, shared_types(root, walk.functions)),
+            walk.widest_cast,
+            walk.has_loops,
+        )
 
     def trace(self, kernel: Compiled, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
-        function = self._definition(kernel)
-        if not (function and self._is_faithful):
-            raise Unsupported("the master cannot read the source as the drivers do")
-        if self._probed_function:
-            raise Unsupported(f"an #if asks about {self._probed_function}")
-        for macro in frontend.UNSURE_MACRO.finditer(re.sub(r"#\s*pragma.*", "", self._code)):
-            if not re.search(rf"#\s*define\s+{macro[0]}\b", self._code):
-                raise Unsupported(f"only the drivers know the value of {macro[0]}")
-        root = self._tree.definition(function)
+        """Its facts must have been asked for."""
+        if why := self._hidden.get(kernel.name, _UNREADABLE):
+            raise Unsupported(why)
+        root = self._tree.definition(self._definition(kernel))
         assert root
         return trace(self._tree, root, whole, arguments)
 
     def shifted(self, program: dict[str, Compiled]) -> tuple[str, set[str]]:
         if not self._shifted:
             kernels = {
-                name: (function, [space for _, _, space, _ in kernel.parameters])
+                name: (function, [each.space for each in _parameters(kernel, function)])
                 for name, kernel in program.items()
                 if self._is_faithful and (function := self._definition(kernel))
             }
             self._shifted = shifted(self._text, kernels)
         return self._shifted
 
-    def _facts(self, kernel: Compiled) -> Facts:
-        parameters = [Parameter(*fields) for fields in kernel.parameters]
-        function = self._definition(kernel)
-        declared = list(function.get_arguments()) if function else [None] * len(parameters)
-        parameters = [p._replace(value=_value_type(p, d)) for p, d in zip(parameters, declared)]
-        writable = frozenset(p.name for p in parameters if p.space == "global")
-        if root := function and self._is_faithful and self._tree.definition(function):
-            walk = Walk(self._tree, root)
-            called = frozenset(RANGE_FUNCTIONS) & walk.called
-            written = writable & walk.written
-            traits = walk.uses_double, walk.widest_cast, walk.has_loops
-            return Facts(parameters, written, called, walk.why_whole, *traits)
-        called = frozenset(n for n in RANGE_FUNCTIONS if "##" in self._code or n in self._code)
+    def for_split(self, text: str | None, facts: Facts) -> str:
+        """The text, or a rewritten one, such that a preamble before it changes nothing else.
+
+        It has no conditionals left that could notice the preamble's macros.
+        """
+        if not self._is_faithful:
+            return self._original
+        return guarding_preamble(text or self._text, facts.range_functions & self._redefined)
+
+    @functools.cached_property
+    def _redefined(self) -> frozenset[str]:
+        """The range functions that the source itself defines or undefines as macros."""
+        code = without_comments(self._text)
+        return frozenset(re.findall(rf"\b(?:define|undef)\s+({_RANGE_FUNCTION})\b", code))
+
+    def _facts_from_text(self, parameters: list[Parameter], writable: frozenset[str]) -> Facts:
+        code = without_comments(self._text)
+        called = frozenset(n for n in RANGE_FUNCTIONS if makes_tokens(code) or n in code)
+        hazards = (
+            f"{_UNREADABLE}, and `{found[0]}` in it may {danger}"
+            for pattern, danger in _HAZARDS.items()
+            if (found := re.search(pattern, code))
+        )
         uses_double = any(p.value.scalar == "f8" for p in parameters)
-        return Facts(parameters, writable, called, self._hazard_in_text(), uses_double)
+        layouts = Layouts(self._rules, None if doubts(self._text).needs_layout else {})
+        return Facts(parameters, writable, called, next(hazards, None), uses_double, layouts)
 
     @functools.cached_property
     def _functions(self) -> list[tuple[str, Any]]:
@@ -207,34 +218,13 @@ class _Reading:
     def _definition(self, kernel: Compiled) -> Any:
         names = [name for name, *_ in kernel.parameters]
         for name, declaration in self._functions:
-            function = name == kernel.name and declaration.get_definition()
-            if function and [each.spelling for each in function.get_arguments()] == names:
-                return function
-        return None
-
-    def _hazard_in_text(self) -> str | None:
-        if hazard := _MAY_BE_ATOMIC.search(self._code):
-            return (
-                "the master cannot read the source as the drivers do, "
-                f"and `{hazard[0]}` in it may mean global atomics"
-            )
+            if function := name == kernel.name and declaration.get_definition():
+                ours = [each.spelling for each in function.get_arguments()]
+                if len(ours) == len(names) and all(b in ("", a) for a, b in zip(ours, names)):
+                    return function
         return None
 
 
-def _value_type(parameter: Parameter, declaration: Any) -> ValueType:
-    if named := ValueType.named(parameter.type_name.rstrip("* ")):
-        return named
-    if not declaration or not frontend.is_valid(declaration):
-        return ValueType()
-    kind = declaration.type.get_canonical()
-    if parameter.space != "private":
-        kind = kind.element_type if kind.kind.name.endswith("ARRAY") else kind.get_pointee()
-    lanes, size = 1, max(kind.get_size(), 0)
-    if kind.kind.name == "EXTVECTOR":
-        kind, lanes = kind.element_type, kind.element_count
-    elif kind.kind.name == "ENUM":
-        return ValueType(np.dtype("i4"), 1, 4)
-    name = _CLANG_NAMES.get(kind.kind.name, kind.kind.name.lower())
-    return (
-        ValueType(np.dtype(_DTYPES[name]), lanes, size) if name in _DTYPES else ValueType(size=size)
-    )
+def _parameters(kernel: Compiled, function: Any) -> list[Parameter]:
+    declared = function.get_arguments() if function else [None] * len(kernel.parameters)
+    return [complete(index, *pair) for index, pair in enumerate(zip(kernel.parameters, declared))]

@@ -18,7 +18,8 @@ from ...plan.tasks import Local
 from ...runtime.context import Context
 from ...runtime.store import Store
 from ..arrays import ClusterArray
-from .analysis import Facts, Parameter, ValueType
+from .analysis import Facts
+from .parameters import UNKNOWN_SPACE, Parameter, ValueType
 
 _UNSUPPORTED = re.compile(r"(\w+ )*(image[123]d\w*_t|sampler_t|queue_t)|pipe .*")
 
@@ -86,10 +87,11 @@ def bind(
     bound: list[Bound] = []
     arrays: dict[Any, Array] = {}
     for parameter, argument in zip(parameters, arguments):
+        space = _space_of(argument) if parameter.space == UNKNOWN_SPACE else parameter.space
         try:
-            if parameter.space == "private":
+            if space == "private":
                 bound.append(_value(parameter.value, argument))
-            elif parameter.space == "local":
+            elif space == "local":
                 bound.append(_local(argument))
             else:
                 bound.append(_array(context, parameter, facts, argument, arrays))
@@ -98,12 +100,32 @@ def bind(
     return bound, list(arrays.values())
 
 
+def has_layout(parameters: Sequence[Parameter], arguments: Sequence[Any]) -> bool:
+    """Whether each NumPy record among the arguments has its members where its struct has them."""
+    for parameter, argument in zip(parameters, arguments):
+        fields = getattr(getattr(argument, "dtype", None), "fields", None)
+        if fields and not {*parameter.value.offsets} <= {each[1] for each in fields.values()}:
+            return False
+    return True
+
+
+def _space_of(argument: Any) -> str:
+    """Where nothing is known of a parameter, the argument decides, as it does in pyopencl."""
+    if argument is None or isinstance(argument, (ClusterArray, np.ndarray)):
+        return "global"
+    return "local" if _is_local_memory(argument) else "private"
+
+
+def _is_local_memory(argument: Any) -> bool:
+    return type(argument).__name__ == "LocalMemory"  # by name, as a master need not load OpenCL
+
+
 def _describe(kernel: str, parameter: Parameter) -> str:
     return f"parameter {parameter.name} ({parameter.type_name}) of {kernel}"
 
 
 def _local(argument: Any) -> Local:
-    if type(argument).__name__ != "LocalMemory":  # by name, as a master need not load OpenCL
+    if not _is_local_memory(argument):
         raise TypeError(f"it takes a pyopencl.LocalMemory, not {type(argument).__name__}")
     if argument.size < 1:
         raise ValueError("local memory must have at least one byte")

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import contextlib
+import re
+import shlex
+from typing import Any, NamedTuple
 
-from ...errors import BuildError
+from node.wire import ANSWER_KERNEL
+
+from ...errors import BuildError, KernelError
 from ...plan.ndrange import Sizes
 from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
-from .branches import PROBE_KERNEL, probe
+from . import branches, dialect
+from .dialect import USUAL_MACROS, Dialect
+from .directives import has_trigraphs
 from .source import with_users_lines
 
 # PoCL renames its built-ins with macros, which also catch a user's `step`, `length` or `dot`.
 _POCL_PREFIX = "_cl_"
+# Other options may include files or change the language, in ways that no probe asks about.
+_KNOWN_OPTION = re.compile(r"-(cl-(?!std=.*\+\+)\S+|[gw]|O\w?|W[^,]*)")
+_MOST_BRANCH_PROBES = 4
 
 
 class Compiled(NamedTuple):
@@ -20,17 +30,24 @@ class Compiled(NamedTuple):
 
     name: str
     driver_name: str
-    parameters: tuple[tuple[str, str, str, bool], ...]  # name, type, address space, const
+    # Name, type, address space and const. The texts are empty if the driver does not tell.
+    parameters: tuple[tuple[str, str, str, bool], ...]
     group_limit: int
     required_group: Sizes  # or zeros
     local_bytes: int
-    branches: str | None  # the answer to `probe`; None if the driver gave none
+    branches: str | None  # those of `#if` that it takes; None if its reading is not established
     address_bits: int = 64
+    dialect: Dialect | None = None  # None if the source uses nothing that drivers choose
+    compiler: tuple[str, ...] = ()  # tells drivers apart, where its reading is not established
 
     @property
-    def reading(self) -> tuple[str | None, int]:
+    def reading(self) -> tuple[Any, ...]:
         """Equal for drivers to which the source means the same."""
-        return self.branches, self.address_bits
+        return self.branches, self.dialect or self.address_bits, *self.compiler
+
+    @property
+    def has_standard_layout(self) -> bool:
+        return not self.dialect or self.dialect.aligns_by_size
 
 
 async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
@@ -38,7 +55,10 @@ async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
         described = await device.build(source)
     except BuildError as error:
         raise BuildError(with_users_lines(str(error), source.text)) from None
-    branches = await _branches(device, source)
+    taken = answers = None
+    with contextlib.suppress(BuildError, KernelError, ValueError):
+        taken, answers = await _ask_how_it_reads(device, source)
+    compiler = device.traits.arithmetic if taken is None else ()
     kernels = (
         Compiled(
             name.removeprefix(_POCL_PREFIX),
@@ -47,19 +67,42 @@ async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
             group_limit,
             tuple(required_group),
             local_bytes,
-            branches,
-            device.traits.address_bits,
+            *(taken, device.traits.address_bits, answers, compiler),
         )
-        for name, (parameters, group_limit, required_group, local_bytes) in described.items()
+        for name, (parameters, group_limit, required_group, local_bytes, *_) in described.items()
     )
     return {kernel.name: kernel for kernel in kernels}
 
 
-async def _branches(device: RemoteDevice, source: Source) -> str | None:
-    if not (question := probe(source)):
-        return ""
-    try:
-        parameters, *_ = (await device.build(question))[PROBE_KERNEL]
-    except BuildError:
-        return None
-    return str(parameters[0][0])
+async def _ask_how_it_reads(device: RemoteDevice, source: Source) -> tuple[str, Dialect | None]:
+    """The branches that the driver takes, and its dialect.
+
+    Raises what a probe raises, or ValueError, if they cannot be established.
+    """
+    options = shlex.split(source.options)
+    if has_trigraphs(source.text) or not all(map(_KNOWN_OPTION.fullmatch, options)):
+        raise ValueError("drivers may read the source in ways that the probes cannot show")
+
+    async def ask(text: str) -> dict[str, Any]:
+        return await device.build(Source(text, shlex.join([*options, "-w"])))
+
+    # Whether the driver defines an unusual name is one more branch, which costs no more builds.
+    unusual = sorted(dialect.doubts(source.text).names - USUAL_MACROS)
+    text = "".join(f"#ifdef {name}\n#endif\n" for name in unusual) + source.text
+    question, answer = branches.probe(text), ""
+    for _ in range(_MOST_BRANCH_PROBES):
+        if not question:
+            break
+        answer = branches.answer_in(await ask(question))
+        # The answer may show that a `#line` is skipped, and so that the probe's lines were off.
+        asked, question = question, branches.probe(text, answer)
+        question = None if question == asked else question
+    if question:
+        raise ValueError("the branches and the line numbers depend on each other")
+    defined = {name for name, bit in zip(unusual, answer[1:]) if bit == "1"}
+    taken = answer[1 + len(unusual) :] and "b" + answer[1 + len(unusual) :]
+    doubts = dialect.doubts(branches.keep_taken(source.text, taken))
+    if not any(doubts):
+        return taken, None
+    *_, written = (await ask(dialect.probe(USUAL_MACROS | (defined & doubts.names))))[ANSWER_KERNEL]
+    return taken, dialect.decode(written, doubts)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 import threading
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ...errors import BuildError, ClusterError, KernelError
+from ...errors import BuildError, ClusterError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes, choose_local_size
 from ...plan.rates import Rate
@@ -62,12 +61,12 @@ class KernelState:
     def __post_init__(self) -> None:
         self.surveys = Surveys(self.analysis)
 
-    def learn(self, facts: Facts) -> bool:
-        """Takes in another device's view. Returns False if it cannot share launches with these."""
+    def learn(self, facts: Facts) -> str | None:
+        """Takes in another device's view, or says why it cannot share launches with these."""
         with self._lock:
-            if agrees := self.facts.takes_same_arguments(facts):
+            if not (disagreement := self.facts.disagreement(facts)):
                 self.facts = self.facts.joined(facts)
-        return agrees
+        return disagreement
 
     def rate_on(self, device: RemoteDevice) -> float:
         """Work-items a second."""
@@ -88,7 +87,7 @@ class KernelState:
         async def examine(device: RemoteDevice) -> None:
             nonlocal may_change
             try:
-                program = await _build_despite_a_crash(device, self.source)
+                program = await build(device, self.source)
             except ClusterError as error:
                 left_out[device.name] = str(error)
                 may_change |= not isinstance(error, BuildError)
@@ -98,16 +97,21 @@ class KernelState:
                 return
             read = functools.partial(self.analysis.study, compiled, program)
             facts, text = self.analysis.studied.get(compiled) or await in_background(read).result()
-            if not self.learn(facts):
-                left_out[device.name] = "its compiler sees the kernel with other parameters"
-            elif reason := _obstacle(device, compiled, facts, demand):
+            if reason := self.learn(facts) or _obstacle(device, compiled, facts, demand):
                 left_out[device.name] = reason
             else:
                 suited[device] = compiled
                 shifted.update({compiled: text} if text else {})
 
         await together(examine(device) for device in devices)
-        able = {device: suited[device] for device in devices if device in suited}
+        able: dict[RemoteDevice, Compiled] = {}
+        alike: dict[Any, Compiled] = {}  # devices of one model and driver share a split's text
+        for device in (device for device in devices if device in suited):
+            first = alike.setdefault(device.traits.arithmetic, compiled := suited[device])
+            if first.branches == compiled.branches:
+                able[device] = compiled
+            else:
+                left_out[device.name] = "its compiler takes other #if branches than others like it"
         size, local, offset = demand[:3]
         if not local and able:
             limit = min(min(able[d].group_limit, d.traits.max_work_group_size) for d in able)
@@ -119,24 +123,13 @@ class KernelState:
         return fit if may_change else remember(self.fits, key, fit)
 
 
-async def _build_despite_a_crash(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
-    try:
-        return await build(device, source)
-    except KernelError:  # its worker may have been killed from outside
-        return await build(device, source)
-
-
 def _obstacle(device: RemoteDevice, compiled: Compiled, facts: Facts, demand: Demand) -> str | None:
-    traits, (size, local, offset, local_bytes, written) = device.traits, demand
+    traits, (size, _, offset, local_bytes, written) = device.traits, demand
     if unforeseen := facts.written - written:
         return f"it came after the call, and its version of the kernel writes {min(unforeseen)}"
     if facts.uses_double and not traits.has_double:
         return "the kernel uses double, which it does not support"
-    group_limit = min(compiled.group_limit, traits.max_work_group_size)
-    if local and math.prod(local) > group_limit:
-        return f"a work-group of {math.prod(local)} is too large: its limit is {group_limit}"
-    if local and any(n > limit for n, limit in zip(local, traits.max_work_item_sizes)):
-        return f"work-group {local} is too large: its limits are {traits.max_work_item_sizes}"
+    # A work-group's size is left to the driver: some run larger ones than they report.
     if (needed := compiled.local_bytes + local_bytes) > traits.local_memory:
         return f"the kernel needs {needed} bytes of local memory; it has {traits.local_memory}"
     if max(n + start for n, start in zip(size, offset)) >= 2**traits.address_bits:

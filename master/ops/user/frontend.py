@@ -3,45 +3,32 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+from .dialect import (
+    CHAR_IS_SIGNED,
+    LAYOUT_QUESTIONS,
+    LITERAL_SIZE,
+    STANDARD_MACROS,
+    Dialect,
+)
 
 _PRELUDE_NAME = "/clspan/prelude.h"
 _MAIN_NAME = "clspan-program.cl"
 _SCALARS = "char uchar short ushort int uint long ulong half float double"
-_FLAGS = """CLK_LOCAL_MEM_FENCE CLK_GLOBAL_MEM_FENCE CLK_IMAGE_MEM_FENCE FP_ILOGB0 FP_ILOGBNAN
-    __OPENCL_VERSION__ CLK_NORMALIZED_COORDS_TRUE CLK_NORMALIZED_COORDS_FALSE CLK_ADDRESS_NONE
-    CLK_ADDRESS_CLAMP CLK_ADDRESS_CLAMP_TO_EDGE CLK_ADDRESS_REPEAT CLK_ADDRESS_MIRRORED_REPEAT
-    CLK_FILTER_NEAREST CLK_FILTER_LINEAR"""
-# Macros whose value here may not be the driver's.
-UNSURE_MACRO = re.compile(
-    r"\b(FP_ILOGB\w+|FP_FAST_\w+|cl_khr_\w+|__(?!LINE__|FILE__)[A-Z][A-Z_\d]+|__(clang|opencl)_\w+)\b"
-)
 _CONDITION = re.compile(r"(?m)^\s*#\s*(?:el)?if.*")
 _DRIVER_MACRO = re.compile(r"\b(?:cl_|__(?!has_)|POCL_|FP_FAST_)\w+")
-_LIMITS = "DIG MANT_DIG MAX_10_EXP MAX_EXP MIN_10_EXP MIN_EXP MAX MIN EPSILON"
-_CONSTANTS = {
-    **{"E": math.e, "LOG2E": 1 / math.log(2), "LOG10E": 1 / math.log(10), "LN2": math.log(2)},
-    **{"LN10": math.log(10), "PI": math.pi, "PI_2": math.pi / 2, "PI_4": math.pi / 4},
-    **{"1_PI": 1 / math.pi, "2_PI": 2 / math.pi, "2_SQRTPI": 2 / math.sqrt(math.pi)},
-    **{"SQRT2": math.sqrt(2), "SQRT1_2": math.sqrt(0.5)},
-}
-_MACROS = {
-    **dict.fromkeys(_FLAGS.split(), "1"),
-    **{"CHAR_BIT": "8", "CHAR_MAX": "127", "SCHAR_MAX": "127", "SHRT_MAX": "32767"},
-    **{"INT_MAX": "__INT_MAX__", "LONG_MAX": "__LONG_MAX__", "UCHAR_MAX": "255"},
-    **{"USHRT_MAX": "65535", "UINT_MAX": "(~0u)", "ULONG_MAX": "(~0ul)"},
-    **{f"{name}_MIN": f"(-{name}_MAX - 1)" for name in ("CHAR", "SCHAR", "SHRT", "INT", "LONG")},
-    **{f"{t}_{limit}": f"__{t}_{limit}__" for t in ("FLT", "DBL") for limit in _LIMITS.split()},
-    **{"FLT_RADIX": "2", "DBL_RADIX": "2", "MAXFLOAT": "FLT_MAX", "HUGE_VAL": "(1.0 / 0.0)"},
-    **{"HALF_MAX": "65504.0f", "HALF_MIN": "0x1p-14f", "HALF_EPSILON": "0x1p-10f"},
-    **{"HUGE_VALF": "INFINITY", "INFINITY": "(1.0f / 0.0f)", "NAN": "(0.0f / 0.0f)"},
-    **{f"M_{name}": repr(value) for name, value in _CONSTANTS.items()},
-    **{f"M_{name}_F": f"{value!r}f" for name, value in _CONSTANTS.items()},
-}
+# Only a driver knows what these give. `@` is an error wherever it is used.
+_UNANSWERABLE = """__COUNTER__ __INCLUDE_LEVEL__ __BASE_FILE__ __has_attribute __has_builtin
+    __has_c_attribute __has_extension __has_feature __has_warning __is_identifier __is_target_arch
+    __is_target_environment __is_target_os __is_target_vendor __has_declspec_attribute"""
+# Between them, these lay types out in every way that is known of a driver.
+_TARGETS = "spir64", "spir", "aarch64-none-elf", "armv7-none-eabi", "amdgcn-amd-amdhsa"
+_SHOWS_BUILT_INS = "__opencl_c_named_address_space_builtins"  # or clang hides vload4 and its kin
+_ERROR = 3
 
 
 @functools.cache
@@ -49,7 +36,7 @@ def _prelude() -> str:
     """What clang's own OpenCL header would declare: the wheel does not ship it."""
     lines = [
         "#pragma OPENCL EXTENSION cl_khr_fp16 : enable",
-        "#define __opencl_c_named_address_space_builtins 1",  # or clang hides vload4 and its kin
+        f"#define {_SHOWS_BUILT_INS} 1",
         *(f"typedef unsigned {name} u{name};" for name in ("char", "short", "int", "long")),
         "typedef __SIZE_TYPE__ size_t; typedef __PTRDIFF_TYPE__ ptrdiff_t;",
         "typedef __INTPTR_TYPE__ intptr_t; typedef __UINTPTR_TYPE__ uintptr_t;",
@@ -67,7 +54,13 @@ def _prelude() -> str:
             lines.append(f"#define as_{name}(x) __builtin_astype((x), {name})")
     for name in ("size_t", "ptrdiff_t", "intptr_t", "uintptr_t"):
         lines.append(f"#define as_{name}(x) __builtin_astype((x), {name})")
-    return "\n".join(lines + [f"#define {name} {value}" for name, value in _MACROS.items()])
+    macros = {**STANDARD_MACROS, **dict.fromkeys(_UNANSWERABLE.split(), "@")}
+    return "\n".join(lines) + _redefining(macros, macros.items())
+
+
+def _redefining(names: Iterable[str], macros: Iterable[tuple[str, str]]) -> str:
+    lines = [*(f"#undef {name}" for name in names), *(f"#define {n} {text}" for n, text in macros)]
+    return "".join(f"\n{line}" for line in lines)
 
 
 def parse(
@@ -76,25 +69,75 @@ def parse(
     name: str = _MAIN_NAME,
     flags: Sequence[str] = (),
     epilogue: str = "",
-    address_bits: int = 64,
+    mode: int = 0,
 ) -> Any:
     """A translation unit, whose diagnostics the caller must check. None if clang gave up."""
     from clang import cindex
 
     # 1.2 reads older code too, and the prelude needs it.
     kept = [each for each in options if each.startswith("-cl-std=") and "CL1." not in each]
-    target = "spir64" if address_bits == 64 else "spir"
+    kept += [each for each in options if each == "-cl-single-precision-constant"]
     arguments = [
-        *("-x", "cl", "-cl-std=CL1.2", "-target", target, "-cl-no-stdinc", "-nostdinc", "-w"),
+        *("-x", "cl", "-cl-std=CL1.2", "-target", "spir64", "-cl-no-stdinc", "-nostdinc", "-w"),
+        *("-Xclang", "-cl-ext=+all", "-nogpulib", "-fsigned-char"),
         *("-Xclang", "-fdeclare-opencl-builtins", "-include", _PRELUDE_NAME),
         # Errors in this clang, but only warnings in the older ones inside most drivers.
         *("-Wno-int-conversion", "-Wno-implicit-int", "-Wno-return-type", *kept, *flags),
     ]
     files = [(name, text), (_PRELUDE_NAME, f"{_prelude()}\n{epilogue}")]
     try:
-        return cindex.Index.create().parse(name, arguments, files)
+        return cindex.Index.create().parse(name, arguments, files, mode)
     except cindex.TranslationUnitLoadError:
         return None
+
+
+def parse_as_driver(
+    text: str, options: Sequence[str], address_bits: int, dialect: Dialect | None
+) -> tuple[Any, bool]:
+    """A translation unit, and whether it has no errors and follows all the driver's answers."""
+    usual = "-target", "spir64" if address_bits == 64 else "spir"
+    flags = _flags_for(dialect.layout) if dialect and dialect.layout else usual
+    epilogue = ""
+    if dialect:
+        asked = dialect.asked
+        if asked is None:
+            asked = _predefined(flags or usual) | set(STANDARD_MACROS)
+        epilogue = _redefining(sorted(asked - {_SHOWS_BUILT_INS}), dialect.macros)
+    unit = parse(text, options, flags=flags or usual, epilogue=epilogue)
+    return unit, bool(flags and unit and all(d.severity < _ERROR for d in unit.diagnostics))
+
+
+@functools.cache
+def _flags_for(layout: tuple[int, ...]) -> tuple[str, ...] | None:
+    """Flags with which clang answers the layout's questions as the driver did, if any do."""
+    answers = {question: n for question, n in zip(LAYOUT_QUESTIONS, layout) if n}
+    listed = ", ".join(f"answer_{i} = {question}" for i, question in enumerate(answers))
+    extra = ["-cl-single-precision-constant"] * (answers.get(LITERAL_SIZE) == 4)
+    extra += ["-funsigned-char"] * (answers.get(CHAR_IS_SIGNED) == 1)
+    for target in _TARGETS:
+        flags = "-target", target, *extra
+        if unit := parse(f"enum {{ {listed} }};", (), flags=flags):
+            *_, enum = unit.cursor.get_children()
+            ours = [c.enum_value for c in enum.get_children() if c.spelling.startswith("answer_")]
+            if ours == list(answers.values()):
+                return flags
+    return None
+
+
+@functools.cache
+def _predefined(flags: tuple[str, ...]) -> frozenset[str]:
+    """The macros that clang defines by itself."""
+    from clang import cindex
+
+    with_macros = cindex.TranslationUnit.PARSE_DETAILED_PROCESSING_RECORD
+    found = parse("", (), flags=flags, mode=with_macros).cursor.get_children()
+    macros = (each for each in found if each.kind == cindex.CursorKind.MACRO_DEFINITION)
+    return frozenset(each.spelling for each in macros if not each.location.file)
+
+
+def is_in_program(declaration: Any) -> bool:
+    """As opposed to in what the master puts before it."""
+    return bool(declaration.location.file and declaration.location.file.name != _PRELUDE_NAME)
 
 
 def is_valid(declaration: Any) -> bool:

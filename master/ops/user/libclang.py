@@ -9,6 +9,7 @@ from typing import Any
 from . import frontend
 
 CAST, COMPONENT, AS_TYPE, UNEXPOSED = "IMPLICIT_CAST", "COMPONENT", "AS_TYPE", "UNEXPOSED_EXPR"
+_SUPPRESS_INITIALIZERS, _TERSE_OUTPUT = 6, 17  # of CXPrintingPolicyProperty
 
 
 class _ForStmt(ctypes.Structure):
@@ -63,6 +64,17 @@ def accessor(component: Any, base: Any) -> str:
     return next((str(token.spelling) for token in tokens), "")
 
 
+def printed(declaration: Any) -> str:
+    """As clang would write it, with macros expanded, and without a body or an initial value."""
+    functions = library()
+    policy = functions.clang_getCursorPrintingPolicy(declaration)
+    for setting in _SUPPRESS_INITIALIZERS, _TERSE_OUTPUT:
+        functions.clang_PrintingPolicy_setProperty(policy, setting, 1)
+    text = functions.clang_getCursorPrettyPrinted(declaration, policy)
+    functions.clang_PrintingPolicy_dispose(policy)
+    return str(functions.clang_getCString(text))
+
+
 def _statement_class(cursor: Any) -> int:
     """The first byte of clang's own object for the expression."""
     return ctypes.c_uint8.from_address(cursor.data[1]).value
@@ -94,6 +106,11 @@ def library() -> Any:
         ("getCursorUnaryOperatorKind", ctypes.c_int, cindex.Cursor),
         ("getPresumedLocation", None, cindex.SourceLocation, handle, handle, handle),
         ("Cursor_getVarDeclInitializer", cindex.Cursor, cindex.Cursor),
+        ("Cursor_hasAttrs", ctypes.c_uint, cindex.Cursor),
+        ("getCursorPrintingPolicy", handle, cindex.Cursor),
+        ("PrintingPolicy_setProperty", None, handle, ctypes.c_int, ctypes.c_uint),
+        ("PrintingPolicy_dispose", None, handle),
+        ("getCursorPrettyPrinted", cindex._CXString, cindex.Cursor, handle),
         ("Cursor_Evaluate", handle, cindex.Cursor),
         ("EvalResult_getKind", ctypes.c_int, handle),
         ("EvalResult_getAsLongLong", ctypes.c_longlong, handle),

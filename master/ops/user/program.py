@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +15,10 @@ from ...plan.tasks import Source
 from ...runtime.context import Context
 from ...runtime.device import RemoteDevice
 from ...runtime.dispatch import no_device_error
-from ...runtime.durable import is_loss
 from ...runtime.operation import Operation
 from ...runtime.report import Plan, Run
 from .analysis import Analysis, load_front_end
-from .arguments import Array, bind, check_sizes
+from .arguments import Array, bind, check_sizes, has_layout
 from .builds import Compiled, build
 from .fit import KernelState
 from .launch import LaunchJob
@@ -31,8 +31,11 @@ _PROGRAMS_REMEMBERED = 256
 class Kernel:
     """Call it as a pyopencl kernel, less the queue."""
 
-    def __init__(self, context: Context, state: KernelState, required_group: Sequence[int]) -> None:
-        self._context, self._state = context, state
+    def __init__(
+        self, context: Context, states: Sequence[KernelState], required_group: Sequence[int]
+    ) -> None:
+        """There is a state for each set of devices that agree on the parameters and layouts."""
+        self._context, self._states, self._state = context, states, states[0]
         self._required_group = tuple(required_group)
 
     def __call__(
@@ -73,9 +76,10 @@ class Kernel:
     def _job(
         self, global_size: Any, local_size: Any, arguments: Sequence[Any], offset: Any
     ) -> tuple[LaunchJob | None, list[Array]]:
-        context, state = self._context, self._state
+        context = self._context
         context.engine.check_open()
         sizes = check_sizes(global_size, local_size, offset, self._required_group)
+        state = self._state if len(self._states) == 1 else self._state_for(arguments)
         facts = state.facts
         bound, arrays = bind(context, state.name, facts, arguments)
         if 0 in sizes[0]:
@@ -83,6 +87,16 @@ class Kernel:
         return LaunchJob(
             state, facts.written, sizes, bound, arrays, context.scope.always_split
         ), arrays
+
+    def _state_for(self, arguments: Sequence[Any]) -> KernelState:
+        """The first whose devices take these arguments as they are laid out."""
+        suited = []
+        for state in self._states:
+            with contextlib.suppress(TypeError, ValueError):
+                bind(self._context, state.name, state.facts, arguments)
+                suited.append(state)
+        exact = (state for state in suited if has_layout(state.facts.parameters, arguments))
+        return next(exact, (suited or self._states)[0])
 
 
 class Program:
@@ -103,19 +117,24 @@ class Program:
             if name not in self.__described:
                 known = ", ".join(self.__described) or "none"
                 raise KeyError(f"the program has no kernel {name!r}; its kernels: {known}")
-            first, *others = self.__described[name]
-            # Kept by the cluster, so that making the program again does not forget its rates.
-            states = self.__context.memos.setdefault(KernelState, {})
-            key = self.__source, first
-            if not (state := states.get(key)):
-                facts = self.__analysis.facts(first)
-                if len(states) >= _PROGRAMS_REMEMBERED:
-                    states.clear()
-                state = states[key] = KernelState(self.__source, name, self.__analysis, facts)
-            for other in others:
-                state.learn(state.analysis.facts(other))
-            self.__kernels[name] = Kernel(self.__context, state, first.required_group)
+            # Untyped bytes must mean the same in every launch, so the standard layout goes first.
+            views = sorted(self.__described[name], key=lambda each: not each.has_standard_layout)
+            states: list[KernelState] = []
+            for view in views:
+                if all(state.learn(state.analysis.facts(view)) for state in states):
+                    states.append(self.__state(view))
+            self.__kernels[name] = Kernel(self.__context, states, views[0].required_group)
         return self.__kernels[name]
+
+    def __state(self, kernel: Compiled) -> KernelState:
+        """Kept by the cluster, so that making the program again does not forget its rates."""
+        states: dict[Any, KernelState] = self.__context.memos.setdefault(KernelState, {})
+        if (key := (self.__source, kernel)) not in states:
+            facts = self.__analysis.facts(kernel)
+            if len(states) >= _PROGRAMS_REMEMBERED:
+                states.clear()
+            states[key] = KernelState(self.__source, kernel.name, self.__analysis, facts)
+        return states[key]
 
     def __getattr__(self, name: str) -> Kernel:
         if name.startswith("_Program__"):  # not made yet, as when it is copied
@@ -140,14 +159,12 @@ class Program:
 async def _build(context: Context, source: Source) -> dict[str, list[Compiled]]:
     """Builds on every device. Returns the kernels, each as every device that has it saw it."""
     failures: dict[str, list[str]] = {}
-    losses: list[bool] = []
 
     async def attempt(device: RemoteDevice) -> dict[str, Compiled] | None:
         try:
             return await build(device, source)
         except ClusterError as error:
             failures.setdefault(str(error), []).append(device.name)
-            losses.append(is_loss(error))
             return None
 
     loaded = in_background(load_front_end)  # while the nodes compile
@@ -159,8 +176,6 @@ async def _build(context: Context, source: Source) -> dict[str, list[Compiled]]:
         if built:
             names = (name for each in built for name in each)
             return {name: [each[name] for each in built if name in each] for name in names}
-        # A worker may have been killed from outside, so a first crash proves nothing.
-        is_first_loss = len(losses) == len(devices) and any(losses)
-        if not (is_first_loss or all(device.link.ended.done for device in devices)):
+        if not all(device.link.ended.done for device in devices):
             logs = (f"on {', '.join(names)}:\n{log}" for log, names in failures.items())
             raise BuildError("the program does not build " + "\n".join(logs))

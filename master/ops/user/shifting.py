@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...plan.tasks import ALIGNMENT
-from .source import without_comments
+from .directives import without_comments
 
 # Pragmas on floating point must stay first in their block.
 _OPENING = re.compile(

@@ -14,22 +14,15 @@ from typing import Any
 from node.wire import MAX_SOURCE
 
 from ...plan.tasks import Source
+from .directives import BLANK, DIRECTIVE, name_of, without_comments
 from .frontend import computed_includes
 
 _MAX_OPTIONS = 64 << 10
 _MAX_INCLUDE_DEPTH = 100
 _MAX_SELF_INCLUDES = 8
-_SPLICE = r"\\[ \t]*\n"
-_COMMENT = r"/\*(?:[^*]|\*(?!/))*(?:\*/|\Z)"
-_SKIPPED = rf"""{_COMMENT}|//(?:{_SPLICE}|[^\n])*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
-_BLANK = rf"(?:[ \t\f\v]|{_SPLICE}|{_COMMENT})*"
-DIRECTIVE = re.compile(  # also matches comments and strings, with no `name`, to step over them
-    rf"^{_BLANK}#{_BLANK}(?P<name>\w+)(?P<rest>(?:{_SKIPPED}|{_SPLICE}|[^\n])*)|{_SKIPPED}",
-    re.DOTALL | re.MULTILINE,
-)
 _NEXT_OPTION = re.compile(r"\s+(?=-(?:[DUIW]|cl-|[wg](?:\s|$)))")
-_HEADER_NAME = re.compile(rf'{_BLANK}(?:"(?P<quoted>[^"]+)"|<(?P<angled>[^>]+)>)')
-_HAS_INCLUDE = re.compile(rf"\b__has_include{_BLANK}\({_HEADER_NAME.pattern}{_BLANK}\)")
+_HEADER_NAME = re.compile(rf'{BLANK}(?:"(?P<quoted>[^"]+)"|<(?P<angled>[^>]+)>)')
+_HAS_INCLUDE = re.compile(rf"\b__has_include{BLANK}\({_HEADER_NAME.pattern}{BLANK}\)")
 _PRAGMA_ONCE = re.compile(r'^[ \t]*_Pragma[ \t]*\([ \t]*"once"[ \t]*\)[ \t]*$', re.MULTILINE)
 _GUARD = re.compile(r"(?:ifndef\s+|if\s*!\s*defined\s*\(?\s*)(\w+)\s*\)?\s*")
 
@@ -124,20 +117,20 @@ class _Flattener:
         def rewrite(match: re.Match[str]) -> str:
             nonlocal line, position, has_grown, only_once
             line, position = line + text.count("\n", position, match.end()), match.end()
-            resume = f'\n#line {line + 1} "{label}"'
-            if match["name"] == "include":
+            resume, kind = f'\n#line {line + 1} "{label}"', name_of(match)
+            if kind == "include":
                 has_grown = True
                 return self._include(match["rest"], path, line) + resume
-            if match["name"] == "pragma" and match["rest"].split()[:1] == ["once"]:
+            if kind == "pragma" and match["rest"].split()[:1] == ["once"]:
                 only_once = True
                 return "\n" * match[0].count("\n")
             directive = match[0]
-            if match["name"] in ("if", "elif", "define"):
+            if kind in ("if", "elif", "define"):
                 directive = _HAS_INCLUDE.sub(
                     lambda h: "1" if self._find(h, path) else "0", directive
                 )
             # A #line in a branch that is not taken is ignored, so each branch says it again.
-            if has_grown and match["name"] in ("else", "elif", "endif"):
+            if has_grown and kind in ("else", "elif", "endif"):
                 return directive + resume
             return directive
 
@@ -219,7 +212,3 @@ def users_line(text: str, file: str, number: int) -> str:
         else:
             place = place[0], place[1] + 1
     return ""
-
-
-def without_comments(text: str) -> str:
-    return re.sub(_SKIPPED, " ", re.sub(_SPLICE, "", text), flags=re.DOTALL)

@@ -34,6 +34,9 @@ _LITERALS = (
     "INTEGER_LITERAL FLOATING_LITERAL CHARACTER_LITERAL CXX_UNARY_EXPR CXX_BOOL_LITERAL_EXPR"
 )
 _PASSES_VALUE_ON = "PAREN_EXPR", CAST, "CSTYLE_CAST_EXPR", "CASE_STMT", "DEFAULT_STMT", "LABEL_STMT"
+QUALIFIERS = re.compile(
+    r"\b(__(global|local|constant|private|generic)|const|volatile|restrict)\b ?"
+)
 _INTEGER_RESULT, _FLOAT_RESULT = 1, 2
 
 
@@ -41,6 +44,7 @@ class Type:
     """`kind` is integer, bool, float, pointer, array, vector, struct or other."""
 
     kind = "other"
+    name = ""  # as it is written
     size = space = count = 0
     is_const = is_volatile = is_signed = is_double = is_union = False
     is_foreign = False  # an extension of the compiler's, whose layout is not known
@@ -304,6 +308,7 @@ class Tree:
         name = kind_of(clang)
         if name == "INVALID":
             return found
+        found.name = QUALIFIERS.sub("", written.spelling)
         found.space = clang.get_address_space()
         found.is_foreign = name in _FOREIGN
         if name in (*_KINDS, "ENUM", "HALF", "ATOMIC"):  # asking of some others crashes libclang

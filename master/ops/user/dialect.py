@@ -1,0 +1,161 @@
+"""Asks a driver what OpenCL C leaves to it: the values of its macros, and the layout of types."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from node.wire import ANSWER_KERNEL, MAX_ANSWER
+
+from .directives import makes_tokens, without_comments
+
+_LIMITS = "DIG MANT_DIG MAX_10_EXP MAX_EXP MIN_10_EXP MIN_EXP MAX MIN EPSILON"
+_CONSTANTS = {
+    **{"E": math.e, "LOG2E": 1 / math.log(2), "LOG10E": 1 / math.log(10), "LN2": math.log(2)},
+    **{"LN10": math.log(10), "PI": math.pi, "PI_2": math.pi / 2, "PI_4": math.pi / 4},
+    **{"1_PI": 1 / math.pi, "2_PI": 2 / math.pi, "2_SQRTPI": 2 / math.sqrt(math.pi)},
+    **{"SQRT2": math.sqrt(2), "SQRT1_2": math.sqrt(0.5)},
+}
+# With the values that clang's own header gives them. A driver's answers replace these.
+STANDARD_MACROS = {
+    **{"CHAR_BIT": "8", "CHAR_MAX": "127", "SCHAR_MAX": "127", "SHRT_MAX": "32767"},
+    **{"INT_MAX": "__INT_MAX__", "LONG_MAX": "0x7fffffffffffffffL", "UCHAR_MAX": "255"},
+    **{"USHRT_MAX": "65535", "UINT_MAX": "(~0u)", "ULONG_MAX": "(~0ul)"},
+    **{f"{name}_MIN": f"(-{name}_MAX - 1)" for name in ("CHAR", "SCHAR", "SHRT", "INT", "LONG")},
+    **{f"{t}_{limit}": f"__{t}_{limit}__" for t in ("FLT", "DBL") for limit in _LIMITS.split()},
+    **{"FLT_RADIX": "2", "DBL_RADIX": "2", "MAXFLOAT": "FLT_MAX", "HUGE_VAL": "(1.0 / 0.0)"},
+    **{"HALF_MAX": "65504.0f", "HALF_MIN": "0x1p-14f", "HALF_EPSILON": "0x1p-10f"},
+    **{"HUGE_VALF": "INFINITY", "INFINITY": "(1.0f / 0.0f)", "NAN": "(0.0f / 0.0f)"},
+    **{f"M_{name}": repr(value) for name, value in _CONSTANTS.items()},
+    **{f"M_{name}_F": f"{value!r}f" for name, value in _CONSTANTS.items()},
+    **{f"CL_VERSION_{n // 100}_{n // 10 % 10}": str(n) for n in (100, 110, 120, 200, 300)},
+    **{"CLK_LOCAL_MEM_FENCE": "1", "CLK_GLOBAL_MEM_FENCE": "2", "CLK_IMAGE_MEM_FENCE": "4"},
+    **{"CLK_NORMALIZED_COORDS_FALSE": "0", "CLK_NORMALIZED_COORDS_TRUE": "1"},
+    **{"CLK_ADDRESS_NONE": "0", "CLK_ADDRESS_CLAMP_TO_EDGE": "2", "CLK_ADDRESS_CLAMP": "4"},
+    **{"CLK_ADDRESS_REPEAT": "6", "CLK_ADDRESS_MIRRORED_REPEAT": "8"},
+    **{"CLK_FILTER_NEAREST": "0x10", "CLK_FILTER_LINEAR": "0x20"},
+    **{"FP_ILOGB0": "INT_MIN", "FP_ILOGBNAN": "INT_MAX", "__OPENCL_VERSION__": "120"},
+}
+_EXTENSIONS = """fp16 fp64 byte_addressable_store 3d_image_writes depth_images subgroups
+    global_int32_base_atomics global_int32_extended_atomics int64_base_atomics
+    local_int32_base_atomics local_int32_extended_atomics int64_extended_atomics"""
+# Asked of a driver all at once, so that one answer serves most programs.
+USUAL_MACROS = frozenset(
+    [
+        *(*STANDARD_MACROS, *(f"cl_khr_{name}" for name in _EXTENSIONS.split())),
+        *("__OPENCL_C_VERSION__", "__ENDIAN_LITTLE__", "__IMAGE_SUPPORT__", "__EMBEDDED_PROFILE__"),
+        *("__FAST_RELAXED_MATH__", "FP_FAST_FMA", "FP_FAST_FMAF", "FP_FAST_FMA_HALF"),
+        *("__clang__", "__clang_major__", "__clang_minor__", "__STDC__", "__STDC_VERSION__"),
+    ]
+)
+# Names with a meaning of the language's or the preprocessor's own, which no macro could stand for.
+_RESERVED = re.compile(
+    r"NULL|_Pragma|__(LINE|FILE|FILE_NAME|DATE|TIME|TIMESTAMP|COUNTER|VA_ARGS|VA_OPT|func)__"
+    r"|__(has|is|building|builtin)_\w+|__(kernel|global|local|constant|private|generic)"
+    r"|__(read_only|write_only|read_write)|__(attribute|inline|restrict|typeof|const)(__)?"
+)
+_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*", re.ASCII)
+_DEPENDS_ON_LAYOUT = re.compile(r"struct|union|enum|sizeof|[Aa]lign|offsetof|typeof|_Generic|overl")
+
+_DOUBLE, _LONG = "defined(cl_khr_fp64)", "!defined(__EMBEDDED_PROFILE__) || defined(cles_khr_int64)"
+LITERAL_SIZE, CHAR_IS_SIGNED = "sizeof(1.0)", "((char)255 < 0) + 1"
+# Positive constants, each with the condition under which a driver can be asked for it.
+LAYOUT_QUESTIONS = {
+    **{
+        f"sizeof(struct {{ char a; {scalar}{lanes} b; }})": condition
+        for scalar, condition in [
+            *((name, "1") for name in ("char", "short", "int", "float")),
+            *(("long", _LONG), ("double", _DOUBLE)),
+        ]
+        for lanes in ("", 2, 3, 4, 8, 16)
+    },
+    **{f"sizeof({space} char *)": "1" for space in ("global", "local", "constant", "private")},
+    **dict.fromkeys(["sizeof(size_t)", "sizeof(bool)", "sizeof(enum { clspan_one = 1 })"], "1"),
+    **dict.fromkeys([LITERAL_SIZE, CHAR_IS_SIGNED], "1"),
+}
+_FENCES = "CLK_LOCAL_MEM_FENCE", "CLK_GLOBAL_MEM_FENCE"  # every driver has them, if not as macros
+
+
+class Dialect(NamedTuple):
+    """A driver's answers, as far as they can bear on one program."""
+
+    macros: tuple[tuple[str, str], ...]  # the names that it defines, with their expansions
+    asked: frozenset[str] | None  # it does not define the rest of these; None stands for all names
+    layout: tuple[int, ...]  # for each of LAYOUT_QUESTIONS, or 0; empty if the layout cannot matter
+
+    @property
+    def aligns_by_size(self) -> bool:
+        """Whether it aligns the widest vectors to their size, as the specification asks."""
+        return not self.layout or max(self.layout) >= 2 * 16 * 8
+
+
+class Doubts(NamedTuple):
+    """What must be asked of a driver before the master can read a text as the driver does."""
+
+    names: frozenset[str]  # that may be the driver's macros
+    makes_tokens: bool  # so it may use any other of them too
+    needs_layout: bool
+
+
+@functools.lru_cache(maxsize=64)
+def doubts(text: str) -> Doubts:
+    """A driver's macro that the master lacks stops the parse, unless `##` or `#` swallows it.
+
+    So without those, only the names that the master's own clang may define are in doubt.
+    """
+    code = without_comments(text)
+    is_obscure = makes_tokens(code)
+    code = re.sub(r"(?m)^\s*#\s*pragma\s+OPENCL\b.*", "", code)
+    names = frozenset(
+        name
+        for name in set(_NAME.findall(code))
+        if name in USUAL_MACROS
+        or name.startswith(("__", "_ILP", "_LP", "cl_", "cles_", "CLK_"))
+        or (is_obscure and not name.islower())  # drivers rename the built-in functions
+        if not _RESERVED.fullmatch(name)
+    )
+    return Doubts(names, is_obscure, is_obscure or bool(_DEPENDS_ON_LAYOUT.search(code)))
+
+
+@functools.lru_cache(maxsize=64)
+def probe(names: frozenset[str]) -> str:
+    """A kernel that writes the layout's numbers, then a line of text for each defined macro."""
+    numbers = [*LAYOUT_QUESTIONS.items(), *((name, "1") for name in _FENCES)]
+    return "\n".join(
+        [
+            f"#if {_DOUBLE}\n#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n#endif",
+            "#define CLSPAN_QUOTED(x) #x",
+            "#define CLSPAN_EXPANDED(x) CLSPAN_QUOTED((x))",  # the brackets hide commas
+            "constant char clspan_macros[] =",
+            *(f'#ifdef {n}\n"{n} " CLSPAN_EXPANDED({n}) "\\n"\n#endif' for n in sorted(names)),
+            '".";',
+            f"kernel void {ANSWER_KERNEL}(global uint *out) {{",
+            *(f"#if {c}\nout[{i}] = {value};\n#endif" for i, (value, c) in enumerate(numbers)),
+            f"for (uint i = 0; i < sizeof(clspan_macros) && i < {MAX_ANSWER // 8}; i++)",
+            f"out[{len(numbers)} + i] = (uchar)clspan_macros[i];\n}}\n",
+        ]
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def decode(answer: bytes, wanted: Doubts) -> Dialect:
+    """Raises ValueError if the probe's answer is not whole."""
+    words = np.frombuffer(answer.ljust(MAX_ANSWER, b"\0"), "<u4")
+    layout, fences, text = np.split(words, np.cumsum([len(LAYOUT_QUESTIONS), len(_FENCES)]))
+    *lines, end = text.astype("u1").tobytes().rstrip(b"\0").decode().split("\n")
+    found = [re.fullmatch(r"(\w+) \((.*)\)", line) for line in lines]
+    if end != "." or not all(found):
+        raise ValueError("the driver's answer is damaged")
+    macros = {**dict(zip(_FENCES, map(str, fences))), **{m[1]: m[2] for m in found if m}}
+    asked: Collection[str] = macros if wanted.makes_tokens else wanted.names
+    return Dialect(
+        # A macro that expands to itself takes arguments, as `as_int` does.
+        tuple(sorted((n, text) for n, text in macros.items() if n in asked and text != n)),
+        None if wanted.makes_tokens else wanted.names,
+        tuple(layout.tolist()) if wanted.needs_layout else (),
+    )

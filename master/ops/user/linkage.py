@@ -1,0 +1,48 @@
+"""Finds code that a kernel may reach by other ways than a call that the master can follow."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from . import libclang
+from .directives import without_comments
+from .libclang import kind_of
+from .tree import CONSTANT, GLOBAL, Node, Tree
+
+_REDIRECTION = re.compile(r"\b(asm|alias|weakref|ifunc)\s*\(")
+# Other names that start with an underscore may ask the hardware which work-group this is.
+_PORTABLE_BUILT_IN = re.compile(r"[a-z]\w*|__builtin_(?!amdgcn)\w+|__sync_\w+")
+
+
+def hidden_code(tree: Tree, declared: Sequence[Any], functions: Iterable[Node]) -> str | None:
+    """Says how the `functions` may reach such code. `declared` is the program's own functions."""
+    nodes = [node for function in functions for node in function.walk()]
+    inner = (node.cursor for node in nodes if node.kind in ("VAR_DECL", "FUNCTION_DECL"))
+    prototypes = set()
+    for declaration in [*declared, *inner]:
+        if kind_of(declaration) == "FUNCTION_DECL":
+            prototypes.add(declaration.data[0])
+        if how := _REDIRECTION.search(_attributes(declaration)):
+            return f"{declaration.spelling} is declared with `{how[1]}`, which may reach any code"
+    for node in nodes:
+        if node.kind != "DECL_REF_EXPR":
+            continue
+        if kind_of(referent := node.referent) == "FUNCTION_DECL":
+            is_own = referent.canonical.data[0] in prototypes
+            is_standard = not is_own and _PORTABLE_BUILT_IN.fullmatch(node.name)
+            is_missing = not is_standard and not tree.definition(referent)
+        else:
+            is_missing = node.type.space in (CONSTANT, GLOBAL) and not referent.get_definition()
+        if is_missing:
+            return f"{node.name} is defined neither in the source nor by OpenCL"
+    return None
+
+
+def _attributes(declaration: Any) -> str:
+    """The declaration as clang prints it, after macros, if it has any attributes."""
+    if not libclang.library().clang_Cursor_hasAttrs(declaration):
+        return ""
+    printed = without_comments(libclang.printed(declaration))
+    return re.sub(rf"\b{re.escape(declaration.spelling)}\b", "", printed, count=1)

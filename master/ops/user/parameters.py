@@ -1,0 +1,92 @@
+"""A kernel's parameters: what its driver says of them, completed from the master's own parse."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import frontend
+from .tree import CONSTANT, GLOBAL, LOCAL, QUALIFIERS
+
+_DTYPES = {
+    **{"char": "i1", "short": "i2", "int": "i4", "long": "i8"},
+    **{"uchar": "u1", "ushort": "u2", "uint": "u4", "ulong": "u8"},
+    **{"half": "f2", "float": "f4", "double": "f8"},
+}
+_CLANG_NAMES = {"CHAR_S": "char", "CHAR_U": "char", "SCHAR": "char"}
+_CLANG_NAMES |= {"LONGLONG": "long", "ULONGLONG": "ulong"}
+_SPACES = {GLOBAL: "global", LOCAL: "local", CONSTANT: "constant"}
+UNKNOWN_SPACE = ""
+
+
+class ValueType(NamedTuple):
+    """A scalar or vector type, or with no `scalar` anything else. `size` is 0 if unknown."""
+
+    scalar: np.dtype[Any] | None = None
+    lanes: int = 1
+    size: int = 0
+    offsets: tuple[int, ...] = ()  # of a struct's members
+
+    @classmethod
+    def named(cls, name: str) -> ValueType | None:
+        match = re.fullmatch(r"([a-z]+)(2|3|4|8|16)?", name.replace("unsigned ", "u"))
+        if not match or match[1] not in _DTYPES:
+            return None
+        scalar, lanes = np.dtype(_DTYPES[match[1]]), int(match[2] or 1)
+        return cls(scalar, lanes, scalar.itemsize * (lanes + (lanes == 3)))
+
+
+class Parameter(NamedTuple):
+    name: str
+    type_name: str
+    space: str  # "global", "constant", "local", "private" for a value, or UNKNOWN_SPACE
+    is_const: bool
+    value: ValueType = ValueType()  # of the pointee, for a pointer
+
+
+def complete(index: int, described: tuple[str, str, str, bool], declaration: Any) -> Parameter:
+    """`declaration` is clang's, or None. Some drivers, such as Mali's, describe nothing."""
+    parameter = Parameter(*described)
+    is_valid = declaration is not None and frontend.is_valid(declaration)
+    if not parameter.name:
+        name = (declaration and declaration.spelling) or f"number {index + 1}"
+        parameter = _declared(name, declaration) if is_valid else parameter._replace(name=name)
+    named = ValueType.named(parameter.type_name.rstrip("* "))
+    return parameter._replace(
+        value=named or (_value_type(parameter, declaration) if is_valid else ValueType())
+    )
+
+
+def _declared(name: str, declaration: Any) -> Parameter:
+    type_name = QUALIFIERS.sub("", declaration.type.spelling).replace(" *", "*").strip()
+    if not (pointee := _pointee(kind := declaration.type.get_canonical())):
+        return Parameter(name, type_name, "private", False)
+    holder = kind if kind.kind.name.endswith("ARRAY") else pointee  # of the qualifiers
+    space = _SPACES.get(holder.get_address_space(), UNKNOWN_SPACE)
+    return Parameter(name, type_name, space, space == "constant" or holder.is_const_qualified())
+
+
+def _pointee(kind: Any) -> Any:
+    if kind.kind.name.endswith("ARRAY"):
+        return kind.element_type
+    return kind.get_pointee() if kind.kind.name == "POINTER" else None
+
+
+def _value_type(parameter: Parameter, declaration: Any) -> ValueType:
+    kind = declaration.type.get_canonical()
+    if parameter.space != "private" and not (kind := _pointee(kind)):
+        return ValueType()
+    lanes, size = 1, max(kind.get_size(), 0)
+    if kind.kind.name == "RECORD":
+        offsets = (field.get_field_offsetof() // 8 for field in kind.get_fields())
+        return ValueType(size=size, offsets=tuple(offsets))
+    if kind.kind.name == "EXTVECTOR":
+        kind, lanes = kind.element_type, kind.element_count
+    elif kind.kind.name == "ENUM":
+        return ValueType(np.dtype(f"i{size}"), 1, size)
+    name = _CLANG_NAMES.get(kind.kind.name, kind.kind.name.lower())
+    if name not in _DTYPES:
+        return ValueType(size=size)
+    return ValueType(np.dtype(_DTYPES[name]), lanes, size)
