@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import shlex
 from typing import Any, NamedTuple
@@ -86,9 +87,7 @@ async def _ask_how_it_reads(device: RemoteDevice, source: Source) -> tuple[str, 
     async def ask(text: str) -> dict[str, Any]:
         return await device.build(Source(text, shlex.join([*options, "-w"])))
 
-    # Whether the driver defines an unusual name is one more branch, which costs no more builds.
-    unusual = sorted(dialect.doubts(source.text).names - USUAL_MACROS)
-    text = "".join(f"#ifdef {name}\n#endif\n" for name in unusual) + source.text
+    unusual, text = _with_tests_of_names(source.text)
     question, answer = branches.probe(text), ""
     for _ in range(_MOST_BRANCH_PROBES):
         if not question:
@@ -106,3 +105,13 @@ async def _ask_how_it_reads(device: RemoteDevice, source: Source) -> tuple[str, 
         return taken, None
     *_, written = (await ask(dialect.probe(USUAL_MACROS | (defined & doubts.names))))[ANSWER_KERNEL]
     return taken, dialect.decode(written, doubts)
+
+
+@functools.lru_cache(maxsize=64)
+def _with_tests_of_names(text: str) -> tuple[list[str], str]:
+    """The unusual names in doubt, and the text after an `#ifdef` for each.
+
+    So one build tells both which of them the driver defines and which branches it takes.
+    """
+    names = sorted(dialect.doubts(text).names - USUAL_MACROS)
+    return names, "".join(f"#ifdef {name}\n#endif\n" for name in names) + text
