@@ -10,9 +10,14 @@ from __future__ import annotations
 import contextlib
 import signal
 import socket
+import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+_LOOK_SECONDS = 0.05
+_requests: list[int] = []  # the signals that have come
 
 
 class Stopped(BaseException):
@@ -45,7 +50,8 @@ class Stop:
         if self.is_requested:  # a finalizer swallowed the exception
             raise Stopped
 
-    def _handle(self, *_: object) -> None:
+    def _handle(self, number: int, _: object) -> None:
+        _requests.append(number)
         if not self.is_requested:
             self.is_requested = True
             self._on_request()
@@ -73,6 +79,18 @@ def stopping(on_request: Callable[[], object] = bool) -> Iterator[Stop]:
         signal.set_wakeup_fd(-1)
         stop._reader.close()
         stop._writer.close()
+
+
+def wait(process: subprocess.Popen[bytes], seconds: float) -> int:
+    """As `process.wait`, but raises Stopped if the node is asked to stop meanwhile."""
+    deadline = time.monotonic() + seconds
+    while not _requests:
+        try:
+            return process.wait(min(deadline - time.monotonic(), _LOOK_SECONDS))
+        except subprocess.TimeoutExpired:
+            if time.monotonic() >= deadline:
+                raise
+    raise Stopped
 
 
 def _report_unless_from_a_signal(event: Any) -> None:
