@@ -14,22 +14,25 @@ from ..plan.windows import Window, Windows
 from .nodes import Affine, Convolution, Map, Node, Pool, Value, as_images
 
 Operand = Union[View, np.ndarray]
+MOST_AXES = 64  # as in NumPy
+MOST_ELEMENTS = 2**31 - 1  # in one sample of a value, since kernels index with int
 
 
 class Graph:
     """Shapes that do not suit an operation raise ValueError."""
 
-    def __init__(self) -> None:
+    def __init__(self, samples: int = 1) -> None:
         self.nodes: list[Node] = []
+        self._samples = max(samples, 1)
 
     def new(self, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
-        return View.dense(Value(math.prod(shape)), shape, order)
+        return View.dense(self._value(shape), shape, order)
 
     def copy(self, x: Operand, order: Sequence[int] | None = None) -> View:
         return self._add(Map(self.new(x.shape, order), _view(x)))
 
     def reshape(self, x: View, shape: Sequence[int]) -> View:
-        if math.prod(shape) != x.size:
+        if math.prod(shape) != x.size or min(shape, default=0) < 0 or len(shape) > MOST_AXES:
             raise ValueError(f"shape {x.shape} cannot become {tuple(shape)}")
         if not x.size:
             return self.new(shape)
@@ -73,7 +76,7 @@ class Graph:
 
     def concatenate(self, parts: Sequence[Operand], axis: int) -> View:
         views = [_view(part) for part in parts]
-        if len({view.shape[:axis] + view.shape[axis + 1 :] for view in views}) > 1:
+        if len({(len(v.shape), v.shape[:axis], v.shape[axis + 1 :]) for v in views}) > 1:
             raise ValueError(f"shapes {[view.shape for view in views]} do not meet on axis {axis}")
         shape = list(views[0].shape)
         shape[axis] = sum(view.shape[axis] for view in views)
@@ -107,9 +110,9 @@ class Graph:
         self, x: View, weights: np.ndarray, groups: int, windows: Sequence[Window]
     ) -> View:
         """Over one or two axes."""
-        if len(x.shape) != weights.ndim or x.shape[1] != weights.shape[1] * groups:
+        if len(x.shape) != weights.ndim or not 0 < x.shape[1] == weights.shape[1] * groups:
             raise ValueError(f"shape {x.shape} does not suit weights {weights.shape}")
-        if len(weights) % groups:
+        if not len(weights) or len(weights) % groups:
             raise ValueError(f"{groups} groups do not divide {len(weights)} filters")
         lengths = [window.outputs(length) for window, length in zip(windows, x.shape[2:])]
         y = self._images((x.shape[0], len(weights), *lengths))
@@ -118,7 +121,7 @@ class Graph:
 
     def dense(self, x: View, weights: np.ndarray) -> View:
         """x @ weights.T, for a matrix of weights."""
-        if x.shape[-1:] != weights.shape[1:]:
+        if x.shape[-1:] != weights.shape[1:] or not weights.size:
             raise ValueError(f"shape {x.shape} does not suit weights of {weights.shape[1]} inputs")
         rows = x if len(x.shape) > 1 else self.reshape(x, (1, x.size))
         axis, y = len(rows.shape) - 1, self.new((*rows.shape[:-1], len(weights)))
@@ -128,6 +131,8 @@ class Graph:
 
     def pool(self, kind: str, x: View, windows: Sequence[Window], lengths: Sequence[int]) -> View:
         """Over one or two axes, with `lengths` outputs along them."""
+        if not x.size:
+            raise ValueError(f"shape {x.shape} is empty")
         y = self._images((*x.shape[:2], *lengths))
         source, target = as_images(self._inner(x, 1), 1), as_images(y, 1)
         assert source and target
@@ -151,6 +156,8 @@ class Graph:
 
     def mean_across_channels(self, x: View, window: Window) -> View:
         """Each channel's mean over its neighbours, counting those past the ends as zeros."""
+        if len(x.shape) < 2 or not x.size:
+            raise ValueError(f"shape {x.shape} has no channels, or is empty")
         images, channels, *rest = x.shape
         pads = [(0, 0), (window.before, window.after), (0, 0)]
         padded = self.pad(
@@ -163,6 +170,13 @@ class Graph:
         y = self.pool("mean", overlapping, (Window(), Window(window.taps)), (shape[2], 1))
         return self.reshape(y, x.shape)
 
+    def _value(self, shape: Sequence[int]) -> Value:
+        size = math.prod(filter(None, shape))
+        if size > MOST_ELEMENTS * self._samples or len(shape) > MOST_AXES:
+            limit = f"a sample may have {MOST_ELEMENTS:,} elements, on {MOST_AXES} axes"
+            raise ValueError(f"shape {tuple(shape)} is too large: {limit}")
+        return Value(math.prod(shape))
+
     def _add(self, node: Node) -> View:
         if node.y.size:
             self.nodes.append(node)
@@ -171,7 +185,7 @@ class Graph:
     def _images(self, shape: Sequence[int]) -> View:
         if min(shape[2:]) < 1:
             raise ValueError("the window is larger than the padded image")
-        return View.channels_last(Value(math.prod(shape)), shape)
+        return View.channels_last(self._value(shape), shape)
 
     def _inner(self, x: View, channel_axis: int) -> View:
         if as_images(x, channel_axis):

@@ -16,7 +16,7 @@ from ..plan.views import Shape
 from ..runtime.context import Context
 from .constants import Constants
 from .forward import run_forward
-from .graph import Graph
+from .graph import MOST_ELEMENTS, Graph
 from .network import Network
 from .onnx_file import OnnxFile, Signature, UnsupportedModelError
 
@@ -137,7 +137,7 @@ class Model:
     def _trace(self, shapes: list[Shape]) -> Network:
         with self._lock:
             if not (network := self._networks.pop(tuple(shapes), None)):
-                graph = Graph()
+                graph = Graph(min(max(shapes[0][:1], default=1), MOST_ELEMENTS))
                 inputs = [graph.new(shape) for shape in shapes]
                 network = Network(graph, inputs, self._file.trace(graph, inputs), self._constants)
             self._networks[tuple(shapes)] = network

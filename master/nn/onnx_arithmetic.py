@@ -6,12 +6,10 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
-
 from ..ops.tensor.activations import RELU, Activation
 from ..plan.views import View
 from .graph import Graph, Operand
-from .onnx_registry import axis_of, integers, operator
+from .onnx_registry import axis_of, integers, operator, scalar
 
 _ACTIVATIONS = {
     "Relu": RELU,
@@ -96,8 +94,7 @@ def gelu(graph: Graph, x: View, *, approximate: str = "none") -> View:
 
 @operator("Clip", constants=(1, 2))
 def clip(graph: Graph, x: View, min: Any = None, max: Any = None) -> View:
-    low = -math.inf if min is None else np.asarray(min, float).item()
-    high = math.inf if max is None else np.asarray(max, float).item()
+    low, high = scalar("min", min, -math.inf), scalar("max", max, math.inf)
     return graph.activate(x, Activation("clamp", low, high))
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +13,16 @@ from ..errors import ClusterError
 from ..plan.views import View
 from . import onnx_arithmetic, onnx_layers, onnx_moves  # noqa: F401  (they fill OPERATORS)
 from .graph import Graph, Operand
+from .onnx_folding import Folder
+from .onnx_proto import read_model
 from .onnx_registry import OPERATORS
+from .onnx_schemas import DEFAULT_DOMAINS, check_constants, damage_to, schema_of
 
-_DEFAULT_DOMAINS = "", "ai.onnx"
-_UNFOLDABLE = "Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan"
+_UNFOLDABLE = "Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "SequenceMap"
 
 
 class UnsupportedModelError(ClusterError, ValueError):
-    """The model uses something that clspan cannot run."""
+    """The model uses something that clspan cannot run, or its graph is not valid."""
 
 
 class Signature(NamedTuple):
@@ -37,60 +40,77 @@ class OnnxFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
         self._onnx = onnx = _import_onnx()
-        model = self._load()
+        model = read_model(self.name)
         graph = model.graph
         self._opsets = {each.domain: each.version for each in model.opset_import}
-        self._opset = self._opsets[""] = max(self._opsets.get(d, 1) for d in _DEFAULT_DOMAINS)
-        self._constants = {
-            each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer
-        }
+        self._opset = self._opsets[""] = max(self._opsets.get(d, 1) for d in DEFAULT_DOMAINS)
+        self._refuse("is not a valid model", self._damage(model))
+        self._constants = {each.name: self._array(each) for each in graph.initializer}
+        self._stored_bytes = sum(each.nbytes for each in self._constants.values())
         self._problems: dict[str, None] = {}
         self.inputs = [self._signature(x) for x in graph.input if x.name not in self._constants]
         self.outputs = [self._signature(y) for y in graph.output]
         is_double = any(each.dtype == np.float64 for each in self.inputs)
         self.dtype = np.dtype(np.float64 if is_double else np.float32)
         # Copies, since a part of the model would keep all of it, with its weights, in memory.
-        self._nodes = [onnx.NodeProto.FromString(n.SerializeToString()) for n in self._vet(graph)]
-        if self._problems:
-            listed = "".join(f"\n  {problem}" for problem in self._problems)
-            raise UnsupportedModelError(f"{self.name} uses what clspan does not support:{listed}")
+        copies = [onnx.NodeProto.FromString(n.SerializeToString()) for n in self._vet(graph)]
+        self._nodes = [(node, schema_of(node, self._opset)) for node in copies]
+        self._refuse("uses what clspan does not support", self._problems)
 
     def trace(self, graph: Graph, inputs: Sequence[View]) -> list[Operand]:
         values: dict[str, Any] = {**self._constants, "": None}
         values.update(zip((each.name for each in self.inputs), inputs))
-        for node in self._nodes:
+        folder = Folder(self._opsets, self._stored_bytes)
+        for node, schema in self._nodes:
             arguments = [values[name] for name in node.input]
             try:
                 if any(isinstance(each, View) for each in arguments):
+                    check_constants(schema, arguments)
                     settings = self._attributes(node), self._opset, len(node.output)
                     results = OPERATORS[node.op_type].apply(graph, arguments, *settings)
                 else:
-                    results = self._evaluate(node, arguments)
-            except (ValueError, IndexError) as error:
-                place = f"{node.op_type} {node.name or node.output[0]}"
-                raise ValueError(f"at {place}, {error}") from None
+                    results = folder.evaluate(node, schema, arguments)
+            except ValueError as error:
+                raise ValueError(f"at {_title(node)}, {error}") from None
             values.update((name, each) for name, each in zip(node.output, results) if name)
+        for name in (each.name for each in self.outputs):
+            if not (isinstance(y := values[name], View) or np.can_cast(y.dtype, float)):
+                raise ValueError(f"the output {name} holds {y.dtype}, not real numbers")
         return [values[each.name] for each in self.outputs]
 
-    def _load(self) -> Any:
-        from google.protobuf.message import DecodeError
-        from onnx.inliner import inline_local_functions
+    def _refuse(self, verdict: str, reasons: Iterable[str]) -> None:
+        if listed := "".join(f"\n  {reason}" for reason in reasons):
+            raise UnsupportedModelError(f"{self.name} {verdict}:{listed}")
 
-        onnx = self._onnx
+    def _damage(self, model: Any) -> Iterator[str]:
+        """Says how the graph breaks ONNX's own rules."""
+        graph = model.graph
+        versions = [each.version for each in model.opset_import if each.domain in DEFAULT_DOMAINS]
+        is_needed = model.ir_version >= 3 and any(n.domain in DEFAULT_DOMAINS for n in graph.node)
+        if is_needed and max(versions, default=0) < 1:
+            yield "it does not say which opset it uses, and may be cut short"
+        if not all(each.name for each in (*graph.input, *graph.output)):
+            yield "one of its inputs or outputs has no name"
+        stored = [each.name for each in graph.initializer]
+        given = {each.name for each in graph.input}.difference(stored)
+        names = Counter([*stored, *(each.name for each in graph.input if each.name in given)])
+        for node in graph.node:
+            names.update(filter(None, node.output))
+            if schema := schema_of(node, self._opset):
+                yield from (f"{_title(node)}: {each}" for each in damage_to(node, schema))
+        yield from (f"{name} is defined {n} times" for name, n in names.items() if n > 1)
+
+    def _array(self, tensor: Any) -> np.ndarray:
         try:
-            model = onnx.load(self.name, format="protobuf")
-        except DecodeError:
-            raise ValueError(f"{self.name} is not an ONNX model, or is cut short") from None
-        except onnx.checker.ValidationError as error:
-            raise ValueError(f"cannot read the external weights of {self.name}: {error}") from None
-        if not model.graph.output:
-            raise ValueError(f"{self.name} is not an ONNX model: it has no outputs")
-        return inline_local_functions(model) if model.functions else model
+            return np.asarray(self._onnx.numpy_helper.to_array(tensor))
+        except ValueError as error:
+            place = f"the tensor {tensor.name} cannot be decoded"
+            raise ValueError(f"{self.name} is damaged: {place}: {error}") from None
 
     def _signature(self, declared: Any) -> Signature:
         tensor = declared.type.tensor_type
         dtype = np.dtype(object)
-        if tensor.elem_type:
+        if tensor.elem_type in self._onnx.helper.get_all_tensor_dtypes():
             dtype = self._onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         if dtype.kind not in "biuf" or dtype.type.__module__ != "numpy":
             self._problems[f"{declared.name} is not a tensor of NumPy numbers"] = None
@@ -107,21 +127,24 @@ class OnnxFile:
         computed = {each.name for each in self.inputs}
         integers = {each.name for each in self.inputs if each.dtype.kind != "f"}
         defined = {"", *computed, *self._constants}
+        folder = Folder(self._opsets, self._stored_bytes)
         if not computed:
             self._problems["a graph with no inputs"] = None
         for node in reversed(nodes):
-            is_standard = node.domain in _DEFAULT_DOMAINS
+            is_standard, schema = node.domain in DEFAULT_DOMAINS, schema_of(node, self._opset)
             kind = node.op_type if is_standard else f"{node.domain}.{node.op_type}"
             problems = [f"its input {name} comes from nowhere" for name in {*node.input} - defined]
             defined.update(node.output)
-            if not is_standard or kind.startswith(_UNFOLDABLE) or computed.intersection(node.input):
+            if not schema or kind.startswith(_UNFOLDABLE) or computed.intersection(node.input):
                 if kind != "Shape":
                     computed.update(filter(None, node.output))
-                problems += self._problems_of(kind, node, computed, integers, needed)
+                problems += self._problems_of(kind, node, schema, computed, integers, needed)
             elif all(name in self._constants for name in node.input if name):
                 try:
-                    results = self._evaluate(node, [self._constants.get(x) for x in node.input])
-                    self._constants.update(zip(node.output, results))
+                    arguments = [self._constants[x] if x else None for x in node.input]
+                    self._constants.update(
+                        zip(node.output, folder.evaluate(node, schema, arguments))
+                    )
                     continue
                 except ValueError as error:
                     problems.append(str(error))
@@ -133,13 +156,21 @@ class OnnxFile:
             self._problems[f"the output {name} comes from nowhere"] = None
 
     def _problems_of(
-        self, kind: str, node: Any, computed: set[str], integers: set[str], needed: set[str]
+        self,
+        kind: str,
+        node: Any,
+        schema: Any,
+        computed: set[str],
+        integers: set[str],
+        needed: set[str],
     ) -> Iterator[str]:
-        if not (operator := OPERATORS.get(kind)):
+        if not (operator := OPERATORS.get(kind)) or not schema:
             yield "this operator"
             return
-        yield from operator.problems_with(self._attributes(node))
-        for number, name in enumerate(node.input):
+        if unknown := [a.name for a in node.attribute if a.name not in schema.attributes]:
+            yield from (f"the attribute {name}" for name in unknown)
+        yield from operator.problems_with(self._attributes(node, unknown))
+        for number, name in filter(lambda pair: pair[1], enumerate(node.input)):
             if name in computed and number in operator.constant_inputs:
                 yield f"an input {operator.input_name(number)} that is not a constant"
             elif name in self._constants and number in operator.constant_inputs:
@@ -152,24 +183,14 @@ class OnnxFile:
             else:
                 yield "integer inputs"
 
-    def _attributes(self, node: Any) -> dict[str, Any]:
-        values = {a.name: self._onnx.helper.get_attribute_value(a) for a in node.attribute}
+    def _attributes(self, node: Any, left_out: Collection[str] = ()) -> dict[str, Any]:
+        value_of = self._onnx.helper.get_attribute_value
+        values = {a.name: value_of(a) for a in node.attribute if a.name not in left_out}
         return {k: v.decode(errors="replace") if type(v) is bytes else v for k, v in values.items()}
 
-    def _evaluate(self, node: Any, arguments: list[Any]) -> list[np.ndarray]:
-        from onnx.reference import ReferenceEvaluator
 
-        given = {name: each for name, each in zip(node.input, arguments) if name}
-        helper = self._onnx.helper
-        ends = (
-            [helper.make_empty_tensor_value_info(x) for x in each] for each in (given, node.output)
-        )
-        graph = helper.make_graph([node], "constants", *ends)  # a bare node gets the newest opset
-        try:
-            results = ReferenceEvaluator(graph, opsets=self._opsets).run(None, given)
-        except Exception as error:  # each of its operators has errors of its own
-            raise ValueError(f"its constants cannot be worked out: {error}") from None
-        return [np.asarray(each) for each in results]
+def _title(node: Any) -> str:
+    return f"{node.op_type} {node.name or next(filter(None, node.output), '')}".strip()
 
 
 def _import_onnx() -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..ops.tensor.activations import Activation
 from ..plan.tiles import ceiling
 from ..plan.views import View
 from ..plan.windows import Window
-from .graph import Graph, Operand
+from .graph import MOST_ELEMENTS, Graph, Operand
 from .onnx_registry import axis_of, integers, operator
 
 _WINDOW_LIMITS: dict[str, Any] = {
@@ -27,14 +28,24 @@ def _windows(
     if count not in (1, 2) or len(x.shape) != count + 2:
         raise ValueError(f"a window of {list(taps)} on shape {x.shape} is not supported")
     amounts = (auto_pad != "VALID" and integers(pads)) or [0] * 2 * count
-    steps = (integers(each) or [1] * count for each in (strides, dilations))
+    steps = [integers(each) or [1] * count for each in (strides, dilations)]
+    if [*map(len, steps), len(amounts)] != [count, count, 2 * count]:
+        raise ValueError(f"its strides, dilations or pads do not suit a window of {list(taps)}")
     windows = list(map(Window, taps, *steps, amounts[:count], amounts[count:]))
-    if len(windows) != count or min(min(window[:3]) for window in windows) < 1:
-        raise ValueError("its strides, dilations or pads are malformed")
+    for window, length in zip(windows, x.shape[2:]):
+        span = length + window.before + window.after + window.reach + window.stride
+        if min(window[:3]) < 1 or min(window) < 0 or max(span, window.dilation) > MOST_ELEMENTS:
+            raise ValueError(f"its size, strides, dilations or pads are out of range: {window}")
     if auto_pad.startswith("SAME"):
         is_lower = auto_pad == "SAME_LOWER"
         return [each.padded_to_same(n, is_lower) for each, n in zip(windows, x.shape[2:])]
     return windows
+
+
+def _matrix(weights: np.ndarray) -> np.ndarray:
+    if not weights.ndim or not weights.size:
+        raise ValueError(f"weights of shape {weights.shape} are not a matrix")
+    return weights.reshape(len(weights), -1)
 
 
 def _by_channel(values: np.ndarray, x: View) -> np.ndarray:
@@ -56,6 +67,8 @@ def conv(
     strides: Any = None,
 ) -> View:
     windows = _windows(x, weights.shape[2:], strides, dilations, pads, auto_pad)
+    if integers(kernel_shape) not in ([], list(weights.shape[2:])):
+        raise ValueError(f"a kernel_shape of {kernel_shape} does not suit weights {weights.shape}")
     if bias is not None and bias.shape != weights.shape[:1]:
         raise ValueError(f"a bias of shape {bias.shape} does not suit weights {weights.shape}")
     y = graph.convolve(x, weights, group, windows)
@@ -79,10 +92,10 @@ def gemm(
     a = a if isinstance(a, View) else graph.copy(a)
     rank = len(a.shape)
     if rank > 2 and opset < 9:  # converters from Caffe2 left the flattening to Gemm
-        a = graph.reshape(a, (a.shape[0], a.size // a.shape[0]))
+        a = graph.reshape(a, (a.shape[0], math.prod(a.shape[1:])))
     elif transA and rank > 1:
         a = a.transposed((*range(rank - 2), rank - 1, rank - 2))
-    b = b.reshape(len(b), -1)
+    b = _matrix(b)
     y = graph.dense(a, b if transB else b.T)
     y = y if alpha == 1 else graph.affine(y, alpha, 0)
     if c is None or not beta:
@@ -92,7 +105,7 @@ def gemm(
 
 @operator("MatMul", constants=[1], b=lambda b: b.ndim <= 2)
 def matmul(graph: Graph, a: View, b: np.ndarray) -> View:
-    y = graph.dense(a, b.reshape(len(b), -1).T)
+    y = graph.dense(a, _matrix(b).T)
     return y if b.ndim == 2 else graph.reshape(y, y.shape[:-1])
 
 
@@ -169,6 +182,9 @@ def batch_normalization(
     spatial: int = 1,
     is_test: int = 1,
 ) -> View:
+    shapes = [each.shape for each in (scale, bias, mean, variance)]
+    if len(set(shapes)) > 1 or scale.shape != (x.shape[1:] or (1,))[: max(scale.ndim, 1)]:
+        raise ValueError(f"statistics of shapes {shapes} do not suit shape {x.shape}")
     factor = scale / np.sqrt(variance.astype(float) + epsilon)
     return graph.affine(x, _by_channel(factor, x), _by_channel(bias - mean * factor, x))
 
@@ -200,6 +216,8 @@ def layer_normalization(
 def local_response_normalization(
     graph: Graph, x: View, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> View:
+    if size < 1:
+        raise ValueError(f"its size is {size}, and must be at least 1")
     window = Window(size, before=(size - 1) // 2, after=size // 2)
     mean = graph.mean_across_channels(graph.combine("multiply", x, x), window)
     factor = graph.activate(graph.affine(mean, alpha, bias), Activation("power", -beta))

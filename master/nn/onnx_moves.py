@@ -11,9 +11,10 @@ import numpy as np
 from ..plan.tiles import ceiling
 from ..plan.views import View
 from .graph import Graph, Operand
-from .onnx_registry import axis_of, integers, operator
+from .onnx_registry import axis_of, integers, operator, scalar
 
 _FLOAT_TYPES = 1, 10, 11, "FLOAT", "FLOAT16", "DOUBLE"
+_MOST_PARTS = 1 << 17  # of a Split or a Gather, each of which becomes a view or a copy
 
 
 @operator("Identity", only_moves=True)
@@ -26,7 +27,7 @@ def cast(graph: Graph, x: View, *, to: Any, saturate: int = 1, round_mode: str =
     return x
 
 
-@operator("Dropout", constants=(1, 2), training_mode=lambda mode: not mode)
+@operator("Dropout", constants=(1, 2), training_mode=lambda mode: not mode.any())
 def dropout(
     graph: Graph,
     x: View,
@@ -46,7 +47,9 @@ def shape(graph: Graph, x: View, *, start: int = 0, end: int | None = None) -> n
 
 @operator("Reshape", constants=[1], only_moves=True)
 def reshape(graph: Graph, x: View, shape: Any, *, allowzero: int = 0) -> View:
-    lengths = [n if n or allowzero else x.shape[axis] for axis, n in enumerate(integers(shape))]
+    lengths = integers(shape)
+    if not allowzero:  # a zero keeps the length that the axis had
+        lengths = [n or x.shape[axis_of(axis, len(x.shape))] for axis, n in enumerate(lengths)]
     if -1 in lengths:
         lengths[lengths.index(-1)] = x.size // max(-math.prod(lengths), 1)
     return graph.reshape(x, lengths)
@@ -54,6 +57,7 @@ def reshape(graph: Graph, x: View, shape: Any, *, allowzero: int = 0) -> View:
 
 @operator("Flatten", only_moves=True)
 def flatten(graph: Graph, x: View, *, axis: int = 1) -> View:
+    axis = axis if axis == len(x.shape) else axis_of(axis, len(x.shape))
     return graph.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
@@ -91,8 +95,11 @@ def split(
 ) -> list[View]:
     axis = axis_of(axis, len(x.shape))
     length = x.shape[axis]
-    if (sizes := integers(split)) and sum(sizes) != length:
+    sizes = integers(split, _MOST_PARTS)
+    if sizes and (sum(sizes) != length or min(sizes) < 0):
         raise ValueError(f"parts of {sizes} do not make up {length}")
+    if (parts := len(sizes) or num_outputs or outputs) != outputs:
+        raise ValueError(f"it makes {parts} parts, but has {outputs} outputs")
     ends = itertools.accumulate(sizes or [ceiling(length, outputs)] * outputs, initial=0)
     edges = list(ends)
     return [x.sliced(axis, range(length)[start:end]) for start, end in zip(edges, edges[1:])]
@@ -102,19 +109,35 @@ def split(
 def slice_(
     graph: Graph, x: View, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 ) -> View:
-    given = integers(axes) or itertools.count(), integers(steps) or itertools.repeat(1)
-    for start, end, axis, step in zip(integers(starts), integers(ends), *given):
+    count = len(integers(starts))
+    lists = (
+        integers(starts),
+        integers(ends),
+        integers(axes) or range(count),
+        integers(steps) or [1] * count,
+    )
+    if {*map(len, lists)} != {count}:
+        raise ValueError("its starts, ends, axes and steps differ in number")
+    for start, end, axis, step in zip(*lists):
         axis = axis_of(axis, len(x.shape))
         start = max(start, -x.shape[axis])  # where Python would give nothing, going backwards
-        x = x.sliced(axis, range(x.shape[axis])[start:end:step])
+        picks = range(x.shape[axis])[start:end:step]
+        # With one pick the step means nothing, but a huge one would not fit a kernel's int.
+        x = x.sliced(
+            axis, picks if len(picks) > 1 else range(picks.start, picks.start + len(picks))
+        )
     return x
 
 
 @operator("Gather", constants=[1], only_moves=True)
 def gather(graph: Graph, x: View, indices: np.ndarray, *, axis: int = 0) -> View:
     axis = axis_of(axis, len(x.shape))
-    picks = [range(x.shape[axis])[index] for index in integers(indices)]
-    parts = [x.sliced(axis, range(pick, pick + 1)) for pick in picks]
+    picks, length = integers(indices, _MOST_PARTS), x.shape[axis]
+    if not picks:
+        raise ValueError("its list of indices is empty")
+    if outside := [pick for pick in picks if not -length <= pick < length]:
+        raise ValueError(f"there is no index {outside[0]} among {length}")
+    parts = [x.sliced(axis, range(pick % length, pick % length + 1)) for pick in picks]
     joined = parts[0] if len(parts) == 1 else graph.concatenate(parts, axis)
     return graph.reshape(joined, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
@@ -132,6 +155,10 @@ def pad(
 ) -> View:
     amounts, rank = integers(pads) or integers(paddings), len(x.shape)
     listed = [axis_of(axis, rank) for axis in integers(axes) or range(rank)]
+    if len(amounts) != 2 * len(listed):
+        raise ValueError(
+            f"it has {len(amounts)} amounts for {len(listed)} axes, and needs two each"
+        )
     given = dict(zip(listed, zip(amounts, amounts[len(listed) :])))
-    fill = 0 if value is None else np.asarray(value, float).item()
+    fill = scalar("value", value, 0)
     return graph.pad(x, [given.get(axis, (0, 0)) for axis in range(rank)], fill)

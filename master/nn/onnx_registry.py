@@ -8,7 +8,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from .graph import Graph
+import numpy as np
+
+from .graph import MOST_AXES, Graph
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -98,6 +100,19 @@ def axis_of(axis: Any, rank: int) -> int:
     return int(axis) % rank
 
 
-def integers(values: Any) -> list[int]:
+def integers(values: Any, most: int = 2 * MOST_AXES) -> list[int]:
     """From an attribute or a constant input, which may be absent."""
-    return [] if values is None else [int(each) for each in getattr(values, "flat", values)]
+    if values is None:
+        return []
+    if np.size(values) > most:
+        raise ValueError(
+            f"a list of {np.size(values):,} integers is too long; the most is {most:,}"
+        )
+    return [int(each) for each in np.ravel(values)]
+
+
+def scalar(name: str, value: Any, default: float) -> float:
+    """From an attribute or a constant input, which may be absent."""
+    if value is not None and np.size(value) != 1:
+        raise ValueError(f"its {name} has shape {np.shape(value)}, and should be one number")
+    return default if value is None else float(np.asarray(value, float).item())

@@ -1,0 +1,121 @@
+"""Parses an ONNX file into a model that has all its weights, and no functions of its own."""
+
+from __future__ import annotations
+
+import graphlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from .graph import MOST_AXES
+from .onnx_external import ExternalData
+
+_MOST_INLINED_NODES = 1_000_000  # functions that each call the next twice double at every level
+_MOST_ELEMENTS_PER_BYTE = 4  # of the 2-bit types
+
+
+def read_model(name: str) -> Any:
+    """Raises ValueError if the file is damaged."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = onnx.load(name, format="protobuf", load_external_data=False)
+    except (DecodeError, UnicodeDecodeError):
+        raise ValueError(f"{name} is not an ONNX model, or is cut short") from None
+    if not model.graph.output:
+        raise ValueError(f"{name} is not an ONNX model: it has no outputs")
+    for message in _messages(model):
+        _mend_text(message)
+    if model.functions:
+        try:
+            model = _inlined(model)
+        except (ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+            raise ValueError(f"cannot expand the functions of {name}: {error}") from None
+    external = ExternalData(name)
+    for tensor in (each for each in _messages(model) if isinstance(each, onnx.TensorProto)):
+        place = f"the tensor {tensor.name}" if tensor.name else "a tensor"
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            try:
+                external.load(tensor)
+            except (ValueError, OSError) as error:
+                cause = f"for {place}, {error}"
+                raise ValueError(f"cannot read the external weights of {name}: {cause}") from None
+        if problem := _problem_of_tensor(tensor):
+            raise ValueError(f"{name} is damaged: {place} {problem}")
+    return model
+
+
+def _messages(root: Any) -> Iterator[Any]:
+    """It and all the protobuf messages inside it."""
+    waiting = [root]
+    while waiting:
+        message = waiting.pop()
+        yield message
+        for field in message.DESCRIPTOR.fields:
+            if field.message_type:
+                value = getattr(message, field.name)
+                if not hasattr(value, "DESCRIPTOR"):
+                    waiting += value
+                elif message.HasField(field.name):
+                    waiting.append(value)
+
+
+def _mend_text(message: Any) -> None:
+    """Escapes text that is not UTF-8, which protobuf would hand over as bytes."""
+
+    def escaped(text: str | bytes) -> str:
+        return text if isinstance(text, str) else text.decode(errors="backslashreplace")
+
+    for field in message.DESCRIPTOR.fields:
+        if field.type == field.TYPE_STRING:
+            value = getattr(message, field.name)
+            if isinstance(value, bytes):
+                setattr(message, field.name, escaped(value))
+            elif not isinstance(value, str) and bytes in map(type, value):
+                value[:] = list(map(escaped, value))
+
+
+def _inlined(model: Any) -> Any:
+    import onnx
+    from onnx.inliner import inline_local_functions
+
+    def calls(body: Any) -> list[tuple[str, str, str]]:
+        nodes = (each for each in _messages(body) if isinstance(each, onnx.NodeProto))
+        return [_function_key(node, node.op_type) for node in nodes]
+
+    # The inliner has no limit on what it makes, and older ones crash on recursion.
+    bodies = {_function_key(each, each.name): calls(each) for each in model.functions}
+    if len(bodies) < len(model.functions):
+        raise ValueError("two have the same name")
+    sizes: dict[tuple[str, str, str], int] = {}
+    try:
+        for key in graphlib.TopologicalSorter(bodies).static_order():
+            sizes[key] = 1 + sum(sizes[each] for each in bodies.get(key, ()))
+    except graphlib.CycleError as error:
+        raise ValueError(f"{error.args[1][0][1]} calls itself") from None
+    if sum(sizes.get(each, 0) for each in calls(model.graph)) > _MOST_INLINED_NODES:
+        raise ValueError(f"they come to more than {_MOST_INLINED_NODES:,} nodes")
+    return inline_local_functions(model)
+
+
+def _function_key(message: Any, name: str) -> tuple[str, str, str]:
+    domain = "" if message.domain == "ai.onnx" else message.domain
+    return domain, name, getattr(message, "overload", "")
+
+
+def _problem_of_tensor(tensor: Any) -> str | None:
+    """What would make onnx's own decoding fail obscurely, or trust a shape that it should not."""
+    from onnx import helper
+
+    if tensor.data_type not in helper.get_all_tensor_dtypes():
+        return f"has the unknown element type {tensor.data_type}"
+    shape = list(tensor.dims)
+    if len(shape) > MOST_AXES or min(shape, default=0) < 0:
+        return f"has the impossible shape {shape!r:.80}"
+    stored = len(tensor.raw_data) or len(
+        getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))
+    )
+    if math.prod(shape) > _MOST_ELEMENTS_PER_BYTE * stored:
+        return f"has too little data for its shape, {shape}"
+    return None
