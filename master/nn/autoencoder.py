@@ -12,11 +12,13 @@ from sklearn.utils.validation import check_is_fitted
 from ..cluster import Cluster
 from .estimator import importance_of
 from .optimizers import LBFGS, SGD, Adam, Stochastic
-from .perceptron import Perceptron, matrices
+from .perceptron import Perceptron, matrices, stored_sizes
+from .training.chain import Chain
 from .training.export import export
 from .training.files import FilePath
 from .training.fitting import Schedule
 from .training.learner import Course, Learner, Objective
+from .training.records import expect_keys
 from .training.samples import Data
 
 _PATIENCE, _MOMENTUM = 10, 0.9  # as MLPClassifier's defaults
@@ -113,6 +115,16 @@ class StackedAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Perc
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+    def _check_stored_fit(self, chains: list[Chain], facts: dict[str, Any]) -> None:
+        expect_keys("its fitted attributes", facts, ())
+        inputs = chains[0].input_size
+        for number, sizes in enumerate(map(stored_sizes, chains)):
+            if len(sizes) != 3 or sizes[::2] != [inputs, inputs]:
+                raise ValueError(
+                    f"network {number}, of sizes {sizes}, is no autoencoder of {inputs}"
+                )
+            inputs = sizes[1]
 
     def _method(self, course: Course) -> LBFGS | Schedule:
         def schedule() -> Stochastic | None:

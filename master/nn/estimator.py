@@ -21,16 +21,19 @@ from ..cluster import Cluster, recall
 from ..runtime.context import Context
 from .optimizers import SGD, Adam
 from .training import checkpoints
-from .training.checkpoints import Checkpoint, to_json
+from .training.chain import Chain
+from .training.checkpoints import Checkpoint
 from .training.files import FilePath, check_writable
 from .training.fitting import Fitting
 from .training.learner import Course, Learner
+from .training.records import expect, expect_count, expect_keys, to_json
 from .training.samples import Data
 
 FLOATS = np.float64, np.float32  # input of any other type becomes the first
 # A run may go on from a checkpoint although these differ.
 _FREE = "epochs", "max_iter", "max_fun", "learning_rate_init", "verbose", "warm_start"
 _ESTIMATORS = "MLPClassifier", "Sequential", "StackedAutoencoder"
+_FEATURE_FACTS = "n_features_in_", "feature_names_in_"
 
 _shared: dict[int, Cluster] = {}  # by process
 _sharing = threading.Lock()
@@ -38,17 +41,47 @@ _sharing = threading.Lock()
 
 def load_checkpoint(path: FilePath, cluster: Cluster | None = None) -> Any:
     """The fitted estimator that wrote the file."""
-    checkpoint = checkpoints.read(path)
-    if checkpoint.estimator not in _ESTIMATORS:
-        raise ValueError(f"{os.fspath(path)} holds a {checkpoint.estimator}, which is unknown")
-    kind = getattr(sys.modules[__package__], checkpoint.estimator)
-    parameters = {
-        name: tuple(value) if name == "hidden_layer_sizes" and isinstance(value, list) else value
-        for name, value in checkpoint.parameters.items()
-    }
-    estimator = kind(**parameters, cluster=cluster)
+    estimator, checkpoint = _read(path)
+    estimator.cluster = cluster
     estimator._adopt(checkpoint.learners, checkpoint.fitted)
     return estimator
+
+
+def _read(path: FilePath) -> tuple[Estimator, Checkpoint]:
+    """An unfitted estimator with the file's parameters, and the file's checked contents."""
+    with checkpoints.reading(path) as checkpoint:
+        if checkpoint.estimator not in _ESTIMATORS:
+            raise ValueError(f"it holds a {checkpoint.estimator:.80}, which is unknown")
+        kind = getattr(sys.modules[__package__], checkpoint.estimator)
+        parameters = dict(checkpoint.parameters)
+        expect_keys("its parameters", parameters, set(kind._get_param_names()) - {"cluster"})
+        if isinstance(sizes := parameters.get("hidden_layer_sizes"), list):
+            parameters["hidden_layer_sizes"] = tuple(sizes)
+        estimator = kind(**parameters)
+        try:
+            estimator._check_stored_settings()
+        except (TypeError, OverflowError) as error:  # here the file is wrong, and not the caller
+            raise ValueError(f"in its parameters, {error}") from None
+        _check_features(checkpoint.fitted, checkpoint.learners[0].chain.input_shape[0])
+        facts = {name: x for name, x in checkpoint.fitted.items() if name not in _FEATURE_FACTS}
+        estimator._check_stored_fit([learner.chain for learner in checkpoint.learners], facts)
+    return estimator, checkpoint
+
+
+def _check_features(facts: dict[str, Any], count: int) -> None:
+    expect_count("n_features_in_", facts.get("n_features_in_"), count, count)
+    if "feature_names_in_" in facts:
+        names = expect("feature_names_in_", facts["feature_names_in_"], np.ndarray)
+        if names.shape != (count,) or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"feature_names_in_ must be {count} names, not {names!r:.80}")
+
+
+def stored_classes(facts: dict[str, Any]) -> int:
+    """Checks the labels that a checkpoint holds, and returns their number."""
+    labels = expect("classes_", facts["classes_"], np.ndarray)
+    if labels.ndim != 1 or not len(labels) or not all(map(np.isscalar, labels)):
+        raise ValueError(f"classes_ must be a list of labels, not {labels!r:.80}")
+    return len(labels)
 
 
 class Estimator(BaseEstimator):
@@ -94,6 +127,14 @@ class Estimator(BaseEstimator):
         cluster._context.engine.check_open()
         return cluster._context
 
+    def _check_stored_settings(self) -> None:
+        """Checks parameters that came from a checkpoint, as `fit` would."""
+        raise NotImplementedError
+
+    def _check_stored_fit(self, chains: list[Chain], facts: dict[str, Any]) -> None:
+        """Raises ValueError unless a checkpoint's networks and facts of its targets agree."""
+        raise NotImplementedError
+
     def _current(self) -> list[Learner]:
         """With any changes that the user has made to the weights."""
         return self._learners
@@ -106,8 +147,7 @@ class Estimator(BaseEstimator):
         """What `validate_data` returns, and what it would note: a failed fit changes nothing."""
         twin = self.__copy__()
         checked = validate_data(twin, *given, accept_sparse="csr", **options)
-        names = "n_features_in_", "feature_names_in_"
-        return checked, {name: getattr(twin, name) for name in names if hasattr(twin, name)}
+        return checked, {x: getattr(twin, x) for x in _FEATURE_FACTS if hasattr(twin, x)}
 
     @contextlib.contextmanager
     def _fitting(
@@ -181,8 +221,13 @@ def _fixed(parameter: Any) -> str:
     return to_json(dataclasses.replace(parameter, learning_rate=0) if is_optimizer else parameter)
 
 
+def _architectures(checkpoint: Checkpoint) -> list[Any]:
+    """Without the dtype, which depends on the cluster."""
+    return [(each.chain.layers, each.chain.input_shape) for each in checkpoint.learners]
+
+
 def _resumed(path: FilePath, ours: Checkpoint) -> list[Learner]:
-    theirs = checkpoints.read(path)
+    _, theirs = _read(path)
     differences = [
         f"{name} was {theirs.parameters.get(name)!r:.200}"
         for name, value in ours.parameters.items()
@@ -196,6 +241,8 @@ def _resumed(path: FilePath, ours: Checkpoint) -> list[Learner]:
         differences = ["save() wrote it, so train it with load_checkpoint() and warm_start"]
     elif theirs.data != ours.data or to_json(theirs.fitted) != to_json(ours.fitted):
         differences.append("the training data was not the same")
+    elif not differences and _architectures(theirs) != _architectures(ours):
+        differences = ["its network has other layers"]
     if differences:
         raise ValueError(
             f"{os.fspath(path)} is the checkpoint of another run: {'; '.join(differences)}. "

@@ -20,13 +20,14 @@ from ..cluster import Cluster
 from ..runtime.context import Context
 from .arguments import number, one_of, whole
 from .autoencoder import StackedAutoencoder
-from .estimator import importance_of
+from .estimator import importance_of, stored_classes
 from .optimizers import LBFGS, SGD, Adam, Stochastic
-from .perceptron import Perceptron, matrices
-from .training.checkpoints import to_json
+from .perceptron import Perceptron, matrices, stored_sizes
+from .training.chain import Chain
 from .training.export import export
 from .training.files import FilePath
 from .training.learner import Course, Learner, Objective
+from .training.records import expect, expect_keys, to_json
 from .training.samples import Data
 
 _LEAST_RATE, _RATE_DIVISOR = 1e-6, 5  # of learning_rate="adaptive"
@@ -195,6 +196,15 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         SGD(momentum=self.momentum), Adam(1, self.beta_1, self.beta_2, self.epsilon)
         return hidden
 
+    def _check_stored_fit(self, chains: list[Chain], facts: dict[str, Any]) -> None:
+        expect_keys("its fitted attributes", facts, ("classes_", "_is_multilabel"))
+        expect("_is_multilabel", facts["_is_multilabel"], bool)
+        classes, sizes = stored_classes(facts), stored_sizes(chains[0])
+        if chains != [self._chain(sizes, chains[0].dtype)]:
+            raise ValueError(f"it must hold one network, with the activation {self.activation}")
+        if sizes[-1] != _outputs_for(facts):
+            raise ValueError(f"it has {classes} classes, but its network has {sizes[-1]} outputs")
+
     def _prepared(
         self, X: Any, y: Any, weights: Any, is_new: bool, classes: Any = None
     ) -> tuple[Data, dict[str, Any]]:
@@ -217,8 +227,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         return Data(x, targets, importance_of(weights, y.shape[:1])), facts
 
     def _first_learner(self, hidden: list[int], data: Data, facts: dict[str, Any]) -> Learner:
-        classes = len(facts["classes_"])
-        sizes = data.x.shape[1], *hidden, classes if classes > 2 or facts["_is_multilabel"] else 1
+        sizes = data.x.shape[1], *hidden, _outputs_for(facts)
         return self._new_learner(sizes, self._dtype_for(data.x), self._random())
 
     def _take_over(self, learner: Learner, start: StackedAutoencoder, hidden: list[int]) -> None:
@@ -299,6 +308,11 @@ class MLPClassifier(ClassifierMixin, Perceptron):
 
 def _is_multiclass(facts: dict[str, Any]) -> bool:
     return len(facts["classes_"]) > 2 and not facts["_is_multilabel"]
+
+
+def _outputs_for(facts: dict[str, Any]) -> int:
+    classes = len(facts["classes_"])
+    return classes if classes > 2 or facts["_is_multilabel"] else 1
 
 
 def _decided(outputs: np.ndarray, is_multilabel: bool) -> np.ndarray:

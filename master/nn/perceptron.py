@@ -54,6 +54,9 @@ class Perceptron(Estimator):
         sizes = self.hidden_layer_sizes
         return [whole("hidden_layer_sizes", n) for n in (sizes if np.iterable(sizes) else [sizes])]
 
+    def _check_stored_settings(self) -> None:
+        self._check_settings()
+
     def _batch_size(self) -> int:
         return _AUTO_BATCH if self.batch_size == "auto" else whole("batch_size", self.batch_size)
 
@@ -121,6 +124,14 @@ class Perceptron(Estimator):
             problem = f"it reached max_iter={self.max_iter}" if is_cut_short else None
         if problem:
             warnings.warn(f"{self.solver} did not converge: {problem}", ConvergenceWarning, 4)
+
+
+def stored_sizes(chain: Chain) -> list[int]:
+    """The sizes of the input and of each layer, if a checkpoint's network is a perceptron."""
+    allowed = {Dense, *(type(layer) for each in _ACTIVATIONS.values() for layer in each)}
+    if len(chain.input_shape) != 1 or not allowed.issuperset(map(type, chain.layers)):
+        raise ValueError(f"its network is not a perceptron: {chain.layers!r:.200}")
+    return [chain.input_size, *(x.units or 0 for x in chain.layers if isinstance(x, Dense))]
 
 
 def matrices(learner: Learner) -> tuple[list[np.ndarray], list[np.ndarray]]:

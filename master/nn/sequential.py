@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,14 +21,15 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 from ..cluster import Cluster
 from ..plan.views import Shape
 from .arguments import one_of, whole
-from .estimator import FLOATS, Estimator, importance_of, new_course
+from .estimator import FLOATS, Estimator, importance_of, new_course, stored_classes
+from .graph import MOST_AXES
 from .layers import KINDS, Dense, Layer, Tensors
 from .optimizers import LBFGS, SGD, Adam
 from .training.chain import Chain
-from .training.checkpoints import to_json
 from .training.export import export
 from .training.files import FilePath
 from .training.learner import Learner, Objective
+from .training.records import expect, expect_count, expect_dtype, expect_keys, to_json
 from .training.samples import Data, TrainingSet
 
 
@@ -188,6 +190,28 @@ class Sequential(Estimator):
         super()._adopt(learners, facts)
         self.loss_curve_ = list(learners[0].course.losses)
         self.n_iter_ = len(self.loss_curve_)
+
+    def _check_stored_settings(self) -> None:
+        if self.dtype is not None:
+            expect_dtype(self.dtype)
+        self._layers(None), self._optimizer()
+        whole("epochs", self.epochs, 0), whole("batch_size", self.batch_size, 0)
+
+    def _check_stored_fit(self, chains: list[Chain], facts: dict[str, Any]) -> None:
+        """The parameters may have been changed since the fit, which `_learner` reports."""
+        if len(chains) != 1:
+            raise ValueError(f"it must hold one network, not {len(chains)}")
+        name = "_target_shape" if "_target_shape" in facts else "classes_"
+        expect_keys("its fitted attributes", facts, [name])
+        if name == "classes_":
+            agrees = chains[0].shapes[-1] == (stored_classes(facts),)
+        else:
+            lengths = [
+                expect_count(f"a length in {name}", n) for n in expect(name, facts[name], list)
+            ]
+            agrees = len(lengths) < MOST_AXES and math.prod(lengths) == chains[0].output_size
+        if not agrees:
+            raise ValueError(f"{name} does not suit its outputs, of shape {chains[0].shapes[-1]}")
 
     def _optimizer(self) -> SGD | Adam | LBFGS:
         if not isinstance(self.optimizer, (SGD, Adam, LBFGS, type(None))):

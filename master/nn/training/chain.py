@@ -203,13 +203,15 @@ class Chain:
 
     def vector(self, tensors: Mapping[str, Any], size: int) -> np.ndarray:
         """The reverse of `tensors`."""
-        weights = np.empty(size, self.dtype)
-        for name, view in self.tensors(weights).items():
+        # Shapes are checked on views of one element, before any memory is taken.
+        for name, view in self.tensors(np.broadcast_to(False, size)).items():
             if name not in tensors:
                 raise ValueError(f"the weights lack {name!r}")
-            if (given := np.asarray(tensors[name])).shape != view.shape:
-                raise ValueError(f"{name!r} must have shape {view.shape}, not {given.shape}")
-            view[...] = given
+            if (shape := np.asarray(tensors[name]).shape) != view.shape:
+                raise ValueError(f"{name!r} must have shape {view.shape}, not {shape}")
+        weights = np.empty(size, self.dtype)
+        for name, view in self.tensors(weights).items():
+            view[...] = np.asarray(tensors[name])
         return weights
 
     def initial_weights(self, random: np.random.RandomState) -> np.ndarray:

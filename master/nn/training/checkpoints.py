@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import datetime
 import hashlib
-import json
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .. import layers, optimizers
+from .. import layers
+from ..graph import MOST_AXES
 from .chain import Chain
 from .files import FilePath, write_atomically
 from .learner import Course, Learner
+from .records import (
+    expect,
+    expect_count,
+    expect_dtype,
+    expect_keys,
+    expect_real,
+    from_json,
+    to_json,
+)
 from .samples import Data
 
 FORMAT, VERSION = "clspan", 1
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*layers.KINDS, *optimizers.KINDS)}
 _MOMENTS = "first_moment.", "second_moment."
 _HASHED_BYTES = 16 << 20
 
@@ -43,10 +52,6 @@ def fingerprint(data: Data) -> str:
     return digest.hexdigest()
 
 
-def to_json(value: Any) -> str:
-    return json.dumps(value, default=_plain)
-
-
 def write(path: FilePath, checkpoint: Checkpoint) -> None:
     tensors, networks = {}, []
     for number, learner in enumerate(checkpoint.learners):
@@ -67,67 +72,97 @@ def write(path: FilePath, checkpoint: Checkpoint) -> None:
     write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
-def read(path: FilePath) -> Checkpoint:
+@contextlib.contextmanager
+def reading(path: FilePath) -> Iterator[Checkpoint]:
+    """Gives the file's contents. A ValueError from the caller's own checks names the file too."""
     name = os.fspath(path)
     with open(name, "rb"):  # its errors name the file and the cause
         pass
     try:
-        with safetensors.safe_open(name, "np") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise ValueError("clspan did not write it")
-            if (version := metadata["format_version"]) != str(VERSION):
-                raise ValueError(
-                    f"its format version is {version}, and this clspan reads {VERSION}"
-                )
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        contents = json.loads(metadata["contents"], object_hook=_revived)
-        learners = [_learner(n, each, tensors) for n, each in enumerate(contents.pop("networks"))]
-        return Checkpoint(**contents, learners=learners)
-    except (safetensors.SafetensorError, ValueError, TypeError, KeyError) as error:
+        yield _read(name)
+    except (safetensors.SafetensorError, ValueError) as error:
         raise ValueError(f"{name} cannot be read as a checkpoint: {error}") from None
+
+
+def _read(name: str) -> Checkpoint:
+    with safetensors.safe_open(name, "np") as file:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != FORMAT:
+            raise ValueError("clspan did not write it")
+        if (version := metadata.get("format_version", "missing")) != str(VERSION):
+            raise ValueError(f"its format version is {version}, and this clspan reads {VERSION}")
+        tensors = {}
+        for key in file.keys():  # noqa: SIM118
+            if (dtype := file.get_slice(key).get_dtype()) not in ("F16", "F32", "F64"):
+                raise ValueError(f"the tensor {key!r} has the type {dtype}")
+            tensors[key] = file.get_tensor(key)
+    if "contents" not in metadata:
+        raise ValueError("'contents' is missing from its metadata")
+    contents = from_json(metadata["contents"])
+    expect_keys("its contents", contents, (*Checkpoint._fields[:4], "networks"))
+    if not (networks := expect("its networks", contents["networks"], list)):
+        raise ValueError("it has no network")
+    return Checkpoint(
+        expect("its estimator", contents["estimator"], str),
+        expect("its parameters", contents["parameters"], dict),
+        expect("its fitted attributes", contents["fitted"], dict),
+        expect("its training set's hash", contents["data"], str, type(None)),
+        [_learner(number, record, tensors) for number, record in enumerate(networks)],
+    )
 
 
 def _prefix(network: int) -> str:
     return f"network_{network}." if network else ""
 
 
-def _learner(number: int, record: dict[str, Any], tensors: dict[str, np.ndarray]) -> Learner:
-    shape = tuple(record.pop("layers")), tuple(record.pop("input_shape"))
-    chain = Chain(*shape, np.dtype(record.pop("dtype")))
+def _learner(number: int, record: Any, tensors: dict[str, np.ndarray]) -> Learner:
+    names = (field.name for field in dataclasses.fields(Course))
+    expect_keys(f"network {number}", record, ("layers", "input_shape", "dtype", *names))
+    chain = _chain(record)
 
     def group(kind: str) -> dict[str, np.ndarray]:
         start = _prefix(number) + kind
         return {key[len(start) :]: x for key, x in tensors.items() if key.startswith(start)}
 
-    learner = Learner(chain, chain.vector(group(""), chain.size), Course(**record))
-    moments = [chain.vector(each, chain.learnt_size) for each in map(group, _MOMENTS) if each]
+    def weights(kind: str) -> np.ndarray:
+        if not np.isfinite(vector := chain.vector(group(kind), chain.size)).all():
+            raise ValueError("its weights have values that are not finite")
+        return vector
+
+    learner = Learner(chain, weights(""), _course(record))
+    first, second = map(group, _MOMENTS)
+    groups = [first, second] if second else [first] if first else []
+    moments = [chain.vector(each, chain.learnt_size) for each in groups]
     learner.moments = np.array(moments, chain.dtype).reshape(-1, chain.learnt_size)
-    learner.best = chain.vector(best, chain.size) if (best := group("best.")) else None
+    learner.best = weights("best.") if group("best.") else None
     return learner
 
 
-def _plain(value: Any) -> Any:
-    if type(value) in _KINDS.values():
-        return {"kind": type(value).__name__, **dataclasses.asdict(value)}
-    if isinstance(value, np.ndarray):
-        values = value if value.dtype.kind in "biufUO" else value.astype(str)
-        return {"kind": "array", "dtype": value.dtype.str, "values": values.tolist()}
-    if isinstance(value, (datetime.date, bytes)):
-        return str(value)
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, (type, np.dtype)):
-        return np.dtype(value).name
-    if isinstance(value, range):
-        return list(value)
-    if isinstance(value, np.random.RandomState):
-        return None  # the seeds that were drawn from it are kept
-    raise TypeError(f"a checkpoint cannot hold {value!r:.80}")
+def _chain(record: dict[str, Any]) -> Chain:
+    listed = [expect("a layer", x, *layers.KINDS) for x in expect("layers", record["layers"], list)]
+    lengths = expect("input_shape", record["input_shape"], list)
+    if not 0 < len(lengths) < MOST_AXES:
+        raise ValueError(f"input_shape cannot be {lengths!r:.80}")
+    shape = [expect_count("a length in input_shape", length, 1) for length in lengths]
+    if (dtype := expect_dtype(record["dtype"])) not in (np.float32, np.float64):
+        raise ValueError(f"a network's dtype cannot be {dtype}")
+    return Chain(tuple(listed), tuple(shape), dtype)
 
 
-def _revived(record: dict[str, Any]) -> Any:
-    kind = record.pop("kind", None)
-    if kind == "array":
-        return np.array(record["values"], record["dtype"])
-    return _KINDS[kind](**record) if kind else record
+def _course(record: dict[str, Any]) -> Course:
+    def reals(name: str) -> list[float]:
+        return [expect_real(f"one of {name}", x) for x in expect(name, record[name], list)]
+
+    def counts(*names: str, most: int = 2**63 - 1) -> dict[str, Any]:
+        return {name: expect_count(name, record[name], 0, most) for name in names}
+
+    losses, best = reals("losses"), record["best_score"]
+    return Course(
+        losses=losses,
+        validation_scores=reals("validation_scores"),
+        loss_so_far=expect_real("loss_so_far", record["loss_so_far"]),
+        best_score=None if best is None else expect_real("best_score", best),
+        has_converged=expect("has_converged", record["has_converged"], bool),
+        **counts("seed", "steps", "turn", "seen"),
+        **counts("before", "judged", "stalls", "slowdowns", most=len(losses)),
+    )
