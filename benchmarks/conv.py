@@ -1,26 +1,18 @@
-"""Convolutions beside PyTorch, and ResNet-50 beside ONNX Runtime."""
+"""Convolutions, beside PyTorch."""
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing
+import functools
 import statistics
-import sys
-import tempfile
-import time
-from collections.abc import Iterator
-from pathlib import Path
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from measure import medians, report, services
+from comparison import Comparison, comparison
+from contender import Configurations, Work, local_cluster, only
+from measure import IS_TINY, judge, print_text
 
-from master import Cluster
-from master.nn import load_onnx
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "samples"))
-
-IMAGES = 64
 # As (batch, inputs, outputs, side, taps, stride).
 IN_AND_OUT = [
     (32, 48, 48, 56, 3, 1),
@@ -51,116 +43,110 @@ def resnet_layers() -> list[tuple[int, ...]]:
     return [(32, *layer) for layer in dict.fromkeys(layers)]
 
 
-def compare(cluster: Cluster, layer: tuple[int, ...], is_resident: bool) -> tuple[Any, ...]:
-    """The layer's name, both rates as a direct sum would count them, and their ratio."""
-    import torch
+def in_clspan(is_resident: bool, arrays: list[np.ndarray], *window: int) -> Configurations:
+    cluster = local_cluster()
+    given = [cluster.array(array) for array in arrays] if is_resident else arrays
 
-    batch, inputs, outputs, side, taps, stride = layer
-    random = np.random.default_rng(layer)
-    shapes = (batch, inputs, side, side), (outputs, inputs, taps, taps), outputs
-    arrays = [random.standard_normal(shape, np.float32) for shape in shapes]
-    tensors = [torch.from_numpy(array) for array in arrays]
-    arrays = [cluster.array(array) for array in arrays] if is_resident else arrays
-
-    def ours() -> Any:
-        y = cluster.conv2d(*arrays, stride, taps // 2)
+    def run() -> Any:
+        y = cluster.conv2d(*given, *window)
         cluster.finish()
         return y
 
-    def peer() -> Any:
-        return torch.nn.functional.conv2d(*tensors, stride, taps // 2).numpy()
+    return only(Work(run, np.asarray))
 
-    expected = peer()
-    np.testing.assert_allclose(ours(), expected, rtol=0, atol=2e-5 * abs(expected).max())
-    seconds = medians(ours, peer, settle=0.02)
-    rates = (f"{2 * expected.size * inputs * taps**2 / each / 1e9:.0f} GFLOP/s" for each in seconds)
+
+def in_pytorch(
+    is_resident: bool, arrays: list[np.ndarray], stride: int, padding: int
+) -> Configurations:
+    """With resident arrays clspan keeps its weights packed, so PyTorch may too. It then also gets
+    its images in whichever layout it likes, and leaves the result so. Otherwise both start from
+    NCHW arrays in each call, and end with one."""
+    import torch
+    from torch.nn.functional import conv2d
+
+    warnings.simplefilter("ignore")  # that TorchScript is deprecated
+    torch.set_grad_enabled(False)
+    x, w, bias = map(torch.from_numpy, arrays)
+    window = [stride] * 2, [padding] * 2
+
+    def last(tensor: Any) -> Any:
+        return tensor.contiguous(memory_format=torch.channels_last)
+
+    def module() -> Any:
+        layer = torch.nn.Conv2d(x.shape[1], len(w), w.shape[2], *window)
+        layer.load_state_dict({"weight": w, "bias": bias})
+        return layer.eval()
+
+    def packed_channels_last() -> Callable[[], Any]:
+        """The operators that `torch.compile` chooses for frozen weights."""
+        onednn, geometry = torch.ops.mkldnn, (*window[::-1], [1, 1], 1)
+        packed = onednn._reorder_convolution_weight(last(w), *geometry, x.shape)
+        given = last(x), packed, bias, *geometry, "none", [], ""
+        return functools.partial(onednn._convolution_pointwise, *given)
+
+    def packed_blocked() -> Callable[[], Any]:
+        """A layer that changes nothing gives the images as another layer would leave them."""
+        from torch.utils.mkldnn import to_mkldnn
+
+        images = conv2d(x.to_mkldnn(), torch.eye(x.shape[1])[..., None, None])
+        given = images if x.shape[1] >= 8 else x.to_mkldnn()  # a first layer reads planes
+        return functools.partial(to_mkldnn(module()), given)
+
+    def frozen() -> Callable[[], Any]:
+        script = torch.jit.optimize_for_inference(torch.jit.trace(module(), x, check_trace=False))
+        script(x), script(x)  # it profiles one call, and optimises in the next
+        return functools.partial(script, x)
+
+    def as_array(y: Any) -> np.ndarray:
+        return y.to_dense().contiguous().numpy()
+
+    def configure(prepare: Callable[[], Callable[[], Any]], threads: int) -> Work:
+        torch.set_num_threads(threads)
+        run = prepare()
+        return Work(run, as_array) if is_resident else Work(lambda: as_array(run()))
+
+    ways = {"NCHW": lambda: lambda: conv2d(x, w, bias, *window)}
+    if is_resident:
+        ways["channels-last"] = lambda: functools.partial(conv2d, last(x), last(w), bias, *window)
+    else:
+        ways["channels-last"] = lambda: lambda: conv2d(last(x), last(w), bias, *window)
+    if is_resident and torch.backends.mkldnn.is_available():
+        ways["packed, channels-last"], ways["packed, blocked"] = (
+            packed_channels_last,
+            packed_blocked,
+        )
+        ways["frozen TorchScript"] = frozen
+    return {name: functools.partial(configure, prepare) for name, prepare in ways.items()}
+
+
+def compare(
+    sides: Comparison, layer: tuple[int, ...], is_resident: bool, target: str = ""
+) -> float:
+    """Rates count the operations of a direct sum. Returns their ratio."""
+    batch, inputs, outputs, side, taps, stride = layer
+    batch, side = (1, min(side, 14)) if IS_TINY else (batch, side)
+    random = np.random.default_rng(layer)
+    shapes = (batch, inputs, side, side), (outputs, inputs, taps, taps), outputs
+    arrays = [random.standard_normal(shape, np.float32) for shape in shapes]
+    outcome = sides.measure(in_clspan, in_pytorch, is_resident, arrays, stride, taps // 2)
+    ours, expected = outcome.results
+    assert ours.shape == expected.shape
+    assert abs(ours - expected).max() <= 2e-5 * abs(expected).max()
+    operations = 2 * expected.size * inputs * taps**2
     name = f"{batch} x {inputs} x {side}², {outputs} filters of {taps}², stride {stride}"
-    return name, *rates, seconds[1] / seconds[0]
+    outcome.show(name, lambda seconds: f"{operations / seconds / 1e9:.0f} GFLOP/s", target)
+    return outcome.ratio
 
 
 def resident() -> None:
-    with Cluster.local() as cluster:
-        ratios = []
-        for layer in resnet_layers():
-            *columns, ratio = compare(cluster, layer, is_resident=True)
-            print(f"| {' | '.join(columns)} | {ratio:.2f} | |", flush=True)
-            ratios.append(ratio)
+    with comparison("torch") as sides:
+        ratios = [compare(sides, layer, True) for layer in resnet_layers()[:: 5 if IS_TINY else 1]]
     mean = statistics.geometric_mean(ratios)
-    report("ResNet-50's layers, resident, beside PyTorch: geometric mean", "", "", mean, ">= 1.0")
+    print_text(f"The geometric mean of the ratios is {mean:.2f}.")
+    judge("ResNet-50's layers", mean, ">= 1.0")
 
 
 def in_and_out() -> None:
-    with Cluster.local() as cluster:
-        for layer in IN_AND_OUT:
-            report(*compare(cluster, layer, is_resident=False), ">= 0.7")
-
-
-@contextlib.contextmanager
-def resnet_50() -> Iterator[tuple[str, np.ndarray]]:
-    """The pretrained network as an ONNX file, and images of noise."""
-    from hub_resnet import write_resnet
-
-    with tempfile.TemporaryDirectory() as folder:
-        write_resnet(Path(folder, "resnet.onnx"))
-        images = np.random.default_rng(0).standard_normal((IMAGES, 3, 224, 224), np.float32)
-        yield f"{folder}/resnet.onnx", images
-
-
-def rate(seconds: float) -> str:
-    return f"{IMAGES / seconds:.1f} images/s"
-
-
-def against_onnx_runtime() -> None:
-    """ONNX Runtime gets the best of three batch sizes."""
-    import onnxruntime
-
-    def peer(batch: int) -> np.ndarray:
-        parts = np.split(images, IMAGES // batch)
-        return np.concatenate([session.run(None, {"images": part})[0] for part in parts])
-
-    with resnet_50() as (path, images), Cluster.local() as cluster:
-        model = load_onnx(path, cluster)
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        error = abs(model.predict(images) - peer(8)).max()
-        ours, *peers = medians(
-            lambda: model.predict(images), lambda: peer(1), lambda: peer(8), lambda: peer(IMAGES)
-        )
-    report(
-        "ResNet-50, beside ONNX Runtime", rate(ours), rate(min(peers)), min(peers) / ours, ">= 0.8"
-    )
-    report(
-        "the logits' largest difference, in thousandths", f"{error:.1e}", "", error * 1e3, "<= 1"
-    )
-
-
-def run_alone(address: str, path: str, orders: Any) -> None:
-    with Cluster([address]) as cluster:
-        model, images = load_onnx(path, cluster), orders.recv()
-        while orders.recv():
-            started = time.perf_counter()
-            model.predict(images)
-            orders.send(time.perf_counter() - started)
-
-
-def on_two_services() -> None:
-    """Beside two masters at once, each with one of the services and all of the images."""
-
-    def side_by_side() -> None:
-        for orders in pipes:
-            orders.send(True)
-        summed.append(sum(1 / orders.recv() for orders in pipes))
-
-    pipes, summed, spawning = [], [], multiprocessing.get_context("spawn")
-    with resnet_50() as (path, images), services(2, "--threads", 1) as addresses:
-        for address in addresses:
-            orders, theirs = spawning.Pipe()
-            spawning.Process(target=run_alone, args=[address, path, theirs], daemon=True).start()
-            orders.send(images)
-            pipes.append(orders)
-        with Cluster(addresses, min_nodes=2) as cluster:
-            model = load_onnx(path, cluster)
-            ours, _ = medians(lambda: model.predict(images), side_by_side)
-        for orders in pipes:
-            orders.send(False)
-    peer = 1 / statistics.median(summed[2:])
-    report("ResNet-50 on two one-core services", rate(ours), rate(peer), peer / ours, ">= 0.9")
+    with comparison("torch") as sides:
+        for layer in IN_AND_OUT[:: 5 if IS_TINY else 1]:
+            compare(sides, layer, False, ">= 0.7")

@@ -8,102 +8,124 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from measure import medians, report, services
-
-from master import Cluster
+from comparison import Comparison
+from contender import Configurations, Work, contender, only, tls_cluster
+from measure import IS_TINY, print_text
 
 SOURCE = "kernel void bump(global int *x) { x[get_global_id(0)] += 1; }"
-SIZE, LAUNCHES = 64, 1000
-_PORT, _ATTEMPTS = 10998, 50
+SIZE, LAUNCHES = 64, 10 if IS_TINY else 1000
+_PORT, _ATTEMPTS, _HANDSHAKE_SECONDS = 10998, 50, 2
 
 
 def tiny_launch() -> None:
+    from machines import NotAllowed
+
     if "POCL_REMOTE" not in os.environ:
-        print("latency is skipped: POCL_REMOTE is not set", file=sys.stderr)
-        return
+        raise NotAllowed("POCL_REMOTE is not set")
     # pocld listens on every address, with no authentication, so it gets a network of its own.
     inside = 'ip link set lo up && exec "$0" "$1"'
     subprocess.run(["unshare", "-rn", "sh", "-c", inside, sys.executable, __file__], check=True)
 
 
-def drive_peer(orders: Connection) -> None:
-    os.environ.update(POCL_DEVICES="remote", POCL_REMOTE0_PARAMETERS=f"127.0.0.1:{_PORT}/0")
+def in_clspan(is_blocking: bool) -> Configurations:
+    def launch_all() -> None:
+        for _ in range(LAUNCHES):
+            run = bump((SIZE,), None, array)
+            if is_blocking:
+                run.wait()
+        cluster.finish()
+
+    cluster = tls_cluster()
+    bump, array = cluster.program(SOURCE).bump, cluster.zeros(SIZE, np.int32)
+    return only(Work(launch_all, lambda _: array.get()))
+
+
+@functools.cache
+def remote_queue() -> Any:
     import pyopencl as cl
 
+    signal.alarm(_HANDSHAKE_SECONDS)  # ends the process
     (platform,) = (each for each in cl.get_platforms() if "REMOTE" in each.version)
     queue = cl.CommandQueue(cl.Context(platform.get_devices()))
-    orders.send("connected")
-    kernel = cl.Program(queue.context, SOURCE).build().bump
-    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4 * SIZE)
-    while work := orders.recv():
+    signal.alarm(0)
+    return queue
+
+
+def connect() -> Configurations:
+    return only(Work(remote_queue, lambda queue: queue.device.platform.version))
+
+
+def in_pocl_remote(is_blocking: bool) -> Configurations:
+    import pyopencl as cl
+
+    def launch_all() -> None:
         for _ in range(LAUNCHES):
-            event = kernel(queue, (SIZE,), None, buffer)
-            if work == "blocking":
+            event = cl.enqueue_nd_range_kernel(queue, kernel, (SIZE,), None)
+            if is_blocking:
                 event.wait()
-        orders.send(queue.finish())
+        queue.finish()
 
+    def fetch(_: object) -> np.ndarray:
+        cl.enqueue_copy(queue, counts, buffer)
+        return counts
 
-def order(client: int, orders: Connection, work: str) -> None:
-    """The client spins on two threads even when idle, so it is stopped between its turns."""
-    os.kill(client, signal.SIGCONT)
-    orders.send(work)
-    orders.recv()
-    os.kill(client, signal.SIGSTOP)
+    queue, counts = remote_queue(), np.zeros(SIZE, np.int32)
+    kernel = cl.Program(queue.context, SOURCE).build().bump
+    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, counts.nbytes)
+    cl.enqueue_copy(queue, buffer, counts)
+    kernel.set_args(buffer)
+    return only(Work(launch_all, fetch))
 
 
 @contextlib.contextmanager
-def pocl_remote() -> Iterator[Callable[[str], None]]:
-    """Its handshake often hangs, so it is started until it connects."""
+def pocl_remote() -> Iterator[tuple[Callable[..., Any], float]]:
+    """The peer, and its seconds to connect. Its handshake often hangs, so it has many tries."""
     prefix = Path(os.environ["POCL_REMOTE"])
-    os.environ.update(OCL_ICD_VENDORS=str(prefix / "etc/OpenCL/vendors"), POCL_DISCOVERY="0")
+    driver = {"OCL_ICD_VENDORS": str(prefix / "etc/OpenCL/vendors"), "POCL_DISCOVERY": "0"}
+    client = {"POCL_DEVICES": "remote", "POCL_REMOTE0_PARAMETERS": f"127.0.0.1:{_PORT}/0"}
     for _ in range(_ATTEMPTS):
-        daemon = subprocess.Popen(
-            [prefix / "bin/pocld", "-a", "127.0.0.1", "-p", str(_PORT)],
-            env={**os.environ, "POCL_DEVICES": "cpu"},
-            stdout=subprocess.DEVNULL,
-        )
-        time.sleep(0.5)
-        orders, theirs = multiprocessing.Pipe()
-        client = multiprocessing.get_context("spawn").Process(target=drive_peer, args=[theirs])
-        client.start()
-        try:
-            if orders.poll(2) and orders.recv():
-                yield functools.partial(order, client.pid, orders)
-                return
-        finally:
-            client.kill()
-            daemon.kill()
-            daemon.wait()
+        with contextlib.ExitStack() as stack:
+            cache = stack.enter_context(tempfile.TemporaryDirectory())
+            daemon = subprocess.Popen(
+                [prefix / "bin/pocld", "-a", "127.0.0.1", "-p", str(_PORT)],
+                env={**os.environ, **driver, "POCL_DEVICES": "cpu", "POCL_CACHE_DIR": cache},
+                stdout=subprocess.DEVNULL,
+            )
+            stack.enter_context(daemon)
+            stack.callback(daemon.kill)
+            time.sleep(0.5)
+            peer = stack.enter_context(contender(True, **driver, **client))
+            try:
+                seconds = peer("begin", connect, (), 1)
+            except EOFError:
+                continue
+            yield peer, seconds
+            return
     raise TimeoutError("PoCL-Remote never connected")
 
 
 def main() -> None:
-    def ours(work: str) -> None:
-        for _ in range(LAUNCHES):
-            run = bump((SIZE,), None, array)
-            if work == "blocking":
-                run.wait()
-        cluster.finish()
-
-    with services(1) as addresses, Cluster(addresses) as cluster, pocl_remote() as peer:
-        bump, array = cluster.program(SOURCE).bump, cluster.zeros(SIZE, np.int32)
-        for work, target in ("blocking", "<= 1.5"), ("queued", "<= 0.5"):
-            seconds = medians(functools.partial(ours, work), functools.partial(peer, work))
-            times = (f"{each / LAUNCHES * 1e6:.0f} µs" for each in seconds)
-            ratio = seconds[0] / seconds[1]
-            report(f"tiny launch, {work}, beside PoCL-Remote", *times, ratio, target)
-        assert array[0] % LAUNCHES == 0 < array[0]
+    with contender(False) as ours, pocl_remote() as (peer, connecting):
+        sides, version = Comparison([ours, peer], [], [1]), peer("result")
+        for work, target in ("waiting for each", ">= 0.67"), ("queued", ">= 2"):
+            outcome = sides.measure(in_clspan, in_pocl_remote, work != "queued")
+            assert all(counts.all() and not (counts % LAUNCHES).any() for counts in outcome.results)
+            if outcome.cold:
+                outcome.cold[1] += connecting
+            outcome.show(work, lambda seconds: f"{seconds / LAUNCHES * 1e6:.0f} µs", target)
+    print_text(f"The peer is {re.search(r'PoCL [^ ,]+', version)[0]}, with its remote driver.")
 
 
 if __name__ == "__main__":

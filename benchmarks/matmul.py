@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from typing import Any
 
 import numpy as np
-from measure import medians, report, services
-
-from master import Cluster
+from comparison import Comparison, comparison
+from contender import RESOURCES, Configurations, Setup, Work, local_cluster, only, tls_cluster
+from measure import IS_TINY, report
 
 
 def operands(n: int) -> tuple[np.ndarray, np.ndarray]:
@@ -20,76 +22,87 @@ def operands(n: int) -> tuple[np.ndarray, np.ndarray]:
     return random.standard_normal((n, n), np.float32), random.standard_normal((n, n), np.float32)
 
 
-def compare(work: str, n: int, ours: float, peer: float, target: str) -> None:
-    rates = (f"{2 * n**3 / seconds / 1e9:.0f} GFLOP/s" for seconds in (ours, peer))
-    report(f"{work}, n={n}", *rates, peer / ours, target)
+def on_cluster_arrays(a: np.ndarray, b: np.ndarray) -> Configurations:
+    cluster = local_cluster()
+    left, right = cluster.array(a), cluster.array(b)
+    return only(Work(lambda: (left @ right, cluster.finish()), lambda result: result[0].get()))
 
 
-def check(product: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
-    np.testing.assert_allclose(product, a @ b, atol=0.01)
+def on_a_local_node(a: np.ndarray, b: np.ndarray) -> Configurations:
+    return only(Work(functools.partial(local_cluster().matmul, a, b)))
 
 
-def resident() -> None:
-    def measure(n: int) -> None:
-        a, b = operands(n)
-        left, right = cluster.array(a), cluster.array(b)
-        check((left @ right).get(), a, b)
-        seconds = medians(lambda: (left @ right, cluster.finish()), lambda: a @ b)
-        compare("resident, beside NumPy", n, *seconds, ">= 0.9")
-
-    with Cluster.local() as cluster:
-        for n in 2048, 2039, 4096, 4099:
-            measure(n)
+def on_two_services(a: np.ndarray, b: np.ndarray) -> Configurations:
+    return only(Work(functools.partial(tls_cluster(2).matmul, a, b)))
 
 
-def local() -> None:
-    def measure(n: int) -> None:
-        a, b = operands(n)
-        check(cluster.matmul(a, b), a, b)
-        seconds = medians(lambda: cluster.matmul(a, b), lambda: a @ b)
-        compare("NumPy arrays in and out, local, beside NumPy", n, *seconds, ">= 0.8")
+def in_numpy(a: np.ndarray, b: np.ndarray) -> Configurations:
+    from threadpoolctl import threadpool_limits
 
-    with Cluster.local() as cluster:
-        for n in 4096, 4099:
-            measure(n)
+    def with_threads(threads: int) -> Work:
+        threadpool_limits(threads)
+        return Work(lambda: a @ b)
+
+    return {"": with_threads}
 
 
-def against_dask() -> None:
-    """Dask gets the best of several ways to cut the product."""
-    import dask.array
+@functools.cache
+def dask_client() -> Any:
     from distributed import Client, LocalCluster
-
-    def by_blocks(a: np.ndarray, b: np.ndarray, cuts: int) -> np.ndarray:
-        rows = client.scatter(np.array_split(a, cuts), direct=True, hash=False)
-        whole = client.scatter(b, broadcast=True, direct=True, hash=False)
-        products = [client.submit(np.matmul, part, whole) for part in rows]
-        return np.concatenate(client.gather(products, direct=True))
-
-    def by_array(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        half = -(len(a) // -2)
-        left = dask.array.from_array(a, (half, -1), name=False)
-        return (left @ dask.array.from_array(b, (-1, half), name=False)).compute()
-
-    def measure(n: int) -> None:
-        a, b = operands(n)
-        check(cluster.matmul(a, b), a, b)
-        ours, *peers = medians(
-            lambda: cluster.matmul(a, b),
-            lambda: by_blocks(a, b, 2),
-            lambda: by_blocks(a, b, 8),
-            lambda: by_array(a, b),
-        )
-        compare("two one-core services, beside Dask with TLS", n, ours, min(peers), ">= 1.0")
 
     logging.captureWarnings(True)  # Dask warns of each large graph
     logging.getLogger("py.warnings").setLevel(logging.ERROR)
     workers = LocalCluster(
         n_workers=2, threads_per_worker=1, security=True, host="127.0.0.1", dashboard_address=None
     )
-    with services(2, "--threads", 1) as addresses, workers, Client(workers) as client:  # noqa: SIM117
-        with Cluster(addresses, min_nodes=2) as cluster:
-            for n in 4096, 4099:
-                measure(n)
+    return RESOURCES.enter_context(Client(RESOURCES.enter_context(workers)))
+
+
+def in_dask(a: np.ndarray, b: np.ndarray) -> Configurations:
+    import dask.array
+
+    def by_rows(cuts: int) -> np.ndarray:
+        rows = client.scatter(np.array_split(a, cuts), direct=True, hash=False)
+        whole = client.scatter(b, broadcast=True, direct=True, hash=False)
+        products = [client.submit(np.matmul, part, whole) for part in rows]
+        return np.concatenate(client.gather(products, direct=True))
+
+    def by_array() -> np.ndarray:
+        half = -(len(a) // -2)
+        left = dask.array.from_array(a, (half, -1), name=False)
+        return (left @ dask.array.from_array(b, (-1, half), name=False)).compute()
+
+    client = dask_client()
+    return {
+        "2 bands of rows": lambda _: Work(lambda: by_rows(2)),
+        "8 bands of rows": lambda _: Work(lambda: by_rows(8)),
+        "`dask.array`": lambda _: Work(by_array),
+    }
+
+
+def compare(sides: Comparison, ours: Setup, peer: Setup, n: int, target: str) -> None:
+    n = n // 32 if IS_TINY else n
+    outcome = sides.measure(ours, peer, *operands(n))
+    np.testing.assert_allclose(*outcome.results, atol=0.01)
+    outcome.show(f"n={n}", lambda seconds: f"{2 * n**3 / seconds / 1e9:.0f} GFLOP/s", target)
+
+
+def resident() -> None:
+    with comparison("numpy") as sides:
+        for n in 2048, 2039, 4096, 4099:
+            compare(sides, on_cluster_arrays, in_numpy, n, ">= 0.9")
+
+
+def local() -> None:
+    with comparison("numpy") as sides:
+        for n in 4096, 4099:
+            compare(sides, on_a_local_node, in_numpy, n, ">= 0.8")
+
+
+def against_dask() -> None:
+    with comparison("distributed", "numpy", threads=[1]) as sides:
+        for n in 4096, 4099:
+            compare(sides, on_two_services, in_dask, n, ">= 1.0")
 
 
 def first_use() -> None:

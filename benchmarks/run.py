@@ -1,54 +1,65 @@
-"""Runs the benchmarks, and prints a table. docs/benchmarks.md describes each."""
+"""Runs the benchmarks, and prints their tables in Markdown. docs/benchmarks.md describes each."""
 
 import argparse
+import importlib
 import os
 import tempfile
+import time
 
-import conv
-import growth
-import inference
-import latency
-import leaks
-import matmul
-import memory
-import planning
-import scaling
-import splitting
-import survival
-import training
-import transfer
-from machines import NotAllowed
-
+# Imported on use, since each contender's process imports this file, and must start cold.
 BENCHMARKS = {
-    "resident": matmul.resident,
-    "local": matmul.local,
-    "dask": matmul.against_dask,
-    "transfer": transfer.bulk,
-    "latency": latency.tiny_launch,
-    "memory": memory.footprints,
-    "tuning": matmul.first_use,
-    "layers": conv.resident,
-    "conv": conv.in_and_out,
-    "resnet": conv.against_onnx_runtime,
-    "resnet-split": conv.on_two_services,
-    "traffic": splitting.traffic,
-    "stencil": splitting.stencil,
-    "tightness": inference.tightness,
-    "analysis": inference.first_analysis,
-    "perceptron": training.perceptron,
-    "convnet": training.convnet,
-    "dqn": training.atari,
-    "planning": planning.many_nodes,
-    "lab-matmul": scaling.matmul,
-    "lab-mandelbrot": scaling.mandelbrot,
-    "lab-resnet": scaling.resnet,
-    "lab-unequal": scaling.unequal,
-    "lab-training": training.on_more_nodes,
-    "lab-growth": growth.more_nodes,
-    "lab-recovery": survival.recovery,
-    "lab-leaks": leaks.long_use,
-    "lab-faults": survival.seeded_runs,
+    "resident": "matmul.resident",
+    "local": "matmul.local",
+    "dask": "matmul.against_dask",
+    "tuning": "matmul.first_use",
+    "layers": "conv.resident",
+    "conv": "conv.in_and_out",
+    "resnet": "resnet.against_onnx_runtime",
+    "resnet-split": "resnet.on_two_services",
+    "perceptron": "training.perceptron",
+    "perceptron-float64": "training.perceptron_in_float64",
+    "convnet": "training.convnet",
+    "convnet-variants": "training.convnet_variants",
+    "dqn": "training.atari",
+    "latency": "latency.tiny_launch",
+    "transfer": "transfer.bulk",
+    "stencil": "stencil.against_pyopencl",
+    "traffic": "splitting.traffic",
+    "tightness": "inference.tightness",
+    "analysis": "inference.first_analysis",
+    "memory": "memory.footprints",
+    "planning": "planning.many_nodes",
+    "lab-matmul": "scaling.matmul",
+    "lab-mandelbrot": "scaling.mandelbrot",
+    "lab-resnet": "scaling.resnet",
+    "lab-unequal": "scaling.unequal",
+    "lab-training": "scaling_training.on_more_nodes",
+    "lab-growth": "growth.more_nodes",
+    "lab-recovery": "survival.recovery",
+    "lab-leaks": "leaks.long_use",
+    "lab-faults": "survival.seeded_runs",
 }
+
+
+def run(name: str) -> None:
+    from comparison import PEERS
+    from measure import IS_TINY, machine, print_text
+
+    from machines import NotAllowed  # isort: skip  (measure makes it importable)
+
+    module, function = BENCHMARKS[name].split(".")
+    started = time.monotonic()
+    print_text(f"<!-- {name} -->")
+    PEERS.clear()
+    try:
+        getattr(importlib.import_module(module), function)()
+    except NotAllowed as reason:
+        print_text(f"It is skipped: {reason}")
+        return
+    peers = f" The peer has {'; '.join(PEERS)}." if any(PEERS) else ""
+    print_text(f"{'A trial at tiny sizes' if IS_TINY else 'Measured'} on {machine()}.{peers}")
+    print_text(f"<!-- {name} took {time.monotonic() - started:.0f} s -->")
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -58,9 +69,5 @@ if __name__ == "__main__":
         parser.error(f"there is no benchmark {unknown.pop()}")
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(CLSPAN_INTERFACES="127.0.0.1", CLSPAN_KEY=f"{folder}/cluster.pem")
-        print("| work | clspan | peer | figure | target |\n| --- | --- | --- | --- | --- |")
         for name in names:
-            try:
-                BENCHMARKS[name]()
-            except NotAllowed as reason:
-                print(f"| {name} is skipped: {reason} | | | | |", flush=True)
+            run(name)

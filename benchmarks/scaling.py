@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from conv import resnet_50
 from lab import Lab, bits_per_second, matmul_rate
 from matmul import operands
 from measure import report
+from resnet import resnet_50
 
 from master import Cluster
 from master.nn import load_onnx

@@ -1,23 +1,17 @@
-"""Users' kernels, split: the bytes that cross the network, and a stencil beside plain pyopencl."""
+"""Users' kernels, split: the bytes that cross the network."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing
-import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 import psutil
-from measure import ROUNDS, medians, report, services
-
-from master import Cluster
-from node.drivers import find_devices, usable_cores
+from measure import ROUNDS, report, services
 
 SOURCE = """
 kernel void combine(global const float *a, global const float *b, global float *c, int n)
@@ -36,7 +30,7 @@ kernel void diffuse(global const float *u, global float *v, int n)
 }
 """
 SERVICES, STEPS = 3, 20
-TRAFFIC_SIZE, SPEED_SIZE = 2048, 4096
+TRAFFIC_SIZE = 2048
 
 
 def diffused(u: np.ndarray, steps: int = 1) -> np.ndarray:
@@ -50,7 +44,7 @@ def diffused(u: np.ndarray, steps: int = 1) -> np.ndarray:
 class Plate:
     """A resident stencil."""
 
-    def __init__(self, cluster: Cluster, values: np.ndarray) -> None:
+    def __init__(self, cluster: Any, values: np.ndarray) -> None:
         self.diffuse = cluster.program(SOURCE).diffuse
         self.now, self.spare = cluster.array(values), cluster.zeros(values.shape, values.dtype)
         self.cluster = cluster
@@ -70,6 +64,8 @@ def traffic() -> None:
 
 
 def count_traffic() -> None:
+    from master import Cluster
+
     def carried(work: Callable[[], object]) -> float:
         """The mean, so that an occasional large move counts."""
         work(), work()
@@ -105,56 +101,6 @@ def count_traffic() -> None:
     title = f"a step of a resident {n}² stencil, {SERVICES} services: bytes, in % of one array"
     sizes = f"{ours / 1e3:.0f} kB", f"{start.nbytes / 1e6:.1f} MB"
     report(title, *sizes, 100 * ours / start.nbytes, "<= 5")
-
-
-def serve_plainly(orders: Connection, start: np.ndarray, our_local: tuple[int, ...]) -> None:
-    """On the driver that nodes choose, with the faster of its own local size and ours."""
-    found = find_devices(usable_cores(), None)[0][0]
-    os.environ.update(found.environment)
-    import pyopencl as cl
-
-    device = cl.get_platforms()[found.platform].get_devices()[found.device]
-    queue = cl.CommandQueue(cl.Context([device]))
-    kernel = cl.Program(queue.context, SOURCE).build().diffuse
-    buffers = [cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, start.nbytes) for _ in range(2)]
-
-    def advance(local: tuple[int, ...] | None) -> float:
-        started = time.perf_counter()
-        for _ in range(STEPS):
-            kernel(queue, start.shape, local, *buffers, np.int32(len(start)))
-            buffers.reverse()
-        queue.finish()
-        return time.perf_counter() - started
-
-    cl.enqueue_copy(queue, buffers[0], start)
-    _, local = min(((advance(each), each) for each in [None, our_local] * 4), key=lambda x: x[0])
-    cl.enqueue_copy(queue, buffers[0], start)
-    orders.send("ready")
-    while orders.recv():
-        orders.send(advance(local))
-    cl.enqueue_copy(queue, start, buffers[0])
-    orders.send(start)
-
-
-def stencil() -> None:
-    def order(goes_on: bool = True) -> object:
-        orders.send(goes_on)
-        return orders.recv()
-
-    n = SPEED_SIZE
-    start = np.random.default_rng(0).random((n, n), np.float32)
-    with services(2, "--threads", 1) as addresses, Cluster(addresses, min_nodes=2) as cluster:
-        plate = Plate(cluster, start)
-        local = plate.diffuse.explain((n, n), None, plate.now, plate.spare, n).local_size
-        orders, theirs = multiprocessing.Pipe()
-        spawn = multiprocessing.get_context("spawn")
-        spawn.Process(target=serve_plainly, args=[theirs, start, local], daemon=True).start()
-        theirs.close()
-        orders.recv()
-        ours, peer = medians(functools.partial(plate.advance, STEPS), order)
-        np.testing.assert_array_equal(plate.now.get(), order(goes_on=False))
-    title = f"a step of a resident {n}² stencil, two one-core services, beside plain pyopencl"
-    report(title, *(f"{each / STEPS * 1e3:.1f} ms" for each in (ours, peer)), peer / ours, ">= 0.8")
 
 
 if __name__ == "__main__":

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import socket
 
 import numpy as np
-from measure import medians, report, services
+from comparison import comparison
+from contender import RESOURCES, Configurations, Work, only, tls_cluster
+from measure import IS_TINY
 
-from master import Cluster
 from node.keys import ClusterKey
 from node.wire import receive_into
 
-SIZES = 256 << 20, 50_000_017
+SIZES = (1 << 20,) if IS_TINY else (256 << 20, 50_000_017)
 
 
 def serve_bare(listener: socket.socket) -> None:
@@ -27,34 +29,47 @@ def serve_bare(listener: socket.socket) -> None:
                 connection.sendall(view)
 
 
-def bulk() -> None:
-    def measure(size: int) -> None:
-        values = np.random.default_rng(0).integers(0, 256, size, np.uint8)
-        array, landing = cluster.array(values), memoryview(bytearray(size))
-        np.testing.assert_array_equal(array.get(), values)
-
-        def bare_upload() -> None:
-            bare.sendall(b"u" + size.to_bytes(8, "big"))
-            bare.sendall(values.data)
-            bare.recv(1)
-
-        def bare_download() -> None:
-            bare.sendall(b"d" + size.to_bytes(8, "big"))
-            receive_into(bare, landing)
-
-        for work, *contenders in [
-            ("upload", lambda: cluster.array(values), bare_upload),
-            ("download", array.get, bare_download),
-        ]:
-            ours, peer = medians(*contenders)
-            rates = (f"{size / seconds / 1e6:.0f} MB/s" for seconds in (ours, peer))
-            report(f"{work} of {size / 1e6:.0f} MB, beside bare TLS", *rates, peer / ours, ">= 0.7")
-
+@functools.cache
+def bare_socket() -> socket.socket:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         multiprocessing.get_context("spawn").Process(target=serve_bare, args=[listener]).start()
         plain = socket.create_connection(listener.getsockname())
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with ClusterKey().client.wrap_socket(plain) as bare, services(1) as addresses:  # noqa: SIM117
-            with Cluster(addresses) as cluster:
-                for size in SIZES:
-                    measure(size)
+        return RESOURCES.enter_context(ClusterKey().client.wrap_socket(plain))
+
+
+def over_a_socket(direction: str, values: np.ndarray) -> Configurations:
+    def upload() -> None:
+        bare.sendall(b"u" + values.size.to_bytes(8, "big"))
+        bare.sendall(values.data)
+        bare.recv(1)
+
+    def download() -> np.ndarray:
+        bare.sendall(b"d" + values.size.to_bytes(8, "big"))
+        receive_into(bare, landing.data)
+        return landing
+
+    bare, landing = bare_socket(), np.empty_like(values)
+    if direction == "upload":
+        return only(Work(upload, lambda _: download()))
+    upload()
+    return only(Work(download))
+
+
+def in_clspan(direction: str, values: np.ndarray) -> Configurations:
+    upload = functools.partial(tls_cluster().array, values)
+    return only(Work(upload, np.asarray) if direction == "upload" else Work(upload().get))
+
+
+def bulk() -> None:
+    def measure(direction: str, size: int) -> None:
+        values = np.random.default_rng(0).integers(0, 256, size, np.uint8)
+        outcome = sides.measure(in_clspan, over_a_socket, direction, values)
+        assert all(np.array_equal(result, values) for result in outcome.results)
+        name = f"{direction}, {size / 1e6:.0f} MB"
+        outcome.show(name, lambda seconds: f"{size / seconds / 1e6:.0f} MB/s", ">= 0.7")
+
+    with comparison(threads=[1]) as sides:
+        for size in SIZES:
+            measure("upload", size)
+            measure("download", size)
