@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -19,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from master.ops import gemm
 from master.plan.tasks import OUTPUT, Derived, Known
+from node.drivers import find_devices, usable_cores
 
 
 class Runner:
@@ -181,16 +183,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("variants", nargs="+", help="names of variants or of families")
     parser.add_argument("--dtype", type=np.dtype, default=np.dtype("float32"))
-    parser.add_argument("--platform", default="", help="part of its name or version")
+    parser.add_argument("--devices", help="as for a node; the first that matches is used")
     options = parser.parse_args()
 
     warnings.simplefilter("ignore", cl.CompilerWarning)
-    device = next(
-        device
-        for platform in cl.get_platforms()
-        if options.platform in platform.name + platform.version
-        for device in platform.get_devices()
-    )
+    found = find_devices(usable_cores(), options.devices)[0][0]
+    os.environ.update(found.environment)
+    device = cl.get_platforms()[found.platform].get_devices()[found.device]
     runner = Runner(device)
     emulated = any(name in device.platform.name for name in ("Oclgrind", "VideoCore"))
     special_values = bool(device.single_fp_config & cl.device_fp_config.INF_NAN)

@@ -83,7 +83,7 @@ def oclgrind(oclgrind_environment):
     def run(variants, **settings):
         passed, log = run_driver(
             *names(variants),
-            *("--dtype", variants[0].dtype, "--platform", "Oclgrind"),
+            *("--dtype", variants[0].dtype, "--devices", "Oclgrind"),
             OCLGRIND_DATA_RACES="1",
             OCLGRIND_UNIFORM_WRITES="1",
             **oclgrind_environment,

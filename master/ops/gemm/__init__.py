@@ -27,9 +27,7 @@ def candidates(traits: Traits, dtype: np.dtype[Any]) -> list[Variant]:
     if "VideoCore" in traits.platform:
         return [*videocore_variants(dtype, group_limit)]
     if traits.type == "cpu":
-        # Intel's runtime prefers 1, because it vectorises across work-items. Our groups have one.
-        lanes = max(traits.preferred_vector_width, traits.native_vector_width)
-        return [*cpu_candidates(dtype, lanes, traits.compute_units)]
+        return [*cpu_candidates(dtype, traits.vector_width, traits.compute_units)]
     return [*gpu_candidates(dtype, group_limit, traits.local_memory)]
 
 
