@@ -21,15 +21,19 @@ mkdir "$folder/layers"
 mount -t tmpfs tmpfs "$folder/layers"
 cd "$folder/layers"
 mkdir upper work root
-mount -t overlay overlay -o "lowerdir=$base,upperdir=upper,workdir=work" root
+mount -t overlay overlay -o "lowerdir=$base,upperdir=upper,workdir=work,userxattr" root
 cd root
 mount -t proc proc proc
 mount --bind -o ro proc/sys proc/sys
-mount -t sysfs -o ro sysfs sys
+# A user namespace may neither mount sysfs nor make device files.
+mount -t sysfs -o ro sysfs sys 2>/dev/null ||
+    { mount --rbind /sys sys && mount -o remount,bind,ro sys; }
 mount -t cgroup2 cgroup2 sys/fs/cgroup
 for each in dev run tmp; do mount -t tmpfs -o mode=755 tmpfs $each; done
 chmod 1777 tmp
-for each in null zero full random urandom tty; do cp -a /dev/$each dev/; done
+for each in null zero full random urandom tty; do
+    cp -a /dev/$each dev/ 2>/dev/null || { touch dev/$each && mount --bind /dev/$each dev/$each; }
+done
 ln -s /proc/self/fd dev/fd
 for each in resolv.conf hosts pip.conf ssl/certs/ca-certificates.crt; do
     if [ -f /etc/$each ]; then rm -f etc/$each; cp -L /etc/$each etc/$each; fi
@@ -84,9 +88,12 @@ def cgroup_root():
 
 
 class Host:
-    """`pi` may use sudo and `guest` may not. The SSH configuration calls it `board`."""
+    """`pi` may use sudo and `guest` may not. The SSH configuration calls it `board`.
 
-    def __init__(self, folder):
+    `prefix` is a command that the host is started under, in which the programs of `base` can run.
+    """
+
+    def __init__(self, folder, base=None, prefix=()):
         self.port, self.node_port = free_port(), free_port()
         self.identity, self.config = folder / "id", folder / "config"
         self._log = folder / "log"
@@ -102,11 +109,11 @@ class Host:
         self._cgroup.mkdir()
         join = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', self._cgroup]
         unshare = ["unshare", "--mount", "--pid", "--ipc", "--uts", "--cgroup", "--kill-child"]
-        base = os.environ.get("CLSPAN_TEST_ROOT", "/")
+        base = base or os.environ.get("CLSPAN_TEST_ROOT", "/")
         boot = ["sh", "-c", _BOOT, "boot", folder, base, self.port, self.node_port]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                list(map(str, join + unshare + boot)),
+                list(map(str, [*join, *prefix, *unshare, *boot])),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -115,7 +122,7 @@ class Host:
 
     def __enter__(self):
         try:
-            wait_until(self._is_up, 120)
+            wait_until(self._is_up, 600)
         except BaseException:
             self.__exit__()
             raise
