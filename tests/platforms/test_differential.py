@@ -9,7 +9,12 @@ from cases import case
 from pythons import python_on
 from services import ROOT
 
-FILES = "test_user_split.py", "test_typical_kernels.py", "test_generated_kernels.py"
+FILES = [
+    "test_user_split.py",
+    "test_user_reading.py",
+    "test_typical_kernels.py",
+    "test_generated_kernels.py",
+]
 CASES = [
     case(platform, file, group=f"{platform}-{file}")
     for platform in ("rusticl", "intel", "pocl6", "pocl7")
@@ -30,5 +35,5 @@ def test_they_pass(platform, file, tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-2000:]
-    skipped = [each.get("message") for each in ElementTree.parse(report).iter("skipped")]
-    assert not skipped
+    skipped = {each.get("message") for each in ElementTree.parse(report).iter("skipped")}
+    assert skipped <= {"only PoCL is known to link these"}

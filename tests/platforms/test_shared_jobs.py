@@ -1,5 +1,6 @@
 """A node on each platform shares jobs with a node on this machine's own CPU and driver."""
 
+import math
 import re
 import shutil
 
@@ -13,6 +14,7 @@ from services import ROOT, Service
 from torch_twins import assert_alike, loss_of, twin_of
 
 from master import Cluster, nn
+from master.runtime import crew
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -46,16 +48,19 @@ def cluster(platform, tmp_path_factory):
         yield cluster
 
 
+@pytest.fixture(autouse=True)
+def no_rescues(monkeypatch):
+    """The host would rightly take over the guest's share while an emulated compiler is at work."""
+    monkeypatch.setitem(crew._RESCUE_SECONDS, True, math.inf)
+
+
+def nodes_of(run):
+    return {name.split("/")[0] for name in run.work}
+
+
 def assert_shared(run):
-    assert {name.split("/")[0] for name in run.work} == {"guest", "host"}, run
+    assert nodes_of(run) == {"guest", "host"}, run
     assert min(run.work.values()) > 0 and run.mixed and not run.retries, run
-
-
-def alone_then_shared(cluster):
-    """Else the host might take over the guest's share while an emulated compiler is at work."""
-    yield cluster.on("guest")
-    yield cluster
-    assert_shared(cluster.last_run)
 
 
 def numbers(*shape):
@@ -70,15 +75,15 @@ def test_the_guest_is_that_platform(cluster, platform):
 
 def test_matmul(cluster):
     a, b = numbers(301, 130), numbers(130, 203)
-    for view in alone_then_shared(cluster):
-        np.testing.assert_allclose(view.matmul(a, b), a.astype(float) @ b, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(cluster.matmul(a, b), a.astype(float) @ b, rtol=0, atol=1e-4)
+    assert_shared(cluster.last_run)
 
 
 def test_convolution(cluster):
     arrays = numbers(8, 5, 13, 11), numbers(7, 5, 3, 3), numbers(7)
     expected = torch.nn.functional.conv2d(*(torch.tensor(a).double() for a in arrays), padding=1)
-    for view in alone_then_shared(cluster):
-        np.testing.assert_allclose(view.conv2d(*arrays, padding=1), expected, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(cluster.conv2d(*arrays, padding=1), expected, rtol=0, atol=1e-4)
+    assert_shared(cluster.last_run)
 
 
 MIRROR = """
@@ -93,10 +98,10 @@ kernel void mirror(global const int *x, global int *y, local int *tile) {
 @pytest.mark.parametrize("is_resident", [False, True])
 def test_a_kernel_of_ones_own(cluster, is_resident):
     x = np.random.default_rng(0).integers(1000, size=(48, 16), dtype=np.int32)
-    for view in alone_then_shared(cluster):
-        y = view.zeros(x.shape, x.dtype) if is_resident else np.zeros_like(x)
-        view.program(MIRROR).mirror((768,), (16,), x, y, cl.LocalMemory(64))
-        np.testing.assert_array_equal(y, x[:, ::-1] * 48 + np.arange(48)[:, None])
+    y = cluster.zeros(x.shape, x.dtype) if is_resident else np.zeros_like(x)
+    cluster.program(MIRROR).mirror((768,), (16,), x, y, cl.LocalMemory(64))
+    np.testing.assert_array_equal(y, x[:, ::-1] * 48 + np.arange(48)[:, None])
+    assert_shared(cluster.last_run)
 
 
 def test_a_training_step(cluster):
@@ -110,3 +115,42 @@ def test_a_training_step(cluster):
     net.fit(x, y)
     assert_shared(cluster.last_run)
     assert_alike(net.get_weights(), twin.state_dict())
+
+
+RECORDS = """
+typedef struct { VECTOR v; SCALAR s; } Record;
+kernel void total(global Record *r) {
+    size_t i = get_global_id(0);
+    r[i].s += r[i].v.x + r[i].v.w;
+}"""
+# A Record's size on the guest, where it is not the specification's: ARM aligns vectors less.
+SMALLER = {("aarch64", "double"): 48, ("armhf", "double"): 40, ("armhf", "float"): 24}
+
+
+@pytest.mark.parametrize("scalar", ["float", "double"])
+def test_a_struct_is_shared_only_by_devices_that_lay_it_out_alike(cluster, platform, scalar):
+    dtype = np.dtype({"float": "f4", "double": "f8"}[scalar])
+    sizes = {"host": 8 * dtype.itemsize}
+    if (platform, scalar) != ("rusticl", "double"):  # it has none
+        sizes["guest"] = SMALLER.get((platform, scalar), sizes["host"])
+    program = cluster.program(RECORDS, f"-DSCALAR={scalar} -DVECTOR={scalar}4")
+
+    for size in set(sizes.values()):
+        fields = {"names": ["v", "s"], "formats": [(dtype, 4), dtype], "itemsize": size}
+        records = np.zeros(768, fields)
+        records["v"], records["s"] = numbers(768, 4), numbers(768)
+        expected = records["s"] + (records["v"][:, 0] + records["v"][:, 3])
+        run = program.total((768,), (16,), records)
+        np.testing.assert_array_equal(records["s"], expected)
+        np.testing.assert_array_equal(records["v"], numbers(768, 4))
+        assert nodes_of(run) == {node for node in sizes if sizes[node] == size}, run
+
+    # Plain bytes suit either layout, so only the devices' disagreement can keep them apart.
+    if len(set(sizes.values())) > 1:
+        values = np.ones(768 * 8, dtype)
+        run = program.total((768,), (16,), values.view(np.uint8))
+        [node] = nodes_of(run)
+        expected = np.ones_like(values)
+        expected[4 :: sizes[node] // dtype.itemsize][:768] = 3
+        np.testing.assert_array_equal(values, expected)
+        assert "another layout" in "".join(run.left_out.values())
