@@ -35,6 +35,10 @@ typedef struct { global int *base; int pitch; } View;
 typedef union { int whole; uchar parts[4]; } Pun;
 constant int STEPS[4] = {3, -1, 0, 8};
 constant int MARGIN = 5;
+int bump(int *counter) { *counter += 3; return *counter - 1; }
+int hop(global int **cursor) { *cursor += 2; return 1; }
+int mark(global int *marked, int at) { marked[at] = 1; return 2; }
+int weigh(int first, int second) { return first + 2 * second; }
 """
 
 

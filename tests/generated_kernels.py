@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from generated_expressions import BUFFERS, DECLARATIONS, INTEGERS, Expressions, rule
+from generated_orders import Orders
 from pyopencl import cltypes
 
 _PARAMETERS = ", ".join(f"global int *{each}" for each in BUFFERS) + (
@@ -18,7 +19,7 @@ _SETTINGS = np.dtype([("step", np.int16), ("first", np.int32)], align=True)
 _LENGTH = 1024
 
 
-class Kernel(Expressions):
+class Kernel(Orders, Expressions):
     """`text` holds a kernel called `name`, after its helper functions."""
 
     def __init__(self, seed, traced=False):

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from footprints import footprints, traced
 
-from master.plan.footprints import Footprint, Reduction
+from master.plan.footprints import Footprint, Footprints, Reduction
+from master.plan.proofs import Clash, Overrun, find_clash, find_overruns
 from master.plan.regions import EMPTY, Region
 
 LENGTH = 1024
@@ -26,6 +27,13 @@ DECLARATIONS = " ".join(
         "void put(global int p[], int at) { if (at >= 12) return; p[at] = 1; }",
         "global int *row(global int *p, int y) { return &p[y * 100]; }",
         "void advance(int *at) { *at += 5; }",
+        "typedef struct { int low, high; } Pair;",
+        "int next(int *at) { return *at += 5; }",
+        "Pair make(int *at) { Pair made = {next(at), 1}; return made; }",
+        "int hop(global int **p) { *p += 5; return 0; }",
+        "int set(global int *p) { return *p = 1; }",
+        "int add(int x, int y) { return x + y; }",
+        "__attribute__((const)) int lie(int *at) { return ++*at; }",
     ]
 )
 MACROS = (
@@ -113,6 +121,17 @@ WRITTEN = {
     "if (i > 9) goto end; i += 100; end: a[i] = 1;": [*range(10, 16), 108, 109],
     "int j; for (j = 0; j < n; j++) if (j >= i) goto end; j = 99; end: a[j] = 1;": OWN,
     "if (b[i]) goto end; b[i] = 1; end: a[i] = 1;": OWN,
+    # Where the order is fixed, or does not matter
+    "i = next(&i); a[i] = 1;": range(13, 21),
+    "a[(next(&i), i)] = 1;": range(13, 21),
+    "if (next(&i) && i < 15) a[i] = 1;": [13, 14],
+    "a[next(&i) ? i : 0] = 1;": range(13, 21),
+    "a[i] = next(&n);": OWN,
+    "a[i++] = n++;": OWN,
+    "a[twice(i) + twice(n)] = 1;": range(96, 112, 2),
+    "Pair p = {i, 0}; a[p.low + next(&p.high)] = 1;": range(13, 21),
+    "b[i] = next(&i); a[i] = 1;": range(13, 21),
+    "a[next(&i)] = i;": range(13, 21),
     # min, max and clamp
     "a[min(i, 11)] = 1;": range(8, 12),
     "a[max(i - 12, 0)] = 1;": range(4),
@@ -155,16 +174,38 @@ UNSURE = {
     "a[(int)sqrt((float)i)] = 1;": (ALL, "floating-point"),
     "Pun p = {i}; a[p.parts[0]] = 1;": (range(256), "read from memory"),
     "local int t[2]; t[0] = i; barrier(CLK_LOCAL_MEM_FENCE); a[t[0]] = 1;": (ALL, "from memory"),
+    "a[(uchar)(i * 30.0f) & 15] = 1;": (range(16), "floating-point"),
+    "((global Pair *)a)[i] = make(&i);": (ALL, "chooses the order"),
+    "a[i] = next(&i);": (ALL, "chooses the order"),
+    "a[i] = i++;": (ALL, "chooses the order"),
+    "a[i + next(&i)] = 1;": (ALL, "chooses the order"),
+    "a[next(&i) - 2 * next(&i)] = 1;": (ALL, "chooses the order"),
+    "(a + i)[next(&i)] = 1;": (ALL, "chooses the order"),
+    "a[add(i, next(&i))] = 1;": (ALL, "chooses the order"),
+    "a[min(next(&i), i)] = 1;": (range(21), "chooses the order"),
+    "i += next(&i); a[i] = 1;": (ALL, "chooses the order"),
+    "i = i++; a[i] = 1;": (ALL, "chooses the order"),
+    "int *p = &i; a[*p] = next(&i);": (ALL, "chooses the order"),
+    "Pair p = {i, next(&i)}; a[p.low] = 1;": (ALL, "chooses the order"),
+    "Pair p = {next(&p.high)}; a[p.high] = 1;": (ALL, "chooses the order"),
+    "a[((int2)(next(&i), i)).y] = 1;": (ALL, "chooses the order"),
+    "int2 v = 0; a[((v == 0) ? (int2)(i) : (int2)(next(&i))).x] = 1;": (ALL, "chooses the order"),
+    "a[((int2)(i) && (int2)(i -= 8)).x + 1] = 1;": ([0, 1], "chooses the order"),
+    "int t[2] = {0, 0}, j = 0; t[j] = next(&j); a[t[0]] = 1;": (ALL, "from memory"),
+    "Pair p = {.low = i++, .low = 0}; a[i] = 1;": (range(8, 17), "may not be evaluated"),
+    "__builtin_constant_p(i++); a[i] = 1;": (range(8, 17), "may not be evaluated"),
     "a[10 + ((int2)((bool)i)).x] = 1;": ([9, 11], "1 or -1"),
 }
 ESCAPES = {
     "*(global int *)((size_t)a + 4 * i) = 1;": "turned into a number",
     "global int *local kept; kept = a; kept[i] = 1;": "stored in memory",
     "__builtin_memset(a + i, 0, 4);": "passed to __builtin_memset",
+    "global int *p = a; p[i] = hop(&p);": "chooses the order",
     "((global Nameless *)a)[i].x = 1;": "no name",
 }
 UNSUPPORTED = {
     "again: a[i] = 1; if (++i < n) goto again;": "`goto`",
+    "lie(&i); a[i] = 1;": "declared pure",
     "if (i) goto in; if (n) { in: a[i] = 1; }": "`goto`",
     "switch (i) { case 0: if (n) { case 1: a[i] = 1; } }": "`case`",
     "typedef int V __attribute__((vector_size(16))); ((global V *)a)[i][1] = 1;": "OpenCL C's",
@@ -234,6 +275,68 @@ def test_padding_may_be_skipped():
 def test_a_work_item_does_not_need_what_it_wrote():
     assert infer("a[i] = 0; a[i] += 1;")["a"].reads == EMPTY
     assert infer("if (b[i]) a[i] = 0; a[i] += 1;")["a"].reads == ints(OWN)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "b[i] = set(a + i) + a[i];",
+        "b[i] = add(a[i], set(a + i));",
+        "a[i] += set(a + i);",
+        "((global float *)a)[i] = 1; b[i] = a[i];",
+    ],
+)
+def test_it_needs_what_a_compiler_may_read_before_the_write(body):
+    assert infer(body)["a"] == Footprint(ints(OWN), ints(OWN), ints(OWN))
+
+
+def test_or_what_it_reads_through_another_parameter():
+    array, _, n = arguments()
+    assert infer("a[i] = 0; n = b[i];", (array, array, n))["a"].reads == ints(OWN)
+
+
+def test_an_initializer_may_point_into_its_own_variable():
+    body = "struct { int at; int *p; } s = {i, &s.at}; *s.p += 100; a[s.at] = 1;"
+    assert not ints(range(108, 116)) - infer(body)["a"].writes
+
+
+PAST_END = Overrun("write", 4, is_past_end=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "length", "expected"),
+    [
+        ("a[i + 1] = 1;", 64, [PAST_END]),
+        ("b[i] = a[i - 2];", 64, [Overrun("read", 8, is_past_end=False)]),
+        ("b[i] = a[get_global_id(0) - 1];", 64, [Overrun("read", 4, is_past_end=False)]),
+        ("b[i] = a[i - 1u];", 64, [Overrun("read", 4 * (2**32 - 64), is_past_end=True)]),
+        ("for (int j = 0; j <= n; j++) a[j] = 1;", 40, [PAST_END]),
+        ("atomic_inc(a + i + 1);", 64, [PAST_END._replace(verb="update")]),
+        (
+            "for (int j = 0; j < 9999; j++) a[2 * (i * 9999 + j)] = 1;",
+            2 * 64 * 9999 - 2,
+            [PAST_END],
+        ),
+        ("a[i + 1] = (size_t)a;", 64, [PAST_END]),
+        ("if (i < 63) a[i + 1] = 1;", 64, []),
+        ("if (b[i]) a[i + 1] = 1;", 64, []),
+        ("a[b[i]] = 1;", 64, []),
+        ("a[i * 0x20000000] = 1;", 64, []),
+        ("a[(int)(i * 0.99f + 1)] = 1;", 64, []),
+    ],
+)
+def test_overruns_are_claimed_only_if_proven(body, length, expected):
+    trace, whole, _ = traced(source(body), "k", (64,), (8,), arguments(length))
+    (_, proof), _ = Footprints(trace, whole, [4 * length] * 2).with_proofs(whole)
+    assert find_overruns(proof, 4 * length) == expected
+
+
+@pytest.mark.parametrize(("reader", "writer"), [(0, 1), (1, 0), (6, 0), (2, 6), (3, 4)])
+def test_a_clash_is_found_between_any_two_pieces(reader, writer):
+    writes = [ints([number]) for number in range(7)]
+    assert find_clash(writes, writes) is None
+    reads = [ints([n, writer]) if n == reader else each for n, each in enumerate(writes)]
+    assert find_clash(reads, writes) == Clash(reader, writer, writes[writer])
 
 
 def test_one_array_passed_twice():

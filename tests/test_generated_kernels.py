@@ -6,12 +6,15 @@ KERNEL_SEEDS chooses the kernels: `5000` is the first five thousand, and `5000:6
 import contextlib
 import functools
 import os
+import random
 from typing import NamedTuple
 
 import pytest
 from footprints import footprints
 from generated_kernels import Kernel, program
 from tracing import Fault, Tracer, excess, unsound
+
+from master.plan.steps import Budget
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
@@ -23,13 +26,15 @@ LAUNCHES = 3  # of each kernel
 class Comparison(NamedTuple):
     case: str
     found: dict
+    hurried: dict  # found with too few steps
     truth: dict
 
 
 def comparisons(tracer, seeds):
     """A driver builds one program of many kernels much faster than many programs."""
     traced = program(Kernel(seed, traced=True) for seed in seeds)
-    for kernel in map(Kernel, seeds):
+    for seed in seeds:
+        kernel, chooser = Kernel(seed), random.Random(seed)
         for number in range(LAUNCHES):
             size, local, offset, arguments, blocks = kernel.launch(number)
             launch = kernel.name, size, local, arguments
@@ -39,8 +44,12 @@ def comparisons(tracer, seeds):
                 continue
             for block in blocks:
                 case = f"{kernel.text}{size=} {local=} {offset=} {block=} {arguments[7:]}"
-                found = footprints(program([kernel]), *launch, block, offset)
-                yield Comparison(case, found, trace.of(block))
+                question = program([kernel]), *launch, block, offset
+                with Budget() as budget:
+                    found = footprints(*question)
+                with Budget(int(budget.spent * chooser.uniform(0.2, 3))):
+                    hurried = footprints(*question)
+                yield Comparison(case, found, hurried, trace.of(block))
 
 
 @pytest.fixture(scope="module")
@@ -52,15 +61,16 @@ def compared():
 @pytest.mark.parametrize("seeds", PROGRAMS, ids=lambda seeds: f"{seeds.start}:{seeds.stop}")
 def test_footprints_are_sound(compared, seeds):
     assert compared(seeds)
-    for case, found, truth in compared(seeds):
+    for case, found, hurried, truth in compared(seeds):
         assert not unsound(found, truth), case
+        assert not unsound(hurried, truth), case
 
 
 def test_soundness_is_not_won_by_giving_up(compared):
     written = [
         (found[name], real)
         for seeds in PROGRAMS[-2:]
-        for _, found, truth in compared(seeds)
+        for _, found, _, truth in compared(seeds)
         for name, real in truth.items()
         if real.writes.any()
     ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from footprints import footprints
 from reference import as_bytes, is_split
 from services import Service
 from tracing import QUICK_DRIVER, QUICK_OPTIONS, Tracer, excess, unsound
-from typical_kernels import LAUNCHES
+from typical_kernels import FOLDER, LAUNCHES
 
 from master import ClusterArray
 from master.ops.user import division
@@ -90,3 +91,12 @@ def test_footprints_are_tight_where_data_does_not_choose(tracer, name):
         for buffer, real in traced(tracer, name).of(block).items():
             if buffer not in LAUNCHES[name].by_data:
                 assert excess(found[buffer], real) <= 1.2, (block, buffer, found[buffer])
+
+
+def test_footprints_are_no_wider_than_recorded(name):
+    """The record has the bytes read, written and not sure to be written, summed over the blocks."""
+    for buffer, most in json.loads((FOLDER / "footprints.json").read_text())[name].items():
+        found = [each[buffer] for each in inferred(name).values()]
+        regions = zip(*((f.reads, f.writes, f.writes - f.overwrites) for f in found))
+        sizes = [sum(region.nbytes for region in each) for each in regions]
+        assert all(size <= limit for size, limit in zip(sizes, most)), (buffer, sizes, most)

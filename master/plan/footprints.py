@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Union
 
 import numpy as np
 
+from . import steps
 from .ndrange import NDRange
-from .reach import Conditions, Solver
+from .reach import Solver, spend_on, union
 from .regions import EMPTY, Region
-from .terms import Atom, Sum, variable
+from .terms import FALSE, Atom, Sum, variable
 
-READ, WRITE = "read", "write"
+READ, WRITE, UPDATE = "read", "write", "update"  # the last stands for any reduction
+# Of the steps that are left, what one buffer may take in one block: at first, and once it has run
+# out. Its bounds may take the second share again.
+_SHARE, _SMALL_SHARE = 1 / 3, 1 / 10
+_NARROWING_SHARE = 2 / 3  # of the buffer's
+_GROUP_STEPS = 12
 
 
 class Reduction(NamedTuple):
@@ -43,6 +51,15 @@ class Access(NamedTuple):
     conditions: tuple[Sum, ...]
     place: str  # file and line
     guard: str | None = None  # why it is not known which turns of a loop make it, if it is not
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether the ids and arguments alone decide if it is made, and where."""
+        return not (self.offset.doubt or any(each.doubt for each in self.conditions))
+
+    @property
+    def verb(self) -> str:
+        return self.use if isinstance(self.use, str) else UPDATE
 
 
 class Trace(NamedTuple):
@@ -83,58 +100,178 @@ def is_global_id(atom: Atom) -> bool:
     return type(atom.name) is int and atom.name < 0
 
 
+Proof = dict[str, Region]  # by verb: the bytes that are sure to be reached, in the buffer or not
+
+
+class _Group(NamedTuple):
+    """Accesses whose offsets differ by a constant, as a stencil's do, are solved as one."""
+
+    access: Access  # with the smallest of their sizes
+    base: Region  # what they reach where the offset is 0
+    is_sure: bool  # narrowing would hide that a condition is on data, and so may not hold
+
+
+class _Reached(NamedTuple):
+    access: Access
+    region: Region
+    proven: Region
+    why: str | None
+
+
 class Footprints:
     def __init__(self, trace: Trace, whole: NDRange, sizes: Sequence[int]) -> None:
-        self._whole, self._escapes = whole, dict(trace.escapes)
+        self._whole, self._escapes, self._accesses = whole, dict(trace.escapes), trace.accesses
         self._buffers = [Region.span(0, size) for size in sizes]
         self._reduced = {each.buffer for each in trace.accesses if isinstance(each.use, Reduction)}
         self._solver = Solver()
-        accesses = (_bounded(access, sizes[access.buffer]) for access in trace.accesses)
-        groups = _grouped([(access, Region.span(0, access.size)) for access in accesses])
-        self._groups = [each for each in groups if each[0].buffer not in self._escapes]
+        listed: list[list[_Group]] = [[] for _ in sizes]
+        for access in trace.accesses:
+            # Those of a buffer that has escaped serve only as proof.
+            if (is_sure := access.is_sure) or access.buffer not in self._escapes:
+                access = _bounded(access, sizes[access.buffer])
+                listed[access.buffer].append(_Group(access, _element(access.size), is_sure))
+        # The simplest come first, so that hard ones spoil no others when the steps run out.
+        self._groups = [sorted(_grouped(each), key=_weight) for each in listed]
+        self._order = sorted(range(len(sizes)), key=lambda n: sum(map(_weight, self._groups[n])))
+        # By buffer, for those that have run out: the groups with only their plain conditions, and
+        # for each use a span that holds for every block.
+        self._rough: dict[int, list[_Group]] = {}
+        self._spans: dict[int, dict[Use, Region]] = {}
 
     def of(self, block: NDRange) -> list[Footprint]:
+        return [footprint for footprint, _ in self.with_proofs(block)]
+
+    def with_proofs(self, block: NDRange) -> list[tuple[Footprint, Proof]]:
+        with steps.budgeted():
+            inside = self._inside(block)
+            reached = {number: self._reached(number, inside) for number in self._order}
+            if block == self._whole:
+                self._spans = {number: _spans(each) for number, each in reached.items()}
+            return [
+                (self._footprint(number, reached[number]), _proof(reached[number]))
+                for number in range(len(self._buffers))
+            ]
+
+    def place_of(self, block: NDRange, buffer: int, verb: str, region: Region) -> str | None:
+        """The line of an access that is sure to reach some of the region, if one is found."""
+        with steps.budgeted():
+            inside = self._inside(block)
+            with contextlib.suppress(steps.OutOfSteps, RecursionError), steps.portion(_SHARE):
+                for access in self._accesses:
+                    if (access.buffer, access.verb) == (buffer, verb) and access.is_sure:
+                        case = self._solver.narrowed(access.offset, (*access.conditions, *inside))
+                        reach = self._solver.reach(_element(access.size), *case)
+                        if reach.proven(access.size) & region:
+                            return access.place
+        return None
+
+    def _inside(self, block: NDRange) -> list[Sum]:
         inside = []
         for axis, (size, start) in enumerate(zip(block.size, block.offset)):
             position = global_id(self._whole, axis) - (start - self._whole.offset[axis])
             inside += [position, ~position + size]
-        narrowed = []
-        for access, base in self._groups:
-            conditions = frozenset([*access.conditions, *inside])
-            offset, conditions = self._solver.narrowed(access.offset, conditions)
-            # Narrowing would hide that a condition is on data, and so may not hold.
-            is_sure = not (access.offset.doubt or any(each.doubt for each in access.conditions))
-            narrowed.append(((access, offset, conditions, is_sure), base))
-        reached: list[dict[Use | None, list[Region]]] = [{} for _ in self._buffers]
-        reasons: dict[int, str] = {}
-        guarded: list[tuple[Access, Region]] = []
-        self._solver.refill()
-        for access, offset, conditions, is_sure, base in _regrouped(narrowed):
-            region, flaw = self._solver.reach(base, offset, conditions)
-            if region := region & self._buffers[access.buffer]:
-                if access.guard:
-                    guarded.append((access, region))
-                else:
-                    reached[access.buffer].setdefault(access.use, []).append(region)
-                if is_sure and not flaw and access.use == WRITE:
-                    reached[access.buffer].setdefault(None, []).append(region)
-                if why := offset.doubt or (is_sure and flaw and f"{access.place}: {flaw}"):
-                    reasons.setdefault(access.buffer, why)
-        for access, region in guarded:
-            others = reached[access.buffer].setdefault(access.use, [])
-            if access.guard and access.buffer not in reasons:
-                others[:] = [Region.union(others)]
-                if region - others[0]:
-                    reasons[access.buffer] = access.guard
-            others.append(region)
-        return [
-            Footprint(buffer, buffer, EMPTY, self._escapes[number], (), number in self._reduced)
-            if number in self._escapes
-            else _footprint(
-                {use: Region.union(each) for use, each in uses.items()}, reasons.get(number)
-            )
-            for number, (buffer, uses) in enumerate(zip(self._buffers, reached))
-        ]
+        return inside
+
+    def _reached(self, number: int, inside: list[Sum]) -> list[_Reached]:
+        """Exact while the steps last. Then by bounds, and failing those as in the whole range."""
+        reached: list[_Reached] = []
+        groups = self._groups[number]
+        with steps.portion(_SMALL_SHARE if number in self._rough else _SHARE):
+            if not (unsolved := self._solve(groups, inside, reached)):
+                return reached
+        steps.note_shortage()
+        if number not in self._rough:
+            self._rough[number] = _grouped(map(_roughened, groups))
+        why = f"{unsolved.place}: {steps.RAN_OUT}"
+        try:
+            with steps.portion(_SMALL_SHARE):
+                bounds = [self._bounds(group, inside, why) for group in self._rough[number]]
+        except steps.OutOfSteps:
+            uses = {group.access.use: group.access for group in self._rough[number]}
+            spans = self._spans.get(number) or dict.fromkeys(uses, self._buffers[number])
+            bounds = [_Reached(uses[use], span, EMPTY, why) for use, span in spans.items()]
+        return reached + bounds
+
+    def _solve(
+        self, groups: list[_Group], inside: list[Sum], reached: list[_Reached]
+    ) -> Access | None:
+        """Adds to `reached`. Returns the access at which the steps ran out, if they did."""
+        narrowed, unsolved = [], None
+        try:
+            with steps.portion(_NARROWING_SHARE):
+                for access, base, is_sure in groups:
+                    steps.spend(_GROUP_STEPS)
+                    case = self._solver.narrowed(access.offset, (*access.conditions, *inside))
+                    access = access._replace(offset=case[0], conditions=case[1])
+                    narrowed.append(_Group(access, base, is_sure))
+        except (steps.OutOfSteps, RecursionError):
+            unsolved = access
+        try:
+            # Within one block most guards always hold, which makes more accesses alike.
+            for access, base, is_sure in _grouped(narrowed):
+                reach = self._solver.reach(base, access.offset, access.conditions)
+                spend_on(reach.region)
+                flaw = f"{access.place}: {reach.flaw}" if is_sure and reach.flaw else None
+                proven = reach.proven(access.size) if is_sure else EMPTY
+                reached.append(_Reached(access, reach.region, proven, access.offset.doubt or flaw))
+        except (steps.OutOfSteps, RecursionError):
+            unsolved = access
+        return unsolved
+
+    def _bounds(self, group: _Group, inside: list[Sum], why: str) -> _Reached:
+        (access, base, _), size = group, self._buffers[group.access.buffer].stop
+        steps.spend(_GROUP_STEPS)
+        offset, conditions = self._solver.narrowed(access.offset, (*access.conditions, *inside))
+        start, stop = max(offset.low + base.start, 0), min(offset.high + base.stop, size)
+        is_reached = start < stop and FALSE not in conditions
+        return _Reached(access, Region.span(start, stop) if is_reached else EMPTY, EMPTY, why)
+
+    def _footprint(self, number: int, reached: list[_Reached]) -> Footprint:
+        buffer, why = self._buffers[number], None
+        if number in self._escapes:
+            is_reduced = number in self._reduced
+            return Footprint(buffer, buffer, EMPTY, self._escapes[number], (), is_reduced)
+        uses: dict[Use | None, list[Region]] = {}
+        for access, region, proven, reason in sorted(reached, key=lambda e: bool(e.access.guard)):
+            if not (inside := region & buffer):
+                continue
+            why, others = why or reason, uses.setdefault(access.use, [])
+            if access.guard and not why:  # it is to blame only if it adds bytes
+                others[:] = [union(others)]
+                why = access.guard if inside - others[0] else None
+            others.append(inside)
+            if proven is region and access.use == WRITE:
+                uses.setdefault(None, []).append(inside)
+        return _footprint({use: union(each) for use, each in uses.items()}, why)
+
+
+@functools.lru_cache(maxsize=64)
+def _element(size: int) -> Region:
+    return Region.span(0, size)
+
+
+def _weight(group: _Group) -> int:
+    return sum(1 + each.depth for each in (group.access.offset, *group.access.conditions))
+
+
+def _roughened(group: _Group) -> _Group:
+    """With only the conditions that bound one of its offset's variables."""
+    variables = group.access.offset.variables
+    plain = tuple(each for each in group.access.conditions if each.atom in variables)
+    return _Group(group.access._replace(conditions=plain, guard=None), group.base, False)
+
+
+def _proof(reached: list[_Reached]) -> Proof:
+    verbs = dict.fromkeys(each.access.verb for each in reached if each.proven)
+    return {v: union([e.proven for e in reached if e.access.verb == v and e.proven]) for v in verbs}
+
+
+def _spans(reached: list[_Reached]) -> dict[Use, Region]:
+    ends: dict[Use, list[int]] = {}
+    for access, region, _, _ in reached:
+        if region:
+            ends.setdefault(access.use, []).extend((region.start, region.stop))
+    return {use: Region.span(min(each), max(each)) for use, each in ends.items()}
 
 
 def _bounded(access: Access, nbytes: int) -> Access:
@@ -144,29 +281,23 @@ def _bounded(access: Access, nbytes: int) -> Access:
     return access._replace(conditions=(*access.conditions, access.offset, ~access.offset + nbytes))
 
 
-def _grouped(accesses: Sequence[tuple[Access, Region]]) -> list[tuple[Access, Region]]:
-    """Accesses whose offsets differ by a constant, as a stencil's do, are solved as one."""
-    groups: dict[Access, tuple[Access, list[Region]]] = {}
-    for access, base in accesses:
-        shift = _shift(access.offset)
-        access = access._replace(offset=access.offset - shift)
-        key = access._replace(size=0, place="")
-        groups.setdefault(key, (access, []))[1].append(base.shifted(shift))
-    return [(access, Region.union(bases)) for access, bases in groups.values()]
-
-
-def _regrouped(
-    narrowed: Sequence[tuple[tuple[Access, Sum, Conditions, bool], Region]],
-) -> list[tuple[Access, Sum, Conditions, bool, Region]]:
-    """Within one block most guards always hold, which makes more accesses alike."""
-    groups: dict[object, tuple[Access, Sum, Conditions, bool, list[Region]]] = {}
-    for (access, offset, conditions, is_sure), base in narrowed:
-        shift = _shift(offset)
-        fields = offset - shift, conditions, is_sure
-        key = access.buffer, access.use, access.guard, fields
-        group = groups.setdefault(key, (access, *fields, []))
-        group[4].append(base.shifted(shift))
-    return [(*group[:4], Region.union(group[4])) for group in groups.values()]
+def _grouped(groups: Iterable[_Group]) -> list[_Group]:
+    alike: dict[object, list[tuple[_Group, int]]] = {}
+    for group in groups:
+        access, shift = group.access, _shift(group.access.offset)
+        steps.spend(_GROUP_STEPS + len(access.conditions) // 16)
+        key = access.use, access.offset - shift, access.conditions, access.guard, group.is_sure
+        alike.setdefault(key, []).append((group, shift))
+    found = []
+    for members in alike.values():
+        (access, _, is_sure), shift = members[0]
+        size = min(group.access.size for group, _ in members)
+        parts = dict.fromkeys((group.base, by) for group, by in members)
+        base = union([part.shifted(by) for part, by in parts])
+        found.append(
+            _Group(access._replace(offset=access.offset - shift, size=size), base, is_sure)
+        )
+    return found
 
 
 def _shift(offset: Sum) -> int:

@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from . import steps
 from .footprints import Footprint
 from .ndrange import NDRange
+from .reach import spend_on
 from .regions import EMPTY, Region
 from .tasks import ALIGNMENT, Frame
 
@@ -154,6 +156,8 @@ class Cutter:
 
     def _used(self, block: NDRange, footprints: Sequence[Footprint]) -> list[Use]:
         uses = self._known[block] = list(map(_use, footprints, self.overall, self._operands))
+        for use in uses:  # for what is done with them here, and later to frame them
+            spend_on(*use)
         self.spans_held += sum(
             len(each.reads.spans) + len(each.writes.spans) for each in footprints
         )
@@ -197,6 +201,8 @@ class Cutter:
                 raise self._excess(smallest, limits)
         elif not may_cut or needed * _PIECES_IN_MEMORY <= limits.memory:
             return [block]
+
+        steps.extend()
 
         def burden(halves: list[NDRange]) -> tuple[int, int]:
             memory = max(self._memory(half, limits) for half in halves)

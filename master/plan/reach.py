@@ -2,18 +2,22 @@
 
 Variables that share no atom or condition are independent, so their sets are found apart and then
 added. A set is found by trying every value of all its variables but one, and solving for that one.
-Where those are too many it is cut into simpler cases, and failing that it is widened.
+Where those are too many it is cut into simpler cases, and failing that it is widened. Any of this
+may raise `OutOfSteps`.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .regions import EMPTY, Region
+from .steps import spend
 from .terms import (
     FALSE,
     Atom,
@@ -26,7 +30,7 @@ from .terms import (
     variable,
 )
 
-Conditions = frozenset[Sum]
+Conditions = tuple[Sum, ...]  # as `ordered` gives them
 Case = tuple[Sum, Conditions]
 
 _FAR = 1 << 60  # NumPy's integers hold a few of these
@@ -34,8 +38,8 @@ _FEW_POINTS = 1 << 12  # trying these is quicker than cutting into cases
 _MOST_POINTS = 1 << 18
 _MOST_SPANS = 1 << 17
 _MOST_CASES = 64
-_MOST_WORK = 1 << 24  # for one block, in operations on NumPy's integers: well under a second
-_CASE_WORK, _SPAN_WORK = 256, 8  # of each atom in a case, and of sorting each span
+_CALL_STEPS = 20  # of each call that NumPy works in
+_INTEGERS_PER_STEP, _SPANS_PER_STEP = 256, 16  # that it operates on, and that it sorts
 _MOST_DIVISIONS = 8  # more than this is a hash, whose cases would never end
 _EVERYTHING = Region.span(-_FAR, _FAR)
 _SCATTERED = "it touches too many scattered bytes to list"
@@ -56,6 +60,31 @@ class Reach(NamedTuple):
     region: Region
     flaw: str | None = None  # why it may hold bytes that are never reached
 
+    def proven(self, size: int) -> Region:
+        """The bytes that are sure to be reached, by an access of at least `size` bytes."""
+        if self.flaw != _SCATTERED:
+            return EMPTY if self.flaw else self.region
+        start, stop = self.region.start, self.region.stop  # only gaps were filled in
+        return Region.span(start, start + size) | Region.span(stop - size, stop)
+
+
+def ordered(conditions: Iterable[Sum]) -> Conditions:
+    """Without repeats, and in an order that is the same in every run."""
+    found = tuple(sorted(set(conditions), key=operator.attrgetter("order")))
+    spend(1 + len(found) // 4)
+    return found
+
+
+def spend_on(*regions: Region) -> None:
+    """Charges for sorting or merging their spans."""
+    spend(_CALL_STEPS + sum(len(each.spans) for each in regions) // _SPANS_PER_STEP + len(regions))
+
+
+def union(regions: Sequence[Region]) -> Region:
+    if len(regions) > 1:
+        spend_on(*regions)
+    return Region.union(regions)
+
 
 class Solver:
     """Remembers its answers, since the blocks of one launch have most of their sets in common."""
@@ -63,20 +92,18 @@ class Solver:
     def __init__(self) -> None:
         self._narrowings: dict[Conditions, tuple[Conditions, list[Substitution]]] = {}
         self._parts: dict[tuple[Region, Sum, Conditions], Reach] = {}
-        self._cases_left = self._points_left = self._work_left = 0
+        self._conjuncts = functools.cache(conjuncts)
+        self._opposites = functools.cache(lambda condition: conjuncts(~condition))
+        self._cases_left = self._points_left = 0
 
-    def refill(self) -> None:
-        """Begins a block. Once its allowance of work is spent, the answers are only bounds."""
-        self._work_left = _MOST_WORK
-
-    def narrowed(self, offset: Sum, conditions: Conditions) -> Case:
+    def narrowed(self, offset: Sum, conditions: Iterable[Sum]) -> Case:
         """Turns the conditions on single variables into those variables' bounds."""
-        if conditions not in self._narrowings:
-            self._narrowings[conditions] = _narrow(conditions)
-        conditions, substitutions = self._narrowings[conditions]
+        if (given := ordered(conditions)) not in self._narrowings:
+            self._narrowings[given] = _narrow(given, self._conjuncts)
+        others, substitutions = self._narrowings[given]
         for substitute in substitutions:
             offset = substitute(offset)
-        return offset, conditions
+        return offset, others
 
     def reach(self, base: Region, offset: Sum, conditions: Conditions) -> Reach:
         """`base`, moved by each value of `offset`. The conditions are narrowed already."""
@@ -86,20 +113,22 @@ class Solver:
     def _reach(self, base: Region, offset: Sum, conditions: Conditions) -> Reach:
         if FALSE in conditions:
             return Reach(EMPTY)
+        spend(_CALL_STEPS + sum(2 + len(each.variables) // 8 for each in conditions))
         known = [
             c for c in conditions if all(v in offset.variables for v in c.variables if v.doubt)
         ]
-        flaw = None if len(known) == len(conditions) else "it depends on data"
+        flaws = [None if len(known) == len(conditions) else "it depends on data"]
         for part in _independent_parts(offset, known):
             key = base, *part
             if key not in self._parts:
                 self._parts[key] = self._part(*key)
-            base, flaw = self._parts[key].region, self._parts[key].flaw or flaw
+            base, flaw = self._parts[key]
+            flaws.insert(0, flaw)
             if not base:
                 return Reach(EMPTY)
-        if base == _EVERYTHING or abs(offset.constant) > _FAR:
-            return Reach(_EVERYTHING, flaw or "the index may wrap around")
-        return Reach(base.shifted(offset.constant), flaw)
+        if base == _EVERYTHING or abs(offset.constant) + max(-base.start, base.stop) >= 7 * _FAR:
+            return Reach(_EVERYTHING, _worst([*flaws, "the index may wrap around"]))
+        return Reach(base.shifted(offset.constant), _worst(flaws))
 
     def _part(self, base: Region, offset: Sum, conditions: Conditions) -> Reach:
         atom = offset.atom
@@ -107,55 +136,57 @@ class Solver:
             if max(-offset.low, offset.high) > _FAR:
                 return Reach(_EVERYTHING, "the index may wrap around")
             step = offset.step
-            return self._spread(
-                base, step, Region.span(offset.low // step, offset.high // step + 1)
-            )
+            return _spread(base, step, Region.span(offset.low // step, offset.high // step + 1))
         atoms = atoms_in([offset, *conditions])
+        spend(_CALL_STEPS + 4 * len(atoms))
         solved = _solvable(offset, atoms)
         tried = [each for each in atoms if not each.operands and each is not solved]
         points = math.prod(each.high - each.low + 1 for each in tried)
-        work = points * (len(atoms) + _SPAN_WORK)
-        can_try = points <= self._points_left and (work <= self._work_left or points == 1)
-        can_try = can_try and _fits_numpy([offset, *conditions], atoms)
+        can_try = points <= self._points_left and _fits_numpy([offset, *conditions], atoms)
         may_cut = not (can_try and points <= _FEW_POINTS) and self._cases_left > 0
-        if may_cut and self._work_left > 0 and (cases := _cases(offset, conditions, atoms)):
+        if may_cut and (cases := _cases(offset, conditions, atoms, self._opposites)):
             self._cases_left -= len(cases)
-            self._work_left -= len(cases) * len(atoms) * _CASE_WORK
             found = [self._reach(base, *self.narrowed(*case)) for case in cases]
-            flaws = (each.flaw for each in found if each.flaw)
-            return Reach(Region.union([each.region for each in found]), next(flaws, None))
+            return Reach(union([each.region for each in found]), _worst(e.flaw for e in found))
         if can_try:
+            operations = len(conditions) + sum(
+                len(each.terms) + 1 for atom in atoms for each in atom.operands
+            )
+            each_takes = 4 + points // _INTEGERS_PER_STEP
+            spend(4 * _CALL_STEPS + operations * each_takes + points // _SPANS_PER_STEP)
             self._points_left -= points
-            self._work_left -= work
-            return self._spread(base, offset.step or 1, _try_all(offset, conditions, tried, solved))
+            return _spread(base, offset.step or 1, _try_all(offset, conditions, tried, solved))
         overflows = any(each.op == "checked" for each in atoms)
         flaw = "the index may overflow" if overflows else "the index is too intricate to follow"
         region = self._reach(base, *self.narrowed(*_widened(offset, conditions))).region
         return Reach(region, flaw)
 
-    def _spread(self, base: Region, step: int, multiples: Region) -> Reach:
-        found = _spread(base, step, multiples, _MOST_SPANS if self._work_left > 0 else _FEW_POINTS)
-        self._work_left -= len(found.region.spans) * _SPAN_WORK
-        return found
+
+def _worst(flaws: Iterable[str | None]) -> str | None:
+    """The first, except that gaps which were filled in are the least of them."""
+    return max(filter(None, flaws), key=lambda flaw: flaw != _SCATTERED, default=None)
 
 
-def _narrow(given: Conditions) -> tuple[Conditions, list[Substitution]]:
+def _narrow(
+    given: Conditions, parts_of: Callable[[Sum], Conditions]
+) -> tuple[Conditions, list[Substitution]]:
     conditions: Iterable[Sum] = given
     substitutions: list[Substitution] = []
     while True:
         bounds: dict[Atom, tuple[int, int]] = {}
-        others = set()
-        for each in (part for condition in conditions for part in conjuncts(condition)):
+        others: dict[Sum, None] = {}
+        for each in (part for condition in conditions for part in parts_of(condition)):
+            spend(1)
             if (atom := each.atom) and not atom.operands:
                 (low, high), factor = bounds.get(atom, (atom.low, atom.high)), each.terms[0][1]
                 limit = each.constant // abs(factor)
                 bounds[atom] = (max(low, -limit), high) if factor > 0 else (low, min(high, limit))
             else:
-                others.add(each)
+                others[each] = None
         if FALSE in others or any(low > high for low, high in bounds.values()):
-            return frozenset([FALSE]), []
+            return (FALSE,), []
         if not bounds:
-            return frozenset(others), substitutions
+            return ordered(others), substitutions
         tighter = {atom: variable(atom.name, *ends, atom.doubt) for atom, ends in bounds.items()}
         substitutions.append(Substitution(tighter))
         conditions = [substitutions[-1](each) for each in others]
@@ -167,6 +198,7 @@ def _independent_parts(offset: Sum, conditions: list[Sum]) -> list[Case]:
     terms = [(term[0].variables, term) for term in offset.terms]
     for variables, item in [*terms, *((each.variables, each) for each in conditions)]:
         items = [item]
+        spend(1 + len(parts) // 4)
         for part in [part for part in parts if not variables.isdisjoint(part[0])]:
             parts.remove(part)
             variables, items = variables | part[0], items + part[1]
@@ -174,14 +206,14 @@ def _independent_parts(offset: Sum, conditions: list[Sum]) -> list[Case]:
     cases = [
         (
             linear(item for item in items if not isinstance(item, Sum)),
-            frozenset(item for item in items if isinstance(item, Sum)),
+            ordered(item for item in items if isinstance(item, Sum)),
         )
         for _, items in parts
     ]
     return sorted(cases, key=lambda case: (case[0].step, case[0].low))
 
 
-def _spread(base: Region, step: int, multiples: Region, most_spans: int) -> Reach:
+def _spread(base: Region, step: int, multiples: Region) -> Reach:
     """`base`, moved by `step` times each of `multiples`."""
     if not multiples:
         return Reach(EMPTY)
@@ -192,12 +224,13 @@ def _spread(base: Region, step: int, multiples: Region, most_spans: int) -> Reac
     firsts, lasts = multiples.spans[:, 0], multiples.spans[:, 1] - 1
     is_solid = bool((base.spans[:, 1] - base.spans[:, 0] >= step).all())
     count = len(base.spans) * (len(firsts) if is_solid else multiples.nbytes)
-    if count > most_spans and len(base.spans) > 1:
+    spend(2 * _CALL_STEPS + min(count, _MOST_SPANS) // _SPANS_PER_STEP)
+    if count > _MOST_SPANS and len(base.spans) > 1:
         # The narrow gaps go first, so that a block of a checkerboard keeps to its columns.
-        coarse = _coarsened(base, max(most_spans * len(base.spans) // count, 1))
-        return Reach(_spread(coarse, step, multiples, most_spans).region, _SCATTERED)
-    if count > most_spans:
-        runs = _coarsened(multiples, most_spans).spans
+        coarse = _coarsened(base, max(_MOST_SPANS * len(base.spans) // count, 1))
+        return Reach(_spread(coarse, step, multiples).region, _SCATTERED)
+    if count > _MOST_SPANS:
+        runs = _coarsened(multiples, _MOST_SPANS).spans
         ends = base.start + runs[:, 0] * step, base.stop + (runs[:, 1] - 1) * step
         return Reach(Region.covering(*ends), _SCATTERED)
     if count == 1 and is_solid:
@@ -266,23 +299,29 @@ def _try_all(offset: Sum, conditions: Conditions, tried: list[Atom], solved: Ato
     return Region.covering(first[holds], last[holds] + 1)
 
 
-def _cases(offset: Sum, conditions: Conditions, atoms: list[Atom]) -> list[Case]:
+def _cases(
+    offset: Sum,
+    conditions: Conditions,
+    atoms: list[Atom],
+    opposites_of: Callable[[Sum], Conditions],
+) -> list[Case]:
     """Simpler cases that together reach the same bytes, if there are any."""
 
     def case(atom: Atom, value: Sum, *provided: Sum) -> Case:
         substitute = Substitution({atom: value})
-        return substitute(offset), frozenset([*map(substitute, conditions), *provided])
+        return substitute(offset), (*map(substitute, conditions), *provided)
 
     for condition in conditions:
-        if len(opposites := conjuncts(~condition)) > 1:
-            return [(offset, conditions - {condition} | {~each}) for each in opposites]
+        if len(opposites := opposites_of(condition)) > 1:
+            others = [each for each in conditions if each is not condition]
+            return [(offset, (*others, ~each)) for each in opposites]
     divisions = [a for a in atoms if a.op in ("div", "mod") and not a.operands[1].terms]
     for atom in atoms:
         if atom.op in ("select", "min"):
             *tests, a, b = atom.operands
             test = tests[0] if tests else b - a
             return [case(atom, a, test), case(atom, b, ~test)]
-        if atom in divisions and len(divisions) <= _MOST_DIVISIONS:
+        if len(divisions) <= _MOST_DIVISIONS and atom in divisions:
             dividend, m = atom.operands[0], atom.operands[1].constant
             if dividend.high // m - dividend.low // m < 3:
                 rests = {
@@ -292,9 +331,10 @@ def _cases(offset: Sum, conditions: Conditions, atoms: list[Atom]) -> list[Case]
                     case(atom, number(q) if atom.op == "div" else rest, rest, ~rest + m)
                     for q, rest in rests.items()
                 ]
-            for inner, _ in dividend.terms:
-                if not inner.operands and inner.high - inner.low >= m:
-                    return [case(inner, value) for value in _as_rows(inner, m)]
+            # The one that takes the longest strides, so that the finer ones still make runs.
+            wide = [v for v, _ in dividend.terms if not v.operands and v.high - v.low >= m]
+            if inner := max(wide, key=lambda v: abs(offset.factor_of(v) or 0), default=None):
+                return [case(inner, value) for value in _as_rows(inner, m)]
     return []
 
 
@@ -323,7 +363,7 @@ def _widened(offset: Sum, conditions: Conditions) -> Case:
         if atom.operands
     }
     if not free:
-        plain = frozenset(c for c in conditions if not c.depth)
-        return offset, plain if plain != conditions else frozenset()
+        plain = tuple(c for c in conditions if not c.depth)
+        return offset, plain if plain != conditions else ()
     substitute = Substitution(free)
-    return substitute(offset), frozenset(c for c in map(substitute, conditions) if not c.depth)
+    return substitute(offset), tuple(c for c in map(substitute, conditions) if not c.depth)

@@ -2,19 +2,24 @@
 
 A `Sum` is a constant plus multiples of atoms. An `Atom` is a variable, or an operation that is not
 linear. Equal terms are one object. A sum also serves as a condition, which holds when it is >= 0.
+
+Terms are ordered by their structure, and a lookup costs the same steps whether or not it finds one.
+So nothing depends on which terms an earlier analysis has left behind.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
+import zlib
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
+from .steps import spend
+
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
-_births, _lookups = itertools.count(), itertools.count()
+_SUM_STEPS, _ATOM_STEPS = 3, 6
 _MOST_CONJUNCTS = 32
 _MOST_BIT_FIELDS = 4
 
@@ -22,14 +27,19 @@ _MOST_BIT_FIELDS = 4
 class Atom:
     """`doubt` says why a variable's value is not known. Without one, it takes every value."""
 
-    def __init__(self, op: str, operands: tuple[Sum, ...], low: int, high: int) -> None:
-        self.op, self.operands, self.low, self.high = op, operands, low, high
-        self.order = next(_births)
-        self.name: Hashable = None
+    def __init__(
+        self, op: str, operands: tuple[Sum, ...], low: int, high: int, name: Hashable = None
+    ) -> None:
+        self.op, self.operands, self.low, self.high, self.name = op, operands, low, high, name
         self.variables: frozenset[Atom] = frozenset().union(*(a.variables for a in operands))
         self.doubt: str | None = next((a.doubt for a in operands if a.doubt), None)
         self.depth: int = max((a.depth + 1 for a in operands), default=0)
         self.quotient: Sum | None = None  # of a remainder
+        # Python's hash of a string differs between runs, and its hashes of -1 and -2 are equal.
+        label = zlib.crc32(f"{op} {name} {low} {high}".encode())
+        self.order: int = self.depth << 64 | hash((label, *[a.order for a in operands])) % (1 << 64)
+        if type(name) is int:  # in the order in which they were made
+            self.order = (abs(name) << 32 | label) - (1 << 64)
 
     @property
     def value(self) -> Sum:
@@ -37,15 +47,19 @@ class Atom:
 
 
 class Sum:
-    __slots__ = ("__weakref__", "constant", "depth", "doubt", "high", "low", "terms", "variables")
+    __slots__ = (
+        *("__weakref__", "constant", "depth", "doubt", "high"),
+        *("low", "order", "terms", "variables"),
+    )
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...], constant: int) -> None:
         self.terms, self.constant = terms, constant
         self.low = self.high = constant
         self.variables: frozenset[Atom] = frozenset()
         self.doubt: str | None = None
-        self.depth = 0
+        self.depth, self.order = 0, 2 * constant
         for atom, factor in terms:
+            self.order = hash((self.order, atom.order, 2 * factor))
             self.low += factor * (atom.low if factor > 0 else atom.high)
             self.high += factor * (atom.high if factor > 0 else atom.low)
             self.variables |= atom.variables
@@ -96,33 +110,30 @@ class Sum:
         return factors[0][1] if factors else 0
 
 
-def effort() -> int:
-    """A clock that counts work on terms, and so runs alike on every machine."""
-    return next(_lookups)
-
-
 def _sum(terms: tuple[tuple[Atom, int], ...], constant: int) -> Sum:
-    next(_lookups)
     found: Sum | None = _interned.get((terms, constant))
     if found is None:
         found = _interned[terms, constant] = Sum(terms, constant)
+    spend(_SUM_STEPS + 2 * len(terms) + len(found.variables) // 16)
     return found
 
 
 def _atom(op: str, operands: tuple[Sum, ...], low: int, high: int) -> Sum:
     if low == high:
         return number(low)
+    spend(_ATOM_STEPS)
+    quotient = divide(*operands) if op == "mod" and not operands[1].terms else None
     atom: Atom | None = _interned.get((op, operands, low, high))
     if atom is None:
         atom = _interned[op, operands, low, high] = Atom(op, operands, low, high)
-        if op == "mod" and not operands[1].terms:
-            atom.quotient = divide(*operands)
+        atom.quotient = quotient
     return atom.value
 
 
 @functools.lru_cache(maxsize=1024)
 def number(value: int) -> Sum:
-    return _sum((), value)
+    found: Sum = _interned.setdefault(((), value), Sum((), value))
+    return found
 
 
 ZERO = TRUE = number(0)
@@ -133,10 +144,11 @@ ONE = number(1)
 def variable(name: Hashable, low: int, high: int, doubt: str | None = None) -> Sum:
     if low == high:
         return number(low)
+    spend(_ATOM_STEPS)
     atom: Atom | None = _interned.get((name, low, high, doubt, None))
     if atom is None:
-        atom = _interned[name, low, high, doubt, None] = Atom("variable", (), low, high)
-        atom.name, atom.doubt, atom.variables = name, doubt, frozenset([atom])
+        atom = _interned[name, low, high, doubt, None] = Atom("variable", (), low, high, name)
+        atom.doubt, atom.variables = doubt, frozenset([atom])
     return atom.value
 
 
@@ -240,7 +252,8 @@ def select(condition: Sum, a: Sum, b: Sum) -> Sum:
 
 def _factored(a: Sum, b: Sum) -> tuple[Sum, Sum, Sum]:
     """Takes out the terms that both have, so that the rest depends on fewer variables."""
-    shared = _sum(tuple([term for term in a.terms if term in b.terms]), 0)
+    theirs = set(b.terms)
+    shared = _sum(tuple([term for term in a.terms if term in theirs]), 0)
     return (shared, a - shared, b - shared) if shared.terms else (ZERO, a, b)
 
 
@@ -307,7 +320,6 @@ def truth(condition: Sum) -> Sum:
     return select(condition, ONE, ZERO)
 
 
-@functools.lru_cache(maxsize=4096)
 def conjuncts(condition: Sum) -> tuple[Sum, ...]:
     """Simpler conditions that all hold exactly when this one does."""
     pending, found = [condition], []
@@ -387,4 +399,5 @@ def atoms_in(sums: Iterable[Sum]) -> list[Atom]:
 
     for each in sums:
         visit(each)
+    spend(len(found))
     return list(found)

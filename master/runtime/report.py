@@ -217,8 +217,8 @@ def _reasons(left_out: dict[str, str], why_whole: str | None) -> list[str]:
 
 
 def format_size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB"):
+    for unit in ("B", "kB", "MB", "GB", "TB", "PB"):
         if nbytes < 999.5:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1000
-    return f"{nbytes:.3g} GB"
+    return f"{nbytes:.3g} EB"

@@ -37,6 +37,7 @@ class Division(NamedTuple):
     pieces: dict[RemoteDevice, list[Piece]]
     left_out: dict[str, str]
     is_shifted: bool = False
+    is_cramped: bool = False  # some device was left out for lack of memory
 
 
 class Divider:
@@ -69,8 +70,8 @@ class Divider:
                 cramped[smallest.name] = self._explained(error, limits)
                 devices.remove(smallest)
             else:
-                return Division(pieces, {**cramped, **left_out}, limits.may_shift)
-        return Division({}, cramped)
+                return Division(pieces, {**cramped, **left_out}, limits.may_shift, bool(cramped))
+        return Division({}, cramped, is_cramped=True)
 
     def keep_placement(self) -> None:
         """Later launches on these cluster arrays will be divided as this one is."""
@@ -283,5 +284,6 @@ class Divider:
         seconds = 1 / sum(1 / self._offers[device].pace for device in shares)
         wanted = max(seconds / _TASK_SECONDS, _FEWEST_TASKS) if self._kernel.rates else _MOST_TASKS
         allowance = max(_ANALYSIS_SECONDS, _ANALYSIS_SHARE * seconds)
-        affordable = allowance / max(self._survey.block_seconds, 1e-6) / len(shares)
-        return 1 << int(math.log2(max(min(wanted, affordable, _MOST_TASKS), 2)))
+        survey = self._survey
+        affordable = min(allowance / max(survey.block_seconds, 1e-6), survey.affordable_blocks)
+        return 1 << int(math.log2(max(min(wanted, affordable / len(shares), _MOST_TASKS), 2)))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ...plan.footprints import Footprint
 from ...plan.pieces import Cutter, Piece
+from ...plan.proofs import Overrun, Race
 from ...plan.regions import Region
 from ...plan.tasks import Frame
 from ...runtime.device import RemoteDevice
@@ -26,6 +27,7 @@ def explain(
     pieces: dict[RemoteDevice, list[Piece]],
     left_out: dict[str, str],
     why_whole: str | None,
+    overruns: dict[int, list[Overrun]],
 ) -> Plan:
     every, whole = [piece for listed in pieces.values() for piece in listed], cutter.whole
     frames = {d: list(zip(*(piece.frames for piece in listed))) for d, listed in pieces.items()}
@@ -39,6 +41,10 @@ def explain(
         },
         {
             array.name: _inferred(array, cutter.overall[number])
+            + "".join(
+                f"; {overrun_in_words(each, array, kernel.source.text)}"
+                for each in overruns.get(number, ())
+            )
             + doubt_in_words(cutter.doubts.get(number), kernel.source.text)
             for number, array in enumerate(arrays)
         },
@@ -92,8 +98,24 @@ def _inferred(array: Array, footprint: Footprint) -> str:
 def doubt_in_words(why: str | None, text: str) -> str:
     if not why:
         return ""
-    if not (place := re.match(r"(.*?):(\d+): (.*)", why)):
+    if not (place := re.match(r"(.*?:\d+): (.*)", why)):
         return f"; the analysis stops, since {why}"
-    file, line, cause = place.groups()
-    quoted = users_line(text, file, int(line))
-    return f"; the analysis stops at {file}:{line}: `{quoted:.100}` ({cause})"
+    return f"; the analysis stops at {_quoted(place[1], text)} ({place[2]})"
+
+
+def overrun_in_words(overrun: Overrun, array: Array, text: str) -> str:
+    side = "past the end" if overrun.is_past_end else "before the start"
+    where = f", at {_quoted(overrun.place, text)}" if overrun.place else ""
+    distance, size = map(format_size, (overrun.distance, array.store.nbytes))
+    return f"{overrun.verb}s {distance} {side} of {array.name} ({size}){where}"
+
+
+def race_in_words(race: Race, arrays: Sequence[Array]) -> str:
+    read, written = (f" (at {each})" if each else "" for each in (race.read_at, race.written_at))
+    name = arrays[race.array].name
+    return f"work-groups race: one reads bytes of {name}{read} that another writes{written}"
+
+
+def _quoted(place: str, text: str) -> str:
+    file, _, line = place.rpartition(":")
+    return f"{place}: `{users_line(text, file, int(line)):.100}`"

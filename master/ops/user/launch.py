@@ -19,7 +19,7 @@ from ...runtime.job import Assignment, Job, Lessons, Repeat, Update
 from ...runtime.report import Plan
 from .arguments import Array, Bound
 from .division import LONG_SECONDS, Divider, Division
-from .explain import explain
+from .explain import explain, overrun_in_words, race_in_words
 from .fit import Demand, Fit, KernelState
 from .survey import Survey, remember
 
@@ -48,16 +48,12 @@ class LaunchJob(Job):
         fit = await kernel.fit(devices, self._demand)
         if not fit.kernels:
             return Assignment({}, {}, fit.left_out)
-        survey, question = None, self._question(fit)
-        division = self._unsurveyed(fit, lessons, bool(kernel.surveys.find(*question)))
-        if not division:
-            survey = kernel.surveys.find(*question) or await kernel.surveys.make(*question)
-        why_whole = self._why_whole(fit, survey, lessons)
-        if not division:
-            assert survey
-            divider = self._divider(fit, survey, lessons, why_whole)
-            division = await divider.divide()
+        self._planned, question = fit, self._question(fit)
+        survey, is_known = None, bool(kernel.surveys.find(*question))
+        if not (division := self._unsurveyed(fit, lessons, is_known)):
+            survey, divider, division = await self._divide(fit, lessons)
             divider.keep_placement()
+        why_whole = self._why_whole(fit, survey, lessons)
         left_out = {**fit.left_out, **division.left_out}
         pieces = [piece for listed in division.pieces.values() for piece in listed]
         if not pieces:
@@ -66,7 +62,7 @@ class LaunchJob(Job):
             remember(kernel.seen, fit.range, lessons.why_whole or kernel.seen.get(fit.range))
         hazard = self._hazard(survey) if survey else kernel.facts.why_whole
         self.is_racy = bool(hazard or kernel.seen.get(fit.range))
-        self._planned, self._is_shifted = fit, division.is_shifted
+        self._is_shifted = division.is_shifted
         self._preamble = _preamble(fit.range, pieces, kernel.facts.range_functions)
         self._programs: dict[Any, tuple[Source, str]] = {}  # with the kernel's name; by arithmetic
         sources = {device: self._enrol(device, fit) for device in division.pieces}
@@ -129,15 +125,42 @@ class LaunchJob(Job):
         fit = await kernel.fit(devices, self._demand)
         if not fit.kernels:
             return fit.left_out
-        question = self._question(fit)
-        survey = kernel.surveys.find(*question) or await kernel.surveys.make(*question)
-        why_whole = self._why_whole(fit, survey, lessons)
-        division = self._unsurveyed(fit, lessons, is_known=True)
-        division = division or await self._divider(fit, survey, lessons, why_whole).divide()
+        if division := self._unsurveyed(fit, lessons, is_known=True):
+            survey = await kernel.surveys.get(*self._question(fit))
+        else:
+            survey, _, division = await self._divide(fit, lessons)
         left_out = {**fit.left_out, **division.left_out}
         if not division.pieces:
             return left_out
-        return explain(kernel, survey.cutter, self._arrays, division.pieces, left_out, why_whole)
+        why_whole, overruns = self._why_whole(fit, survey, lessons), await survey.overruns()
+        return explain(
+            kernel, survey.cutter, self._arrays, division.pieces, left_out, why_whole, overruns
+        )
+
+    async def why_it_crashed(self) -> str | None:
+        kernel = self._kernel
+        survey = await kernel.surveys.get(*self._question(self._planned))
+        found = [
+            f"{kernel.name} {overrun_in_words(each, self._arrays[n], kernel.source.text)}"
+            for n, overruns in (await survey.overruns()).items()
+            for each in overruns
+        ]
+        return "\n".join(found) or None
+
+    async def _divide(self, fit: Fit, lessons: Lessons) -> tuple[Survey, Divider, Division]:
+        surveys, question = self._kernel.surveys, self._question(fit)
+        survey = await surveys.get(*question)
+        while True:
+            why_whole = self._why_whole(fit, survey, lessons)
+            divider = Divider(
+                self._kernel, fit, survey, self._arrays, lessons, why_whole, self._always_split
+            )
+            division = await divider.divide()
+            pieces = (piece for listed in division.pieces.values() for piece in listed)
+            if division.is_cramped and survey.may_improve:
+                survey = await surveys.improve(survey, *question)
+            elif why_whole or not await survey.find_race(pieces):
+                return survey, divider, division
 
     def _question(self, fit: Fit) -> tuple[Any, list[Any]]:
         """All that footprints depend on."""
@@ -182,7 +205,7 @@ class LaunchJob(Job):
                 return f"it uses global atomics on {array.name}, which it also uses in other ways"
             if any(part != part.widened(how.itemsize) for how, part in footprint.reductions):
                 return f"it uses global atomics on {array.name}, which may not be aligned"
-        return None
+        return survey.race and race_in_words(survey.race, self._arrays)
 
     def _why_whole(self, fit: Fit, survey: Survey | None, lessons: Lessons) -> str | None:
         if survey and (hazard := self._hazard(survey)):
@@ -193,9 +216,6 @@ class LaunchJob(Job):
             return "it has a single work-group"
         earlier = None if self._always_split else self._kernel.seen.get(fit.range)
         return earlier and f"in an earlier launch, {earlier}"
-
-    def _divider(self, fit: Fit, survey: Survey, lessons: Lessons, why: str | None) -> Divider:
-        return Divider(self._kernel, fit, survey, self._arrays, lessons, why, self._always_split)
 
     def _enrol(self, device: RemoteDevice, fit: Fit) -> Source:
         """Notes the program that the device is to run the pieces with."""

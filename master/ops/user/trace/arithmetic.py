@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ....plan import terms
+from ....plan.steps import spend
 from ....plan.terms import ONE, TRUE, ZERO, Sum, divide, maximum, modulo, number, select, truth
 from ..tree import Node, Type
 from . import reals
@@ -36,6 +37,7 @@ class Arithmetic(Machine):
         for value, kind in operands:
             columns.append(self.lanes_of(value, kind, node) * (result.count // (kind.count or 1)))
             columns.append([kind.element or kind] * result.count)
+        spend(2 * result.count)
         return tuple([operate(result.element, *row) for row in zip(*columns)])
 
     def lanes_of(self, value: Value, kind: Type, node: Node) -> list[Value]:
@@ -85,10 +87,18 @@ class Arithmetic(Machine):
                 return value if not value.error else reals.operate("+", value, Real(ZERO, 0))
             return reals.of_integer(value) if type(value) is Sum else None
         if type(value) is Real:
-            return terms.checked(self.rounded(value, "trunc", node), *target.bounds)
+            return self._in_range(self.rounded(value, "trunc", node), target, node)
         if type(value) is Sum:
             return terms.wrapped(value, *target.bounds)
         return self.unknown(target, node, FROM_REAL)
+
+    def _in_range(self, value: Sum, target: Type, node: Node) -> Sum:
+        """A real that is out of an integer's range may wrap, saturate or give anything else."""
+        low, high = target.bounds
+        if (fits := terms.both(value - low, -value + high)).low >= 0:
+            return value
+        clamped = terms.minimum(maximum(value, number(low)), number(high))
+        return select(fits, clamped, self.unknown(target, node, FROM_REAL))
 
     def rounded(self, value: Real, mode: str, node: Node) -> Sum:
         """`mode` is "floor", "trunc", or anything else for either neighbouring integer."""

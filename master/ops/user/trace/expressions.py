@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from ....plan.terms import ONE, ZERO, Sum, both, effort, either, number, select, truth, wrapped
+from ....plan.terms import ONE, ZERO, Sum, both, either, number, select, truth, wrapped
 from ..libclang import AS_TYPE, CAST, COMPONENT, UNEXPOSED, kind_of
 from ..tree import CONSTANT, GLOBAL, INT, LOCAL, Node, Type
 from . import reals
-from .arithmetic import Arithmetic
+from .effort import Effort
 from .reals import Real
 from .values import NULL, Address, Lanes, Unsupported, Value, is_followed, zeros
 
 _PLACES = "DECL_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", "MEMBER_REF_EXPR", COMPONENT
 _CASTS = CAST, "CSTYLE_CAST_EXPR"
-_MOST_EFFORT = 400_000  # two or three seconds
 
 
-class Expressions(Arithmetic, ABC):
-    steps = 0
-
+class Expressions(Effort, ABC):
     @abstractmethod
     def call(self, node: Node) -> Value: ...
 
@@ -29,10 +27,19 @@ class Expressions(Arithmetic, ABC):
         """Of a statement expression."""
 
     def value(self, node: Node) -> Value:
-        self.steps += 1
+        return self.descend(self._value, node)
+
+    def values(self, operands: Sequence[Node], node: Node) -> list[Value]:
+        """Of operands that may be evaluated in any order."""
+        return self.in_any_order(node, operands, [partial(self.value, each) for each in operands])
+
+    def perhaps(self, evaluate: Callable[[], Value], node: Node) -> Value:
+        """Evaluates an operand that the compiler may leave out."""
+        condition = self.maybe(node, "an operand may not be evaluated")
+        return self._either_way(condition, evaluate, lambda: None, node)[0]
+
+    def _value(self, node: Node) -> Value:
         kind, operands = node.kind, node.operands
-        if effort() - self.began > _MOST_EFFORT:
-            raise Unsupported(f"{node.place}: the kernel is too long to follow")
         if (node.type.pointee or node.type).is_foreign:
             raise Unsupported(f"{node.place}: a type is not one of OpenCL C's")
         if kind in _CASTS:
@@ -80,11 +87,16 @@ class Expressions(Arithmetic, ABC):
         if kind == "ARRAY_SUBSCRIPT_EXPR":
             base, index = operands
             if base.type.kind == "vector":
-                return self._lanes(base, lambda _: [self.value(index)])
-            pair = self.value(base), base.type, self.value(index), index.type
-            return self.binary("+", *pair, node.type, node)
+                parts = partial(self.place, base), partial(self.value, index)
+                place, lane = self.in_any_order(node, operands, parts)
+                return self._lanes(place, base.type, [lane], base)
+            first, second = self.values(operands, node)
+            return self.binary("+", first, base.type, second, index.type, node.type, node)
         if kind == COMPONENT:
-            return self._lanes(operands[0], lambda count: self.tree.lanes(node, count))
+            base = operands[0]
+            vector = base.type.pointee or base.type
+            place = self.value(base) if base.type.pointee else self.place(base)
+            return self._lanes(place, vector, self.tree.lanes(node, vector.count), base)
         if kind == "MEMBER_REF_EXPR":
             base = operands[0]
             holder = base.type.pointee or base.type
@@ -121,15 +133,22 @@ class Expressions(Arithmetic, ABC):
         if kind.kind == "vector" and all(each.type.size for each in items):
             lanes = [
                 self.converted(lane, each.type.element or each.type, kind.element, node)
-                for each in items
-                for lane in self.lanes_of(self.value(each), each.type, node)
+                for each, value in zip(items, self.values(items, node))
+                for lane in self.lanes_of(value, each.type, node)
             ]
             return tuple(lanes) if len(lanes) == kind.count else None
         if is_followed(kind, self.with_reals) and _matches(items, members):
-            given = [self.initial(*pair) for pair in zip(items, members)]
+            parts = [partial(self.initial, *pair) for pair in zip(items, members)]
+            given = self.in_any_order(node, items, parts)
             return (*given, *map(zeros, members[len(given) :]))
-        for each in items:
-            self.escape(self.initial(each, Type()), each, "a pointer is put in a list")
+
+        def unmatched(item: Node) -> None:
+            """It is left out if it is one too many, or if a designator overrides it."""
+            evaluate = partial(self.initial, item, Type())
+            value = evaluate() if item.is_pure else self.perhaps(evaluate, item)
+            self.escape(value, item, "a pointer is put in a list")
+
+        self.in_any_order(node, items, [partial(unmatched, each) for each in items])
         return None
 
     def _cast(self, node: Node, operand: Node) -> Value:
@@ -169,10 +188,7 @@ class Expressions(Arithmetic, ABC):
             return self.member(place, kind, ZERO, node)
         return self.load(place, node.type, node)
 
-    def _lanes(self, base: Node, named: Callable[[int], list[Sum] | None]) -> Lanes:
-        vector = base.type.pointee or base.type
-        place = self.value(base) if base.type.pointee else self.place(base)
-        lanes = named(vector.count)
+    def _lanes(self, place: Value, vector: Type, lanes: list[Sum] | None, base: Node) -> Lanes:
         if type(place) is not Lanes:
             return Lanes(place, vector, lanes)
         if not (lanes and place.lanes):
@@ -186,32 +202,45 @@ class Expressions(Arithmetic, ABC):
             self.value(left)
             return self.value(right)
         if op == "=":
-            value = self.converted(self.value(right), right.type, left.type, node)
-            self.store(self.place(left), value, left.type, node)
+            first_use, parts = (
+                len(self.uses),
+                (partial(self.place, left), partial(self.value, right)),
+            )
+            place, value = self.in_any_order(node, node.operands, parts)
+            value = self.converted(value, right.type, left.type, node)
+            value = self.assignable(place, value, first_use, node)
+            self.store(place, value, left.type, node)
             return value
         if node.kind == "COMPOUND_ASSIGNMENT_OPERATOR":
-            return self._update(op[:-1], left, self.value(right), right.type, node)[1]
+            return self._update(op[:-1], partial(self.value, right), right.type, node)[1]
         if op in ("&&", "||") and node.type.kind != "vector":
             first = self.test(left)
             second = self._either_way(
                 first if op == "&&" else ~first, lambda: self.test(right), lambda: None, node
             )[0]
-            return truth((both if op == "&&" else either)(first, second or first))
-        a = self.value(left)
-        return self.binary(op, a, left.type, self.value(right), right.type, node.type, node)
+            combined = (both if op == "&&" else either)(first, second or first)
+            return truth(self.shallow(combined, node))
+        a, b = self.values(node.operands, node)
+        return self.binary(op, a, left.type, b, right.type, node.type, node)
 
     def _update(
-        self, op: str, target: Node, operand: Value, right: Type, node: Node
+        self, op: str, evaluate: Callable[[], Value], right: Type, node: Node
     ) -> tuple[Value, Value]:
-        """Returns the value before and after."""
-        place, kind = self.place(target), target.type
+        """Applies `op` to the node's first operand. Returns its value before and after."""
+        target, first_use = node.operands[0], len(self.uses)
+        kind = target.type
+
+        def fetch() -> tuple[Value, Value]:
+            place = self.place(target)
+            return place, self.load(place, kind, node)
+
+        (place, before), operand = self.in_any_order(node, node.operands, (fetch, evaluate))
         working = right  # clang has given it the type in which the operation is done
         if kind.pointee or kind.kind == "vector" or op in ("<<", ">>"):
             working = INT if kind.is_integer and kind.size < INT.size else kind
-        before = self.load(place, kind, node)
         widened = self.converted(before, kind, working, node)
         result = self.binary(op, widened, working, operand, right, working, node)
-        after = self.converted(result, working, kind, node)
+        after = self.assignable(place, self.converted(result, working, kind, node), first_use, node)
         self.store(place, after, kind, node)
         return before, after
 
@@ -225,7 +254,7 @@ class Expressions(Arithmetic, ABC):
         if op in ("x++", "x--", "++x", "--x"):
             one = Real(number(reals.UNIT), 0) if (kind.element or kind).kind == "float" else ONE
             right = INT if kind.pointee or kind.size < INT.size else kind.element or kind
-            both_values = self._update(op[1], operand, ONE if kind.pointee else one, right, node)
+            both_values = self._update(op[1], lambda: ONE if kind.pointee else one, right, node)
             return both_values[op[0] != "x"]
         value = self.value(operand)
         if op in ("+", "extension"):
@@ -254,7 +283,7 @@ class Expressions(Arithmetic, ABC):
     def _conditional(self, node: Node) -> Value:
         test, first, second = node.operands
         if test.type.kind == "vector":
-            operands = [(self.value(each), each.type) for each in node.operands]
+            operands = zip(self.values(node.operands, node), (e.type for e in node.operands))
 
             def choose(_: Type, mask: Sum, *arms: Value) -> Value:
                 signed = wrapped(mask, -(half := 1 << 8 * arms[0].size - 1), half - 1)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Union
 
+from ....plan import steps
 from ....plan.footprints import Reduction, Trace
 from ....plan.ndrange import NDRange
 from ....plan.tasks import Local
 from ....plan.terms import variable
 from ..tree import Node, Tree
+from ..walk import Walk
 from .loops import Loops
 from .machine import FROM_REAL
 from .values import NULL, Pointer, Unsupported, Value, decoded
@@ -21,16 +25,28 @@ class Varying:
 
 VARYING = Varying()
 FAULT = "the analysis met a fault of its own"
+_SHARE = 0.6  # of the steps that are left; the rest are for solving
 Argument = Union[int, bytes, Local, Varying, None]  # a number is a buffer's
 
 
 def trace(tree: Tree, kernel: Node, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
     """Raises `Unsupported` if the kernel cannot be followed."""
-    found = _trace(tree, kernel, whole, arguments, with_reals=False)
-    doubts = (v.doubt for access in found.accesses for v in access.offset.variables if v.doubt)
-    if any(doubt.endswith(FROM_REAL) for doubt in doubts):
-        return _trace(tree, kernel, whole, arguments, with_reals=True)
-    return found
+    with steps.budgeted(), steps.portion(_SHARE):
+        found = _trace(tree, kernel, whole, arguments, with_reals=False)
+        offsets = dict.fromkeys(access.offset for access in found.accesses)
+        doubts = (v.doubt for offset in offsets for v in offset.variables if v.doubt)
+        if not any(doubt.endswith(FROM_REAL) for doubt in doubts):
+            return found
+        try:
+            better = _trace(tree, kernel, whole, arguments, with_reals=True)
+        except Unsupported:  # the steps may have run out
+            return found
+        return better if len(better.escapes) <= len(found.escapes) else found
+
+
+@functools.lru_cache(maxsize=64)
+def _hazard(tree: Tree, kernel: Node) -> str | None:
+    return Walk(tree, kernel).why_whole
 
 
 def _trace(
@@ -46,10 +62,14 @@ def _trace(
             return Pointer.to(argument)
         return NULL if argument is None else None
 
-    machine = Loops(tree, whole, with_reals)
+    machine = Loops(tree, whole, with_reals, _hazard(tree, kernel))
+    machine.aliased = {n for n in arguments if type(n) is int and arguments.count(n) > 1}
     try:
         machine.run(kernel, [value(*pair) for pair in zip(kernel.parameters, arguments)])
-    except RecursionError:
+    except steps.OutOfSteps:
+        steps.note_shortage()
+        raise Unsupported(f"{(machine.latest or kernel).place}: {steps.RAN_OUT}") from None
+    except (RuntimeError, ctypes.ArgumentError):  # no stack is left, or no thread can be started
         raise Unsupported(f"{kernel.place}: the kernel is nested too deeply to follow") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         # The kernel still runs, as one that is not understood.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+from ....plan import steps
 from ....plan.recurrences import Carried, Recurrence
 from ....plan.terms import ONE, Atom, Substitution, Sum, conjuncts, minimum
 from ..tree import Node, Type
@@ -18,7 +19,7 @@ from .statements import Statements
 from .values import ELSEWHERE, Address, Pointer, Unsupported, Value
 
 _MOST_UNROLLED = 64
-_STEPS_FOR_UNROLLING = 8000  # in the whole kernel
+_UNROLLING_SHARE = 1 / 3  # of the steps for the whole trace
 
 
 class Parts(NamedTuple):
@@ -82,16 +83,19 @@ class Loops(Statements):
         return ends
 
     def _unroll(self, parts: Parts, at_least: int) -> list[State]:
-        ends, before, depth = [], self.steps - self._unrolled_steps, len(self.state.path)
+        ends, before, depth = [], steps.spent() - self._unrolled_steps, len(self.state.path)
         for turn in range(_MOST_UNROLLED + 1):
-            is_costly = self.steps - before > _STEPS_FOR_UNROLLING
+            is_costly = steps.spent() - before > _UNROLLING_SHARE * self.allowance
             is_lost = turn > 8 and any(each.doubt for each in self.state.path[depth:])
-            if not self.is_live or (turn >= at_least and (is_costly or is_lost)):
+            if not self.is_live or (turn >= at_least and is_lost):
+                break
+            if turn >= at_least and is_costly:
+                steps.note_shortage()
                 break
             ends += self._passes(parts.first_test)
             ends += self._rest_of_turn(parts)
         if not at_least:
-            self._unrolled_steps = self.steps - before
+            self._unrolled_steps = steps.spent() - before
         return ends
 
     def _try(self, parts: Parts) -> Trial:
@@ -107,6 +111,7 @@ class Loops(Statements):
         while True:
             self.join([State(dict(head), entry.path, dict(entry.written))], node)
             loose = len(self.loose)
+            steps.spend(10 + len(head))
             self._passes(parts.first_test)
             tested = self.state.path
             leaves_midway = bool(self._rest_of_turn(parts)) or len(self.returns) > returned
@@ -184,6 +189,7 @@ class Loops(Statements):
             return self._passes(parts.first_test) + self._rest_of_turn(parts)
 
         def begin(turn: Sum | None, *conditions: Sum) -> None:
+            steps.spend(10 + len(trial.head))
             substitute = Substitution(recurrence.values_in(turn) if turn else uncounted)
             variables = {name: _mapped(each, substitute) for name, each in trial.head.items()}
             self.join([State(variables, (*entry.path, *conditions), dict(entry.written))], node)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ....plan.footprints import READ, WRITE, Access, Use, is_global_id
 from ....plan.ndrange import NDRange
-from ....plan.terms import TRUE, Sum, both, effort, either, equal, number, select, variable, wrapped
+from ....plan.steps import RAN_OUT, spend
+from ....plan.terms import TRUE, Sum, both, either, equal, number, select, variable, wrapped
 from ..tree import Node, Tree, Type
 from .reals import Real
 from .values import ELSEWHERE, Address, Lanes, Pointer, Value, is_followed
@@ -16,6 +17,8 @@ from .values import ELSEWHERE, Address, Lanes, Pointer, Value, is_followed
 Path = tuple[Sum, ...]
 FROM_MEMORY = "a value is read from memory"
 FROM_REAL = "an integer is made from a floating-point value"
+UNORDERED = "the compiler chooses the order in which a variable is used and changed"
+_ACCESS_STEPS = 40  # with its sorting into groups, later
 _DEEPEST, _MOST_TERMS = 14, 24
 _DEEPEST_SOLVED = 48  # the solver recurses into terms
 _INTRICATE = "a value is too intricate to follow"
@@ -24,10 +27,18 @@ _INTRICATE = "a value is too intricate to follow"
 class State(NamedTuple):
     variables: dict[int, Value]
     path: Path  # holds exactly when the work-item is here
-    written: dict[tuple[int, Sum, int], Access]  # the sure writes, by buffer, offset and size
+    written: dict[Hashable, Access]  # the sure writes, in order; by place and type
 
     def fork(self, *conditions: Sum) -> State:
+        spend(2 + (len(self.variables) + len(self.path) + len(self.written)) // 64)
         return State(dict(self.variables), (*self.path, *conditions), dict(self.written))
+
+
+class VariableUse(NamedTuple):
+    address: Address
+    is_write: bool
+    stored: Value
+    depth: int  # how many functions were running
 
 
 class Machine:
@@ -40,8 +51,13 @@ class Machine:
         self.signals: str | None = None
         self.types: dict[int, Type] = {}  # of the variables that are followed
         self.constants: dict[int, Value] = {}  # the variables at program scope
-        self.loose: set[int] = set()  # variables that a pointer which is not followed may reach
-        self.names, self.began = 0, effort()
+        # Variables that code which is not followed may change, and why they are not known.
+        self.loose: dict[int, str] = {}
+        self.hidden: set[int] = set()  # those that another part of this expression changes
+        self.uses: list[VariableUse] = []
+        self.running: list[Node] = []  # functions
+        self.aliased: set[int] = set()  # buffers that are passed for several parameters
+        self.names = 0
         self._guards: dict[Sum, str] = {}  # the line of each condition that is not known
         bits = tree.address_bits
         self.offsets = -(1 << bits - 2), (3 << bits - 2) - 1
@@ -64,6 +80,12 @@ class Machine:
             return self.fresh(value.low, value.high, why)
         return self.unknown(kind, node, why) if value is None else value
 
+    def shallow(self, value: Sum, node: Node) -> Sum:
+        """Gives it a name if it is nested too deeply for the solver."""
+        if value.depth <= _DEEPEST_SOLVED:
+            return value
+        return self.fresh(value.low, value.high, f"{node.place}: {_INTRICATE}")
+
     def escape(self, value: Value, node: Node, why: str) -> None:
         """Gives up on whatever the value points to."""
         if type(value) is Pointer:
@@ -71,7 +93,9 @@ class Machine:
                 if buffer >= 0:
                     self.escapes.setdefault(buffer, f"{node.place}: {why}")
         elif type(value) is Address:
-            self.loose.add(value.variable)
+            if value.variable not in self.loose:
+                self.loose[value.variable] = why if why in (RAN_OUT, UNORDERED) else _BY_POINTER
+                self.uses.append(VariableUse(Address(value.variable), True, None, -1))
             held = self.state.variables.get(value.variable)
             self.state.variables[value.variable] = None
             self.escape(held, node, why)
@@ -131,16 +155,13 @@ class Machine:
                     self._record(write._replace(conditions=self.state.path, guard=None), node)
 
     def _record(self, access: Access, node: Node) -> None:
-        def shallow(value: Sum) -> Sum:
-            if value.depth <= _DEEPEST_SOLVED:
-                return value
-            return self.fresh(value.low, value.high, f"{node.place}: {_INTRICATE}")
-
-        conditions = tuple(map(shallow, access.conditions))
-        self.accesses.append(access._replace(offset=shallow(access.offset), conditions=conditions))
+        spend(_ACCESS_STEPS + len(access.conditions) // 2)
+        offset, *conditions = (self.shallow(e, node) for e in (access.offset, *access.conditions))
+        self.accesses.append(access._replace(offset=offset, conditions=tuple(conditions)))
 
     def _merge(self, other: State, node: Node) -> bool:
         variables, path, written = self.state
+        spend(12 + (len(variables) + len(path) + len(written)) // 8)
         pairs = enumerate(zip(path, other.path))
         shared = next((n for n, (a, b) in pairs if a is not b), min(len(path), len(other.path)))
         ours, theirs = path[shared:], other.path[shared:]
@@ -216,9 +237,13 @@ class Machine:
             )
         if type(pointer) is not Pointer:
             return
+        # A compiler may move a read ahead of a write that is made through another type, or through
+        # another `restrict` parameter.
+        scalar = kind and (kind.element or kind)
         for buffer in pointer.targets:
-            key = buffer, pointer.offset, size
-            if buffer < 0 or (use == READ and key in self.state.written):
+            key = buffer, pointer.offset, size, scalar and (scalar.kind, scalar.size)
+            is_own = use == READ and key in self.state.written and buffer not in self.aliased
+            if buffer < 0 or is_own:
                 continue
             conditions = provided
             if len(pointer.targets) > 1:
@@ -240,7 +265,11 @@ class Machine:
         value = self.state.variables.get(place.variable, self.constants.get(place.variable))
         if place.variable in self.loose and place.variable not in self.constants:
             self.escape(place, node, "a pointer is kept where it cannot be followed")
-            return self.unknown(kind, node, "a variable may be changed through a pointer")
+            return self.unknown(kind, node, self.loose[place.variable])
+        read = Address(place.variable) if self._strays(place) else place
+        self.uses.append(VariableUse(read, False, None, len(self.running)))
+        if place.variable in self.hidden:
+            return self.unknown(kind, node, UNORDERED)
         for step in place.steps:
             if value is not None and not 0 <= step.low <= step.high < len(value):
                 # Code walks from one row of an array into the next, though C does not allow it.
@@ -252,6 +281,7 @@ class Machine:
         if members is None or not 0 <= index.low <= index.high < len(members):
             return None
         value = members[index.high]
+        spend(index.high - index.low)
         for position in reversed(range(index.low, index.high)):
             value = self.chosen(~index + (position + 1), members[position], value, node)
         return value
@@ -261,7 +291,12 @@ class Machine:
             self._store_lanes(place, value, node)
         elif type(place) is Address and place.variable not in self.loose:
             held, whole = self.state.variables.get(place.variable), self.types[place.variable]
-            if self._strays(place):
+            strays = self._strays(place)
+            changed = Address(place.variable) if strays else place
+            self.uses.append(VariableUse(changed, True, value, len(self.running)))
+            if place.variable in self.hidden:
+                value = self.unknown(kind, node, UNORDERED)
+            if strays:
                 self.escape((held, value), node, _STRAYS)
                 value = None
             else:
@@ -288,6 +323,7 @@ class Machine:
             return new
         index, members = steps[0], list(held or [None] * len(kind.members))
         for position in range(index.low, index.high + 1):
+            spend(2)
             changed = self._replaced(
                 members[position], kind.members[position], steps[1:], new, node
             )
@@ -297,7 +333,10 @@ class Machine:
 
     def _load_lanes(self, place: Lanes, kind: Type, node: Node) -> Value:
         if place.lanes is None:
-            self.load(place.place, place.vector, node)
+            if type(place.place) is Address:
+                self.load(place.place, place.vector, node)
+            some = self.maybe(node, "it is not known which components are meant")
+            self.touch(place.place, READ, place.vector.size, node, some, kind=place.vector)
             return self.unknown(kind, node, "it is not known which components are meant")
         element = place.vector.element
         places = (self.member(place.place, place.vector, lane, node) for lane in place.lanes)
@@ -317,6 +356,7 @@ class Machine:
             self.store(self.member(base, vector, lane, node), each, vector.element, node)
 
 
+_BY_POINTER = "a variable may be changed through a pointer"
 _STRAYS = "an index may leave its private array"
 
 

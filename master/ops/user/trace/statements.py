@@ -3,38 +3,45 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from functools import partial
 
+from ....plan.footprints import READ
 from ....plan.ndrange import NDRange
+from ....plan.steps import RAN_OUT, OutOfSteps, left, portion, spend
 from ....plan.terms import FALSE, ZERO, either, equal
 from ..libclang import kind_of
 from ..tree import Node, Tree
 from .library import Library
-from .machine import State
+from .machine import UNORDERED, State
 from .values import Unsupported, Value
 
 LOOPS = "FOR_STMT", "WHILE_STMT", "DO_STMT"
 _LABELS = "CASE_STMT", "DEFAULT_STMT"
+_UNEVALUATED = ("constant_p", "assume", "classify_type", "object_size", "dynamic_object_size")
+_CALL_STEPS = 30
+_FOR_LATER = 1 / 6  # the share of the steps that a statement must leave for those after it
 _RESULT = 0  # the variable that holds what a function returns
 _LABEL = 1  # the one that holds where a `goto` leads. Until there, its state is among the returns
 
 
 class Statements(Library):
-    def __init__(self, tree: Tree, whole: NDRange, with_reals: bool) -> None:
-        super().__init__(tree, whole, with_reals)
+    def __init__(self, tree: Tree, whole: NDRange, with_reals: bool, hazard: str | None) -> None:
+        super().__init__(tree, whole, with_reals, hazard)
         self.breaks: list[State] = []
         self.continues: list[State] = []
         self.returns: list[State] = []
-        self._running: list[Node] = []
+        self._has_run_out = False
 
     @abstractmethod
     def loop(self, node: Node) -> None: ...
 
     def run(self, function: Node, arguments: list[Value]) -> Value:
-        if function in self._running:
+        if function in self.running:
             raise Unsupported(f"{function.place}: {function.name} calls itself")
         path, names = self.state.path, set(self.state.variables)
+        spend(_CALL_STEPS + len(names) // 16)
         outer, self.returns = self.returns, []
-        self._running.append(function)
+        self.running.append(function)
         for parameter, argument in zip(function.parameters, arguments):
             self.declare(parameter.declaration, parameter.type.as_parameter, argument, parameter)
         self.execute(next(each for each in function.operands if each.kind == "COMPOUND_STMT"))
@@ -42,7 +49,7 @@ class Statements(Library):
         if not self.is_live:
             raise Unsupported(f"{function.place}: {function.name} never returns")
         result, self.returns = self.state.variables.pop(_RESULT, None), outer
-        self._running.pop()
+        self.running.pop()
         for name in self.state.variables.keys() - names:
             del self.state.variables[name]
         return result
@@ -53,39 +60,59 @@ class Statements(Library):
             callee = callee.operands[0]
         if not callee.referent or kind_of(callee.referent) != "FUNCTION_DECL":
             raise Unsupported(f"{node.place}: a function is called through a value")
-        values = [self.value(each) for each in operands]
+        if callee.name.startswith("__builtin_") and callee.name[10:] in _UNEVALUATED:
+            values = self.perhaps(partial(self.values, operands, node), node)
+        else:
+            values = self.values(operands, node)
         if not (function := self.tree.definition(callee.referent)):
             return self.built_in(callee.name, node, operands, values)
         if len(function.parameters) != len(values):
             raise Unsupported(f"{node.place}: a call does not match its function")
-        return self.known(self.run(function, values), node.type, node)
+        if self.is_too_dear(function):
+            return self.skip_call(values, node)
+        accesses, uses = len(self.accesses), len(self.uses)
+        with self.metered(function):
+            result = self.run(function, values)
+        # A compiler may drop or merge the calls of a function that claims to have no effects.
+        if any(each.kind in ("CONST_ATTR", "PURE_ATTR") for each in function.operands):
+            changed = {each.address.variable for each in self.uses[uses:] if each.is_write}
+            writes = any(each.use != READ for each in self.accesses[accesses:])
+            if writes or not changed.isdisjoint(self.state.variables):
+                raise Unsupported(f"{node.place}: {function.name} is declared pure, but is not")
+        return self.known(result, node.type, node)
 
     def block_value(self, block: Node) -> Value:
         jumps = len(self.breaks), len(self.continues), len(self.returns)
-        *leading, last = block.operands or [block]
-        for statement in leading:
-            self.execute(statement)
-        value = self.execute(last)
+        value = None
+        for statement in block.operands:
+            if self.is_live and statement is block.operands[-1] and "_STMT" not in statement.kind:
+                value = self.value(statement)
+            else:
+                self.execute(statement)
         if not self.is_live or jumps != (len(self.breaks), len(self.continues), len(self.returns)):
             raise Unsupported(f"{block.place}: a jump leaves an expression")
         return value
 
-    def execute(self, node: Node) -> Value:
-        """Returns the value of a statement that is an expression."""
+    def execute(self, node: Node) -> None:
+        if self.is_live:
+            self.descend(self._execute, node)
+
+    def _execute(self, node: Node) -> None:
         kind, operands = node.kind, node.operands
-        if not self.is_live or kind == "NULL_STMT":
-            return None
+        if kind == "NULL_STMT":
+            return
         if kind in ("COMPOUND_STMT", "UNEXPOSED_STMT", "LABEL_STMT"):  # the second has attributes
             self._block(node)
         elif kind == "DECL_STMT":
             for each in operands:
                 if each.kind == "VAR_DECL":
-                    value = self.initial(next(iter(each.operands), None), each.type)
-                    self.declare(each.declaration, each.type, value, each)
+                    self._define(each)
         elif kind == "IF_STMT":
             self._branch(node)
         elif kind in LOOPS:
-            self.loop(node)
+            if not (self.is_too_dear(node) and self._skip_statement(node)):
+                with self.metered(node):
+                    self.loop(node)
         elif kind == "SWITCH_STMT":
             self._switch(node)
         elif kind == "RETURN_STMT":
@@ -101,9 +128,21 @@ class Statements(Library):
         elif kind.endswith("_STMT"):
             what = kind.removesuffix("_STMT").lower()
             raise Unsupported(f"{node.place}: a `{what}` statement is not followed")
+        elif not self.skip_if_short(node):
+            self.value(node)
+
+    def _define(self, variable: Node) -> None:
+        name, kind, given = variable.declaration, variable.type, next(iter(variable.operands), None)
+        # It exists while its initializer runs, which may take its address or change it.
+        address, first_use = self.declare(name, kind, None, variable), len(self.uses)
+        if given and self.skip_if_short(given):
+            self.escape(address, variable, RAN_OUT)
+            return
+        value = self.initial(given, kind)
+        if any(each.is_write and each.address.variable == name for each in self.uses[first_use:]):
+            self.escape((value, address), variable, UNORDERED)
         else:
-            return self.value(node)
-        return None
+            self.declare(name, kind, value, variable)
 
     def forget(self, statements: list[Node]) -> None:
         """Their variables go out of scope."""
@@ -129,8 +168,39 @@ class Statements(Library):
                         self.returns.append(state)
                 all_arrive = jumps == self._jumps()
                 self.join([*arriving, *self.leave()], statement, path if all_arrive else None)
-            self.execute(statement)
+            if self.is_live and node.parent is self.running[0]:
+                self._execute_or_skip(statement)
+            else:
+                self.execute(statement)
         self.forget(node.operands)
+
+    def _execute_or_skip(self, statement: Node) -> None:
+        """One of the kernel's outermost statements. If it takes too long, later ones still run."""
+        if self._has_run_out and self.adds_nothing(statement) and self._skip_statement(statement):
+            return
+        state, accesses, level = self.state.fork(), len(self.accesses), self.level
+        returns = [*self.returns]
+        spare = max(left() - _FOR_LATER * self.allowance, 0) / max(left(), 1)
+        try:
+            with portion(1 / 2 if self._has_run_out else spare):
+                self.execute(statement)
+        except OutOfSteps:
+            self.state, self.is_live, self.level, self.hidden = state, True, level, set()
+            self.breaks, self.continues, self.returns = [], [], returns
+            del self.accesses[accesses:], self.running[1:]
+            self._has_run_out = True
+            if not self._skip_statement(statement):
+                raise
+
+    def _skip_statement(self, statement: Node) -> bool:
+        if not self.skip(statement):
+            return False
+        if any(each.kind == "RETURN_STMT" for each in statement.walk()):
+            returned = self.maybe(statement, RAN_OUT)
+            self.returns.append(self.state.fork(returned))
+            self.returns[-1].variables[_RESULT] = None
+            self.state = self.state.fork(~returned)
+        return True
 
     def _branch(self, node: Node) -> None:
         test, then, *otherwise = node.operands
@@ -193,8 +263,9 @@ def _label_ahead(goto: Node) -> Node | None:
 
 
 def _has_label(node: Node) -> bool:
-    return node.kind in _LABELS or (
-        node.kind != "SWITCH_STMT"
-        and node.kind.endswith("_STMT")
-        and any(map(_has_label, node.operands))
-    )
+    statements = [node]
+    for each in statements:  # grows as it goes
+        if each.kind.endswith("_STMT") and each.kind != "SWITCH_STMT":
+            statements += each.operands
+    spend(len(statements) // 2)
+    return any(each.kind in _LABELS for each in statements)

@@ -1,0 +1,110 @@
+"""Keeps tracing within the budget of steps, and within Python's stack.
+
+When steps run short, the dearest code is skipped. Every variable that it may change and every
+buffer that it may reach is then unknown, while the rest of the kernel is still followed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from ....plan import steps
+from ....plan.ndrange import NDRange
+from ..libclang import CAST
+from ..tree import Node, Tree
+from .machine import VariableUse
+from .order import Order
+from .values import Address, Pointer, Unsupported, Value
+
+_NODE_STEPS, _THREAD_STEPS = 3, 200
+_LEVELS_PER_THREAD, _MOST_THREADS = 48, 200
+_FOR_ACCESSES = 1 / 3  # the share of the steps that private arithmetic must leave
+_JUMPS = "GOTO_STMT", "INDIRECT_GOTO_STMT", "StmtExpr"
+
+
+class Effort(Order):
+    def __init__(self, tree: Tree, whole: NDRange, with_reals: bool, hazard: str | None) -> None:
+        """`hazard` says why code that is skipped may let work-groups see each other's work."""
+        super().__init__(tree, whole, with_reals)
+        self.allowance = steps.left()
+        self.latest: Node | None = None
+        self._hazard = hazard
+        self.level = 0  # in the tree, counted through calls
+        self._costs: dict[Node, int] = {}  # the steps spent so far on each function and loop
+
+    def descend(self, follow: Callable[[Node], Value], node: Node) -> Value:
+        """Calls `follow(node)`. Deep in the tree it does so on a new thread, for a new stack.
+
+        Python's limit on recursion belongs to the user's program, and so is left as it is.
+        """
+        self.latest = node
+        steps.spend(_NODE_STEPS)
+        self.level += 1
+        if self.level % _LEVELS_PER_THREAD:
+            value = follow(node)
+        elif self.level > _LEVELS_PER_THREAD * _MOST_THREADS:
+            raise Unsupported(f"{node.place}: the kernel is nested too deeply to follow")
+        else:
+            steps.spend(_THREAD_STEPS)
+            with ThreadPoolExecutor(1) as thread:
+                value = thread.submit(follow, node).result()
+        self.level -= 1
+        return value
+
+    @contextlib.contextmanager
+    def metered(self, node: Node) -> Iterator[None]:
+        before = steps.spent()
+        yield
+        self._costs[node] = self._costs.get(node, 0) + steps.spent() - before
+
+    def is_too_dear(self, node: Node) -> bool:
+        """Whether a function or a loop has already taken more steps than are left."""
+        return self._costs.get(node, 0) > steps.left()
+
+    def skip_call(self, arguments: list[Value], node: Node) -> Value:
+        self._give_up(tuple(arguments), node)
+        return self.unknown(node.type, node, steps.RAN_OUT)
+
+    def skip(self, code: Node) -> bool:
+        """Skips a statement or an expression. Returns False if it cannot, as for a `goto`."""
+        nodes = list(code.walk())
+        steps.spend(len(nodes) // 2)
+        if any(each.kind in _JUMPS for each in nodes):
+            return False
+        variables, reached = self.state.variables, []
+        for each in nodes:
+            if each.kind == "DECL_REF_EXPR" and (name := each.declaration) in variables:
+                if each.parent.kind == CAST and self.types[name].kind != "array":  # only read
+                    self.uses.append(VariableUse(Address(name), False, None, len(self.running)))
+                    reached.append(variables[name])
+                else:
+                    reached.append(Address(name))
+        self._give_up(tuple(reached), code)
+        return True
+
+    def skip_if_short(self, expression: Node) -> bool:
+        """Skips private arithmetic, such as a hash's rounds, to keep steps for the accesses."""
+        if steps.left() > _FOR_ACCESSES * self.allowance:
+            return False
+        return not any(map(_may_give_index, expression.walk())) and self.skip(expression)
+
+    def adds_nothing(self, statement: Node) -> bool:
+        """Whether it names buffers, but only those of which anything is assumed already."""
+        held = [self.state.variables.get(each.declaration) for each in statement.walk()]
+        steps.spend(len(held) // 2)
+        buffers = {n for each in held if type(each) is Pointer for n in each.targets if n >= 0}
+        return bool(buffers) and buffers <= self.escapes.keys()
+
+    def _give_up(self, reached: Value, node: Node) -> None:
+        steps.note_shortage()
+        self.escape(reached, node, steps.RAN_OUT)
+        self.signals = self.signals or self._hazard
+
+
+def _may_give_index(node: Node) -> bool:
+    """Whether it is a pointer into a buffer, or asks for an id."""
+    if node.kind == "CALL_EXPR":
+        return node.name.startswith("get_")
+    return node.type.points_to_global

@@ -1,0 +1,120 @@
+"""Evaluates the parts of an expression whose order C leaves to the compiler.
+
+The parts are evaluated in one order, while their uses of private variables are recorded. If no part
+changes what another uses, every order gives the same result. Otherwise they are evaluated again,
+and each takes whatever another changes to be unknown.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from ....plan.steps import spend
+from ..tree import Node
+from .arithmetic import Arithmetic
+from .machine import UNORDERED, VariableUse
+from .values import Address, Lanes, Value
+
+
+class Order(Arithmetic):
+    @functools.cached_property
+    def _hidden_before(self) -> dict[Node, list[set[int]]]:
+        """Starting from these saves a second evaluation, which would double at each level."""
+        return {}
+
+    def in_any_order(
+        self, node: Node, operands: Sequence[Node], parts: Sequence[Callable[[], Value]]
+    ) -> list[Value]:
+        """The values of the parts, which together evaluate the operands."""
+        if len(parts) < 2 or all(each.is_pure for each in operands):
+            return [part() for part in parts]
+        variables, path = dict(self.state.variables), self.state.path
+        accesses, first_use = len(self.accesses), len(self.uses)
+        hidden = self._hidden_before.get(node) or [set() for _ in parts]
+        while True:
+            spend(8 + len(variables) // 64)
+            loose, sure = len(self.loose), len(self.state.written)
+            values, uses = self._evaluate_apart(parts, hidden)
+            conflicts = _conflicts(uses)
+            if not (contested := set().union(*conflicts, *hidden)):
+                return values
+            # A pointer variable may be read at any moment, so any of its values may be used.
+            held = [variables.get(name) for name in sorted(contested)]
+            held += [e.stored for each in uses for e in each if e.address.variable in contested]
+            self.escape(tuple(held), node, UNORDERED)
+            if loose == len(self.loose) and all(map(set.issubset, conflicts, hidden)):
+                return values
+            hidden = self._hidden_before[node] = list(map(set.union, hidden, conflicts))
+            self._take_writes(sure)
+            self.state = self.state._replace(variables=dict(variables), path=path)
+            del self.accesses[accesses:], self.uses[first_use:]
+            for name in list(self.loose)[loose:]:
+                self.escape(variables.get(name), node, UNORDERED)
+                self.uses.append(VariableUse(Address(name), True, None, len(self.running)))
+
+    def assignable(self, place: Value, value: Value, first_use: int, node: Node) -> Value:
+        """`value`, unless the operands of its assignment changed the place too, as in `n = n++`.
+
+        A function that they call has finished before the assignment, so its changes do not count.
+        """
+        address = place.place if type(place) is Lanes else place
+        if type(address) is not Address:
+            return value
+        spend((len(self.uses) - first_use) // 8)
+        rivals = [
+            each.stored
+            for each in self.uses[first_use:]
+            if each.is_write and each.depth == len(self.running) and _overlap(each.address, address)
+        ]
+        if not rivals:
+            return value
+        self.escape((value, *rivals), node, UNORDERED)
+        return self.unknown(node.type, node, UNORDERED)
+
+    def _evaluate_apart(
+        self, parts: Sequence[Callable[[], Value]], hidden: list[set[int]]
+    ) -> tuple[list[Value], list[list[VariableUse]]]:
+        """No part may count on another's write to a buffer having been made."""
+        values, uses, written = [], [], []
+        outer, sure = self.hidden, len(self.state.written)
+        for part, names in zip(parts, hidden):
+            self.hidden, first = outer | names if names else outer, len(self.uses)
+            values.append(part())
+            spend(3 + (len(self.uses) - first) // 2)
+            # The variables of functions that have returned are gone.
+            alive = self.state.variables
+            self.uses[first:] = [e for e in self.uses[first:] if e.address.variable in alive]
+            uses.append(self.uses[first:])
+            written += self._take_writes(sure)
+        self.hidden = outer
+        self.state.written.update(written)
+        return values, uses
+
+    def _take_writes(self, kept: int) -> list[Value]:
+        """Removes the latest sure writes from the state."""
+        written = self.state.written
+        return [written.popitem() for _ in range(len(written) - kept)][::-1]
+
+
+def _conflicts(uses: list[list[VariableUse]]) -> list[set[int]]:
+    """For each part, the variables that it uses and another part changes."""
+    writes: dict[int, dict[tuple[int, Address], None]] = {}
+    for number, listed in enumerate(uses):
+        for each in listed:
+            if each.is_write:
+                writes.setdefault(each.address.variable, {})[number, each.address] = None
+    found: list[set[int]] = [set() for _ in uses]
+    for number, listed in enumerate(uses if writes else ()):
+        for address in dict.fromkeys(each.address for each in listed):
+            changes = writes.get(address.variable, {})
+            spend(1 + len(changes))
+            if any(other != number and _overlap(changed, address) for other, changed in changes):
+                found[number].add(address.variable)
+    return found
+
+
+def _overlap(a: Address, b: Address) -> bool:
+    return a.variable == b.variable and all(
+        x.low <= y.high and y.low <= x.high for x, y in zip(a.steps, b.steps)
+    )

@@ -1,0 +1,89 @@
+"""The budget that all the analysis of one launch shares: tracing, simplifying, solving and cutting.
+
+It is counted in steps, so a launch gets the same footprints on any machine and under any load. A
+step is one or two microseconds of a desktop CPU. Like the table of terms, the budget in force is
+global, so only one thread at a time may analyse.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+USUAL = 700_000  # about a second
+GENEROUS = 10 * USUAL  # for a launch whose widened footprints do not fit in memory
+_MOST_EXTENDED = 60 * USUAL
+RAN_OUT = "its budget of steps ran out"
+
+
+class OutOfSteps(Exception):
+    """The innermost portion of the budget is spent."""
+
+
+class Budget:
+    """Within `with budget:`, steps are charged to it."""
+
+    def __init__(self, size: int = USUAL) -> None:
+        self.size = self.end = size
+        self.spent = 0
+        self.limit = math.inf  # where the innermost portion ends
+        self.ran_out = False  # something was widened for lack of steps
+
+    def __enter__(self) -> Budget:
+        _budgets.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _budgets.pop()
+
+
+_budgets = [Budget()]  # the last is in force; the first only stands in for none
+
+
+def spend(count: int) -> None:
+    """Within a portion that has too few left, raises `OutOfSteps` and charges nothing."""
+    budget = _budgets[-1]
+    if budget.spent + count > budget.limit:
+        raise OutOfSteps
+    budget.spent += count
+
+
+def spent() -> int:
+    return _budgets[-1].spent
+
+
+def left() -> int:
+    """In the innermost portion."""
+    budget = _budgets[-1]
+    return max(int(min(budget.limit, budget.end)) - budget.spent, 0)
+
+
+@contextlib.contextmanager
+def budgeted() -> Iterator[None]:
+    """Gives the work a budget of its own, if its caller has none."""
+    with Budget() if len(_budgets) == 1 else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def portion(share: float) -> Iterator[None]:
+    """Limits the work to a share of the steps that are left."""
+    budget = _budgets[-1]
+    outer, budget.limit = budget.limit, budget.spent + int(share * left())
+    try:
+        yield
+    finally:
+        budget.limit = outer
+
+
+def note_shortage() -> None:
+    """Records that something is being widened for lack of steps."""
+    _budgets[-1].ran_out = True
+
+
+def extend() -> None:
+    """Refills the budget for a cut that memory requires, unless the kernel has proved too hard."""
+    budget = _budgets[-1]
+    if not budget.ran_out:
+        budget.end = min(budget.spent + budget.size, _MOST_EXTENDED)
