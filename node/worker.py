@@ -166,7 +166,8 @@ class Executor:
             self._queue.flush()
             while event.command_execution_status > cl.command_execution_status.RUNNING:
                 time.sleep(0.0002)
-        self._compiled.add(variant)
+        if event.command_execution_status >= 0:  # or PoCL will compile it again
+            self._compiled.add(variant)
 
     def _enqueue(self, kernel: Any, launch: Any) -> Any:
         try:

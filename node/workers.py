@@ -58,6 +58,7 @@ class Worker:
         self._definitions: dict[int, Any] = {}
         self._cancelled: dict[int, float] = {}  # ticket to deadline, or to 0 until its turn
         self._compile: Compile | None = None
+        self._has_compiled = False  # for the run that it is on
         self._past_limits: dict[tuple[Any, ...], str] = {}  # compiles never to be tried again
         self._next_ticket = self._lost_before = self._stopped_looks = 0
         self._next_look = 0.0
@@ -182,9 +183,10 @@ class Worker:
             if answer[0] == wire.COMPILING:
                 assert self._process
                 self._compile = answer[1] and Compile(answer[1], self._process.pid, self._limits)
+                self._has_compiled = True
                 continue
-            ticket, failure, value = answer
-            if failure and failure[0] == wire.BUILD_FAILED and failure[2] == ticket:
+            _, failure, value = answer
+            if failure and self._has_compiled and failure[0] in (wire.BUILD_FAILED, wire.NO_LAUNCH):
                 failure = _blaming_disk(failure)
             self._report(self._unanswered.popleft(), failure, value)
         return True if received else None
@@ -201,7 +203,7 @@ class Worker:
         if failure:
             self._ledger.failures[ticket] = failure
         self._cancelled.pop(ticket, None)
-        self._next_ticket = ticket + 1
+        self._next_ticket, self._has_compiled = ticket + 1, False
         self._ledger.end(ticket, failure, value)
 
     def _start(self) -> None:

@@ -6,7 +6,6 @@ from numpy.testing import assert_array_equal
 from services import Service
 
 from master import Cluster, KernelError
-from master.ops.user import fit
 from master.runtime import device
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
@@ -23,8 +22,7 @@ def small(oclgrind_environment):
 
 
 @pytest.fixture
-def both(services, small, monkeypatch):
-    monkeypatch.setattr(fit, "_obstacle", lambda *_: None)
+def both(services, small):
     with Cluster([services[0].address, small.address], min_nodes=2, split="always") as cluster:
         yield cluster
 
@@ -54,8 +52,7 @@ def test_when_all_refuse_the_reason_is_raised(both):
     assert_array_equal(x, np.arange(64))
 
 
-def test_queued_launches_that_all_refuse_raise_the_reason(small, monkeypatch):
-    monkeypatch.setattr(fit, "_obstacle", lambda *_: None)
+def test_queued_launches_that_all_refuse_raise_the_reason(small):
     with Cluster([small.address]) as cluster:
         bump = cluster.program(SOURCE).bump
         arrays = [cluster.array(np.arange(64, dtype=np.int32)) for _ in range(4)]

@@ -112,7 +112,8 @@ class Dispatch:
         return found
 
     def _leave_out(self, device: RemoteDevice, error: ClusterError) -> None:
-        self._tally.left_out[device.name] = self._lessons.left_out[device.name] = str(error)
+        reason = str(error).removeprefix(f"{self._tally.label} on {device.name}: ")
+        self._tally.left_out[device.name] = self._lessons.left_out[device.name] = reason
         if isinstance(error, BuildError):
             self._build_failures.add(device.name)
 
@@ -184,7 +185,7 @@ class Dispatch:
             if len(devices) >= _CRASHES_PER_TASK or len(self._crashes) >= _CRASHES_PER_JOB:
                 raise error
             if devices.count(device) >= _CRASHES_PER_DEVICE:
-                self._leave_out(device, error)
+                self._lessons.left_out[device.name] = str(error)
         elif is_refusal(error) or kind == wire.REFUSED:
             self._leave_out(device, error)
             if task and (launch := _only_launch(task, device)):
@@ -199,5 +200,5 @@ def _only_launch(task: Task, device: RemoteDevice) -> Launch | None:
 
 
 def no_device_error(label: str, reasons: dict[str, str]) -> KernelError:
-    listed = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
+    listed = "".join(f"\n  {name}: {reason}" for name, reason in sorted(reasons.items()))
     return KernelError(f"no device can run {label}:{listed}")
