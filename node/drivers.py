@@ -21,6 +21,8 @@ POCL = "Portable Computing Language"
 RUSTICL = "rusticl"
 FPGA_EMULATOR = "Intel(R) FPGA Emulation Platform for OpenCL(TM)"
 _PROBE_SECONDS = 30
+# A slow or busy machine gets longer, for as long as the probe goes on computing.
+_EXTRA_SECONDS, _IDLE_SECONDS = 150, 5
 _NO_DEVICE = "has no usable device"
 _ASK_FOR_GPUS = "ask for GPUs with Slurm's --gres=gpu:N or HTCondor's request_gpus"
 _NO_LINKER = Problem(
@@ -262,6 +264,25 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         process.wait(1)
 
 
+def _wait(process: subprocess.Popen[bytes], deadline: float) -> int | None:
+    """The exit status, or None if it takes too long."""
+    seconds, used = deadline - time.monotonic(), None
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.wait(seconds)
+        seconds, used_before, used = _IDLE_SECONDS, used, _cpu_ticks(process.pid)
+        if used == used_before or time.monotonic() > deadline + _EXTRA_SECONDS:
+            return None
+
+
+def _cpu_ticks(pid: int) -> int | None:
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:  # not Linux
+        return None
+    return sum(map(int, fields[11:13]))
+
+
 def _collect(
     deadline: float,
     environment: dict[str, str],
@@ -270,9 +291,7 @@ def _collect(
     errors: IO[bytes],
 ) -> tuple[list[Found], Problem | None]:
     driver = environment.get("OCL_ICD_VENDORS", "the default OpenCL loader")
-    try:
-        status = process.wait(deadline - time.monotonic())
-    except subprocess.TimeoutExpired:
+    if (status := _wait(process, deadline)) is None:
         return [], Problem(f"{driver} did not list its devices in {_PROBE_SECONDS} s")
     answer.seek(0)
     listing = answer.read()

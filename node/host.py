@@ -18,6 +18,7 @@ from pathlib import Path
 from . import caches, grants
 from .arena import Budget
 from .drivers import find_devices
+from .limits import Limits
 from .network import allowed_addresses
 from .session import Host
 
@@ -74,6 +75,7 @@ def _hardware_address() -> str:
 def survey(
     name: str, port: int, devices: str | None, threads: int, memory: int, duty: float = 1.0
 ) -> Host:
+    Limits.from_environment()  # a malformed limit stops the node now, not each session
     found, problems = find_devices(threads, devices)
     for problem in problems:
         log.info("skipped: %s", problem)

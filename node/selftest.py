@@ -27,8 +27,8 @@ from .session import Session
 
 _KERNEL = "kernel void square(global int *x) { int i = get_global_id(0); x[i] = i * i; }"
 _SQUARES = struct.pack("96i", *(i**2 for i in range(96)))
-_KERNEL_SECONDS = 300
-_START_SECONDS = 90
+_KERNEL_SECONDS = 900  # the node's own limit on compiling comes first
+_START_SECONDS = 300
 
 
 class _Failure(Exception):

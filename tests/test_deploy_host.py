@@ -181,7 +181,7 @@ def test_the_self_test_takes_the_services_path_as_its_user(host, deploy):
     unit = "/etc/systemd/system/clspan.service.d"
     fault = 'import getpass, os, sys; sys.exit(f"{getpass.getuser()} {os.getuid()} cannot build")'
     before = host.run(f"""
-        cp {worker} /tmp/worker.py; echo '{fault}' >> {worker}
+        cp {worker} /tmp/worker.py; echo '{fault}' | tee -a {worker} > /dev/null
         mkdir -p {unit}; printf '[Service]\\nUser=guest\\n' > {unit}/user.conf
         systemctl show -P MainPID clspan
     """)

@@ -3,6 +3,8 @@
 import shutil
 import struct
 import subprocess
+import sys
+import time
 
 import pytest
 
@@ -89,6 +91,15 @@ def test_a_driver_that_does_not_load_shows_the_reason(tmp_path, monkeypatch):
     monkeypatch.setenv("OCL_ICD_VENDORS", str(files[1]))
     finding = next(doctor_machine.drivers())
     assert finding.status == "failed" and "libneeded.so: cannot open" in finding.detail
+
+
+@pytest.mark.slow
+def test_a_probe_gets_longer_only_while_it_computes(monkeypatch):
+    monkeypatch.setattr(drivers, "_IDLE_SECONDS", 0.5)
+    for script, status in ("while time.process_time() < 1.2: pass", 0), ("time.sleep(200)", None):
+        with subprocess.Popen([sys.executable, "-c", f"import time\n{script}"]) as process:
+            assert drivers._wait(process, time.monotonic()) == status
+            process.kill()
 
 
 def test_a_numpy_without_openblas_gives_the_command(tmp_path, monkeypatch):
