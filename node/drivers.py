@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from . import bootstrap, grants, wire
+from . import bootstrap, grants, signals, wire
 from .problems import DRIVER_FIX, LINKER_FIX, Duplicate, Problem
 
 POCL = "Portable Computing Language"
@@ -269,7 +269,7 @@ def _wait(process: subprocess.Popen[bytes], deadline: float) -> int | None:
     seconds, used = deadline - time.monotonic(), None
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return process.wait(seconds)
+            return signals.wait(process, seconds)
         seconds, used_before, used = _IDLE_SECONDS, used, _cpu_ticks(process.pid)
         if used == used_before or time.monotonic() > deadline + _EXTRA_SECONDS:
             return None
