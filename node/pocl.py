@@ -90,7 +90,7 @@ def wide_calls(context: Any, text: str, options: str, safe_bytes: int) -> list[s
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             # The macro keeps PoCL's cache from returning this unlinked code to the real build.
-            program.compile(f"{options} -DCLSPAN_UNLINKED")
+            program.compile(f"{options} -w -DCLSPAN_UNLINKED")
     except (cl.Error, ValueError):
         return []  # the real build will say why
     calls = _built_in_calls(program.binaries[0])
