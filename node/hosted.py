@@ -85,7 +85,7 @@ def _is_alive(process: int) -> bool:
     return True
 
 
-def _open(request: Request, stop: signals.Stop) -> tuple[Server, dict[str, Any]]:
+def _open(request: Request, wakeup: socket.socket) -> tuple[Server, dict[str, Any]]:
     key = ClusterKey.from_pem(request.pem)
     allowed, known = network.allowed_addresses(), request.address
     if not allowed and known in ("127.0.0.1", "::1"):  # nothing beyond this machine needs it
@@ -95,11 +95,10 @@ def _open(request: Request, stop: signals.Stop) -> tuple[Server, dict[str, Any]]
     threads = min(request.threads or sys.maxsize, usable_cores())
     memory = min(request.memory or sys.maxsize, default_memory())
     name = f"{socket.gethostname().partition('.')[0]}-{request.name}"
-    with stop.interruptible():
-        host = survey(name, 0, None, threads, memory)
+    host = survey(name, 0, None, threads, memory)
     addresses = allowed or [*filter(None, [known]), *network.own_addresses()]
     place = {"instance": host.instance, "addresses": addresses, "port": port}
-    return Server(host, key, listeners, stop), {**place, "process": os.getpid()}
+    return Server(host, key, listeners, wakeup), {**place, "process": os.getpid()}
 
 
 def _answer(place: dict[str, Any]) -> None:
@@ -108,9 +107,9 @@ def _answer(place: dict[str, Any]) -> None:
     os.dup2(2, 1)  # for kernels' printf, now that nobody reads the pipe
 
 
-def _serve(request: Request, stop: signals.Stop) -> None:
+def _serve(request: Request, wakeup: socket.socket) -> None:
     try:
-        server, place = _open(request, stop)
+        server, place = _open(request, wakeup)
     except (NoDeviceError, OSError, ValueError) as error:
         _answer({"error": str(error)})
         return
@@ -118,7 +117,9 @@ def _serve(request: Request, stop: signals.Stop) -> None:
     with contextlib.closing(server):
         try:
             _answer(place)
-            while _is_alive(request.owner) and not (server.is_deserted or stop.is_requested):
+            while _is_alive(request.owner) and not (
+                server.is_deserted or signals.stop_is_requested()
+            ):
                 if not server.has_served and time.monotonic() > deadline:
                     break
                 server.poll(_POLL_SECONDS)
@@ -130,6 +131,6 @@ def main() -> None:
     if not (line := sys.stdin.readline()):  # the process that started it has ended
         return
     logging.basicConfig(level=logging.ERROR, format="clspan node: %(message)s")
-    with signals.stopping() as stop, contextlib.suppress(BrokenPipeError):
+    with signals.stopping() as wakeup, contextlib.suppress(BrokenPipeError):
         choose_cache()
-        _serve(Request(*json.loads(line)), stop)
+        _serve(Request(*json.loads(line)), wakeup)

@@ -29,13 +29,11 @@ def main() -> None:
     cores = usable_cores()
     threads = max(cores // count + (number < cores % count), 1)
     # A request to stop then looks like the master's leaving, so there is one way out.
-    stopping = signals.stopping(lambda: wire.hang_up(control))
-    with stopping as stop, contextlib.suppress(OSError, EOFError):
+    with signals.stopping(lambda: wire.hang_up(control)), contextlib.suppress(OSError, EOFError):
         choose_cache()
         threading.Thread(target=_end_with, args=(master,), daemon=True).start()
         try:
-            with stop.interruptible():
-                host = survey(f"local-{number}", 0, None, threads, default_memory() // count)
+            host = survey(f"local-{number}", 0, None, threads, default_memory() // count)
         except (NoDeviceError, ValueError) as error:
             wire.send_message(control, {"protocol": wire.PROTOCOL, "error": str(error)})
             return

@@ -12,7 +12,6 @@ import time
 from . import network, wire
 from .keys import ClusterKey
 from .session import Host, Session
-from .signals import Stop
 
 log = logging.getLogger("clspan")
 
@@ -24,7 +23,7 @@ class Server:
     """Handshakes all run in one thread, without blocking; a peer gets a thread only after it."""
 
     def __init__(
-        self, host: Host, key: ClusterKey, listeners: list[socket.socket], stop: Stop
+        self, host: Host, key: ClusterKey, listeners: list[socket.socket], wakeup: socket.socket
     ) -> None:
         self._host = host
         self._key = key
@@ -34,7 +33,7 @@ class Server:
         self._sessions: dict[str, tuple[Session, threading.Thread]] = {}
         self.has_served = False
         self._last_complaint = -float("inf")
-        self._selector.register(stop, selectors.EVENT_READ, bool)  # only to end the wait
+        self._selector.register(wakeup, selectors.EVENT_READ, bool)  # it only ends a wait
         for listener in listeners:
             listener.setblocking(False)
             self._selector.register(listener, selectors.EVENT_READ, self._accept)

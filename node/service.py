@@ -75,7 +75,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     return options
 
 
-def serve(options: argparse.Namespace, stop: signals.Stop) -> None:
+def serve(options: argparse.Namespace, wakeup: socket.socket) -> None:
     addresses = network.allowed_addresses()
     key = ClusterKey()
     if key.is_new:
@@ -93,15 +93,14 @@ def serve(options: argparse.Namespace, stop: signals.Stop) -> None:
         sys.exit(f"clspan: cannot listen on port {options.port} of {where}: {reason}. {fix}.")
     port = listeners[0].getsockname()[1]
     name = options.name or socket.gethostname().partition(".")[0]
-    with stop.interruptible():
-        host = survey(name, port, options.devices, options.threads, options.memory, options.duty)
+    host = survey(name, port, options.devices, options.threads, options.memory, options.duty)
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(contextlib.closing(Server(host, key, listeners, stop)))
+        server = stack.enter_context(contextlib.closing(Server(host, key, listeners, wakeup)))
         announcer = stack.enter_context(contextlib.closing(Announcer(host, port)))
         announcer.refresh()
         log.info("%s is listening on port %d of %s, key %s", name, port, where, key.fingerprint)
         refreshed_at = time.monotonic()
-        while not stop.is_requested:
+        while not signals.stop_is_requested():
             if time.monotonic() > refreshed_at + _ADDRESS_CHECK_SECONDS:
                 announcer.refresh()
                 refreshed_at = time.monotonic()
@@ -114,9 +113,9 @@ def main() -> None:
     # It would repeat itself at each retry, and describe every stranger's malformed packet.
     logging.getLogger("zeroconf").setLevel(logging.CRITICAL)
     try:
-        with signals.stopping() as stop:
+        with signals.stopping() as wakeup:
             choose_cache()
-            serve(options, stop)
+            serve(options, wakeup)
     except (NoDeviceError, ValueError) as error:
         sys.exit(f"clspan: {error}")
     log.info("stopped")

@@ -27,7 +27,8 @@ MOMENTS = [
     ("return mkdtemp", TERM),
     ("return _execute_child", INT),  # a driver's probe has just started
     ("return survey", HUP),
-    ("call rmtree", TERM),
+    ("call rmtree", TERM),  # the probe is being cleared away
+    ("call _shutdown", TERM),  # the interpreter exits, and is about to call its atexit callbacks
 ]
 
 

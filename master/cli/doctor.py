@@ -30,7 +30,7 @@ _DETAILS = (
     "count. Having no other nodes is not a failure, nor is lacking a driver if a node computes."
 )
 _QUICK_SECONDS = 20
-_LISTING_SECONDS = 70  # drivers get 30 s, and then the default loader does
+_LISTING_SECONDS = 220  # a busy driver gets 180 s, and then the default loader gets 30
 _UPGRADE = "install the same release of clspan on both; `clspan deploy HOST` upgrades a node"
 _MULTICAST_FIX = "let UDP port 5353 through the firewall, or list the nodes in CLSPAN_NODES"
 _KERNEL_FIX = (
