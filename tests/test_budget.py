@@ -46,6 +46,17 @@ def test_hard_code_keeps_to_the_budget_and_spoils_no_other_array(name):
         assert c.writes == Region.span(4 * start, 4 * (start + size)) and not c.needs
 
 
+@pytest.mark.slow
+def test_hard_code_leaves_steps_for_many_pieces():
+    budget, cutter, _ = hard("nested guards with writes")
+    with budget:
+        for block in cutter.whole.cut(0, 48):
+            own = Region.span(4 * block.offset[0], 4 * block.offset[0] + 64)
+            a, _, c = cutter.uses(block)
+            assert not a.touched - own
+            assert c.writes == own and not c.needs
+
+
 @pytest.mark.parametrize("allowed", [0, 300, 3000, 30_000, 100_000])
 def test_running_out_at_any_point_only_widens_and_says_why(allowed):
     it = LAUNCHES["lattice_boltzmann"]

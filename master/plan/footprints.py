@@ -16,9 +16,9 @@ from .regions import EMPTY, Region
 from .terms import FALSE, Atom, Sum, variable
 
 READ, WRITE, UPDATE = "read", "write", "update"  # the last stands for any reduction
-# Of the steps that are left, what one buffer may take in one block: at first, and once it has run
-# out. Its bounds may take the second share again.
-_SHARE, _SMALL_SHARE = 1 / 3, 1 / 10
+# What one buffer may take in one block: a share of the steps that are left, less a part of the
+# whole budget. That part is kept for cheaper work in later blocks.
+_AT_FIRST, _AFTER_RUNNING_OUT, _FOR_BOUNDS = (1 / 3, 0), (0.1, 0.2), (0.1, 0.1)
 _NARROWING_SHARE = 2 / 3  # of the buffer's
 _GROUP_STEPS = 12
 
@@ -156,7 +156,7 @@ class Footprints:
         """The line of an access that is sure to reach some of the region, if one is found."""
         with steps.budgeted():
             inside = self._inside(block)
-            with contextlib.suppress(steps.OutOfSteps, RecursionError), steps.portion(_SHARE):
+            with contextlib.suppress(steps.OutOfSteps, RecursionError), steps.portion(*_AT_FIRST):
                 for access in self._accesses:
                     if (access.buffer, access.verb) == (buffer, verb) and access.is_sure:
                         case = self._solver.narrowed(access.offset, (*access.conditions, *inside))
@@ -176,7 +176,7 @@ class Footprints:
         """Exact while the steps last. Then by bounds, and failing those as in the whole range."""
         reached: list[_Reached] = []
         groups = self._groups[number]
-        with steps.portion(_SMALL_SHARE if number in self._rough else _SHARE):
+        with steps.portion(*_AFTER_RUNNING_OUT if number in self._rough else _AT_FIRST):
             if not (unsolved := self._solve(groups, inside, reached)):
                 return reached
         steps.note_shortage()
@@ -184,7 +184,7 @@ class Footprints:
             self._rough[number] = _grouped(map(_roughened, groups))
         why = f"{unsolved.place}: {steps.RAN_OUT}"
         try:
-            with steps.portion(_SMALL_SHARE):
+            with steps.portion(*_FOR_BOUNDS):
                 bounds = [self._bounds(group, inside, why) for group in self._rough[number]]
         except steps.OutOfSteps:
             uses = {group.access.use: group.access for group in self._rough[number]}

@@ -67,10 +67,11 @@ def budgeted() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def portion(share: float) -> Iterator[None]:
-    """Limits the work to a share of the steps that are left."""
+def portion(share: float, keep: float = 0) -> Iterator[None]:
+    """Limits the work to a share of the steps that are left, less `keep` times the whole budget."""
     budget = _budgets[-1]
-    outer, budget.limit = budget.limit, budget.spent + int(share * left())
+    spare = max(left() - keep * budget.size, 0)
+    outer, budget.limit = budget.limit, budget.spent + int(share * spare)
     try:
         yield
     finally:

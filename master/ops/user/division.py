@@ -37,7 +37,6 @@ class Division(NamedTuple):
     pieces: dict[RemoteDevice, list[Piece]]
     left_out: dict[str, str]
     is_shifted: bool = False
-    is_cramped: bool = False  # some device was left out for lack of memory
 
 
 class Divider:
@@ -70,8 +69,8 @@ class Divider:
                 cramped[smallest.name] = self._explained(error, limits)
                 devices.remove(smallest)
             else:
-                return Division(pieces, {**cramped, **left_out}, limits.may_shift, bool(cramped))
-        return Division({}, cramped, is_cramped=True)
+                return Division(pieces, {**cramped, **left_out}, limits.may_shift)
+        return Division({}, cramped)
 
     def keep_placement(self) -> None:
         """Later launches on these cluster arrays will be divided as this one is."""

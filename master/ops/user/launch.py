@@ -157,7 +157,7 @@ class LaunchJob(Job):
             )
             division = await divider.divide()
             pieces = (piece for listed in division.pieces.values() for piece in listed)
-            if division.is_cramped and survey.may_improve:
+            if not division.pieces and survey.may_improve:  # it fits on no device
                 survey = await surveys.improve(survey, *question)
             elif why_whole or not await survey.find_race(pieces):
                 return survey, divider, division

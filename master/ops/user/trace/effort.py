@@ -7,6 +7,7 @@ buffer that it may reach is then unknown, while the rest of the kernel is still 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from ....plan import steps
 from ....plan.ndrange import NDRange
 from ..libclang import CAST
 from ..tree import Node, Tree
+from ..walk import Walk
 from .machine import VariableUse
 from .order import Order
 from .values import Address, Pointer, Unsupported, Value
@@ -25,12 +27,10 @@ _JUMPS = "GOTO_STMT", "INDIRECT_GOTO_STMT", "StmtExpr"
 
 
 class Effort(Order):
-    def __init__(self, tree: Tree, whole: NDRange, with_reals: bool, hazard: str | None) -> None:
-        """`hazard` says why code that is skipped may let work-groups see each other's work."""
+    def __init__(self, tree: Tree, whole: NDRange, with_reals: bool) -> None:
         super().__init__(tree, whole, with_reals)
         self.allowance = steps.left()
         self.latest: Node | None = None
-        self._hazard = hazard
         self.level = 0  # in the tree, counted through calls
         self._costs: dict[Node, int] = {}  # the steps spent so far on each function and loop
 
@@ -96,6 +96,11 @@ class Effort(Order):
         steps.spend(len(held) // 2)
         buffers = {n for each in held if type(each) is Pointer for n in each.targets if n >= 0}
         return bool(buffers) and buffers <= self.escapes.keys()
+
+    @functools.cached_property
+    def _hazard(self) -> str | None:
+        """Why code that is skipped may let work-groups see each other's work."""
+        return Walk(self.tree, self.running[0]).why_whole
 
     def _give_up(self, reached: Value, node: Node) -> None:
         steps.note_shortage()

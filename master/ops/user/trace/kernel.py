@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Sequence
 from typing import Union
 
@@ -13,7 +12,6 @@ from ....plan.ndrange import NDRange
 from ....plan.tasks import Local
 from ....plan.terms import variable
 from ..tree import Node, Tree
-from ..walk import Walk
 from .loops import Loops
 from .machine import FROM_REAL
 from .values import NULL, Pointer, Unsupported, Value, decoded
@@ -44,11 +42,6 @@ def trace(tree: Tree, kernel: Node, whole: NDRange, arguments: Sequence[Argument
         return better if len(better.escapes) <= len(found.escapes) else found
 
 
-@functools.lru_cache(maxsize=64)
-def _hazard(tree: Tree, kernel: Node) -> str | None:
-    return Walk(tree, kernel).why_whole
-
-
 def _trace(
     tree: Tree, kernel: Node, whole: NDRange, arguments: Sequence[Argument], with_reals: bool
 ) -> Trace:
@@ -62,7 +55,7 @@ def _trace(
             return Pointer.to(argument)
         return NULL if argument is None else None
 
-    machine = Loops(tree, whole, with_reals, _hazard(tree, kernel))
+    machine = Loops(tree, whole, with_reals)
     machine.aliased = {n for n in arguments if type(n) is int and arguments.count(n) > 1}
     try:
         machine.run(kernel, [value(*pair) for pair in zip(kernel.parameters, arguments)])

@@ -7,7 +7,7 @@ from functools import partial
 
 from ....plan.footprints import READ
 from ....plan.ndrange import NDRange
-from ....plan.steps import RAN_OUT, OutOfSteps, left, portion, spend
+from ....plan.steps import RAN_OUT, OutOfSteps, portion, spend
 from ....plan.terms import FALSE, ZERO, either, equal
 from ..libclang import kind_of
 from ..tree import Node, Tree
@@ -19,14 +19,14 @@ LOOPS = "FOR_STMT", "WHILE_STMT", "DO_STMT"
 _LABELS = "CASE_STMT", "DEFAULT_STMT"
 _UNEVALUATED = ("constant_p", "assume", "classify_type", "object_size", "dynamic_object_size")
 _CALL_STEPS = 30
-_FOR_LATER = 1 / 6  # the share of the steps that a statement must leave for those after it
+_FOR_LATER = 0.1  # the share of the budget that a statement must leave for those after it
 _RESULT = 0  # the variable that holds what a function returns
 _LABEL = 1  # the one that holds where a `goto` leads. Until there, its state is among the returns
 
 
 class Statements(Library):
-    def __init__(self, tree: Tree, whole: NDRange, with_reals: bool, hazard: str | None) -> None:
-        super().__init__(tree, whole, with_reals, hazard)
+    def __init__(self, tree: Tree, whole: NDRange, with_reals: bool) -> None:
+        super().__init__(tree, whole, with_reals)
         self.breaks: list[State] = []
         self.continues: list[State] = []
         self.returns: list[State] = []
@@ -180,9 +180,8 @@ class Statements(Library):
             return
         state, accesses, level = self.state.fork(), len(self.accesses), self.level
         returns = [*self.returns]
-        spare = max(left() - _FOR_LATER * self.allowance, 0) / max(left(), 1)
         try:
-            with portion(1 / 2 if self._has_run_out else spare):
+            with portion(1 / 2) if self._has_run_out else portion(1, keep=_FOR_LATER):
                 self.execute(statement)
         except OutOfSteps:
             self.state, self.is_live, self.level, self.hidden = state, True, level, set()
