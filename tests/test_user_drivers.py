@@ -66,7 +66,7 @@ def test_a_driver_that_gives_no_argument_information(tmp_path, services, monkeyp
                 kernel((64,), (4,), np.zeros(64), *rest)
         assert is_split(run)
         # The master cannot parse this parameter, so the argument decides.
-        source = "kernel void k(global int *x, __typeof__(__COUNTER__) n) { *x = n; }"
+        source = "kernel void k(global int *x, __typeof__(__has_builtin(x)) n) { *x = n; }"
         program = cluster.on("odd").program(source)
         program.k((1,), (1,), x := np.zeros(1, np.int32), np.int32(3))
         assert (x == 3).all()
@@ -101,6 +101,7 @@ kernel void typed(global Body *b) { b[get_global_id(0)].f = 1; }
 kernel void cast(global char *b) { ((global Body *)b)[get_global_id(0)].f = 1; }
 kernel void measured(global int *x) { x[get_global_id(0)] = sizeof(Body); }
 kernel void by_value(global float *x, Body b) { x[get_global_id(0)] = b.f; }
+kernel void viewed(global float *x) { Body b = {0, 1}; *x = ((float *)&b)[4]; }
 kernel void inside(global float *x) { Body b = {0, 1}; x[get_global_id(0)] = b.f; }
 """
 
@@ -116,7 +117,7 @@ def facts_with(most_alignment, name):
         size = sizes[scalar] * {"": 1, "3": 4}.get(lanes := word[len(scalar) :], int(lanes or 1))
         return size + min(size, most_alignment)
 
-    answers = dialect.Dialect((), frozenset(), tuple(map(answer, dialect.LAYOUT_QUESTIONS)))
+    answers = dialect.Dialect((), tuple(map(answer, dialect.LAYOUT_QUESTIONS)))
     count = 2 if name == "by_value" else 1
     kernel = Compiled(name, name, (("", "", "", False),) * count, 1, (), 0, "", 32, answers)
     return Analysis(prepare(STRUCTS, "")).facts(kernel)
@@ -126,7 +127,7 @@ def test_layouts_are_the_drivers():
     assert [facts_with(n, "typed").parameters[0].value.size for n in (8, 128)] == [24, 32]
 
 
-@pytest.mark.parametrize("name", ["typed", "cast", "measured", "by_value"])
+@pytest.mark.parametrize("name", ["typed", "cast", "measured", "by_value", "viewed"])
 def test_devices_that_disagree_on_a_layout_are_not_mixed(name):
     assert "another layout" in facts_with(128, name).disagreement(facts_with(8, name))
     assert not facts_with(8, name).disagreement(facts_with(8, name))

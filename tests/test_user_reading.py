@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 ITEMS, GROUP = 768, 16
 SEEDS = range(*map(int, os.environ.get("KERNEL_SEEDS", "4").split(":")))
 JOIN = "#define JOIN(a, b) a##b\n#define PASTE(a, b) JOIN(a, b)\n"
+QUOTE = "#define QUOTE(a) #a\n#define TEXT(a) QUOTE(a)\n"
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,7 @@ def is_tight(run):
     [
         "#define get_global_size(d) ((int)get_global_size(d))",
         "#undef get_group_id",
+        "#define char short\n#define unsigned long",
         "%:undef get_gro\\\nup_id",
         '#pragma push_macro("get_group_id")\n#define get_group_id 1\n'
         '#pragma pop_macro("get_group_id")',
@@ -95,7 +97,13 @@ def chosen_by(condition):
         (f"{JOIN}#define HAS(a, b) defined(a##b)", chosen_by("#if !HAS(get_, group_id)"), ""),
         (JOIN, "o[i + JOIN(__OPENCL_, VERSION__)] = x[i + JOIN(__OPENCL_C, _VERSION__)];", ""),
         (f"{JOIN}enum {{ N0x02 = 40, N2 = 9 }};", "o[i + PASTE(N, CLK_GLOBAL_MEM_FENCE)] = 1;", ""),
-        ("#define QUOTE(a) #a\n#define TEXT(a) QUOTE(a)", "o[i + sizeof TEXT(__SPIR__)] = 1;", ""),
+        (QUOTE, "o[i + sizeof TEXT(__SPIR__)] = 1;", ""),
+        (QUOTE + JOIN, "o[i + sizeof TEXT(JOIN(__x86, _64__))] = 1;", ""),
+        ("#undef SCHAR_MAX\n#define SCHAR_MAX 40", "o[i] = x[i + CHAR_MAX];", ""),
+        (f"{JOIN}typedef char PASTE(check, __COUNTER__)[1];", "o[i + 9 * __COUNTER__] = 1;", ""),
+        ("// what??'s this\n__kernel_exec(16, int) void other() {}", "o[i] = x[i];", ""),
+        ("int rotate(int a, float n) { return a + n; }", "o[rotate(i, 1.f)] = 1;", ""),
+        ("#line 100\n#include <pyopencl-eval-tbl.cl>", "o[i + __LINE__] = 1;", ""),
     ],
 )
 def test_what_the_driver_chooses_is_asked_of_it(check, before, body, options):
@@ -105,9 +113,17 @@ def test_what_the_driver_chooses_is_asked_of_it(check, before, body, options):
 @pytest.mark.parametrize(
     ("before", "body"),
     [
-        ("", "o[i + __COUNTER__ + __COUNTER__] = x[i];"),
+        ("#if __COUNTER__ == 0\n#endif", "o[i + 40 * __COUNTER__] = x[i];"),
+        ("", chosen_by("#ifdef get_group_id") + "\no[2000] = __has_builtin(none);"),
+        (
+            "#warning see kernels/*.cl\n#ifdef __SPIR__\n"
+            "#define N 0 /* */\n#else\n#define N 40\n#endif",
+            "o[i + N] = 1;",
+        ),
+        ("int rotate(int a, uint n) { return (a + n) % 768; }", "o[i] = x[rotate(i, 1)];"),
+        (QUOTE, "o[i] = sizeof TEXT(get_group_id(0)) + get_group_id(0);"),
         ("", "o[i + 40 * __has_builtin(__builtin_elementwise_bitreverse)] = x[i];"),
-        (JOIN, "o[i + (int)sizeof(JOIN(__INT_, MAX__))] = x[i + JOIN(__SIZEOF_, POINTER__)];"),
+        ("#define SIZE(x) __SIZEOF_##x##__", "o[i] = x[i + SIZE(POINTER)];"),
         ("#define L 70\n#line L", chosen_by("#if __LINE__ == 71")),
         (
             "// is this a continued line??/\n#define N 40\n#ifndef N\n#define N 0\n#endif",
@@ -147,3 +163,17 @@ def test_generated_preprocessing(check, seed):
     program = Program(seed)
     for name in program.kernels:
         assert is_tight(check(program.text, name, program.options)), program.text
+
+
+def test_a_parameters_type_is_not_taken_from_a_branch_that_is_only_guessed(cluster):
+    source = """
+    #warning /*
+    #ifdef __SPIR__
+    typedef float T; /* */
+    #else
+    typedef int T;
+    #endif
+    kernel void k(global T *o, T n) { o[get_global_id(0)] = n; }"""
+    out = np.zeros(ITEMS, np.int32)
+    cluster.program(source).k((ITEMS,), (GROUP,), out, np.int32(3))
+    assert (out == 3).all()

@@ -93,8 +93,8 @@ class NDRange(NamedTuple):
         return "".join(definitions + renames)
 
 
-def guarding_preamble(text: str, redefined: Collection[str]) -> str:
-    """The text, with other names for the range functions that it defines or undefines as macros.
+def with_own_range_functions(text: str, redefined: Collection[str]) -> str:
+    """Renames the range functions that the text `redefined` as macros, to wrappers of them.
 
     No macro can make the name that follows `#define` or `#undef`. So the new text cannot cancel
     a preamble's macros, and it means the same with none.

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...plan.footprints import Trace
-from ...plan.ndrange import RANGE_FUNCTIONS, NDRange, guarding_preamble
+from ...plan.ndrange import RANGE_FUNCTIONS, NDRange, with_own_range_functions
 from ...plan.tasks import Source
 from . import frontend
 from .branches import keep_taken
 from .builds import Compiled
 from .dialect import doubts
-from .directives import makes_tokens, without_comments
+from .directives import vocabulary
 from .layouts import Layouts, shared_types
 from .libclang import kind_of
 from .linkage import hidden_code
@@ -130,30 +130,35 @@ class Analysis:
 
 
 class _Reading:
-    """The program as one kind of driver reads it. It is faithful if that is established."""
+    """The program as one kind of driver reads it.
+
+    The reading is faithful if the probes settled all that the driver chooses, and clang then
+    parsed the program. Otherwise little is assumed beyond what a search of the text shows.
+    """
 
     def __init__(self, source: Source, kernel: Compiled) -> None:
         branches, dialect, bits = kernel.branches, kernel.dialect, kernel.address_bits
-        self._original = source.text
+        self._knows_branches = branches is not None
         text = self._text = keep_taken(source.text, branches) if branches else source.text
+        self._words = vocabulary(text)
         self._shifted: tuple[str, set[str]] | None = None
         self._hidden: dict[str, str | None] = {}  # by kernel: how it reaches code unseen
-        self._unit, parsed = frontend.parse_as_driver(
-            text, shlex.split(source.options), bits, dialect
-        )
-        self._tree = Tree(self._unit, bits)
-        self._is_faithful = parsed and branches is not None
+        parse = frontend.parse_as_driver(text, shlex.split(source.options), bits, dialect)
+        self._unit, self._tree = parse.unit, Tree(parse.unit, bits)
+        self._has_layout = parse.has_layout and not kernel.compiler
+        self._is_faithful = self._knows_branches and self._has_layout and not parse.has_errors
         self._rules = kernel.compiler or (dialect and dialect.layout)
 
     def facts(self, kernel: Compiled) -> Facts:
         function = self._definition(kernel)
-        parameters = _parameters(kernel, function)
+        parameters = self._parameters(kernel, function)
         writable = frozenset(p.name for p in parameters if p.space in ("global", UNKNOWN_SPACE))
         if not (root := function and self._is_faithful and self._tree.definition(function)):
             return self._facts_from_text(parameters, writable)
         walk = Walk(self._tree, root)
         own = [each for _, each in self._functions if frontend.is_in_program(each)]
-        hidden = self._hidden[kernel.name] = hidden_code(self._tree, own, walk.functions)
+        hidden = hidden_code(self._tree, own, walk.functions) or self._quoted_function(walk)
+        self._hidden[kernel.name] = hidden
         return Facts(
             parameters,
             writable if hidden else writable & walk.written,
@@ -176,7 +181,7 @@ class _Reading:
     def shifted(self, program: dict[str, Compiled]) -> tuple[str, set[str]]:
         if not self._shifted:
             kernels = {
-                name: (function, [each.space for each in _parameters(kernel, function)])
+                name: (function, [each.space for each in self._parameters(kernel, function)])
                 for name, kernel in program.items()
                 if self._is_faithful and (function := self._definition(kernel))
             }
@@ -186,21 +191,27 @@ class _Reading:
     def for_split(self, text: str | None, facts: Facts) -> str:
         """The text, or a rewritten one, such that a preamble before it changes nothing else.
 
-        It has no conditionals left that could notice the preamble's macros.
+        Where the branches are known, no conditional is left to notice the preamble's macros.
         """
-        if not self._is_faithful:
-            return self._original
-        return guarding_preamble(text or self._text, facts.range_functions & self._redefined)
+        redefined = facts.range_functions & self._words.redefined
+        return with_own_range_functions(text or self._text, redefined if self._is_faithful else ())
 
-    @functools.cached_property
-    def _redefined(self) -> frozenset[str]:
-        """The range functions that the source itself defines or undefines as macros."""
-        code = without_comments(self._text)
-        return frozenset(re.findall(rf"\b(?:define|undef)\s+({_RANGE_FUNCTION})\b", code))
+    def _quoted_function(self, walk: Walk) -> str | None:
+        """A split renames the range functions, which would show in a string that `#` makes."""
+        for node in (node for each in walk.functions for node in each.walk() if self._words.quotes):
+            if node.kind == "STRING_LITERAL" and (found := re.search(_RANGE_FUNCTION, node.name)):
+                return f"a macro may make a string of {found[0]}, which a split renames"
+        return None
+
+    def _parameters(self, kernel: Compiled, function: Any) -> list[Parameter]:
+        is_known = function and self._knows_branches
+        declared = function.get_arguments() if is_known else [None] * len(kernel.parameters)
+        pairs = enumerate(zip(kernel.parameters, declared))
+        return [complete(index, *pair, self._has_layout) for index, pair in pairs]
 
     def _facts_from_text(self, parameters: list[Parameter], writable: frozenset[str]) -> Facts:
-        code = without_comments(self._text)
-        called = frozenset(n for n in RANGE_FUNCTIONS if makes_tokens(code) or n in code)
+        code = self._words.code
+        called = frozenset(name for name in RANGE_FUNCTIONS if name in self._words)
         hazards = (
             f"{_UNREADABLE}, and `{found[0]}` in it may {danger}"
             for pattern, danger in _HAZARDS.items()
@@ -223,8 +234,3 @@ class _Reading:
                 if len(ours) == len(names) and all(b in ("", a) for a, b in zip(ours, names)):
                     return function
         return None
-
-
-def _parameters(kernel: Compiled, function: Any) -> list[Parameter]:
-    declared = function.get_arguments() if function else [None] * len(kernel.parameters)
-    return [complete(index, *pair) for index, pair in enumerate(zip(kernel.parameters, declared))]

@@ -6,14 +6,14 @@ import functools
 import re
 from collections.abc import Iterable, Iterator
 
-from .directives import DIRECTIVE, makes_tokens, name_of, without_comments, without_splices
+from .directives import DIRECTIVE, name_of, vocabulary, without_comments, without_splices
 
 _PROBE_KERNEL = "clspan_branches"
 _BRANCHES_IN_A_NAME = 100  # C promises macros 127 parameters
 _OPENERS = ("if", "ifdef", "ifndef")
 _BRANCHES = (*_OPENERS, "elif", "elifdef", "elifndef", "else")
 _CONDITIONALS = (*_BRANCHES, "endif")
-_KNOWN = (*_CONDITIONALS, "define", "undef", "line", "pragma", "error", "warning")
+_KNOWN = (*_CONDITIONALS, "define", "undef", "line", "pragma")
 _MACRO_PRAGMA = re.compile(r"_macro\b|\bEXTENSION\b")
 
 
@@ -21,53 +21,68 @@ _MACRO_PRAGMA = re.compile(r"_macro\b|\bEXTENSION\b")
 def probe(text: str, answer: str | None = None) -> str | None:
     """The text with added kernels, whose names say which branches were taken.
 
+        #ifdef A              #ifdef A
+        int a;        gives   #define CLSPAN_BRANCH_0 1
+        #endif                #endif
+                              kernel void clspan_branches_0_1(void) {}    (or _0, if A is not set)
+
     It is None if there are no branches. Each condition keeps its line number, which hangs on the
     `#line` directives that are reached: those that `answer` reaches, or by default all.
-    Raises ValueError if a condition's line number may matter, and cannot be told.
+    Raises ValueError if the conditions cannot be asked apart from the rest.
     """
-    code = without_comments(text)
-    is_obscure = makes_tokens(code)
+    words = vocabulary(text)
+    if words.may_be_in_condition("__COUNTER__"):
+        raise ValueError("the code would count otherwise without its conditions")
     # Leaving out the code saves compiling it again, where it cannot change any macro.
-    has_code = is_obscure or bool(re.search(r"\b(_+[Pp]ragma|__COUNTER__)\b", code))
+    has_code = "_Pragma" in words or "__pragma" in words
     has_code |= any(name not in _KNOWN for _, name, _ in _directives(text, answer))
-    has_lines = is_obscure or "__LINE__" in code
+    has_lines = words.may_be_in_condition("__LINE__")
     parts: list[str] = []
-    flags: list[str] = []
-    nested: list[int] = []  # for each open `#if`, how many `#endif`s it now needs
-    position, line = 0, 1
-
-    def at(number: int) -> str:
-        return f"\n#line {number}" if has_lines else ""
-
+    marker, position, line = _Marker(has_lines), 0, 1
     for match, name, is_reached in _directives(text, answer):
         passed, directive = text[position : match.start()], match[0]
-        parts.append(passed if has_code else _blank(passed))
         position, line = match.end(), line + passed.count("\n") + directive.count("\n")
-        if name in _OPENERS:
-            nested.append(1)
-        elif name == "elif":  # a `#line` has no effect in the skipped branch before it
-            condition = match["rest"]
-            directive = f"#else{at(line - len(_blank(condition)))}\n#if {condition}"
-            nested[-1] += 1
-        elif name == "endif":
-            directive = "\n".join(["#endif"] * nested.pop())
+        if name in _CONDITIONALS:
+            directive = marker.marked(match, line)
         elif (name == "line" or name.isdigit()) and is_reached and has_lines:
-            given = name if name.isdigit() else without_comments(match["rest"]).split()[0]
-            line = int(given) - 1
-        elif name == "pragma" and not (
-            has_code or _MACRO_PRAGMA.search(without_splices(directive))
-        ):
-            directive = _blank(directive)
-        if name in _BRANCHES:
-            flags.append(flag := f"CLSPAN_BRANCH_{len(flags)}")
-            directive += f"\n#undef {flag}\n#define {flag} 1"
-        if name in _CONDITIONALS and not text.startswith("\n#line ", position):
-            directive += at(line + 1)
-        parts.append(directive)
-    if not flags:
+            line = int(name if name.isdigit() else without_comments(match["rest"]).split()[0]) - 1
+        elif name == "pragma" and not has_code:
+            is_needed = _MACRO_PRAGMA.search(without_splices(directive))
+            directive = directive if is_needed else _blank(directive)
+        parts += passed if has_code else _blank(passed), directive
+    if not marker.flags:
         return None
-    start = "".join(f"#define {flag} 0\n" for flag in flags) + "#line 1\n"
-    return "".join([start, *parts, text[position:] if has_code else "", "\n\n", _kernels(flags)])
+    start = "".join(f"#define {flag} 0\n" for flag in marker.flags) + "#line 1\n"
+    end = text[position:] if has_code else ""
+    return "".join([start, *parts, end, "\n\n", _kernels(marker.flags)])
+
+
+class _Marker:
+    """Rewrites conditional directives, in order, so that each branch sets a flag of its own."""
+
+    def __init__(self, keeps_lines: bool) -> None:
+        self.flags: list[str] = []
+        self._keeps_lines = keeps_lines
+        self._nested: list[int] = []  # for each open `#if`, how many `#endif`s it now needs
+
+    def marked(self, match: re.Match[str], last_line: int) -> str:
+        name, directive = name_of(match), match[0]
+        if name in _OPENERS:
+            self._nested.append(1)
+        elif name == "elif":  # a `#line` would have no effect in a skipped branch before it
+            condition = match["rest"]
+            directive = f"#else{self._at(last_line - len(_blank(condition)))}\n#if {condition}"
+            self._nested[-1] += 1
+        if name == "endif":
+            directive = "\n".join(["#endif"] * self._nested.pop())
+        else:
+            self.flags.append(flag := f"CLSPAN_BRANCH_{len(self.flags)}")
+            directive += f"\n#undef {flag}\n#define {flag} 1"
+        is_numbered = match.string.startswith("\n#line ", match.end())
+        return directive if is_numbered else directive + self._at(last_line + 1)
+
+    def _at(self, line: int) -> str:
+        return f"\n#line {line}" if self._keeps_lines else ""
 
 
 def _kernels(flags: list[str]) -> str:
@@ -110,8 +125,11 @@ def _directives(text: str, answer: str | None) -> Iterator[tuple[re.Match[str], 
     taken, is_reached = iter((answer or "")[1:]), [True]
     for match in DIRECTIVE.finditer(text):
         if name := name_of(match):
+            is_closing = name in _CONDITIONALS and name not in _OPENERS
+            if is_closing and len(is_reached) == 1:
+                raise ValueError(f"#{name} has no #if")
             yield match, name, is_reached[-1]
-            if name in _CONDITIONALS and name not in _OPENERS:
+            if is_closing:
                 is_reached.pop()
             if name in _BRANCHES:
                 is_reached.append(next(taken, "1") == "1")

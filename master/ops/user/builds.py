@@ -16,7 +16,7 @@ from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
 from . import branches, dialect
 from .dialect import USUAL_MACROS, Dialect
-from .directives import has_trigraphs
+from .directives import is_ambiguous
 from .source import with_users_lines
 
 # PoCL renames its built-ins with macros, which also catch a user's `step`, `length` or `dot`.
@@ -36,10 +36,10 @@ class Compiled(NamedTuple):
     group_limit: int
     required_group: Sizes  # or zeros
     local_bytes: int
-    branches: str | None  # those of `#if` that it takes; None if its reading is not established
+    branches: str | None  # those of `#if` that it takes; None if that is not established
     address_bits: int = 64
     dialect: Dialect | None = None  # None if the source uses nothing that drivers choose
-    compiler: tuple[str, ...] = ()  # tells drivers apart, where its reading is not established
+    compiler: tuple[str, ...] = ()  # set only if the probes cannot establish how it reads the rest
 
     @property
     def reading(self) -> tuple[Any, ...]:
@@ -57,9 +57,12 @@ async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
     except BuildError as error:
         raise BuildError(with_users_lines(str(error), source.text)) from None
     taken = answers = None
+    compiler: tuple[str, ...] = device.traits.arithmetic
     with contextlib.suppress(BuildError, KernelError, ValueError):
-        taken, answers = await _ask_how_it_reads(device, source)
-    compiler = device.traits.arithmetic if taken is None else ()
+        taken, defined = await _ask_for_branches(device, source)
+        answers = await _ask_for_dialect(device, source, taken, defined)
+        if all(map(_KNOWN_OPTION.fullmatch, shlex.split(source.options))):
+            compiler = ()
     kernels = (
         Compiled(
             name.removeprefix(_POCL_PREFIX),
@@ -75,36 +78,38 @@ async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
     return {kernel.name: kernel for kernel in kernels}
 
 
-async def _ask_how_it_reads(device: RemoteDevice, source: Source) -> tuple[str, Dialect | None]:
-    """The branches that the driver takes, and its dialect.
+async def _ask_for_branches(device: RemoteDevice, source: Source) -> tuple[str, frozenset[str]]:
+    """The branches that the driver takes, and the unusual names in the source that it defines.
 
-    Raises what a probe raises, or ValueError, if they cannot be established.
+    Raises ValueError if they cannot be established.
     """
-    options = shlex.split(source.options)
-    if has_trigraphs(source.text) or not all(map(_KNOWN_OPTION.fullmatch, options)):
-        raise ValueError("drivers may read the source in ways that the probes cannot show")
-
-    async def ask(text: str) -> dict[str, Any]:
-        return await device.build(Source(text, shlex.join([*options, "-w"])))
-
     unusual, text = _with_tests_of_names(source.text)
     question, answer = branches.probe(text), ""
     for _ in range(_MOST_BRANCH_PROBES):
         if not question:
-            break
-        answer = branches.answer_in(await ask(question))
+            bits = answer.removeprefix("b")
+            defined = frozenset(name for name, bit in zip(unusual, bits) if bit == "1")
+            return f"b{bits[len(unusual) :]}" if len(bits) > len(unusual) else "", defined
+        answer = branches.answer_in(await _build_probe(device, source, question))
         # The answer may show that a `#line` is skipped, and so that the probe's lines were off.
         asked, question = question, branches.probe(text, answer)
         question = None if question == asked else question
-    if question:
-        raise ValueError("the branches and the line numbers depend on each other")
-    defined = {name for name, bit in zip(unusual, answer[1:]) if bit == "1"}
-    taken = answer[1 + len(unusual) :] and "b" + answer[1 + len(unusual) :]
+    raise ValueError("the branches and the line numbers depend on each other")
+
+
+async def _ask_for_dialect(
+    device: RemoteDevice, source: Source, taken: str, defined: frozenset[str]
+) -> Dialect | None:
     doubts = dialect.doubts(branches.keep_taken(source.text, taken))
     if not any(doubts):
-        return taken, None
-    *_, written = (await ask(dialect.probe(USUAL_MACROS | (defined & doubts.names))))[ANSWER_KERNEL]
-    return taken, dialect.decode(written, doubts)
+        return None
+    question = dialect.probe(USUAL_MACROS | (defined & doubts.names), doubts.redefined)
+    *_, written = (await _build_probe(device, source, question))[ANSWER_KERNEL]
+    return dialect.decode(written, doubts)
+
+
+async def _build_probe(device: RemoteDevice, source: Source, text: str) -> dict[str, Any]:
+    return await device.build(Source(text, f"{source.options} -w".lstrip()))
 
 
 @functools.lru_cache(maxsize=64)
@@ -113,5 +118,7 @@ def _with_tests_of_names(text: str) -> tuple[list[str], str]:
 
     So one build tells both which of them the driver defines and which branches it takes.
     """
+    if is_ambiguous(text):
+        raise ValueError("drivers may find other directives in the source than the master does")
     names = sorted(dialect.doubts(text).names - USUAL_MACROS)
     return names, "".join(f"#ifdef {name}\n#endif\n" for name in names) + text

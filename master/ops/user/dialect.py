@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from node.wire import ANSWER_KERNEL, MAX_ANSWER
 
-from .directives import makes_tokens, without_comments
+from .directives import vocabulary
 
 _LIMITS = "DIG MANT_DIG MAX_10_EXP MAX_EXP MIN_10_EXP MIN_EXP MAX MIN EPSILON"
 _CONSTANTS = {
@@ -51,16 +50,18 @@ USUAL_MACROS = frozenset(
         *("__OPENCL_C_VERSION__", "__ENDIAN_LITTLE__", "__IMAGE_SUPPORT__", "__EMBEDDED_PROFILE__"),
         *("__FAST_RELAXED_MATH__", "FP_FAST_FMA", "FP_FAST_FMAF", "FP_FAST_FMA_HALF"),
         *("__clang__", "__clang_major__", "__clang_minor__", "__STDC__", "__STDC_VERSION__"),
+        "__COUNTER__",
     ]
 )
 # Names with a meaning of the language's or the preprocessor's own, which no macro could stand for.
 _RESERVED = re.compile(
-    r"NULL|_Pragma|__(LINE|FILE|FILE_NAME|DATE|TIME|TIMESTAMP|COUNTER|VA_ARGS|VA_OPT|func)__"
+    r"NULL|_Pragma|__(LINE|FILE|FILE_NAME|DATE|TIME|TIMESTAMP|VA_ARGS|VA_OPT|func)__"
     r"|__(has|is|building|builtin)_\w+|__(kernel|global|local|constant|private|generic)"
     r"|__(read_only|write_only|read_write)|__(attribute|inline|restrict|typeof|const)(__)?"
 )
-_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*", re.ASCII)
-_DEPENDS_ON_LAYOUT = re.compile(r"struct|union|enum|sizeof|[Aa]lign|offsetof|typeof|_Generic|overl")
+_LAYOUT_WORDS = """struct union enum sizeof _Alignof __alignof __alignof__ __builtin_offsetof
+    __typeof __typeof__ _Generic overloadable __overloadable__"""
+_WORDS_IN_BRACKETS = re.compile(r"\(\s*(\w+(?:\s*,\s*\w+)+)\s*\)")
 
 _DOUBLE, _LONG = "defined(cl_khr_fp64)", "!defined(__EMBEDDED_PROFILE__) || defined(cles_khr_int64)"
 LITERAL_SIZE, CHAR_IS_SIGNED = "sizeof(1.0)", "((char)255 < 0) + 1"
@@ -84,58 +85,78 @@ _FENCES = "CLK_LOCAL_MEM_FENCE", "CLK_GLOBAL_MEM_FENCE"  # every driver has them
 class Dialect(NamedTuple):
     """A driver's answers, as far as they can bear on one program."""
 
-    macros: tuple[tuple[str, str], ...]  # the names that it defines, with their expansions
-    asked: frozenset[str] | None  # it does not define the rest of these; None stands for all names
+    # Each macro in doubt that it defines, and its expansion: the name itself if it takes arguments.
+    macros: tuple[tuple[str, str], ...]
     layout: tuple[int, ...]  # for each of LAYOUT_QUESTIONS, or 0; empty if the layout cannot matter
 
     @property
     def aligns_by_size(self) -> bool:
-        """Whether it aligns the widest vectors to their size, as the specification asks."""
-        return not self.layout or max(self.layout) >= 2 * 16 * 8
+        """Whether it aligns even `long16` to its size, as the specification asks."""
+        answers = dict(zip(LAYOUT_QUESTIONS, self.layout))
+        return answers.get("sizeof(struct { char a; long16 b; })", 0) in (0, 2 * 128)
 
 
 class Doubts(NamedTuple):
     """What must be asked of a driver before the master can read a text as the driver does."""
 
     names: frozenset[str]  # that may be the driver's macros
-    makes_tokens: bool  # so it may use any other of them too
+    redefined: frozenset[str]  # the usual ones among them that the text sets for itself
     needs_layout: bool
+    pastes: bool  # so the master must at least forget its own clang's macros
 
 
 @functools.lru_cache(maxsize=64)
 def doubts(text: str) -> Doubts:
-    """A driver's macro that the master lacks stops the parse, unless `##` or `#` swallows it.
+    """Finds what in the text may differ from driver to driver.
 
-    So without those, only the names that the master's own clang may define are in doubt.
+    A driver's macro that the master lacks stops the parse, unless `##` or `#` swallows it. So
+    without those, only names that the master's own clang may define are in doubt.
     """
-    code = without_comments(text)
-    is_obscure = makes_tokens(code)
-    code = re.sub(r"(?m)^\s*#\s*pragma\s+OPENCL\b.*", "", code)
-    names = frozenset(
+    words = vocabulary(re.sub(r"(?m)^[ \t]*#[ \t]*pragma[ \t]+OPENCL[\w :]*$", "", text))
+    spelt = set(words.words)
+    if words.pastes:
+        spelt.update(re.sub(r"[\s,]", "", each) for each in _WORDS_IN_BRACKETS.findall(words.code))
+    names = {
         name
-        for name in set(_NAME.findall(code))
-        if name in USUAL_MACROS
-        or name.startswith(("__", "_ILP", "_LP", "cl_", "cles_", "CLK_"))
-        or (is_obscure and not name.islower())  # drivers rename the built-in functions
-        if not _RESERVED.fullmatch(name)
-    )
-    return Doubts(names, is_obscure, is_obscure or bool(_DEPENDS_ON_LAYOUT.search(code)))
+        for name in spelt
+        if name.startswith(("__", "_ILP", "_LP", "cl_", "cles_", "CLK_"))
+        # Not those in lower case, since some drivers rename every built-in function by a macro.
+        or ((words.pastes or words.quotes) and name.isidentifier() and not name.islower())
+        if not is_reserved(name)
+    }
+    names.update(name for name in USUAL_MACROS if name in words)
+    needs_layout = any(word in words for word in _LAYOUT_WORDS.split())
+    return Doubts(frozenset(names), words.redefined & USUAL_MACROS, needs_layout, words.pastes)
+
+
+def is_reserved(name: str) -> bool:
+    return bool(_RESERVED.fullmatch(name))
 
 
 @functools.lru_cache(maxsize=64)
-def probe(names: frozenset[str]) -> str:
-    """A kernel that writes the layout's numbers, then a line of text for each defined macro."""
+def probe(names: frozenset[str], redefined: frozenset[str]) -> str:
+    """A kernel that writes the layout's numbers, then a line of text for each defined macro.
+
+    The `redefined` names stay unexpanded in the other macros, which must follow their new values.
+    """
     numbers = [*LAYOUT_QUESTIONS.items(), *((name, "1") for name in _FENCES)]
+
+    def spelt(chosen: frozenset[str]) -> list[str]:
+        return [f'#ifdef {n}\n"{n} " CLSPAN_EXPANDED({n}) "\\n"\n#endif' for n in sorted(chosen)]
+
     return "\n".join(
         [
             f"#if {_DOUBLE}\n#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n#endif",
-            "#define CLSPAN_QUOTED(x) #x",
+            "void clspan_numbers(global uint *out) {",
+            *(f"#if {c}\nout[{i}] = {value};\n#endif" for i, (value, c) in enumerate(numbers)),
+            "}\n#define CLSPAN_QUOTED(x) #x",
             "#define CLSPAN_EXPANDED(x) CLSPAN_QUOTED((x))",  # the brackets hide commas
             "constant char clspan_macros[] =",
-            *(f'#ifdef {n}\n"{n} " CLSPAN_EXPANDED({n}) "\\n"\n#endif' for n in sorted(names)),
+            *spelt(redefined),
+            *(f"#undef {name}" for name in sorted(redefined)),
+            *spelt(names - redefined),
             '".";',
-            f"kernel void {ANSWER_KERNEL}(global uint *out) {{",
-            *(f"#if {c}\nout[{i}] = {value};\n#endif" for i, (value, c) in enumerate(numbers)),
+            f"kernel void {ANSWER_KERNEL}(global uint *out) {{ clspan_numbers(out);",
             f"for (uint i = 0; i < sizeof(clspan_macros) && i < {MAX_ANSWER // 8}; i++)",
             f"out[{len(numbers)} + i] = (uchar)clspan_macros[i];\n}}\n",
         ]
@@ -152,10 +173,7 @@ def decode(answer: bytes, wanted: Doubts) -> Dialect:
     if end != "." or not all(found):
         raise ValueError("the driver's answer is damaged")
     macros = {**dict(zip(_FENCES, map(str, fences))), **{m[1]: m[2] for m in found if m}}
-    asked: Collection[str] = macros if wanted.makes_tokens else wanted.names
     return Dialect(
-        # A macro that expands to itself takes arguments, as `as_int` does.
-        tuple(sorted((n, text) for n, text in macros.items() if n in asked and text != n)),
-        None if wanted.makes_tokens else wanted.names,
+        tuple(sorted(each for each in macros.items() if each[0] in wanted.names)),
         tuple(layout.tolist()) if wanted.needs_layout else (),
     )

@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .dialect import (
     CHAR_IS_SIGNED,
@@ -14,15 +14,17 @@ from .dialect import (
     LITERAL_SIZE,
     STANDARD_MACROS,
     Dialect,
+    is_reserved,
 )
+from .directives import vocabulary
 
 _PRELUDE_NAME = "/clspan/prelude.h"
 _MAIN_NAME = "clspan-program.cl"
 _SCALARS = "char uchar short ushort int uint long ulong half float double"
-_CONDITION = re.compile(r"(?m)^\s*#\s*(?:el)?if.*")
+_CONDITION = re.compile(r"(?m)^[ \t]*#[ \t]*(?:el)?if.*")
 _DRIVER_MACRO = re.compile(r"\b(?:cl_|__(?!has_)|POCL_|FP_FAST_)\w+")
 # Only a driver knows what these give. `@` is an error wherever it is used.
-_UNANSWERABLE = """__COUNTER__ __INCLUDE_LEVEL__ __BASE_FILE__ __has_attribute __has_builtin
+_UNANSWERABLE = """__INCLUDE_LEVEL__ __BASE_FILE__ __has_attribute __has_builtin
     __has_c_attribute __has_extension __has_feature __has_warning __is_identifier __is_target_arch
     __is_target_environment __is_target_os __is_target_vendor __has_declspec_attribute"""
 # Between them, these lay types out in every way that is known of a driver.
@@ -91,20 +93,41 @@ def parse(
         return None
 
 
+class Parse(NamedTuple):
+    unit: Any  # None if clang gave up
+    has_layout: bool  # it lays types out as the driver does
+    has_errors: bool
+
+
 def parse_as_driver(
     text: str, options: Sequence[str], address_bits: int, dialect: Dialect | None
-) -> tuple[Any, bool]:
-    """A translation unit, and whether it has no errors and follows all the driver's answers."""
+) -> Parse:
+    """Parses with the driver's macros and layout, as far as clang can follow them."""
     usual = "-target", "spir64" if address_bits == 64 else "spir"
     flags = _flags_for(dialect.layout) if dialect and dialect.layout else usual
     epilogue = ""
     if dialect:
-        asked = dialect.asked
-        if asked is None:
-            asked = _predefined(flags or usual) | set(STANDARD_MACROS)
-        epilogue = _redefining(sorted(asked - {_SHOWS_BUILT_INS}), dialect.macros)
+        macros, words = dict(dialect.macros), vocabulary(text)
+        ours = _predefined(flags or usual).union(STANDARD_MACROS)
+        doubted = {name for name in ours if name in words and not is_reserved(name)}
+        kept = {_SHOWS_BUILT_INS, *(name for name in macros if macros[name] == name)}
+        if macros.get("__COUNTER__") == "0":
+            kept.add("__COUNTER__")
+        else:
+            macros["__COUNTER__"] = "@"
+        replaced = {name: value for name, value in macros.items() if name not in kept}
+        epilogue = _redefining(sorted(doubted.union(replaced) - kept), replaced.items())
     unit = parse(text, options, flags=flags or usual, epilogue=epilogue)
-    return unit, bool(flags and unit and all(d.severity < _ERROR for d in unit.diagnostics))
+    return Parse(unit, bool(flags), not unit or any(d.severity >= _ERROR for d in unit.diagnostics))
+
+
+def built_ins_among(names: Iterable[str]) -> set[str]:
+    """Those of the names that are also OpenCL's built-in functions."""
+    listed = list(names)
+    calls = "".join(f"{name}(0, 0, 0, 0, 0, 0, 0, 0, 0);\n" for name in listed)
+    unit = parse(f"void clspan_f() {{\n{calls}}}", (), flags=["-ferror-limit=0"])
+    undeclared = {d.location.line for d in unit.diagnostics if "undeclared" in d.spelling}
+    return {name for line, name in enumerate(listed, 2) if line not in undeclared}
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
-from .libclang import UNEXPOSED
+from .libclang import CAST, UNEXPOSED
 from .tree import CONSTANT, Node, Type
 
 _MEASURES = "CXX_UNARY_EXPR", UNEXPOSED  # sizeof and alignof; offsetof
@@ -29,9 +29,12 @@ def shared_types(kernel: Node, functions: Iterable[Node]) -> dict[str, frozenset
     found: dict[str, set[Hashable]] = {}
     for node in (node for function in functions for node in function.walk()):
         kind = node.type.pointee or node.type
-        is_recast = kind.is_union or (node.kind == "CSTYLE_CAST_EXPR" and node.type.pointee)
-        if is_recast or kind.may_be_global or kind.space == CONSTANT:
+        if kind.is_union or kind.may_be_global or kind.space == CONSTANT:
             kinds.append(kind)
+        if node.kind in (CAST, "CSTYLE_CAST_EXPR") and node.operands:
+            pointees = node.type.pointee, node.operands[-1].type.pointee
+            if not (all(pointees) and pointees[0].is_like(pointees[1])):
+                kinds += filter(None, pointees)  # their bytes are read as something else
         if node.kind in _MEASURES and node.type.is_integer:
             found.setdefault(f"the type that is measured at {node.place}", set()).add(node.constant)
     for kind in dict.fromkeys(kinds):

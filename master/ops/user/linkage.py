@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from . import libclang
+from . import frontend, libclang
 from .directives import without_comments
-from .libclang import kind_of
+from .libclang import CAST, kind_of
 from .tree import CONSTANT, GLOBAL, Node, Tree
 
 _REDIRECTION = re.compile(r"\b(asm|alias|weakref|ifunc)\s*\(")
@@ -37,7 +37,30 @@ def hidden_code(tree: Tree, declared: Sequence[Any], functions: Iterable[Node]) 
             is_missing = node.type.space in (CONSTANT, GLOBAL) and not referent.get_definition()
         if is_missing:
             return f"{node.name} is defined neither in the source nor by OpenCL"
+    return _unsure_call(tree, nodes)
+
+
+def _unsure_call(tree: Tree, nodes: list[Node]) -> str | None:
+    """A function of the program's hides built-ins of its name from clang, but not from drivers.
+
+    They choose among them all by the arguments' types, so only an exact match is certain.
+    """
+    converting = {
+        call.name
+        for call in nodes
+        if call.kind == "CALL_EXPR" and any(map(_is_converted, call.operands[1:]))
+        if (callee := call.cursor.referenced) and tree.definition(callee)
+    }
+    if converting and (shadowed := frontend.built_ins_among(converting)):
+        return f"a call of {min(shadowed)} may mean the program's function or the built-in one"
     return None
+
+
+def _is_converted(argument: Node) -> bool:
+    given = argument
+    while given.kind == CAST:
+        given = given.operands[-1]
+    return not (given.type.pointee or given.type.is_like(argument.type))
 
 
 def _attributes(declaration: Any) -> str:

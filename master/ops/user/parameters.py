@@ -46,16 +46,22 @@ class Parameter(NamedTuple):
     value: ValueType = ValueType()  # of the pointee, for a pointer
 
 
-def complete(index: int, described: tuple[str, str, str, bool], declaration: Any) -> Parameter:
-    """`declaration` is clang's, or None. Some drivers, such as Mali's, describe nothing."""
+def complete(
+    index: int, described: tuple[str, str, str, bool], declaration: Any, has_layout: bool
+) -> Parameter:
+    """Adds what clang's `declaration`, if any, says. Some drivers, as Mali's, describe nothing.
+
+    A struct's size is left unknown unless clang `has_layout` of the driver.
+    """
     parameter = Parameter(*described)
     is_valid = declaration is not None and frontend.is_valid(declaration)
     if not parameter.name:
         name = (declaration and declaration.spelling) or f"number {index + 1}"
         parameter = _declared(name, declaration) if is_valid else parameter._replace(name=name)
-    named = ValueType.named(parameter.type_name.rstrip("* "))
+    if not (value := ValueType.named(parameter.type_name.rstrip("* "))):
+        value = _value_type(parameter, declaration) if is_valid else ValueType()
     return parameter._replace(
-        value=named or (_value_type(parameter, declaration) if is_valid else ValueType())
+        value=value if has_layout or value.scalar is not None else ValueType()
     )
 
 

@@ -121,7 +121,10 @@ class Program:
             views = sorted(self.__described[name], key=lambda each: not each.has_standard_layout)
             states: list[KernelState] = []
             for view in views:
-                if all(state.learn(state.analysis.facts(view)) for state in states):
+                for state in states:
+                    if state.learn(state.analysis.facts(view)) is None:  # they agree
+                        break
+                else:
                     states.append(self.__state(view))
             self.__kernels[name] = Kernel(self.__context, states, views[0].required_group)
         return self.__kernels[name]

@@ -21,6 +21,11 @@ _OPENING = re.compile(
     rb"\{(?P<pragma>(?:\s|//.*\n|/\*(?:[^*]|\*(?!/))*\*/)*#\s*pragma\s+(?:OPENCL|STDC|clang\s+fp)\b.*\n)*"
 )
 
+# They come before the program, whose macros may give `char` or `int` other meanings.
+_TYPES = """typedef __global char *clspan_global; typedef __constant char *clspan_constant;
+typedef unsigned int clspan_uint; typedef size_t clspan_size;
+"""
+
 Edit = tuple[int, int, str]  # start, stop, and what replaces that
 
 
@@ -40,7 +45,7 @@ def shifted(text: str, kernels: Mapping[str, tuple[Any, list[str]]]) -> tuple[st
     }
     for start, stop, new in sorted((e for each in edits.values() for e in each), reverse=True):
         encoded = encoded[:start] + new.encode() + encoded[stop:]
-    return encoded.decode(), set(edits)
+    return _TYPES + encoded.decode(), set(edits)
 
 
 def _edits(text: bytes, function: Any, spaces: list[str]) -> list[Edit] | None:
@@ -55,15 +60,17 @@ def _edits(text: bytes, function: Any, spaces: list[str]) -> list[Edit] | None:
                 return None
             given, origin = f"clspan_{name}", f"clspan_origin_{name}"
             edits.append((start, stop, given))
-            edits.append((end.offset, end.offset, f", unsigned int {origin}"))
+            edits.append((end.offset, end.offset, f", clspan_uint {origin}"))
             declarations += (
                 f" __typeof__({given}) {name} = (__typeof__({given}))"
-                f"((__{space} char *){given} - (size_t){origin} * {ALIGNMENT});"
+                f"((clspan_{space}){given} - (clspan_size){origin} * {ALIGNMENT});"
             )
     *_, body = function.get_children()
     brace = body.extent.start.offset
     if not (opening := _OPENING.match(text, brace)):
         return None
     if opening["pragma"] and text[opening.end() :].lstrip(b" \t").startswith(b"#"):
+        if b"__LINE__" in text:
+            return None
         declarations += "\n"  # a directive must start its line
     return [*edits, (opening.end(), opening.end(), declarations)]

@@ -24,6 +24,7 @@ _NEXT_OPTION = re.compile(r"\s+(?=-(?:[DUIW]|cl-|[wg](?:\s|$)))")
 _HEADER_NAME = re.compile(rf'{BLANK}(?:"(?P<quoted>[^"]+)"|<(?P<angled>[^>]+)>)')
 _HAS_INCLUDE = re.compile(rf"\b__has_include{BLANK}\({_HEADER_NAME.pattern}{BLANK}\)")
 _PRAGMA_ONCE = re.compile(r'^[ \t]*_Pragma[ \t]*\([ \t]*"once"[ \t]*\)[ \t]*$', re.MULTILINE)
+_LINE = re.compile(r'\s*(\d{1,9})\b(?:\s*"([^"\n]*)")?')
 _GUARD = re.compile(r"(?:ifndef\s+|if\s*!\s*defined\s*\(?\s*)(\w+)\s*\)?\s*")
 
 
@@ -113,11 +114,16 @@ class _Flattener:
         text = _PRAGMA_ONCE.sub("#pragma once", text)
         label = re.sub(r'["\\\n]', "_", name)
         line, position, has_grown, only_once = 1, 0, False, False
+        depth = renumbered = 0  # of conditionals; how far the file's own #line has moved its lines
 
         def rewrite(match: re.Match[str]) -> str:
-            nonlocal line, position, has_grown, only_once
+            nonlocal line, position, has_grown, only_once, depth, renumbered, label
             line, position = line + text.count("\n", position, match.end()), match.end()
-            resume, kind = f'\n#line {line + 1} "{label}"', name_of(match)
+            kind = name_of(match)
+            depth += kind.startswith("if") - (kind == "endif")
+            if kind == "line" and not depth and (mark := _LINE.match(match["rest"])):
+                renumbered, label = int(mark[1]) - line - 1, mark[2] or label
+            resume = f'\n#line {line + 1 + renumbered} "{label}"'
             if kind == "include":
                 has_grown = True
                 return self._include(match["rest"], path, line) + resume
@@ -174,7 +180,7 @@ class _Flattener:
 def _is_guarded(text: str) -> bool:
     """Whether a file gives nothing when it is included from within itself."""
     code = without_comments(_PRAGMA_ONCE.sub("#pragma once", text)).strip()
-    if re.search(r"(?m)^\s*#\s*pragma\s+once\b", code):
+    if re.search(r"(?m)^[ \t]*#[ \t]*pragma\s+once\b", code):
         return True
     found = [match for match in DIRECTIVE.finditer(code) if match["name"]]
     guard = len(found) > 2 and _GUARD.fullmatch(found[0]["name"] + found[0]["rest"])
