@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import BuildError, ClusterError
+from node import wire
+
+from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...plan.tasks import Source
 from ...runtime.context import Context
@@ -161,13 +163,13 @@ class Program:
 
 async def _build(context: Context, source: Source) -> dict[str, list[Compiled]]:
     """Builds on every device. Returns the kernels, each as every device that has it saw it."""
-    failures: dict[str, list[str]] = {}
+    failures: dict[str, ClusterError] = {}  # by device
 
     async def attempt(device: RemoteDevice) -> dict[str, Compiled] | None:
         try:
             return await build(device, source)
         except ClusterError as error:
-            failures.setdefault(str(error), []).append(device.name)
+            failures[device.name] = error
             return None
 
     loaded = in_background(load_front_end)  # while the nodes compile
@@ -180,5 +182,15 @@ async def _build(context: Context, source: Source) -> dict[str, list[Compiled]]:
             names = (name for each in built for name in each)
             return {name: [each[name] for each in built if name in each] for name in names}
         if not all(device.link.ended.done for device in devices):
-            logs = (f"on {', '.join(names)}:\n{log}" for log, names in failures.items())
-            raise BuildError("the program does not build " + "\n".join(logs))
+            raise _why_not_built(failures)
+
+
+def _why_not_built(failures: dict[str, ClusterError]) -> ClusterError:
+    """A BuildError, unless no compiler judged the source, as when the nodes' disks are full."""
+    by_log: dict[str, list[str]] = {}
+    for name, error in failures.items():
+        by_log.setdefault(str(error), []).append(name)
+    logs = "\n".join(f"on {', '.join(names)}:\n{log}" for log, names in by_log.items())
+    if all(isinstance(e, KernelError) and e._kind == wire.NO_LAUNCH for e in failures.values()):
+        return KernelError(f"no compiler could run {logs}")
+    return BuildError(f"the program does not build {logs}")
