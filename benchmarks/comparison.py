@@ -11,7 +11,7 @@ from contender import Setup, contender
 from measure import CORES, ROUNDS, judge, print_row
 
 THREADS = sorted({CORES, max(CORES // 2, 1), 1}, reverse=True)
-PEERS: dict[str, None] = {}  # the versions of those that the present benchmark has met
+NOTES: dict[str, None] = {}  # sentences to print below the present benchmark's table
 
 
 class Outcome(NamedTuple):
@@ -52,7 +52,9 @@ class Comparison:
         sides[0]("choose", threads[:1])
         name, count = sides[1]("choose", threads)
         turns = [[side("turn") for side in sides] for _ in range(rounds)]
-        PEERS[sides[1]("versions", self._packages)] = None
+        if versions := sides[1]("versions", self._packages):
+            NOTES[f"The peer has {versions}."] = None
+        NOTES[f"Warm figures are medians of {rounds}."] = None
         counted = f"{count} thread{'s' * (count > 1)}" if threads is THREADS else ""
         cold, self._is_cold = first if self._is_cold else None, False
         warm, results = (

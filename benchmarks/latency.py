@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from comparison import Comparison
+from comparison import NOTES, Comparison
 from contender import Configurations, Work, contender, only, tls_cluster
 from measure import IS_TINY, print_text
 
@@ -125,7 +125,8 @@ def main() -> None:
             if outcome.cold:
                 outcome.cold[1] += connecting
             outcome.show(work, lambda seconds: f"{seconds / LAUNCHES * 1e6:.0f} µs", target)
-    print_text(f"The peer is {re.search(r'PoCL [^ ,]+', version)[0]}, with its remote driver.")
+    release = re.search(r"PoCL [^ ,]+", version)[0]
+    print_text(" ".join([f"The peer is {release}, with its remote driver.", *NOTES]))
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ BENCHMARKS = {
 
 
 def run(name: str) -> None:
-    from comparison import PEERS
+    from comparison import NOTES
     from measure import IS_TINY, machine, print_text
 
     from machines import NotAllowed  # isort: skip  (measure makes it importable)
@@ -50,14 +50,14 @@ def run(name: str) -> None:
     module, function = BENCHMARKS[name].split(".")
     started = time.monotonic()
     print_text(f"<!-- {name} -->")
-    PEERS.clear()
+    NOTES.clear()
     try:
         getattr(importlib.import_module(module), function)()
     except NotAllowed as reason:
         print_text(f"It is skipped: {reason}")
         return
-    peers = f" The peer has {'; '.join(PEERS)}." if any(PEERS) else ""
-    print_text(f"{'A trial at tiny sizes' if IS_TINY else 'Measured'} on {machine()}.{peers}")
+    how = "A trial at tiny sizes" if IS_TINY else "Measured"
+    print_text(" ".join([f"{how} on {machine()}.", *NOTES]))
     print_text(f"<!-- {name} took {time.monotonic() - started:.0f} s -->")
 
 
