@@ -11,6 +11,7 @@ import functools
 import os
 import re
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,11 +23,12 @@ from typing import Any
 import numpy as np
 from comparison import NOTES, Comparison
 from contender import Configurations, Work, contender, only, tls_cluster
-from measure import IS_TINY, print_text
+from measure import CORES, IS_TINY, ROUNDS, print_row, print_text
 
 SOURCE = "kernel void bump(global int *x) { x[get_global_id(0)] += 1; }"
 SIZE, LAUNCHES = 64, 10 if IS_TINY else 1000
-_PORT, _ATTEMPTS, _HANDSHAKE_SECONDS = 10998, 50, 2
+TARGETS = {"waiting for each": ">= 0.67", "queued": ">= 2"}
+_PORT, _ATTEMPTS, _HANDSHAKE_SECONDS = 10998, 15, 2
 
 
 def tiny_launch() -> None:
@@ -90,8 +92,11 @@ def in_pocl_remote(is_blocking: bool) -> Configurations:
 
 
 @contextlib.contextmanager
-def pocl_remote() -> Iterator[tuple[Callable[..., Any], float]]:
-    """The peer, and its seconds to connect. Its handshake often hangs, so it has many tries."""
+def pocl_remote() -> Iterator[tuple[Callable[..., Any], float] | None]:
+    """The peer, and its seconds to connect. Its handshake often hangs, so it has many tries.
+
+    Gives None if they all fail.
+    """
     prefix = Path(os.environ["POCL_REMOTE"])
     driver = {"OCL_ICD_VENDORS": str(prefix / "etc/OpenCL/vendors"), "POCL_DISCOVERY": "0"}
     client = {"POCL_DEVICES": "remote", "POCL_REMOTE0_PARAMETERS": f"127.0.0.1:{_PORT}/0"}
@@ -113,18 +118,36 @@ def pocl_remote() -> Iterator[tuple[Callable[..., Any], float]]:
                 continue
             yield peer, seconds
             return
-    raise TimeoutError("PoCL-Remote never connected")
+    yield None
+
+
+def alone(ours: Callable[..., Any]) -> None:
+    for number, work in enumerate(TARGETS):
+        first = ours("begin", in_clspan, [work != "queued"], CORES)
+        seconds = statistics.median(ours("turn") for _ in range(ROUNDS))
+        assert (ours("result") % LAUNCHES == 0).all()
+        cold = "" if number else f"{first:.2f} s"
+        print_row({"work": work, "clspan": per_launch(seconds), "clspan, cold": cold})
+    print_text(f"There is no peer: PoCL-Remote did not connect in {_ATTEMPTS} tries.")
+
+
+def per_launch(seconds: float) -> str:
+    return f"{seconds / LAUNCHES * 1e6:.0f} µs"
 
 
 def main() -> None:
-    with contender(False) as ours, pocl_remote() as (peer, connecting):
+    with contender(False) as ours, pocl_remote() as connected:
+        if not connected:
+            alone(ours)
+            return
+        peer, connecting = connected
         sides, version = Comparison([ours, peer], [], [1]), peer("result")
-        for work, target in ("waiting for each", ">= 0.67"), ("queued", ">= 2"):
+        for work, target in TARGETS.items():
             outcome = sides.measure(in_clspan, in_pocl_remote, work != "queued")
             assert all(counts.all() and not (counts % LAUNCHES).any() for counts in outcome.results)
             if outcome.cold:
                 outcome.cold[1] += connecting
-            outcome.show(work, lambda seconds: f"{seconds / LAUNCHES * 1e6:.0f} µs", target)
+            outcome.show(work, per_launch, target)
     release = re.search(r"PoCL [^ ,]+", version)[0]
     print_text(" ".join([f"The peer is {release}, with its remote driver.", *NOTES]))
 
