@@ -17,12 +17,12 @@ from node.keys import ClusterKey
 SOURCE = "kernel void bump(global int *x) { x[get_global_id(0)] += 1; }"
 
 
-def faulty(*_):
-    raise ZeroDivisionError("a bug")
+def faulty(*_, kind=ZeroDivisionError):
+    raise kind("a bug")
 
 
-def assert_raises_the_bug(call, *arguments):
-    with pytest.raises(ZeroDivisionError) as caught:
+def assert_raises_the_bug(call, *arguments, kind=ZeroDivisionError):
+    with pytest.raises(kind) as caught:
         call(*arguments)
     assert traceback.extract_tb(caught.value.__traceback__)[-1].name == "faulty"
 
@@ -33,10 +33,17 @@ def alone(services):
         yield cluster
 
 
+class NoException(BaseException):
+    pass
+
+
 @pytest.mark.slow
-def test_a_predicate_that_raises_for_a_newcomer_fails_the_calls(services):
+@pytest.mark.parametrize("kind", [ZeroDivisionError, NoException, SystemExit])
+def test_a_predicate_that_raises_for_a_newcomer_fails_the_calls(services, kind):
     first, second = (each.address for each in services)
-    with Cluster([first], devices=lambda device: device.node == "a" or faulty()) as cluster:
+    with Cluster(
+        [first], devices=lambda device: device.node == "a" or faulty(kind=kind)
+    ) as cluster:
         bump, x = cluster.program(SOURCE).bump, cluster.zeros(8, np.int32)
         view, context = cluster.on("a"), cluster._context
         for _ in range(2):
@@ -47,8 +54,8 @@ def test_a_predicate_that_raises_for_a_newcomer_fails_the_calls(services):
 
         context.engine.call(join)
         wait_until(lambda: len(context.fleet.members.links) == 2)
-        for _ in range(2):
-            assert_raises_the_bug(lambda: bump((8,), (1,), x).wait())
+        for values in x, x, np.zeros(8, np.int32):
+            assert_raises_the_bug(lambda each: bump((8,), (1,), each).wait(), values, kind=kind)
         assert_array_equal(view.array([1, 2]), [1, 2])
 
 

@@ -273,7 +273,7 @@ class Engine:
     def _run(self, operation: Operation) -> None:
         try:
             outcome = operation.express(operation) if operation.express else None
-        except Exception as error:
+        except BaseException as error:  # the user's `devices=` may raise anything
             return self._end(operation, None, error)
         if outcome:
             operation.issue()
@@ -293,7 +293,9 @@ class Engine:
             value = await operation.body(operation)
         except asyncio.CancelledError:
             error = self._cancellation(operation)
-        except Exception as failure:
+        except GeneratorExit:  # the loop has closed
+            raise
+        except BaseException as failure:
             error = failure
         self._end(operation, value, error)
 

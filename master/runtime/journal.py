@@ -246,7 +246,7 @@ class Journal:
             devices, now = fleet.devices, time.perf_counter()
             try:
                 empty_since = None if fleet.within(scope) else empty_since or now
-            except Exception:  # of the user's `devices=`, which each call raises for itself
+            except BaseException:  # of the user's `devices=`, which each call raises for itself
                 empty_since = None
             if empty_since and empty_since < now - scope.timeout:
                 self.give_up(now - max(scope.timeout, _OUTAGE_TICK_SECONDS), fleet.outage(scope))
