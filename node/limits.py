@@ -70,6 +70,11 @@ class Compile:
         self._started = self._last_look = time.monotonic()
         self._bytes_before = _private_bytes(worker)
 
+    @property
+    def is_at_launch(self) -> bool:
+        """If so, the kernel starts a moment before the worker can say that the compile is over."""
+        return len(self.subject) > 1
+
     def excess(self) -> str | None:
         """Says which limit it has passed, if any."""
         seconds, nbytes, _ = self._limits

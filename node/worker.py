@@ -23,6 +23,9 @@ from .drivers import POCL
 from .programs import BuildFailure, Programs
 
 _POCL_SMALL_GRID = 65535
+# These devices run a kernel inside the call that enqueues it, so its compile cannot be told apart.
+_POCL_SYNCHRONOUS = "basic", "cpu-minimal"
+_READ_AHEAD_SECONDS = 0.001  # between reads, as a system call would slow each tiny launch
 _BAD_GROUP = cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.INVALID_WORK_ITEM_SIZE
 
 
@@ -49,7 +52,8 @@ class Executor:
         self._failures: dict[int, Any] = setup["failures"]
         self._duty: float = setup["duty"]
         self._cpu_threads: int = traits["compute_units"] if traits["type"] == "cpu" else 0
-        self._compiles_at_launch = traits["platform"] == POCL
+        is_synchronous = traits["model"].startswith(_POCL_SYNCHRONOUS)
+        self._compiles_at_launch = traits["platform"] == POCL and not is_synchronous
         self._is_this_cpu: bool = traits["shares_host_memory"]
         self._past_limits: dict[tuple[Any, ...], str] = setup["past_limits"]
         self._compiled: set[tuple[Any, ...]] = set()
@@ -125,7 +129,9 @@ class Executor:
         self._queue.finish()
         for event in self._launched:  # `finish` need not tell of a launch that failed
             if (status := event.command_execution_status) < 0:
-                raise OSError(f"the launch failed: {cl.status_code.to_string(status, '%d')}")
+                # PoCL gives -1 for any failure, which would read as DEVICE_NOT_FOUND.
+                name = "no reason given" if status == -1 else cl.status_code.to_string(status, "%d")
+                raise OSError(f"the launch failed: {name}")
         seconds = time.perf_counter() - started - self._compile_seconds
         if self._duty < 1:
             if limit:
@@ -173,9 +179,8 @@ class Executor:
         try:
             event = self.programs.enqueue(kernel, launch, self.buffers.on_device)
         except cl.Error as error:
-            if error.code not in _BAD_GROUP or not launch[1]:
+            if not (reason := launch[1] and _group_fault(error, kernel, self._queue, launch[1])):
                 raise
-            reason = _why_refused(kernel, self._queue.device, launch[1])
             raise _BadGroup(f"{reason} ({cl.status_code.to_string(error.code)})") from None
         self._launched.append(event)
         return event
@@ -203,24 +208,34 @@ class Executor:
             signal.setitimer(signal.ITIMER_REAL, remaining)
 
 
-def _why_refused(kernel: Any, device: Any, local_size: tuple[int, ...]) -> str:
+def _group_fault(error: Any, kernel: Any, queue: Any, local_size: tuple[int, ...]) -> str | None:
+    """What is wrong with the local size, if that is why a launch was refused."""
+    # A group that needs too many registers is refused so, but so is a launch that lacks memory.
+    lacks_resources = error.code == cl.status_code.OUT_OF_RESOURCES
+    if not (error.code in _BAD_GROUP or lacks_resources) or "NDRange" not in error.routine:
+        return None
+    device = queue.device
     limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
     if (items := math.prod(local_size)) > limit:
         return f"a work-group of {items} is too large: its limit is {limit}"
     limits = tuple(device.max_work_item_sizes)
     if any(size > most for size, most in zip(local_size, limits)):
         return f"work-group {local_size} is too large: its limits are {limits}"
-    return f"its driver refuses work-group {local_size}"
+    return None if lacks_resources else f"its driver refuses work-group {local_size}"
 
 
 def _messages(supervisor: socket.socket) -> Iterator[Any]:
     """Reads ahead, so that a run that was cancelled while it was queued never begins."""
     unpacker = wire.unpacker()
     queued: deque[Any] = deque()
+    next_read = 0.0
     while True:
+        while queued and time.monotonic() < next_read:
+            yield queued.popleft()
         try:
             received = supervisor.recv(1 << 16, socket.MSG_DONTWAIT if queued else 0)
         except BlockingIOError:
+            next_read = time.monotonic() + _READ_AHEAD_SECONDS
             yield queued.popleft()
             continue
         if not received:

@@ -263,7 +263,8 @@ class Worker:
             return wire.TIMED_OUT, f"ran past the limit of {limit:g} s", ticket
         text, output = f"its worker {fate}", self._output.last_lines()
         if self._compile:
-            text = self._with_defect(f"{text} while compiling")
+            text += "" if self._compile.is_at_launch else " while compiling"
+            text = self._with_defect(text)
         log.warning("on %s, %s", self._device, text)
         if output:
             text += ". Its output ended with:\n" + textwrap.indent(output, "    ")

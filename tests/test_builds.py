@@ -205,6 +205,24 @@ def test_a_compiler_that_dies_is_quoted(cluster, services, pocl):
 
 
 @pytest.mark.slow
+def test_a_kernel_that_crashes_at_once_is_not_blamed_on_the_compiler(cluster):
+    source = "kernel void k(global int *x) { *(global volatile int *)(size_t)x[0] = 1; }"
+    with pytest.raises(KernelError, match="signal 11") as caught:
+        cluster.on("a").program(source).k((1,), (1,), np.full(1, 8, np.int32))
+    assert "compiling" not in str(caught.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("driver", ["pthread", "basic"])
+def test_a_long_first_launch_is_not_taken_for_a_compile(start_service, pocl, driver):
+    source = "kernel void k(global volatile int *x) { while (!x[0]) {} }"
+    service = start_service(environment={"POCL_DEVICES": driver, "CLSPAN_COMPILE_SECONDS": "20"})
+    with Cluster([service.address], kernel_timeout=2) as cluster:  # noqa: SIM117
+        with pytest.raises(KernelError, match="ran past the limit of 2 s"):
+            cluster.program(source).k((1,), (1,), np.zeros(1, np.int32))
+
+
+@pytest.mark.slow
 def test_a_chatty_worker_that_raises_is_quoted(start_service, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("""
 import atexit, sys, time
@@ -264,7 +282,7 @@ def test_a_full_disk_is_named_and_passes(start_service, tmp_path, pocl, room):
         cluster.program(built)
         shutil.rmtree(next(inside.glob("clspan/*/pocl-0/??")))  # or that would make room
         (inside / "filler").write_bytes(bytes(shutil.disk_usage(inside).free - room))
-        with pytest.raises(ClusterError, match=f"disk is full.*{tmp_path}.*No space left"):
+        with pytest.raises(KernelError, match=f"disk is full.*{tmp_path}.*No space left"):
             run(cluster, unbuilt if room else built)
         (inside / "filler").unlink()
         run(cluster, built)

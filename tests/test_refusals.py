@@ -81,3 +81,27 @@ def test_a_refused_express_launch_goes_to_another_device(services, monkeypatch):
         assert usual not in refused.work
         assert not bump((64,), (16,), x).retries
         assert_array_equal(x, 5)
+
+
+def test_a_group_that_lacks_registers_is_named(start_service, tmp_path):
+    """The specification lets a driver refuse such a group with OUT_OF_RESOURCES."""
+    (tmp_path / "sitecustomize.py").write_text("""
+import sys
+if sys.argv[1:2] == ["worker"]:
+    import pyopencl as cl
+    class Refusal(cl.Error):
+        code, routine = cl.status_code.OUT_OF_RESOURCES, "clEnqueueNDRangeKernel"
+        def __str__(self):
+            return "OUT_OF_RESOURCES"
+    def refuse(*_):
+        raise Refusal
+    cl.enqueue_nd_range_kernel = refuse
+""")
+    service = start_service(environment={"PYTHONPATH": str(tmp_path)})
+    with Cluster([service.address]) as cluster:
+        bump, x = cluster.program(SOURCE).bump, np.zeros(1 << 16, np.int32)
+        with pytest.raises(KernelError, match=r"of 65536 is too large.*\(OUT_OF_RESOURCES\)"):
+            bump(x.shape, x.shape, x)
+        with pytest.raises(KernelError, match="OUT_OF_RESOURCES") as caught:
+            bump(x.shape, (1,), x)
+        assert "work-group" not in str(caught.value)
