@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 N, RANGE = 768, ((768,), (16,))
 HEAD = """typedef struct { int low, high; } S;
+typedef struct { int key; char flag; } P;
 S make(int *n) { *n += 300; S made = {*n, 1}; return made; }
 int next(int *n) { return *n += 300; }
 int hop(global int **p) { *p += 300; return 1; }
@@ -41,6 +42,11 @@ RACES = {
     "neighbour": "a[i + 1] = a[i] + 1;",
     "counter": "if (get_local_id(0) == 0) a[0] += 1;",
     "escaped": "if (i == 0) a[0] = 42; b[i] = a[0] + ((size_t)a & 1);",
+    "either_branch": "if (i == 0) a[0] = 42; b[i] = b[i] % 3 ? a[0] : -a[0];",
+    "first_turn": "if (i == 0) a[0] = 42; while (n++ < 9) if ((b[i] += a[0]) > 99) break;",
+    "padded": "global P *p = (global P *)a; if (i == 0) *p = (P){42, 1}; b[i] = p->key;",
+    "before_goto": "if (i == 0) a[0] = 42; again: b[i] += a[0]; if (++n < 3) goto again;",
+    "copied": "if (i == 0) a[1] = 42; S s = *(global S *)a; b[i] = s.high;",
 }
 SOUND = {
     "own": "a[i] = i; barrier(CLK_GLOBAL_MEM_FENCE); b[i] = a[i ^ 15];",
@@ -48,6 +54,8 @@ SOUND = {
     "widened_read": "a[i] = a[b[i] + 1000];",
     "unsure_read": "a[i] = b[i] < 0 ? a[0] : 1;",
     "unsure_write": "if (b[i] < 0) a[0] = 1; b[i] = a[0];",
+    "other_field": "global S *s = (global S *)a; S near = s[i + 1]; s[i].high = near.low;",
+    "other_lane": "int4 near = vload4(767 - i, a); a[4 * i + 3] = near.x + near.z;",
 }
 OTHERS = {
     "aliased": "if (i == 0) a[0] = 42; barrier(CLK_GLOBAL_MEM_FENCE); a[i + 1] = b[0];",
@@ -132,6 +140,13 @@ def test_a_race_is_not_cut_to_suit_one_devices_memory(cluster):
     with pytest.raises(KernelError, match="cannot be cut, since work-groups race"):
         seed(b.shape, (16,), a[:1], b, 0)
     assert_array_equal(b, np.arange(len(b)))
+
+
+def test_copying_a_neighbours_struct_does_not_keep_a_launch_to_one_devices_memory(program):
+    a = arguments(3_000_002)[0]
+    run = program.k_other_field((1_500_000,), (16,), a, None, 0)
+    assert run.why_whole is None
+    assert_array_equal(a[1:-2:2], np.arange(2, len(a), 2))
 
 
 @pytest.mark.parametrize(

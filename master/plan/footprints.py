@@ -15,7 +15,7 @@ from .reach import Solver, spend_on, union
 from .regions import EMPTY, Region
 from .terms import FALSE, Atom, Sum, variable
 
-READ, WRITE, UPDATE = "read", "write", "update"  # the last stands for any reduction
+READ, WRITE, UPDATE = "read", "write", "update"  # the last stands for any atomic
 # What one buffer may take in one block: a share of the steps that are left, less a part of the
 # whole budget. That part is kept for cheaper work in later blocks.
 _AT_FIRST, _AFTER_RUNNING_OUT, _FOR_BOUNDS = (1 / 3, 0), (0.1, 0.2), (0.1, 0.1)
@@ -51,6 +51,8 @@ class Access(NamedTuple):
     conditions: tuple[Sum, ...]
     place: str  # file and line
     guard: str | None = None  # why it is not known which turns of a loop make it, if it is not
+    used: Region | None = None  # of a read's bytes, those that the code uses; None for all
+    has_padding: bool = False  # which a write may skip
 
     @property
     def is_sure(self) -> bool:
@@ -106,9 +108,10 @@ Proof = dict[str, Region]  # by verb: the bytes that are sure to be reached, in 
 class _Group(NamedTuple):
     """Accesses whose offsets differ by a constant, as a stencil's do, are solved as one."""
 
-    access: Access  # with the smallest of their sizes
+    access: Access
     base: Region  # what they reach where the offset is 0
-    is_sure: bool  # narrowing would hide that a condition is on data, and so may not hold
+    # The part of that which counts as proof. Narrowing would hide that a condition is on data.
+    sure: Region
 
 
 class _Reached(NamedTuple):
@@ -125,11 +128,16 @@ class Footprints:
         self._reduced = {each.buffer for each in trace.accesses if isinstance(each.use, Reduction)}
         self._solver = Solver()
         listed: list[list[_Group]] = [[] for _ in sizes]
+        written = {each.buffer for each in trace.accesses if each.use == WRITE}
         for access in trace.accesses:
+            base = _element(access.size)
+            sure = base if access.is_sure else EMPTY
+            if sure and access.used is not None and access.buffer in written:
+                sure = access.used
             # Those of a buffer that has escaped serve only as proof.
-            if (is_sure := access.is_sure) or access.buffer not in self._escapes:
+            if sure or access.buffer not in self._escapes:
                 access = _bounded(access, sizes[access.buffer])
-                listed[access.buffer].append(_Group(access, _element(access.size), is_sure))
+                listed[access.buffer].append(_Group(access, base, sure))
         # The simplest come first, so that hard ones spoil no others when the steps run out.
         self._groups = [sorted(_grouped(each), key=_weight) for each in listed]
         self._order = sorted(range(len(sizes)), key=lambda n: sum(map(_weight, self._groups[n])))
@@ -160,8 +168,8 @@ class Footprints:
                 for access in self._accesses:
                     if (access.buffer, access.verb) == (buffer, verb) and access.is_sure:
                         case = self._solver.narrowed(access.offset, (*access.conditions, *inside))
-                        reach = self._solver.reach(_element(access.size), *case)
-                        if reach.proven(access.size) & region:
+                        base = _element(access.size)
+                        if self._solver.reach(base, *case).proven(base) & region:
                             return access.place
         return None
 
@@ -199,20 +207,22 @@ class Footprints:
         narrowed, unsolved = [], None
         try:
             with steps.portion(_NARROWING_SHARE):
-                for access, base, is_sure in groups:
+                for access, base, sure in groups:
                     steps.spend(_GROUP_STEPS)
                     case = self._solver.narrowed(access.offset, (*access.conditions, *inside))
                     access = access._replace(offset=case[0], conditions=case[1])
-                    narrowed.append(_Group(access, base, is_sure))
+                    narrowed.append(_Group(access, base, sure))
         except (steps.OutOfSteps, RecursionError):
             unsolved = access
         try:
             # Within one block most guards always hold, which makes more accesses alike.
-            for access, base, is_sure in _grouped(narrowed):
+            for access, base, sure in _grouped(narrowed):
                 reach = self._solver.reach(base, access.offset, access.conditions)
                 spend_on(reach.region)
-                flaw = f"{access.place}: {reach.flaw}" if is_sure and reach.flaw else None
-                proven = reach.proven(access.size) if is_sure else EMPTY
+                flaw = f"{access.place}: {reach.flaw}" if sure and reach.flaw else None
+                proven = reach.proven(base) if sure else EMPTY
+                if sure and sure != base:
+                    proven = self._solver.reach(sure, access.offset, access.conditions).proven(sure)
                 reached.append(_Reached(access, reach.region, proven, access.offset.doubt or flaw))
         except (steps.OutOfSteps, RecursionError):
             unsolved = access
@@ -240,7 +250,7 @@ class Footprints:
                 others[:] = [union(others)]
                 why = access.guard if inside - others[0] else None
             others.append(inside)
-            if proven is region and access.use == WRITE:
+            if proven is region and access.use == WRITE and not access.has_padding:
                 uses.setdefault(None, []).append(inside)
         return _footprint({use: union(each) for use, each in uses.items()}, why)
 
@@ -258,7 +268,7 @@ def _roughened(group: _Group) -> _Group:
     """With only the conditions that bound one of its offset's variables."""
     variables = group.access.offset.variables
     plain = tuple(each for each in group.access.conditions if each.atom in variables)
-    return _Group(group.access._replace(conditions=plain, guard=None), group.base, False)
+    return _Group(group.access._replace(conditions=plain, guard=None), group.base, EMPTY)
 
 
 def _proof(reached: list[_Reached]) -> Proof:
@@ -286,18 +296,22 @@ def _grouped(groups: Iterable[_Group]) -> list[_Group]:
     for group in groups:
         access, shift = group.access, _shift(group.access.offset)
         steps.spend(_GROUP_STEPS + len(access.conditions) // 16)
-        key = access.use, access.offset - shift, access.conditions, access.guard, group.is_sure
-        alike.setdefault(key, []).append((group, shift))
+        how = access.use, access.guard, access.has_padding, bool(group.sure)
+        alike.setdefault((access.offset - shift, access.conditions, how), []).append((group, shift))
     found = []
     for members in alike.values():
-        (access, _, is_sure), shift = members[0]
-        size = min(group.access.size for group, _ in members)
-        parts = dict.fromkeys((group.base, by) for group, by in members)
-        base = union([part.shifted(by) for part, by in parts])
-        found.append(
-            _Group(access._replace(offset=access.offset - shift, size=size), base, is_sure)
-        )
+        (access, _, sure), shift = members[0]
+        base = _joined((group.base, by) for group, by in members)
+        if all(group.sure is group.base for group, _ in members):
+            sure = base
+        elif sure:
+            sure = _joined((group.sure, by) for group, by in members)
+        found.append(_Group(access._replace(offset=access.offset - shift), base, sure))
     return found
+
+
+def _joined(parts: Iterable[tuple[Region, int]]) -> Region:
+    return union([part.shifted(by) for part, by in dict.fromkeys(parts)])
 
 
 def _shift(offset: Sum) -> int:

@@ -60,12 +60,12 @@ class Reach(NamedTuple):
     region: Region
     flaw: str | None = None  # why it may hold bytes that are never reached
 
-    def proven(self, size: int) -> Region:
-        """The bytes that are sure to be reached, by an access of at least `size` bytes."""
+    def proven(self, base: Region) -> Region:
+        """The bytes that are sure to be reached. `base` is the one that was solved for."""
         if self.flaw != _SCATTERED:
             return EMPTY if self.flaw else self.region
         start, stop = self.region.start, self.region.stop  # only gaps were filled in
-        return Region.span(start, start + size) | Region.span(stop - size, stop)
+        return base.shifted(start - base.start) | base.shifted(stop - base.stop)
 
 
 def ordered(conditions: Iterable[Sum]) -> Conditions:

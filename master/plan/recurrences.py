@@ -54,7 +54,7 @@ class Recurrence:
     def __init__(
         self, carried: dict[Atom, Carried], going_on: list[Sum], tested: list[Sum], first_name: int
     ) -> None:
-        self._carried, self._first_name = carried, first_name
+        self.carried, self._first_name = carried, first_name
         self._steps = {atom: step for atom in carried if (step := self._step(atom))}
         self._limits: list[Limit] = []
         self._irregular: list[Sum] = []
@@ -76,9 +76,9 @@ class Recurrence:
         """Whether some variable is not regular, but would be known in each turn."""
         lost = {
             atom
-            for atom, carried in self._carried.items()
+            for atom, carried in self.carried.items()
             if atom not in self._steps
-            if all(each in self._carried or not each.doubt for each in carried.following.variables)
+            if all(each in self.carried or not each.doubt for each in carried.following.variables)
         }
         if self.count and self.count.high <= most:
             return bool(lost)
@@ -92,7 +92,7 @@ class Recurrence:
     def values_in(self, turn: Sum) -> dict[Atom, Sum]:
         values = {}
         for atom, step in self._steps.items():
-            start, _, may_wrap = self._carried[atom]
+            start, _, may_wrap = self.carried[atom]
             fit = wrapped if may_wrap else checked
             values[atom] = fit(start + step * turn, atom.low, atom.high)
         return values
@@ -113,7 +113,7 @@ class Recurrence:
 
     def _step(self, atom: Atom) -> Sum | None:
         size = atom.high - atom.low + 1
-        step = self._carried[atom].following - atom.value
+        step = self.carried[atom].following - atom.value
         if not self._is_invariant(step):
             step = without_wraps(step, size)
         if not self._is_invariant(step):
@@ -139,7 +139,7 @@ class Recurrence:
     def _falling(self, condition: Sum, is_tested_first: bool) -> Limit | None:
         """Guesses that nothing in the condition wraps around, and then proves it."""
         counters = [atom for atom in self._steps if atom in condition.variables]
-        at_start = Substitution({atom: self._carried[atom].start for atom in counters})
+        at_start = Substitution({atom: self.carried[atom].start for atom in counters})
         ideal = self._unwrapped(condition, at_start)
         factors = {atom: k for atom, k in ideal.terms if atom in counters}
         rest = ideal - linear(factors.items())
@@ -149,7 +149,7 @@ class Recurrence:
         limit = Limit(at_start(ideal), fall, is_tested_first)
         turn, narrow = variable("turn", 0, limit.turns.high), {}
         for atom in counters:
-            start = self._carried[atom].start
+            start = self.carried[atom].start
             reach = start + self._steps[atom] * turn
             low, high = reach.low, reach.high
             if list(factors) == [atom]:  # it goes at most one step past its limit

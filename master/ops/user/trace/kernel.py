@@ -12,6 +12,7 @@ from ....plan.ndrange import NDRange
 from ....plan.tasks import Local
 from ....plan.terms import variable
 from ..tree import Node, Tree
+from ..walk import Walk
 from .loops import Loops
 from .machine import FROM_REAL
 from .values import NULL, Pointer, Unsupported, Value, decoded
@@ -28,26 +29,32 @@ Argument = Union[int, bytes, Local, Varying, None]  # a number is a buffer's
 
 
 def trace(tree: Tree, kernel: Node, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
-    """Raises `Unsupported` if the kernel cannot be followed."""
+    """If the kernel cannot be followed to its end, every buffer escapes."""
     with steps.budgeted(), steps.portion(_SHARE):
-        found = _trace(tree, kernel, whole, arguments, with_reals=False)
+        machine = Loops(tree, whole, with_reals=False)
+        try:
+            found = _trace(machine, kernel, arguments)
+        except Unsupported as reason:
+            # The statements before the one that failed can still prove a race or an overrun.
+            sure = dict.fromkeys(e for e in machine.accesses[: machine.settled] if e.is_sure)
+            buffers = sorted({each for each in arguments if type(each) is int})
+            escapes = tuple((buffer, str(reason)) for buffer in buffers)
+            return Trace(tuple(sure), escapes, Walk(tree, kernel).why_whole)
         offsets = dict.fromkeys(access.offset for access in found.accesses)
         doubts = (v.doubt for offset in offsets for v in offset.variables if v.doubt)
         if not any(doubt.endswith(FROM_REAL) for doubt in doubts):
             return found
         try:
-            better = _trace(tree, kernel, whole, arguments, with_reals=True)
+            better = _trace(Loops(tree, whole, with_reals=True), kernel, arguments)
         except Unsupported:  # the steps may have run out
             return found
         return better if len(better.escapes) <= len(found.escapes) else found
 
 
-def _trace(
-    tree: Tree, kernel: Node, whole: NDRange, arguments: Sequence[Argument], with_reals: bool
-) -> Trace:
+def _trace(machine: Loops, kernel: Node, arguments: Sequence[Argument]) -> Trace:
     def value(parameter: Node, argument: Argument) -> Value:
         if type(argument) is bytes:
-            return decoded(argument, parameter.type, with_reals)
+            return decoded(argument, parameter.type, machine.with_reals)
         if argument is VARYING and parameter.type.is_integer:
             why = f"{parameter.place}: {parameter.name} changes from launch to launch"
             return variable(parameter.name, *parameter.type.bounds, why)
@@ -55,7 +62,6 @@ def _trace(
             return Pointer.to(argument)
         return NULL if argument is None else None
 
-    machine = Loops(tree, whole, with_reals)
     machine.aliased = {n for n in arguments if type(n) is int and arguments.count(n) > 1}
     try:
         machine.run(kernel, [value(*pair) for pair in zip(kernel.parameters, arguments)])

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable
 
-from ....plan.footprints import READ, WRITE, Reduction, global_id
+from ....plan.footprints import READ, UPDATE, WRITE, Reduction, global_id
 from ....plan.terms import (
     FALSE,
     ONE,
@@ -206,9 +206,16 @@ class Library(Expressions):
             gap = values[3] if "strided" in name else ONE
             for position, use in enumerate((WRITE, READ)):
                 element = self.moved(pointers[position], index * gap, kind.size, node)
-                is_padded = use == WRITE and kind.solid_bytes < kind.size
-                provided = [~index + count, *([self.maybe(node, name)] if is_padded else [])]
-                self.touch(element, use, kind.size, node, *provided, kind=pointee(position))
+                padded, exists = use == WRITE and kind.solid_bytes < kind.size, ~index + count
+                self.touch(
+                    element,
+                    use,
+                    kind.size,
+                    node,
+                    exists,
+                    kind=pointee(position),
+                    has_padding=padded,
+                )
         elif name in _WITH_SECOND_RESULT:
             self.store(pointers[-1], None, operands[-1].type.pointee, node)
         elif name != "prefetch":
@@ -231,3 +238,5 @@ class Library(Expressions):
             how = "whose result is used" if operation and is_followed else "that cannot be combined"
             self.signal(node, f"it uses global atomics ({name}, {how})")
             self.escape(tuple(pointers), node, f"a pointer is passed to {name}")
+            if match and kind and kind.size:  # it can still prove an overrun
+                self.touch(pointer, UPDATE, kind.size, node, kind=None)

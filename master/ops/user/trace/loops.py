@@ -11,6 +11,7 @@ import functools
 from typing import NamedTuple
 
 from ....plan import steps
+from ....plan.footprints import UPDATE, Access
 from ....plan.recurrences import Carried, Recurrence
 from ....plan.terms import ONE, Atom, Substitution, Sum, conjuncts, minimum
 from ..tree import Node, Type
@@ -34,6 +35,7 @@ class Trial(NamedTuple):
     head: dict[int, Value]  # the variables, with placeholders
     recurrence: Recurrence | None  # None if no turn follows another
     leaves_midway: bool
+    accesses: list[Access]  # in terms of the placeholders
 
 
 class Loops(Statements):
@@ -109,16 +111,17 @@ class Loops(Statements):
                 other = self.moved(value, ONE, 1, node) if isinstance(value, Pointer) else value + 1
                 head[name] = self._widened(value, other, kind, starts, node)
         while True:
-            self.join([State(dict(head), entry.path, dict(entry.written))], node)
+            self.join([State(dict(head), entry.path, dict(entry.made))], node)
             loose = len(self.loose)
             steps.spend(10 + len(head))
             self._passes(parts.first_test)
             tested = self.state.path
             leaves_midway = bool(self._rest_of_turn(parts)) or len(self.returns) > returned
+            made = self.accesses[accesses:]
             del self.accesses[accesses:], self.returns[returned:]
             if not self.is_live:
                 self.join([entry], node)
-                return Trial(head, None, True)
+                return Trial(head, None, True, made)
             back = self.state.variables
             wider = {
                 name: self._widened(value, back.get(name), self.types.get(name), starts, node)
@@ -139,7 +142,7 @@ class Loops(Statements):
             carried, _flat(self.state.path[depth:]), _flat(tested[depth:]), first_name
         )
         self.join([entry], node)
-        return Trial(head, recurrence, leaves_midway)
+        return Trial(head, recurrence, leaves_midway, made)
 
     def _widened(
         self,
@@ -183,6 +186,17 @@ class Loops(Statements):
             head.targets | back.targets,
         )
 
+    def _record_first_turn(self, made: list[Access], recurrence: Recurrence, node: Node) -> None:
+        """Its accesses may be sure, and so prove a race, though data decides if others follow."""
+        if any(each.doubt for each in self.state.path):
+            return
+        at_start = Substitution({atom: each.start for atom, each in recurrence.carried.items()})
+        for access in made:
+            offset, *conditions = map(at_start, (access.offset, *access.conditions))
+            first = access._replace(offset=offset, conditions=tuple(conditions), guard=None)
+            if first.is_sure and first.verb != UPDATE:
+                self.record(first, node)
+
     def _all_turns(self, parts: Parts, trial: Trial) -> list[State]:
         entry, node, recurrence = self.state, parts.loop, trial.recurrence
         if not recurrence:
@@ -192,11 +206,13 @@ class Loops(Statements):
             steps.spend(10 + len(trial.head))
             substitute = Substitution(recurrence.values_in(turn) if turn else uncounted)
             variables = {name: _mapped(each, substitute) for name, each in trial.head.items()}
-            self.join([State(variables, (*entry.path, *conditions), dict(entry.written))], node)
+            self.join([State(variables, (*entry.path, *conditions), dict(entry.made))], node)
 
         why, returned = "it is not known when a loop ends", len(self.returns)
         unsure = [] if recurrence.is_exact else [self.maybe(node, why)]
         count, last = recurrence.count, recurrence.last_full_turn
+        if not (count and recurrence.is_exact) or count.doubt:
+            self._record_first_turn(trial.accesses, recurrence, node)
         counters = () if count else recurrence.counters
         uncounted = {c: self.fresh(c.low, c.high, f"{node.place}: {why}") for c in counters}
         if last >= 0:

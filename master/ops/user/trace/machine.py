@@ -12,6 +12,7 @@ from ....plan.steps import RAN_OUT, spend
 from ....plan.terms import TRUE, Sum, both, either, equal, number, select, variable, wrapped
 from ..tree import Node, Tree, Type
 from .reals import Real
+from .usage import used_bytes
 from .values import ELSEWHERE, Address, Lanes, Pointer, Value, is_followed
 
 Path = tuple[Sum, ...]
@@ -27,11 +28,11 @@ _INTRICATE = "a value is too intricate to follow"
 class State(NamedTuple):
     variables: dict[int, Value]
     path: Path  # holds exactly when the work-item is here
-    written: dict[Hashable, Access]  # the sure writes, in order; by place and type
+    made: dict[Hashable, Access]  # the accesses made on every way here; by use, place and type
 
     def fork(self, *conditions: Sum) -> State:
-        spend(2 + (len(self.variables) + len(self.path) + len(self.written)) // 64)
-        return State(dict(self.variables), (*self.path, *conditions), dict(self.written))
+        spend(2 + (len(self.variables) + len(self.path) + len(self.made)) // 64)
+        return State(dict(self.variables), (*self.path, *conditions), dict(self.made))
 
 
 class VariableUse(NamedTuple):
@@ -149,19 +150,19 @@ class Machine:
         if path is not None:
             self.state = self.state._replace(path=path)
         if is_by_data and not any(each.doubt for each in self.state.path):
-            # What every branch writes is sure to be written, whichever the data chooses.
-            for key, write in self.state.written.items():
-                if any(each.written[key] is not write for each in states):
-                    self._record(write._replace(conditions=self.state.path, guard=None), node)
+            # An access that every branch makes is sure to be made, whichever the data chooses.
+            for key, access in self.state.made.items():
+                if any(each.made[key] is not access for each in states):
+                    self.record(access._replace(conditions=self.state.path, guard=None), node)
 
-    def _record(self, access: Access, node: Node) -> None:
+    def record(self, access: Access, node: Node) -> None:
         spend(_ACCESS_STEPS + len(access.conditions) // 2)
         offset, *conditions = (self.shallow(e, node) for e in (access.offset, *access.conditions))
         self.accesses.append(access._replace(offset=offset, conditions=tuple(conditions)))
 
     def _merge(self, other: State, node: Node) -> bool:
-        variables, path, written = self.state
-        spend(12 + (len(variables) + len(path) + len(written)) // 8)
+        variables, path, made = self.state
+        spend(12 + (len(variables) + len(path) + len(made)) // 8)
         pairs = enumerate(zip(path, other.path))
         shared = next((n for n, (a, b) in pairs if a is not b), min(len(path), len(other.path)))
         ours, theirs = path[shared:], other.path[shared:]
@@ -172,9 +173,7 @@ class Machine:
                 variables[name] = self.chosen(selector, value, variables[name], node)
         any_way = either(all_of(ours), all_of(theirs))
         path = path[:shared] if any_way.low >= 0 else (*path[:shared], any_way)
-        self.state = State(
-            variables, path, {k: v for k, v in written.items() if k in other.written}
-        )
+        self.state = State(variables, path, {k: v for k, v in made.items() if k in other.made})
         return bool(selector.doubt)
 
     def chosen(self, condition: Sum, a: Value, b: Value, node: Node) -> Value:
@@ -228,7 +227,14 @@ class Machine:
         return kind
 
     def touch(
-        self, pointer: Value, use: Use, size: int, node: Node, *provided: Sum, kind: Type | None
+        self,
+        pointer: Value,
+        use: Use,
+        size: int,
+        node: Node,
+        *provided: Sum,
+        kind: Type | None,
+        has_padding: bool = False,
     ) -> None:
         """Records an access. `kind` is the type through which it is made."""
         if kind and kind.is_volatile and kind.may_be_global:
@@ -237,24 +243,29 @@ class Machine:
             )
         if type(pointer) is not Pointer:
             return
+        is_whole_value = node.type.members and size == node.type.size
+        used = used_bytes(self.tree, node) if use == READ and is_whole_value else None
         # A compiler may move a read ahead of a write that is made through another type, or through
         # another `restrict` parameter.
         scalar = kind and (kind.element or kind)
         for buffer in pointer.targets:
             key = buffer, pointer.offset, size, scalar and (scalar.kind, scalar.size)
-            is_own = use == READ and key in self.state.written and buffer not in self.aliased
+            is_own = use == READ and (WRITE, key) in self.state.made and buffer not in self.aliased
             if buffer < 0 or is_own:
                 continue
             conditions = provided
             if len(pointer.targets) > 1:
                 conditions += (equal(pointer.which, number(buffer)),)
             path = (*self.state.path, *conditions)
+            place, guard = node.place, self._guard(pointer.offset)
             access = Access(
-                buffer, use, pointer.offset, size, path, node.place, self._guard(pointer.offset)
+                buffer, use, pointer.offset, size, path, place, guard, used, has_padding
             )
-            if use == WRITE and not conditions:
-                self.state.written[key] = access
-            self._record(access, node)
+            if not (conditions or has_padding) and use == WRITE:
+                self.state.made[use, key] = access
+            elif not (conditions or pointer.offset.doubt) and use == READ:
+                self.state.made.setdefault((use, key), access)
+            self.record(access, node)
 
     def load(self, place: Value, kind: Type, node: Node) -> Value:
         if type(place) is Lanes:
@@ -306,9 +317,8 @@ class Machine:
             self.escape(value, node, "a pointer is stored in memory")
             if kind.solid_bytes:
                 self.touch(place, WRITE, kind.solid_bytes, node, kind=kind)
-            if kind.solid_bytes < kind.size and type(place) is Pointer:
-                skipped = self.maybe(node, "a store may skip padding")
-                self.touch(place, WRITE, kind.size, node, skipped, kind=kind)
+            if kind.solid_bytes < kind.size:
+                self.touch(place, WRITE, kind.size, node, kind=kind, has_padding=True)
 
     def _strays(self, address: Address) -> bool:
         kind = self.types[address.variable]

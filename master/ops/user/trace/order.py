@@ -34,7 +34,7 @@ class Order(Arithmetic):
         hidden = self._hidden_before.get(node) or [set() for _ in parts]
         while True:
             spend(8 + len(variables) // 64)
-            loose, sure = len(self.loose), len(self.state.written)
+            loose, sure = len(self.loose), len(self.state.made)
             values, uses = self._evaluate_apart(parts, hidden)
             conflicts = _conflicts(uses)
             if not (contested := set().union(*conflicts, *hidden)):
@@ -46,7 +46,7 @@ class Order(Arithmetic):
             if loose == len(self.loose) and all(map(set.issubset, conflicts, hidden)):
                 return values
             hidden = self._hidden_before[node] = list(map(set.union, hidden, conflicts))
-            self._take_writes(sure)
+            self._take_accesses(sure)
             self.state = self.state._replace(variables=dict(variables), path=path)
             del self.accesses[accesses:], self.uses[first_use:]
             for name in list(self.loose)[loose:]:
@@ -76,8 +76,8 @@ class Order(Arithmetic):
         self, parts: Sequence[Callable[[], Value]], hidden: list[set[int]]
     ) -> tuple[list[Value], list[list[VariableUse]]]:
         """No part may count on another's write to a buffer having been made."""
-        values, uses, written = [], [], []
-        outer, sure = self.hidden, len(self.state.written)
+        values, uses, made = [], [], []
+        outer, sure = self.hidden, len(self.state.made)
         for part, names in zip(parts, hidden):
             self.hidden, first = outer | names if names else outer, len(self.uses)
             values.append(part())
@@ -86,15 +86,15 @@ class Order(Arithmetic):
             alive = self.state.variables
             self.uses[first:] = [e for e in self.uses[first:] if e.address.variable in alive]
             uses.append(self.uses[first:])
-            written += self._take_writes(sure)
+            made += self._take_accesses(sure)
         self.hidden = outer
-        self.state.written.update(written)
+        self.state.made.update(made)
         return values, uses
 
-    def _take_writes(self, kept: int) -> list[Value]:
-        """Removes the latest sure writes from the state."""
-        written = self.state.written
-        return [written.popitem() for _ in range(len(written) - kept)][::-1]
+    def _take_accesses(self, kept: int) -> list[Value]:
+        """Removes the latest sure accesses from the state."""
+        made = self.state.made
+        return [made.popitem() for _ in range(len(made) - kept)][::-1]
 
 
 def _conflicts(uses: list[list[VariableUse]]) -> list[set[int]]:

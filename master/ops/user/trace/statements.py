@@ -30,6 +30,7 @@ class Statements(Library):
         self.breaks: list[State] = []
         self.continues: list[State] = []
         self.returns: list[State] = []
+        self.settled = 0  # how many accesses the kernel's finished outermost statements made
         self._has_run_out = False
 
     @abstractmethod
@@ -170,6 +171,7 @@ class Statements(Library):
                 self.join([*arriving, *self.leave()], statement, path if all_arrive else None)
             if self.is_live and node.parent is self.running[0]:
                 self._execute_or_skip(statement)
+                self.settled = len(self.accesses)
             else:
                 self.execute(statement)
         self.forget(node.operands)
