@@ -219,6 +219,35 @@ def test_optional_values_may_be_empty_and_nodes_may_be_of_another_opset(load):
     np.testing.assert_array_equal(result, np.minimum(X, 0.5)[:, None])
 
 
+@pytest.mark.parametrize("opset", [5, 7, 8, 9])
+def test_old_opsets_may_work_out_shapes_in_integers(load, opset):
+    def constant(name, value):
+        return node("Constant", "", name, value=numpy_helper.from_array(np.array(value)))
+
+    model = model_of(
+        node("Shape", "x", "shape"),
+        constant("factors", [2, 1]),
+        node("Mul", "shape factors", "doubled"),
+        constant("first", [0]),
+        node("Gather", "doubled first", "rows"),
+        constant("rest", [-1]),
+        node("Concat", "rows rest", "lengths", axis=0),
+        node("Reshape", "x lengths"),
+    )
+    model.opset_import[0].version = opset
+    np.testing.assert_array_equal(load(model).predict(X), X.reshape(4, 2))
+
+
+def test_a_node_of_constants_may_leave_an_optional_input_out(load):
+    model = model_of(node("Clip", "c - top", "w"), ADD, c=W[:, 0], top=np.float32(4))
+    np.testing.assert_array_equal(load(model).predict(X), X + np.minimum(W[:, 0], 4))
+
+
+def test_a_split_may_leave_parts_unnamed(load):
+    model = model_of(node("Split", "x w", "- y -", axis=1), w=[1, 2, 1])
+    np.testing.assert_array_equal(load(model).predict(X), X[:, 1:3])
+
+
 @pytest.mark.slow
 @pytest.mark.heavy
 def test_deep_graphs_run(load):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
+from .onnx_schemas import newest_schema_of
 
 # A few bytes can ask for any amount of memory, as with ConstantOfShape. So the results may come to
 # a fixed size, and to more only in proportion to the weights that the file really holds.
@@ -43,26 +46,29 @@ class Folder:
 
 def _predicted_bytes(node: Any, schema: Any, given: dict[str, np.ndarray]) -> int:
     """The size of the node's results, as far as ONNX's shape inference can tell."""
-    from onnx import helper, shape_inference
+    from onnx import TypeProto, checker, helper, shape_inference
     from onnx.numpy_helper import from_array
 
     if not all(any(t.startswith("tensor") for t in formal.types) for formal in schema.inputs):
         return 0  # it takes a sequence, which is held as an array here
 
-    def infer(inputs: dict[str, np.ndarray]) -> Any:
+    def infer(version: Any, inputs: dict[str, np.ndarray]) -> Any:
         types = {
             name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in inputs.items()
         }
         small = {n: from_array(x) for n, x in inputs.items() if x.size <= _MOST_SHAPE_ELEMENTS}
-        return shape_inference.infer_node_outputs(schema, node, types, small)
+        # Older releases of onnx also look up the empty name of an input that is left out.
+        padded = defaultdict(TypeProto, types)
+        return shape_inference.infer_node_outputs(version, node, padded, small)
 
     try:
-        inferred = infer(given)
-    except shape_inference.InferenceError:  # it reads Pad's axes as int64, though int32 is allowed
-        inferred = infer(
-            {n: x.astype(np.int64) if x.dtype == np.int32 else x for n, x in given.items()}
-        )
+        inferred = infer(schema, given)
+    except (shape_inference.InferenceError, checker.ValidationError):
+        # Inference refuses types that runtimes take: an integer Constant before opset 9, or int32
+        # axes for Pad.
+        widened = {n: x.astype(np.int64) if x.dtype == np.int32 else x for n, x in given.items()}
+        inferred = infer(newest_schema_of(node), widened)
     return sum(
         math.prod(max(abs(dim.dim_value), 1) for dim in tensor.shape.dim)
         * helper.tensor_dtype_to_np_dtype(tensor.elem_type).itemsize

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,11 @@ def schema_of(node: Any, opset: int) -> Any:
     names = {attribute.name for attribute in node.attribute}
     fitting = (s for s in ranked if len(node.input) <= s.max_input and names <= s.attributes.keys())
     return next(fitting, ranked[0] if ranked else None)
+
+
+def newest_schema_of(node: Any) -> Any:
+    """The latest version that knows the node's attributes. Later versions allow more types."""
+    return schema_of(node, sys.maxsize)
 
 
 def damage_to(node: Any, schema: Any) -> Iterator[str]:
@@ -69,8 +75,10 @@ def _damage_to_values(
         yield f"it has {len(names)} {kind}s, and the most is {most}"
     for number, formal in enumerate(formals):
         # A variadic parameter comes last, and takes all the names that are left.
-        own = names[number:] if formal.option.name == "Variadic" else names[number : number + 1]
-        if formal.option.name != "Optional" and (len(own) < formal.min_arity or not all(own)):
+        is_variadic = formal.option.name == "Variadic"
+        own = names[number:] if is_variadic else names[number : number + 1]
+        is_named = all(own) or (is_variadic and kind == "output")  # as Split's unwanted parts
+        if formal.option.name != "Optional" and (len(own) < formal.min_arity or not is_named):
             yield f"its {kind} {formal.name} is missing"
 
 
