@@ -15,7 +15,7 @@ from services import ROOT
 from sklearn.base import clone
 from sklearn.datasets import load_digits
 
-from master.nn import load_checkpoint
+from master.nn import Dense, Sequential, load_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -86,6 +86,15 @@ def test_damage_to_the_contents_is_named(path, name, place, value, cause):
     path.write_bytes(with_value(name, place, value))
     with pytest.raises(ValueError, match=f"run cannot be read as a checkpoint: .*{cause}"):
         load_checkpoint(path)
+
+
+@pytest.mark.parametrize("unused", [{"batch_size": None}, {"epochs": 1e3}, {"optimizer": "adam"}])
+def test_settings_that_only_training_needs_are_not_damage(path, unused):
+    built = Sequential([Dense(3)], **unused).build(4)
+    built.save(path)
+    loaded = load_checkpoint(path)
+    assert loaded.get_params() == built.get_params()
+    np.testing.assert_equal(loaded.get_weights(), built.get_weights())
 
 
 @pytest.mark.parametrize("depth", [100, 100_000])

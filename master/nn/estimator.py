@@ -128,7 +128,7 @@ class Estimator(BaseEstimator):
         return cluster._context
 
     def _check_stored_settings(self) -> None:
-        """Checks parameters that came from a checkpoint, as `fit` would."""
+        """Checks parameters that came from a checkpoint."""
         raise NotImplementedError
 
     def _check_stored_fit(self, chains: list[Chain], facts: dict[str, Any]) -> None:

@@ -192,10 +192,10 @@ class Sequential(Estimator):
         self.n_iter_ = len(self.loss_curve_)
 
     def _check_stored_settings(self) -> None:
+        """Only those that make the network: `build` and `save` work whatever the others are."""
         if self.dtype is not None:
             expect_dtype(self.dtype)
-        self._layers(None), self._optimizer()
-        whole("epochs", self.epochs, 0), whole("batch_size", self.batch_size, 0)
+        self._layers(None)
 
     def _check_stored_fit(self, chains: list[Chain], facts: dict[str, Any]) -> None:
         """The parameters may have been changed since the fit, which `_learner` reports."""
