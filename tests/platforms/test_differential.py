@@ -20,6 +20,14 @@ CASES = [
     for platform in ("rusticl", "intel", "pocl6", "pocl7")
     for file in FILES
 ]
+# PoCL 7.1 cannot link their kernel, which calls get_group_id in a loop over the dimensions. It
+# fails in plain pyopencl too, so there is no answer to compare with.
+LEFT_OUT = {
+    "pocl7": [
+        "test_user_split.py::test_work_item_functions_answer_for_the_whole_range",
+        "test_user_split.py::test_the_chosen_local_size_is_the_same_split_or_not",
+    ]
+}
 
 
 @pytest.mark.timeout(1800)
@@ -27,7 +35,8 @@ CASES = [
 def test_they_pass(platform, file, tmp_path):
     python_on(platform)  # so that installing it counts against no test's own limit of time
     report = tmp_path / "report.xml"
-    options = f"--platform={platform}", f"--junitxml={report}", f"--basetemp={tmp_path / 'inner'}"
+    options = [f"--platform={platform}", f"--junitxml={report}", f"--basetemp={tmp_path / 'inner'}"]
+    options += [f"--deselect=tests/{test}" for test in LEFT_OUT.get(platform, [])]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", *options, f"tests/{file}"],
         cwd=ROOT,
