@@ -90,7 +90,7 @@ def serve():
         for index, a in enumerate(arguments):
             value = cl.LocalMemory(a.size) if isinstance(a, Local) else buffers.get(id(a), a)
             kernel.set_arg(index, value.tobytes() if isinstance(value, np.generic) else value)
-        cl.enqueue_nd_range_kernel(queue, kernel, size, local, offset)
+        cl.enqueue_nd_range_kernel(queue, kernel, size, local, offset).wait()  # raises if it fails
         for key, array in arrays.items():
             cl.enqueue_copy(queue, as_bytes(array), buffers[key])
         return arguments

@@ -14,14 +14,14 @@ typedef struct {
     uint item, turns;
 } Tracer;
 
-void trace_start(Tracer *tracer, global uint *log)
+// Inline, and with no loop over the dimensions, or PoCL 7.1 fails to link it.
+static inline __attribute__((always_inline)) void trace_start(Tracer *tracer, global uint *log)
 {
-    size_t group = 0, item = 0, items = 1;
-    for (int d = 2; d >= 0; d--) {
-        group = group * get_num_groups(d) + get_group_id(d);
-        item = item * get_local_size(d) + get_local_id(d);
-        items *= get_local_size(d);
-    }
+    const size_t across = get_local_size(0), down = get_local_size(1);
+    const size_t group_row = get_group_id(1) + get_num_groups(1) * get_group_id(2);
+    const size_t group = get_group_id(0) + get_num_groups(0) * group_row;
+    const size_t item = get_local_id(0) + across * (get_local_id(1) + down * get_local_id(2));
+    const size_t items = across * down * get_local_size(2);
     tracer->log = log;
     tracer->item = group * items + item;
     tracer->turns = 0;

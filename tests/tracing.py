@@ -13,6 +13,7 @@ of the source:
 from __future__ import annotations
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from reference import Reference
 # Compiling takes most of the time. With these, PoCL compiles a kernel once for all shapes of
 # work-group, and does little to optimise it.
 QUICK_DRIVER = {"POCL_WORK_GROUP_SPECIALIZATION": "0", "POCL_WORK_GROUP_METHOD": "loops"}
-QUICK_OPTIONS = "-cl-opt-disable"
+QUICK_OPTIONS = os.environ.get("KERNEL_OPTIONS", "-cl-opt-disable")
 
 READ, WRITE = 1, 2
 FAULTS = {"UNDEFINED": 1, "ENDLESS": 2}

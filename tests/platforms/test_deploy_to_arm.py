@@ -22,7 +22,7 @@ def deploy(host, *arguments):
         stdout=subprocess.PIPE,
     )
     [outcome] = json.loads(result.stdout)
-    assert outcome["ok"] and not result.returncode, outcome
+    assert outcome["ok"] and not result.returncode, result.stdout.decode()
     return outcome
 
 

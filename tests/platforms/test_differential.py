@@ -1,5 +1,6 @@
 """The differential kernel tests, with every node and the reference on another driver."""
 
+import os
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -28,6 +29,8 @@ LEFT_OUT = {
         "test_user_split.py::test_the_chosen_local_size_is_the_same_split_or_not",
     ]
 }
+# Unoptimised, nor can it link a kernel whose helper function calls get_group_id or its kin.
+ENVIRONMENTS = {"pocl7": {"KERNEL_OPTIONS": ""}}
 
 
 @pytest.mark.timeout(1800)
@@ -40,6 +43,7 @@ def test_they_pass(platform, file, tmp_path):
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", *options, f"tests/{file}"],
         cwd=ROOT,
+        env={**os.environ, **ENVIRONMENTS.get(platform, {})},
         capture_output=True,
         text=True,
     )
