@@ -13,6 +13,22 @@ from master import Cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
 
+# The emulated systemd cannot give a service its own mounts. test_deploy_host.py runs with them.
+WITHOUT_MOUNT_NAMESPACE = """
+mkdir -p /etc/systemd/system/clspan.service.d
+cat > /etc/systemd/system/clspan.service.d/emulated.conf <<END
+[Service]
+PrivateTmp=no
+ProtectControlGroups=no
+ProtectHome=no
+ProtectKernelLogs=no
+ProtectKernelModules=no
+ProtectKernelTunables=no
+ProtectProc=default
+ProtectSystem=no
+END
+"""
+
 
 def deploy(host, *arguments):
     command = [sys.executable, "-m", "master.cli", "deploy", "--json"]
@@ -29,6 +45,7 @@ def deploy(host, *arguments):
 def test_installing_computing_and_removing(tmp_path):
     with arm_host(tmp_path) as host:
         assert host.run(". /etc/os-release; echo $ID $VERSION_ID; uname -m") == "debian 13\naarch64"
+        host.run(WITHOUT_MOUNT_NAMESPACE)
         outcome = deploy(host)
         assert (outcome["status"], outcome["checked"]) == ("installed", "from here"), outcome
         assert host.run("stat -c %U /proc/$(systemctl show -P MainPID clspan)") == "clspan"
