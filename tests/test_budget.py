@@ -85,6 +85,19 @@ def test_cuts_that_memory_requires_earn_more_steps():
     assert not (budget.ran_out or cutter.doubts)
 
 
+@pytest.mark.slow
+def test_a_kernel_that_runs_out_is_still_cut_to_fit():
+    guards = "".join(f"if (i % {k} != 1) sum += b[i];" for k in range(2, 42))
+    source = f"""kernel void k(global int *a, global int *b) {{
+        int i = get_global_id(0), sum = 0; {guards} a[i] = sum; }}"""
+    arrays = [np.broadcast_to(np.int32(0), 1 << 25) for _ in "ab"]
+    limits = ROOMY._replace(memory=8 << 20)
+    budget, _, pieces = planned(source, "k", (1 << 25,), (16,), arrays, limits=limits)
+    assert budget.ran_out and budget.spent < 2 * steps.USUAL
+    for ((size,), _, (start,)), (_, b) in pieces:
+        assert b.needs == Region.span(4 * start, 4 * (start + size))
+
+
 def outcome():
     budget, cutter, pieces = hard("nested extremes", allowed=150_000)
     frames = [(f.needs, f.writes) for piece in pieces for f in piece.frames]

@@ -18,7 +18,11 @@ from .terms import FALSE, Atom, Sum, variable
 READ, WRITE, UPDATE = "read", "write", "update"  # the last stands for any atomic
 # What one buffer may take in one block: a share of the steps that are left, less a part of the
 # whole budget. That part is kept for cheaper work in later blocks.
-_AT_FIRST, _AFTER_RUNNING_OUT, _FOR_BOUNDS = (1 / 3, 0), (0.1, 0.2), (0.1, 0.1)
+_AT_FIRST, _AFTER_RUNNING_OUT, _FOR_BOUNDS = (
+    (1 / 3, 0),
+    (0.1, steps.RESERVE),
+    (0.1, steps.RESERVE / 2),
+)
 _NARROWING_SHARE = 2 / 3  # of the buffer's
 _GROUP_STEPS = 12
 

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 USUAL = 700_000  # about a second
 GENEROUS = 10 * USUAL  # for a launch whose widened footprints do not fit in memory
 _MOST_EXTENDED = 60 * USUAL
+RESERVE = 0.2  # the share of a budget that is kept for cheap work, once hard work has run out
 RAN_OUT = "its budget of steps ran out"
 
 
@@ -84,7 +85,11 @@ def note_shortage() -> None:
 
 
 def extend() -> None:
-    """Refills the budget for a cut that memory requires, unless the kernel has proved too hard."""
+    """Refills the budget for a cut that memory requires.
+
+    A kernel that has proved too hard gets only the reserve, which pays for each piece's bounds.
+    """
     budget = _budgets[-1]
-    if not budget.ran_out:
-        budget.end = min(budget.spent + budget.size, _MOST_EXTENDED)
+    is_hard = budget.ran_out or budget.spent > _MOST_EXTENDED / 2
+    refill = int(RESERVE * budget.size) if is_hard else budget.size
+    budget.end = max(budget.end, min(budget.spent + refill, _MOST_EXTENDED))
