@@ -76,6 +76,8 @@ def test_a_node_says_so_and_refuses_only_what_would_go_wrong(pocl_for, start_ser
             doubled("\n\ny = 1;")
         a = np.arange(96 * 96, dtype=np.float32).reshape(96, 96) % 7
         assert np.array_equal(cluster.matmul(a, a), a @ a)
+        images, filters = np.ones((2, 16, 16, 16), np.float32), np.ones((8, 16, 3, 3), np.float32)
+        assert (cluster.conv2d(images, filters) == 16 * 9).all()
 
 
 _WIDE_CALLS = """

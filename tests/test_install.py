@@ -41,7 +41,8 @@ def test_the_nodes_requirements_agree_with_the_package(options):
     assert node <= package
     sources = "".join(file.read_text() for file in ROOT.glob("node/*.py"))
     imported = set(re.findall(r"^ *(?:from|import) (\w+)", sources, re.MULTILINE))
-    assert not {re.match(r"[\w-]+", line)[0] for line in package - node} & imported
+    lacking = {line for line in package - node if "win32" not in line}  # no node runs there
+    assert not {re.match(r"[\w-]+", line)[0] for line in lacking} & imported
     assert "master" not in imported
 
 

@@ -50,13 +50,15 @@ class Kit:
     variant: Variant
     group_limit: int
     round_bytes: int
+    widest_vector: int | None = None  # in bytes, on a driver that miscompiles wider ones
 
     @classmethod
     def of(cls, variant: Variant, traits: Traits, memory: int) -> Kit:
         most = _CPU_ROUND_BYTES * max(traits.compute_units // 2, 1)
         most = min(most if traits.type == "cpu" else _ROUND_BYTES, traits.largest_buffer // 2)
         group_limit = min(traits.max_work_group_size, *traits.max_work_item_sizes[:2])
-        return cls(variant, group_limit, min(most, memory // 16))
+        widest_vector = 4 * traits.native_vector_width if traits.defect else None
+        return cls(variant, group_limit, min(most, memory // 16), widest_vector)
 
     @property
     def dtype(self) -> np.dtype[Any]:

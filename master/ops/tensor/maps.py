@@ -77,7 +77,8 @@ def _transpose(kit: Kit, y: View, x: View, axes: list[Axis]) -> Launch | None:
     if kit.is_videocore or not across or len(axes) > 3 or axes[-1][1][0] != 1:
         return None
     (height, (_, x_row, _)), (width, (y_row, _, _)) = axes[-1], across[0]
-    if min(height, width) < _BLOCK:
+    is_too_wide = kit.widest_vector and _BLOCK * kit.dtype.itemsize > kit.widest_vector
+    if min(height, width) < _BLOCK or is_too_wide:
         return None
     count, (y_matrix, x_matrix, _) = next((a for a in axes[:-1] if a != across[0]), (1, (0, 0, 0)))
     band = _CPU_BAND if kit.is_cpu else _BLOCK
