@@ -17,6 +17,8 @@ RANGE_FUNCTIONS = (
     "get_group_id",
     "get_global_linear_id",
 )
+# Under -cl-opt-disable, PoCL 7.1 fails to link range functions that others call out of line.
+_INLINE = "__attribute__((always_inline))"
 _LARGEST_CHOSEN_GROUP = 256
 _FEWEST_CHOSEN_GROUPS = 64
 
@@ -88,7 +90,9 @@ class NDRange(NamedTuple):
                 for d, start in enumerate(self.offset)
             )
             functions["get_global_linear_id"] = f"(void) {{ return {' + '.join(terms)}; }}"
-        definitions = [f"size_t clspan_{name}{body}\n" for name, body in functions.items()]
+        definitions = [
+            f"{_INLINE} size_t clspan_{name}{body}\n" for name, body in functions.items()
+        ]
         renames = [f"#undef {name}\n#define {name} clspan_{name}\n" for name in functions]
         return "".join(definitions + renames)
 
@@ -105,7 +109,8 @@ def with_own_range_functions(text: str, redefined: Collection[str]) -> str:
         spelling = r"(?:\\[ \t]*\n)*".join(name)  # a line may be continued inside it
         text = re.sub(rf"\b{spelling}\b", r"clspan_wrapped_\g<0>", text)
         wrappers += (
-            f"size_t {alias}({f'uint {axis}' if axis else 'void'}) {{ return {name}({axis}); }}\n"
+            f"{_INLINE} size_t {alias}({f'uint {axis}' if axis else 'void'})"
+            f" {{ return {name}({axis}); }}\n"
             f"#undef {name}\n#define {name} {alias}\n"  # for names that `##` makes
         )
     return wrappers + text
