@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 
 import pytest
@@ -12,6 +13,8 @@ from master import Cluster
 
 os.environ["CLSPAN_INTERFACES"] = "127.0.0.1"
 os.environ.pop("CLSPAN_NODES", None)
+# Tests send Ctrl-C, which a shell makes its background jobs ignore.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

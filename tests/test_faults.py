@@ -93,11 +93,9 @@ def test_ctrl_c_cancels_the_call(cluster, services, program, resident):
         wait_for_a_busy_worker(services[0])
         os.kill(os.getpid(), signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         program.spin((8,), (1,), values).wait()
-    signal.signal(signal.SIGINT, previous)
     assert resident or not values.any()
     assert_usable(cluster)
     cluster.finish()

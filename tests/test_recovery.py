@@ -181,11 +181,9 @@ def test_ctrl_c_ends_the_replay_of_an_endless_launch(farm, view):
         wait_for_a_busy_worker(farm.services[0])
         os.kill(os.getpid(), signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         x.get()
-    signal.signal(signal.SIGINT, previous)
     assert_array_equal(y, numbers(64))
     with pytest.raises(ClusterError, match="cancelled"):
         x.get()

@@ -40,7 +40,6 @@ def leftovers(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(temporary))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file/cache"))
     monkeypatch.delenv("POCL_CACHE_DIR", raising=False)
-    earlier = signal.signal(INT, signal.default_int_handler)  # background jobs inherit it ignored
 
     def is_a_node(process):
         with contextlib.suppress(psutil.Error):
@@ -52,7 +51,6 @@ def leftovers(tmp_path, monkeypatch):
         return os.listdir(temporary)
 
     yield list_them
-    signal.signal(INT, earlier)
 
 
 def run_service(_):

@@ -106,11 +106,9 @@ def test_a_job_that_fails_ends_the_kernels_that_it_had_given_up(services, monkey
             wait_until(lambda: any(device.is_lagging for device in devices))
             os.kill(os.getpid(), signal.SIGINT)
 
-        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             spin((64,), (1,), np.int32([1]), np.int32([0]))
-        signal.signal(signal.SIGINT, previous)
         wait_until(lambda: not any(device.is_lagging for device in devices))
 
 

@@ -103,7 +103,6 @@ def chosen_by(condition):
         (f"{JOIN}typedef char PASTE(check, __COUNTER__)[1];", "o[i + 9 * __COUNTER__] = 1;", ""),
         ("// what??'s this\n__kernel_exec(16, int) void other() {}", "o[i] = x[i];", ""),
         ("int rotate(int a, float n) { return a + n; }", "o[rotate(i, 1.f)] = 1;", ""),
-        ("#line 100\n#include <pyopencl-eval-tbl.cl>", "o[i + __LINE__] = 1;", ""),
     ],
 )
 def test_what_the_driver_chooses_is_asked_of_it(check, before, body, options):
@@ -151,6 +150,12 @@ def test_code_that_is_reached_unseen_runs_whole(cluster, check, before, body, ca
     if any("Portable" not in device.platform for device in cluster.devices):
         pytest.skip("only PoCL is known to link these")
     assert cause in check(kernel(before, body)).why_whole
+
+
+def test_a_line_directive_outlasts_an_include(check, tmp_path):
+    (tmp_path / "lines.h").write_text("\n" * 9)
+    source = kernel(f'#line 100\n#include "{tmp_path}/lines.h"', "o[i + __LINE__] = 1;")
+    assert is_tight(check(source))
 
 
 def test_a_function_may_be_called_alias(check):
