@@ -62,6 +62,7 @@ def test_small_layers_on_numpy_and_cluster_arrays(cluster, layer, resident):
     assert y.dtype == np.float32
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @settings(max_examples=150)
 @given(layers(channels=40, side=90), st.booleans())

@@ -72,6 +72,7 @@ def test_a_network_with_only_ipv6(lan):
     assert master.connect(f"['[fd77::1]:{service.port}']") == ["a"]
 
 
+@pytest.mark.slow
 def test_with_no_node_one_starts_here_and_others_join_when_they_come(lan):
     master = lan.machine("10.77.0.9/24").master()
     assert master.error("Cluster(min_nodes=1, timeout=0)").startswith("NoNodesError: found 0 of")
@@ -108,6 +109,7 @@ def test_discovered_nodes_with_another_key_are_named(lan, tmp_path, key_file):
     assert "stranger" in master.warnings
 
 
+@pytest.mark.slow
 def test_listed_interfaces_limit_announcing_and_browsing(lan):
     here, there = lan.machine("10.77.0.1/24"), lan.machine("10.77.0.2/24")
     limited = {"CLSPAN_INTERFACES": "127.0.0.1"}

@@ -132,6 +132,7 @@ def test_matrices_larger_than_the_nodes_memory(start_service, count):
         assert_array_equal((cluster.array(a) @ cluster.array(b)).get(), a @ b)
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 def test_a_faster_device_does_more(start_service):
     fast = start_service("--name", "fast", "--threads", 1, "--duty", 0.4)
@@ -176,6 +177,7 @@ def miscompiled(variant):
     return type("Miscompiled", (type(variant),), members)(*dataclasses.astuple(variant))
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 def test_tuning_speaks_once_and_is_kept(services, offer, tmp_path, caplog):
     offer(lambda variant: variant)

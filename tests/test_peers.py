@@ -217,6 +217,7 @@ def test_an_array_follows_its_launches(three_nodes):
     assert_array_equal(array, values)
 
 
+@pytest.mark.slow
 def test_two_devices_of_one_node(start_service, oclgrind_environment, tmp_path):
     for icd in [*_driver_files()[:1], Path(oclgrind_environment["OCL_ICD_VENDORS"])]:
         shutil.copy(icd, tmp_path)
@@ -278,6 +279,7 @@ def test_a_node_killed_during_a_move_gives_an_error(services, start_service, vic
             assert not rig(rig.read(source)).any()
 
 
+@pytest.mark.slow
 def test_nodes_that_cannot_reach_each_other_go_through_the_master():
     with Lan() as lan:
         hub = lan.machine("10.1.0.1/24", "10.2.0.1/24")

@@ -179,6 +179,7 @@ def test_another_release_is_named(node, monkeypatch):
         Cluster([node.address])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as two users")
 @pytest.mark.parametrize("keeps_home", [False, True], ids=["sudo", "sudo -E"])
 def test_sudo_from_a_copied_folder_serves_an_ordinary_user(keeps_home, start_service):

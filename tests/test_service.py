@@ -200,6 +200,7 @@ def test_choosing_among_drivers(pocl, vendors, monkeypatch):
         platforms("fpga")
 
 
+@pytest.mark.slow
 def test_a_user_with_no_cache_folder_can_run_nodes(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file" / "cache"))

@@ -266,6 +266,7 @@ def test_fields_of_one_struct_may_be_reduced_differently(program):
     assert_array_equal(bins.T, np.unique(keys, return_index=True, return_counts=True)[:0:-1])
 
 
+@pytest.mark.slow
 def test_a_node_with_little_memory_gets_a_share_that_it_can_keep(services, start_service):
     small = start_service("--memory", "2M", "--threads", 1, environment=QUICK_DRIVER)
     addresses, start = [services[0].address, small.address], integers((1024, 1024))
