@@ -84,7 +84,7 @@ def computes(host, key):
 
 
 def test_a_first_release_that_does_not_start_leaves_no_node(host, site, deploy):
-    with edited(site / "node/service.py", " serve(options, stop)", " sys.exit('broken')"):
+    with edited(site / "node/service.py", " serve(options, wakeup)", " sys.exit('broken')"):
         [outcome] = deploy("board")
     assert "broken" in outcome["error"] and "put" not in outcome["error"]
     assert not host.run("find /etc/systemd/system /opt -maxdepth 2 -path '*clspan*' ! -type d")
@@ -112,7 +112,7 @@ def test_a_failed_download_leaves_the_node_running(host, site, deploy):
 
 def test_a_release_that_does_not_start_is_taken_back(host, site, deploy):
     before = host.run("readlink /opt/clspan")
-    with edited(site / "node/service.py", " serve(options, stop)", " sys.exit('broken')"):
+    with edited(site / "node/service.py", " serve(options, wakeup)", " sys.exit('broken')"):
         [outcome] = deploy("board")
     assert "broken" in outcome["error"] and "put back" in outcome["error"]
     assert host.run("ls -d /opt/clspan-releases/*") == before
