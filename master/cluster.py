@@ -251,7 +251,8 @@ class Cluster:
         return _unpickle, (self._token(),)
 
     def _token(self) -> Token:
-        _PICKLED[token := (os.getpid(), self._name)] = self
+        token = os.getpid(), self._name
+        _PICKLED[token] = self
         return token
 
     def _open(self, scope: Scope, connect: Callable[[Connector, Context], None]) -> Cluster:
