@@ -268,6 +268,15 @@ def test_the_cache_is_bounded_and_programs_outlive_their_files(start_service, tm
         run(cluster, new_source())
 
 
+def fill_disk(path, room):
+    """Writes until the disk is full, then frees `room` bytes. The node may be writing too."""
+    with open(path, "wb", buffering=0) as file:
+        with pytest.raises(OSError, match="No space left"):
+            while True:
+                file.write(bytes(1 << 16))
+        file.truncate(file.tell() - room)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("room", [0, 40_000])
 def test_a_full_disk_is_named_and_passes(start_service, tmp_path, pocl, room):
@@ -281,7 +290,7 @@ def test_a_full_disk_is_named_and_passes(start_service, tmp_path, pocl, room):
         built, unbuilt = new_source(), new_source()
         cluster.program(built)
         shutil.rmtree(next(inside.glob("clspan/*/pocl-0/??")))  # or that would make room
-        (inside / "filler").write_bytes(bytes(shutil.disk_usage(inside).free - room))
+        fill_disk(inside / "filler", room)
         with pytest.raises(KernelError, match=f"disk is full.*{tmp_path}.*No space left"):
             run(cluster, unbuilt if room else built)
         (inside / "filler").unlink()
