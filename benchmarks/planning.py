@@ -17,8 +17,8 @@ from master.ops.builtin import Tuned
 from master.ops.gemm import candidates
 from master.ops.product import Operand, ProductJob
 from master.runtime.device import RemoteDevice
-from master.runtime.job import Job, Lessons
-from master.runtime.store import Store
+from master.runtime.execute.job import Job, Restrictions
+from master.runtime.memory.buffer import Buffer
 
 NODES, RATE, LINK = 256, 3e9, 118e6
 
@@ -33,8 +33,8 @@ def simulated(real: RemoteDevice, number: int, trunk: Trunk) -> RemoteDevice:
     return device
 
 
-def on_master(nbytes: int) -> Store:
-    return Store.borrow(np.empty(nbytes, np.uint8))  # never touched, so it takes no memory
+def on_master(nbytes: int) -> Buffer:
+    return Buffer.borrow(np.empty(nbytes, np.uint8))  # never touched, so it takes no memory
 
 
 def many_nodes() -> None:
@@ -48,7 +48,7 @@ def many_nodes() -> None:
     def plan(name: str, job: Job) -> None:
         async def timed(_: Any) -> tuple[float, int]:
             started = time.perf_counter()
-            assignment = await job.plan(devices, Lessons())
+            assignment = await job.plan(devices, Restrictions())
             return time.perf_counter() - started, len(assignment.tasks)
 
         seconds, used = cluster._context.engine.call(timed)

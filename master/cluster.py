@@ -17,6 +17,8 @@ from typing import Any, TypeVar, Union
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from .display.notebook import watch
+from .display.overview import cluster_html
 from .errors import ClusterError
 from .launch.connect import Connector
 from .launch.hosted import Workers
@@ -29,13 +31,11 @@ from .ops.matmul import matmul
 from .ops.user.program import Program
 from .plan.hardware import Device, Node
 from .runtime.context import Context
-from .runtime.engine import Engine
 from .runtime.fleet import Fleet, Scope
-from .runtime.journal import Journal
-from .runtime.notebook import watch
-from .runtime.overview import cluster_html
+from .runtime.queue.engine import Engine
+from .runtime.queue.submissions import Submissions
+from .runtime.recovery.journal import Journal
 from .runtime.report import Run
-from .runtime.submissions import Submissions
 
 T = TypeVar("T")
 Token = tuple[int, str]  # a process, and a cluster in it

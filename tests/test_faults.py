@@ -16,9 +16,9 @@ from services import ROOT, wait_until
 
 from master import Cluster, ClusterError, KernelError, NoNodesError
 from master.plan.tasks import Source
-from master.runtime.board import Board
-from master.runtime.lane import Lane
-from master.runtime.memory import OutOfMemory
+from master.runtime.execute.board import Board
+from master.runtime.execute.lane import Lane
+from master.runtime.memory.blocks import OutOfMemory
 from node import wire
 
 pytestmark = pytest.mark.heavy

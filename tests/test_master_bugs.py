@@ -10,8 +10,10 @@ from services import wait_until
 from master import Cluster, ClusterError
 from master.net import members
 from master.net.addresses import parse_addresses
-from master.runtime import engine, fleet, journal
+from master.runtime import fleet
 from master.runtime.device import RemoteDevice
+from master.runtime.queue import engine
+from master.runtime.recovery import journal
 from node.keys import ClusterKey
 
 SOURCE = "kernel void bump(global int *x) { x[get_global_id(0)] += 1; }"

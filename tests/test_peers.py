@@ -21,8 +21,9 @@ from master import Cluster, ClusterError, KernelError
 from master.net import routes
 from master.plan.regions import Region
 from master.plan.tasks import Source
-from master.runtime.memory import pages_of
-from master.runtime.moves import ZEROS, Traffic, move
+from master.runtime.memory.blocks import pages_of
+from master.runtime.memory.moves import ZEROS, move
+from master.runtime.tally import Traffic
 from node import wire
 from node.drivers import _driver_files
 from node.keys import ClusterKey

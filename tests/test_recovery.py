@@ -14,7 +14,7 @@ from services import wait_until
 
 from master import Cluster, ClusterError, KernelError, NoNodesError
 from master.net.link import NodeLost
-from master.runtime import deeds, journal, spool
+from master.runtime.recovery import deeds, journal, spool
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
@@ -115,9 +115,9 @@ def test_recovery_starts_unasked_and_leaves_a_lost_view(farm, cluster):
     assert run.retries
     (name,) = run.work
     assert not name.startswith("n2")
-    version = x._store.version
+    version = x._buffer.version
     cut(cluster, name.split("/")[0])
-    wait_until(lambda: x._store.version > version)
+    wait_until(lambda: x._buffer.version > version)
     assert_array_equal(x, (numbers(64) * 5 + 1) * 5 + 1)
 
 
@@ -213,7 +213,7 @@ def test_a_replay_keeps_what_was_read(view):
     stir, x = view.program(SOURCE).stir, view.array(numbers(64))
     stir((64,), (16,), x, 0)
     seen = x[10:20]
-    x._store.base[:] = 0  # so that the replay differs, as it may on an unlike device
+    x._buffer.base[:] = 0  # so that the replay differs, as it may on an unlike device
     cut(view, "n0")
     assert_array_equal(x, [*[1] * 10, *seen, *[1] * 44])
 
@@ -229,7 +229,7 @@ def test_a_race_is_saved_before_it_is_seen(view, way):
     elif way == "derived":
         program.swap((64,), (16,), host, seen.copy())
         host -= 1
-    assert not (x._store.unsaved or counter._store.unsaved)
+    assert not (x._buffer.unsaved or counter._buffer.unsaved)
     cut(view, "n0")
     assert_array_equal(x, host)
     assert counter[0] == 64
@@ -266,7 +266,7 @@ def test_the_log_is_bounded(view, monkeypatch):
     view._context.engine._journal._seconds = 0.01
     program.stir((1,), (1,), x, SLOW // 10).wait()
     twin[:1] = twin[:1] * 5 + 1
-    wait_until(lambda: not x._store.log)
+    wait_until(lambda: not x._buffer.log)
     cut(view, "n0")
     assert_array_equal(x, twin)
 
@@ -274,7 +274,7 @@ def test_the_log_is_bounded(view, monkeypatch):
 def test_freed_arrays_leave_nothing(view):
     x = view.array(numbers(64))
     view.program(SOURCE).stir((64,), (16,), x, 0).wait()
-    store = x._store
+    store = x._buffer
     del x
     wait_until(lambda: store.base is None and not (store.log or store.copies))
 
@@ -286,7 +286,7 @@ def test_large_bases_go_to_files(view, monkeypatch, tmp_path, is_writable):
     (tmp_path / "file").touch()
     monkeypatch.setattr(spool.platformdirs, "user_cache_path", lambda _: folder)
     x = view.array(numbers(N))
-    assert x._store.base.flags.owndata != is_writable
+    assert x._buffer.base.flags.owndata != is_writable
     cut(view, "n0")
     assert_array_equal(x, numbers(N))
     assert os.listdir(tmp_path) == ["file"]

@@ -14,7 +14,8 @@ from tracing import QUICK_DRIVER
 
 from master import Cluster
 from master.net.outcome import Outcome
-from master.runtime import crew, moves
+from master.runtime.execute import crew
+from master.runtime.memory import moves
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 

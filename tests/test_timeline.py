@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from master.runtime.moves import Event, Traffic
-from master.runtime.report import Run, Tally
+from master.runtime.report import Run
+from master.runtime.tally import Interval, Tally, Traffic
 from node.ledger import Ledger
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -26,10 +26,10 @@ def slices(trace):
 def test_text(monkeypatch):
     monkeypatch.setenv("COLUMNS", "44")
     run = run_of(
-        Event("b/cpu0", "compute", 102, 104),
-        Event("a/cpu0", "download", 104, 104, 1),
-        Event("a/cpu0", "compute", 101, 103),
-        Event("a/cpu0", "upload", 99, 101, 8),
+        Interval("b/cpu0", "compute", 102, 104),
+        Interval("a/cpu0", "download", 104, 104, 1),
+        Interval("a/cpu0", "compute", 101, 103),
+        Interval("a/cpu0", "upload", 99, 101, 8),
     )
     assert str(run.timeline()).splitlines() == [
         "heat: 4 s",
@@ -43,7 +43,7 @@ def test_text(monkeypatch):
 
 def test_overlapping_events_get_threads_of_their_own():
     spans = (100, 102), (101, 103), (102, 104)
-    found = slices(run_of(*(Event("a", "relay", *span, 5) for span in spans)).trace())
+    found = slices(run_of(*(Interval("a", "relay", *span, 5) for span in spans)).trace())
     assert sorted((each["tid"], each["ts"], each["dur"]) for each in found) == [
         (1, 0, 2e6),
         (1, 2e6, 2e6),
@@ -53,7 +53,7 @@ def test_overlapping_events_get_threads_of_their_own():
 
 def test_names_stay_text():
     name = '<script>&"\x1b[2J\n\ud800'
-    timeline = run_of(Event(name, "compute", 100, 101), label=name).timeline()
+    timeline = run_of(Interval(name, "compute", 100, 101), label=name).timeline()
     picture = ElementTree.fromstring(timeline._repr_svg_())
     assert {each.tag for each in picture} == {f"{SVG}rect", f"{SVG}text"}
     assert '<script>&"\\x1b[2J\\n\\ud800' in [each.text for each in picture]
@@ -68,7 +68,7 @@ def test_a_run_that_did_nothing():
 
 
 def test_many_events_make_a_small_picture():
-    events = (Event("a", "compute", 100 + n / 5e3, 100 + (n + 0.5) / 5e3) for n in range(20_000))
+    events = (Interval("a", "compute", 100 + n / 5e3, 100 + (n + 0.5) / 5e3) for n in range(20_000))
     assert len(run_of(*events).timeline()._repr_svg_()) < 100_000
 
 

@@ -29,7 +29,8 @@ from master.nn import (
 )
 from master.nn.training.samples import Layout
 from master.plan.totals import Recruit, choose_team, slices
-from master.runtime import lockstep, moves
+from master.runtime.execute import lockstep
+from master.runtime.memory import moves
 
 pytestmark = pytest.mark.slow
 

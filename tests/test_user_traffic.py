@@ -193,7 +193,7 @@ def test_cluster_arrays_stay_put_and_exchange_only_halos(cluster, program, n):
     u, v = cluster.array(start), cluster.zeros((n, n), np.int32)
     runs = advance(program, u, v, 12)
     assert_array_equal(u.get(), blurred(start, 12))
-    assert not any(copy.block is None for each in (u, v) for copy in each._store.copies)
+    assert not any(copy.block is None for each in (u, v) for copy in each._buffer.copies)
     for run in runs[4:]:
         assert (run.bytes_sent, run.bytes_received, len(run.work)) == (0, 0, 3)
         assert run.bytes_between_nodes == 4 * start[0].nbytes

@@ -17,9 +17,9 @@ from ..errors import AuthError
 from ..net.addresses import Address
 from ..net.dial import VersionError
 from ..runtime.context import Context
-from ..runtime.engine import Engine
 from ..runtime.fleet import Fleet, Scope
-from ..runtime.journal import Journal
+from ..runtime.queue.engine import Engine
+from ..runtime.recovery.journal import Journal
 
 _BROWSE_SECONDS = 1.5  # where a firewall drops direct answers, multicast ones take over a second
 _ANSWER_SECONDS = 8  # longer than a dial may take, but for looking up a name

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..plan.tasks import Read
-from ..runtime.engine import Engine
-from ..runtime.store import Copy, Store
+from ..runtime.memory.buffer import Buffer, Copy
+from ..runtime.queue.engine import Engine
 
 
 class Constant:
@@ -18,11 +18,11 @@ class Constant:
 
     def __init__(self, values: np.ndarray, engine: Engine, origin: object = None) -> None:
         contents = values.reshape(-1).view(np.uint8)
-        store = Store(len(contents))
-        Copy(store, contents, store.whole, store.whole)
-        self.store, self.read = store, Read(store, store.whole)
+        buffer = Buffer(len(contents))
+        Copy(buffer, contents, buffer.whole, buffer.whole)
+        self.buffer, self.read = buffer, Read(buffer, buffer.whole)
         self._origin = origin  # so that the address in its key is not used again
-        weakref.finalize(self, engine.release, store).atexit = False
+        weakref.finalize(self, engine.release, buffer).atexit = False
 
 
 class Constants:

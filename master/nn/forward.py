@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..display.progress import Progress
 from ..ops.arrays import ClusterArray
 from ..ops.builtin import BuiltinJob, Room, TunedFor, in_runs
 from ..ops.tensor.kit import Kit
@@ -20,10 +21,9 @@ from ..plan.tasks import Launch, Read, Step, Task, Write, bind
 from ..plan.tiles import ceiling, even_parts, round_up, steps_of
 from ..runtime.context import Context
 from ..runtime.device import RemoteDevice
-from ..runtime.job import fetch_seconds, offer, transfer_seconds
-from ..runtime.progress import Progress
-from ..runtime.report import Tally
-from ..runtime.store import Store
+from ..runtime.execute.job import fetch_seconds, offer, transfer_seconds
+from ..runtime.memory.buffer import Buffer
+from ..runtime.tally import Tally
 from .network import Form
 
 # A micro-batch is large enough to repay reading the weights, and no larger.
@@ -40,7 +40,7 @@ class Runnable(Protocol):
     port_sizes: list[int]
 
     @property
-    def weights(self) -> set[Store]: ...
+    def weights(self) -> set[Buffer]: ...
 
     @property
     def working_size(self) -> int: ...
@@ -67,13 +67,13 @@ def run_forward(
     with contextlib.closing(Progress()) as progress:
         for part in steps_of(samples, most):
             picked = slice(part.start * rows, part.stop * rows) if rows else ...
-            inputs = [_store(context, x if is_ready else _dense(x[picked], dtype)) for x in arrays]
-            outputs = [Store.borrow(y[part.start : part.stop], is_result=True) for y in results]
-            stores, always_split = (inputs, outputs), context.scope.always_split
-            job = ForwardJob(network, len(part), stores, dtype, tuned_for, always_split, speeds)
+            inputs = [_buffer(context, x if is_ready else _dense(x[picked], dtype)) for x in arrays]
+            outputs = [Buffer.borrow(y[part.start : part.stop], is_result=True) for y in results]
+            buffers, always_split = (inputs, outputs), context.scope.always_split
+            job = ForwardJob(network, len(part), buffers, dtype, tuned_for, always_split, speeds)
             progress.start, progress.share = part.start / samples, len(part) / samples
             context.run(job, "predict", {*inputs, *network.weights}, outputs, (tally, progress))
-            del job, inputs, stores  # before the next part is converted
+            del job, inputs, buffers  # before the next part is converted
 
 
 def _is_ready(x: Any, dtype: np.dtype[Any]) -> bool:
@@ -85,8 +85,8 @@ def _dense(x: Any, dtype: np.dtype[Any]) -> np.ndarray:
     return np.ascontiguousarray(x.toarray() if hasattr(x, "toarray") else x, dtype)
 
 
-def _store(context: Context, x: Any) -> Store:
-    return x._store_for(context) if isinstance(x, ClusterArray) else Store.borrow(x)
+def _buffer(context: Context, x: Any) -> Buffer:
+    return x._buffer_for(context) if isinstance(x, ClusterArray) else Buffer.borrow(x)
 
 
 class ForwardJob(BuiltinJob):
@@ -94,7 +94,7 @@ class ForwardJob(BuiltinJob):
         self,
         network: Runnable,
         samples: int,
-        arrays: tuple[Sequence[Store], Sequence[Store]],
+        arrays: tuple[Sequence[Buffer], Sequence[Buffer]],
         dtype: np.dtype[Any],
         tuned_for: TunedFor,
         always_split: bool,
@@ -135,13 +135,13 @@ class ForwardJob(BuiltinJob):
         return max(most, 1) if self._network.scales else 1
 
     def _form(self, traits: Traits, memory: int, samples: int) -> Form:
-        may_grow = 8 * sum(store.nbytes for store in self._weights) < memory
+        may_grow = 8 * sum(buffer.nbytes for buffer in self._weights) < memory
         return Form(Kit.of(self._variants[traits], traits, memory), samples, may_grow)
 
     def _offer(self, device: RemoteDevice) -> Offer:
-        stream = sum(transfer_seconds(store, device) for store in self._inputs)
-        down = sum(fetch_seconds(store, device) for store in self._outputs)
-        setup = sum(transfer_seconds(store, device) for store in self._weights)
+        stream = sum(transfer_seconds(buffer, device) for buffer in self._inputs)
+        down = sum(fetch_seconds(buffer, device) for buffer in self._outputs)
+        setup = sum(transfer_seconds(buffer, device) for buffer in self._weights)
         compute = self._samples * self._sample_work(device) / self._rate(device)
         return offer(device, compute, setup, stream, down)
 
@@ -172,7 +172,7 @@ class ForwardJob(BuiltinJob):
         sizes = (size * self._dtype.itemsize for size in self._network.port_sizes)
         regions = iter([Region.span(part.start * size, part.stop * size) for size in sizes])
         ports: list[Any] = [Read(x, next(regions), once=x.home is not None) for x in self._inputs]
-        ports += (Write(store, next(regions)) for store in self._outputs)
+        ports += (Write(buffer, next(regions)) for buffer in self._outputs)
 
         layers = self._network.launches(self._form(traits, memory, usual), len(part))
         steps: list[Step] = [bind(layer, ports) for layer in layers]

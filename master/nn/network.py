@@ -14,7 +14,7 @@ from ..ops.tensor.methods import MOVE_COST, Method, choose_method
 from ..plan.tasks import Launch, Port
 from ..plan.views import View
 from ..plan.windows import Layer
-from ..runtime.store import Store
+from ..runtime.memory.buffer import Buffer
 from .constants import Constant, Constants
 from .fusion import fuse
 from .graph import Graph, Operand
@@ -55,7 +55,7 @@ class Network:
         self._launches: dict[tuple[Form, int], list[list[Launch]]] = {}
 
     @property
-    def weights(self) -> set[Store]:
+    def weights(self) -> set[Buffer]:
         return {each.read.array for listed in self._constants.values() for each in listed}
 
     @property

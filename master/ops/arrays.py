@@ -13,15 +13,15 @@ from ..errors import ClusterError
 from ..net.pipes import Bytes, copy_aside
 from ..plan.regions import Region
 from ..plan.slices import Selection
-from ..runtime import spool
-from ..runtime.assign import assign
 from ..runtime.context import Context
-from ..runtime.deeds import Copying
-from ..runtime.durable import DurableStore
-from ..runtime.log import Patch
-from ..runtime.moves import Traffic
-from ..runtime.operation import Operation
-from ..runtime.store import Copy, Store
+from ..runtime.execute.assign import assign
+from ..runtime.memory.buffer import Buffer, Copy
+from ..runtime.queue.operation import Operation
+from ..runtime.recovery import spool
+from ..runtime.recovery.deeds import Copying
+from ..runtime.recovery.durable import DurableBuffer
+from ..runtime.recovery.log import Patch
+from ..runtime.tally import Traffic
 
 
 class FreedError(ClusterError, ValueError):
@@ -30,16 +30,16 @@ class FreedError(ClusterError, ValueError):
 
 def new_result(
     context: Context, shape: tuple[int, ...], dtype: np.dtype[Any], resident: bool
-) -> tuple[Any, Store]:
+) -> tuple[Any, Buffer]:
     """A cluster array of zeros or an uninitialised NumPy array, and where a job writes it."""
     nbytes = math.prod(shape) * dtype.itemsize
     if not resident:
         array = context.fleet.results.take(nbytes).view(dtype).reshape(shape)
-        return array, Store.borrow(array, is_result=True)
+        return array, Buffer.borrow(array, is_result=True)
     if nbytes > sum(device.memory.capacity for device in context.fleet.devices):
         np.empty(shape, dtype)  # the rest would spill to the master: fail now if it cannot
     result = ClusterArray(context, shape, dtype)
-    return result, result._store
+    return result, result._buffer
 
 
 async def _kept(packed: Bytes, region: Region, part: Region) -> Bytes:
@@ -63,8 +63,8 @@ class ClusterArray:
         self._shape: tuple[int, ...] = np.broadcast_to(template, shape).shape
         self._dtype = template.dtype
         self._context = context
-        self._store = DurableStore(self.size * self._dtype.itemsize)
-        self._release = weakref.finalize(self, context.engine.release, self._store)
+        self._buffer = DurableBuffer(self.size * self._dtype.itemsize)
+        self._release = weakref.finalize(self, context.engine.release, self._buffer)
         self._release.atexit = False
 
     @property
@@ -85,7 +85,7 @@ class ClusterArray:
 
     @property
     def nbytes(self) -> int:
-        return self._store.nbytes
+        return self._buffer.nbytes
 
     def get(self) -> np.ndarray:
         """Waits for the queued work that writes the array, and returns its contents."""
@@ -107,9 +107,9 @@ class ClusterArray:
 
     def copy(self) -> ClusterArray:
         """Queues a copy, which is made on the nodes."""
-        context, source = self._context, self._store_for(self._context)
+        context, source = self._context, self._buffer_for(self._context)
         twin = ClusterArray(context, self._shape, self._dtype)
-        deed = Copying(source, twin._store, context.fleet, context.lasting_scope)
+        deed = Copying(source, twin._buffer, context.fleet, context.lasting_scope)
         context.engine.submit(deed.operation())
         return twin
 
@@ -118,17 +118,17 @@ class ClusterArray:
         self._release()
 
     def __getitem__(self, index: Any) -> Any:
-        store = self._store_for(self._context)
+        buffer = self._buffer_for(self._context)
         selection = Selection(self._shape, self._dtype.itemsize, index)
         region = selection.region
         packed = self._context.fleet.results.take(region.nbytes)
 
         async def read(operation: Operation) -> None:
-            await store.fill(packed, region, region, Traffic())
-            if news := region & store.unsaved:  # no replay may contradict it
-                operation.patches = [Patch(store, news, await _kept(packed, region, news))]
+            await buffer.fill(packed, region, region, Traffic())
+            if news := region & buffer.unsaved:  # no replay may contradict it
+                operation.patches = [Patch(buffer, news, await _kept(packed, region, news))]
 
-        self._context.engine.call(read, reads=[store], reveals=True)
+        self._context.engine.call(read, reads=[buffer], reveals=True)
         if not region:
             return np.empty(selection.shape, self._dtype)
         part = self._as_box(packed, selection)[selection.residue]
@@ -136,7 +136,7 @@ class ClusterArray:
         return values[()] if selection.is_scalar else values
 
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
-        context, store = self._context, self._store_for(self._context)
+        context, buffer = self._context, self._buffer_for(self._context)
         selection = Selection(self._shape, self._dtype.itemsize, index)
         region, fleet, scope = selection.region, context.fleet, context.lasting_scope
         given = np.asarray(values, self._dtype)
@@ -147,22 +147,22 @@ class ClusterArray:
 
         async def write(operation: Operation) -> None:
             if not selection.fills_box:
-                packed = await store.read(region, Traffic())
+                packed = await buffer.read(region, Traffic())
                 part = self._as_box(packed, selection)[selection.residue]
                 part[...] = given.reshape(part.shape)
             else:
                 packed = contents
-            source = Store(store.nbytes)
+            source = Buffer(buffer.nbytes)
             Copy(source, packed, region, region)
             saving = spool.start_duplicating(packed)
-            await assign(store, region, source, fleet, scope, saving)
-            operation.patches = [Patch(store, region, saving.value)]
+            await assign(buffer, region, source, fleet, scope, saving)
+            operation.patches = [Patch(buffer, region, saving.value)]
 
         if region and selection.fills_box:  # then the residue only flips axes, and undoes itself
             box = given.reshape(selection.box_shape)[selection.residue]
             contents = np.asarray(box, order="C").reshape(-1).view(np.uint8)
         if region:
-            context.engine.call(write, writes=[store], reveals=not selection.fills_box)
+            context.engine.call(write, writes=[buffer], reveals=not selection.fills_box)
 
     def __len__(self) -> int:
         if not self._shape:
@@ -231,10 +231,10 @@ class ClusterArray:
     def _as_box(self, packed: np.ndarray, selection: Selection) -> np.ndarray:
         return packed.view(self._dtype).reshape(selection.box_shape)
 
-    def _store_for(self, context: Context) -> DurableStore:
+    def _buffer_for(self, context: Context) -> DurableBuffer:
         self._context.engine.check_open()
         if context.engine is not self._context.engine:
             raise ValueError("the array belongs to another cluster; pass its get() instead")
         if not self._release.alive:
             raise FreedError("the array was freed")
-        return self._store
+        return self._buffer

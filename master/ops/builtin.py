@@ -17,7 +17,7 @@ from ..plan.hardware import Traits
 from ..plan.rates import Rate
 from ..plan.tasks import Step, Task, footprint, largest_buffer
 from ..runtime.device import RemoteDevice
-from ..runtime.job import Assignment, Job, Lessons
+from ..runtime.execute.job import Assignment, Job, Restrictions
 from .gemm import Variant
 from .sources import MAX_ELEMENTS
 
@@ -93,9 +93,11 @@ class TunedJob(Job):
     def _rate(self, device: RemoteDevice) -> float:
         return self._tuned[device].rate
 
-    def _room(self, device: RemoteDevice, team: list[RemoteDevice], lessons: Lessons) -> Room:
+    def _room(
+        self, device: RemoteDevice, team: list[RemoteDevice], restrictions: Restrictions
+    ) -> Room:
         sharing = sum(other.link is device.link for other in team)  # the node's memory
-        memory = min(lessons.memory_of(device), device.link.memory // sharing)
+        memory = min(restrictions.memory_of(device), device.link.memory // sharing)
         largest = min(device.traits.largest_buffer, MAX_ELEMENTS * self._dtype.itemsize)
         return Room(device.traits, device.memory.page, memory, largest)
 
@@ -116,16 +118,17 @@ class BuiltinJob(TunedJob):
     def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[list[Task]] | None:
         """Each chosen device's. None if none fit the rooms."""
 
-    async def plan(self, devices: list[RemoteDevice], lessons: Lessons) -> Assignment:
+    async def plan(self, devices: list[RemoteDevice], restrictions: Restrictions) -> Assignment:
         left_out = await self._admit_all(devices)
         offers = {device: self._offer(device) for device in devices if device.name not in left_out}
         while offers:
             choice = Choice(offers, self._most_tasks, self._always_split)
-            rooms = {self._room(device, choice.chosen, lessons) for device in choice.chosen}
+            rooms = {self._room(device, choice.chosen, restrictions) for device in choice.chosen}
             if tasks := self._tasks(choice, rooms):
                 break
-            smallest = min(choice.chosen, key=lessons.memory_of)
-            left_out[smallest.name] = f"{lessons.memory_of(smallest)} bytes of memory are too few"
+            smallest = min(choice.chosen, key=restrictions.memory_of)
+            room = restrictions.memory_of(smallest)
+            left_out[smallest.name] = f"{room} bytes of memory are too few"
             del offers[smallest]
         else:
             return Assignment({}, {}, left_out)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..plan.windows import Layer, Window, Windows
 from ..runtime.context import Context
-from ..runtime.store import Store
+from ..runtime.memory.buffer import Buffer
 from .arrays import ClusterArray, new_result
 from .convolution import ConvolutionJob
 from .tuning import Tuner
@@ -38,14 +38,14 @@ def conv2d(
         )
     dtype = np.dtype(f"f{max(x.dtype.itemsize, w.dtype.itemsize)}")
     resident = any(isinstance(array, ClusterArray) for array in arrays.values())
-    stores = [_store(context, array, dtype) for array in arrays.values()]
+    buffers = [_buffer(context, array, dtype) for array in arrays.values()]
     result, target = new_result(context, layer.output_shape[4 - x.ndim :], dtype, resident)
     if result.size:
         tuner = Tuner.of(context, dtype)
-        job = ConvolutionJob(layer, stores, target, dtype, tuner, context.scope.always_split)
-        context.run(job, "conv2d", set(stores), [target])
+        job = ConvolutionJob(layer, buffers, target, dtype, tuner, context.scope.always_split)
+        context.run(job, "conv2d", set(buffers), [target])
     else:
-        context.skip("conv2d", stores)
+        context.skip("conv2d", buffers)
     return result
 
 
@@ -59,12 +59,12 @@ def _floats(name: str, array: Any) -> Any:
     return array
 
 
-def _store(context: Context, array: Any, dtype: np.dtype[Any]) -> Store:
+def _buffer(context: Context, array: Any, dtype: np.dtype[Any]) -> Buffer:
     if isinstance(array, ClusterArray):
-        store = array._store_for(context)
+        buffer = array._buffer_for(context)
         if array.dtype == dtype:
-            return store
-    return Store.borrow(np.ascontiguousarray(array, dtype))
+            return buffer
+    return Buffer.borrow(np.ascontiguousarray(array, dtype))
 
 
 def _layer(

@@ -15,8 +15,8 @@ from ..plan.regions import Region
 from ..plan.tasks import Launch, Read, Step, Task, Write, bind
 from ..plan.windows import Cuts, Layer, Piece, choose_cuts, cut_layer
 from ..runtime.device import RemoteDevice
-from ..runtime.job import fetch_seconds, offer, transfer_seconds
-from ..runtime.store import Store
+from ..runtime.execute.job import fetch_seconds, offer, transfer_seconds
+from ..runtime.memory.buffer import Buffer
 from .builtin import BuiltinJob, Room, in_runs
 from .gemm import Variant
 from .tensor.channels_first import convolve_channels_first
@@ -71,8 +71,8 @@ class ConvolutionJob(BuiltinJob):
     def __init__(
         self,
         layer: Layer,
-        operands: Sequence[Store],
-        result: Store,
+        operands: Sequence[Buffer],
+        result: Buffer,
         dtype: np.dtype[Any],
         tuner: Tuner,
         always_split: bool,
@@ -92,7 +92,7 @@ class ConvolutionJob(BuiltinJob):
         return math.prod(self._layer.output_shape[:3])
 
     def _offer(self, device: RemoteDevice) -> Offer:
-        small, large = sorted((self._x, self._weights), key=lambda store: store.nbytes)
+        small, large = sorted((self._x, self._weights), key=lambda buffer: buffer.nbytes)
         setup, stream = transfer_seconds(small, device), transfer_seconds(large, device)
         recipe = self._recipe._replace(memory=device.memory.capacity)
         work = recipe.work(self._variants[device.traits], device.traits)
@@ -124,8 +124,8 @@ class ConvolutionJob(BuiltinJob):
         y = Write(self._result, Region.box(layer.output_shape, size, piece[:3]))
         shapes = layer.filter_shape, layer.filter_shape[:1]
         filters = (
-            Read(store, Region.box(shape, size, [piece.channels]))
-            for store, shape in zip([self._weights, *self._bias], shapes)
+            Read(buffer, Region.box(shape, size, [piece.channels]))
+            for buffer, shape in zip([self._weights, *self._bias], shapes)
         )
         launches = self._recipe.launches(self._variants[traits], traits, piece.layer)
         return [bind(launches, [x, y, *filters])]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..runtime.context import Context
-from ..runtime.store import Store
+from ..runtime.memory.buffer import Buffer
 from .arrays import ClusterArray, new_result
 from .product import Operand, ProductJob
 from .tuning import Tuner
@@ -42,7 +42,7 @@ def matmul(context: Context, a: Any, b: Any) -> Any:
     if not result.size or not a_shape[-1]:
         if not resident:
             result.fill(0)
-        context.skip("matmul", [each._store_for(context) for each in (a, b) if _is_resident(each)])
+        context.skip("matmul", [each._buffer_for(context) for each in (a, b) if _is_resident(each)])
     else:
         left = _operand(context, a, a_shape, batch, dtype)
         right = _operand(context, b, b_shape, batch, dtype)
@@ -53,7 +53,7 @@ def matmul(context: Context, a: Any, b: Any) -> Any:
             right = right._replace(picks=first)
         tuner = Tuner.of(context, dtype)
         job = ProductJob(left, right, target, dtype, tuner.tuned_for, context.scope.always_split)
-        context.run(job, "matmul", {left.store, right.store}, [target])
+        context.run(job, "matmul", {left.buffer, right.buffer}, [target])
     return result if resident or shape else result[()]
 
 
@@ -66,7 +66,7 @@ def _operand(
 ) -> Operand:
     transposed = False
     if _is_resident(array):
-        store = array._store_for(context)
+        buffer = array._buffer_for(context)
     if not _is_resident(array) or array.dtype != dtype:
         array = np.asarray(array)
         array = array if array.ndim > 1 else array.reshape(shape)
@@ -75,7 +75,7 @@ def _operand(
         shape = array.shape
         transposed = abs(array.strides[-2]) < abs(array.strides[-1]) and 1 not in shape[-2:]
         stored = array.swapaxes(-1, -2) if transposed else array
-        store = Store.borrow(np.ascontiguousarray(stored, dtype))
+        buffer = Buffer.borrow(np.ascontiguousarray(stored, dtype))
     count = math.prod(shape[:-2])
     picks = np.broadcast_to(np.arange(count).reshape(shape[:-2]), batch).ravel()
-    return Operand(store, count, shape[-2], shape[-1], transposed, picks)
+    return Operand(buffer, count, shape[-2], shape[-1], transposed, picks)

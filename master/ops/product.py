@@ -14,8 +14,8 @@ from ..plan.regions import Region
 from ..plan.tasks import Read, Step, Task, Write
 from ..plan.tiles import Extent, Tile, choose_tile, deal_in_grid, order_tiles, steps_of
 from ..runtime.device import RemoteDevice
-from ..runtime.job import fetch_seconds, offer, transfer_seconds
-from ..runtime.store import Store
+from ..runtime.execute.job import fetch_seconds, offer, transfer_seconds
+from ..runtime.memory.buffer import Buffer
 from .builtin import BuiltinJob, Room, TunedFor, in_runs
 from .gemm import Matrices
 
@@ -26,7 +26,7 @@ _SLOW_ARRIVAL, _DIVISIBLE_SECONDS = 0.5, 0.1
 class Operand(NamedTuple):
     """Dense matrices one after another, and which of them each product of the batch takes."""
 
-    store: Store
+    buffer: Buffer
     matrices: int
     rows: int
     columns: int
@@ -41,13 +41,13 @@ class ProductJob(BuiltinJob):
         self,
         a: Operand,
         b: Operand,
-        result: Store,
+        result: Buffer,
         dtype: np.dtype,
         tuned_for: TunedFor,
         always_split: bool = False,
     ) -> None:
         super().__init__(dtype, tuned_for, always_split)
-        self.temporaries: list[Store] = []
+        self.temporaries: list[Buffer] = []
         self._operands = a, b
         self._result = result
         self._itemsize = dtype.itemsize
@@ -66,7 +66,7 @@ class ProductJob(BuiltinJob):
         return math.prod(self._whole[:3])
 
     def _offer(self, device: RemoteDevice) -> Offer:
-        small, large = sorted((each.store for each in self._operands), key=lambda s: s.nbytes)
+        small, large = sorted((each.buffer for each in self._operands), key=lambda s: s.nbytes)
         setup, stream = transfer_seconds(small, device), transfer_seconds(large, device)
         if all(each.matrices > 1 for each in self._operands):  # then tasks share nothing
             setup, stream = 0.0, setup + stream
@@ -142,7 +142,7 @@ class ProductJob(BuiltinJob):
                     for operand in self._operands
                 )
             )
-            table = Store.borrow(np.stack(ranks, axis=1).astype("<i4"))
+            table = Buffer.borrow(np.stack(ranks, axis=1).astype("<i4"))
             self.temporaries.append(table)
             self._batches[batch] = list(used), Read(table, table.whole)
         return self._batches[batch]
@@ -155,6 +155,6 @@ class ProductJob(BuiltinJob):
             shape = operand.matrices, *(operand.rows, operand.columns)[::order]
             region = Region.box(shape, self._itemsize, [used, *(rows, columns)[::order]])
             self._parts[key] = Matrices(
-                Read(operand.store, region), len(used), len(rows), len(columns), operand.transposed
+                Read(operand.buffer, region), len(used), len(rows), len(columns), operand.transposed
             )
         return self._parts[key]

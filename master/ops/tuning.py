@@ -19,10 +19,10 @@ from ..net.outcome import Outcome
 from ..plan.tiles import Extent
 from ..runtime.context import Context
 from ..runtime.device import RemoteDevice
-from ..runtime.dispatch import Dispatch
+from ..runtime.execute.dispatch import Dispatch
 from ..runtime.fleet import Fleet, Scope
-from ..runtime.operation import Operation
-from ..runtime.store import Store
+from ..runtime.memory.buffer import Buffer
+from ..runtime.queue.operation import Operation
 from .builtin import Tuned
 from .gemm import Variant, candidates
 from .product import Operand, ProductJob
@@ -147,16 +147,16 @@ class Tuner:
         async def fixed(_: RemoteDevice) -> Tuned:
             return Tuned(variant, device.nominal_speed)
 
-        stores = [Store.zeros(n * n * self._dtype.itemsize) for _ in range(3)]
-        a, b = (Operand(store, 1, n, n, False, np.zeros(1, int)) for store in stores[:2])
-        job = ProductJob(a, b, stores[2], self._dtype, fixed)
+        buffers = [Buffer.zeros(n * n * self._dtype.itemsize) for _ in range(3)]
+        a, b = (Operand(buffer, 1, n, n, False, np.zeros(1, int)) for buffer in buffers[:2])
+        job = ProductJob(a, b, buffers[2], self._dtype, fixed)
         scope = Scope(lambda other: other.name == device.name, False, None, timeout=0)
         operation = Operation(None, f"matmul variant {variant.name}")
         try:
             await Dispatch(job, self._fleet, scope, operation).run()
         finally:
-            for store in stores:
-                store.clear()
+            for buffer in buffers:
+                buffer.clear()
         return max(operation.tally.busy.values())
 
 

@@ -147,8 +147,8 @@ class Output:
 
 OUTPUT = Output()
 
-Buffer = Union[Read, Write, Window, Derived, Scratch, Known, Port]
-Argument = Union[Buffer, Origin, Variable, Local, Output, bytes, None]  # bytes: by value
+BufferArgument = Union[Read, Write, Window, Derived, Scratch, Known, Port]
+Argument = Union[BufferArgument, Origin, Variable, Local, Output, bytes, None]  # bytes: by value
 
 
 class Launch(NamedTuple):
@@ -174,7 +174,7 @@ class Task(NamedTuple):
     steps: Callable[[Traits], Sequence[Step]]
 
 
-def bind(launches: Iterable[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
+def bind(launches: Iterable[Launch], buffers: Sequence[BufferArgument]) -> list[Launch]:
     """Puts each port's buffer in its place."""
     remade: dict[int, Derived] = {}
 

@@ -10,16 +10,17 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..display.progress import Progress
 from ..plan.hardware import Device
-from .deeds import Computing
-from .engine import Engine
+from .execute.job import Job
 from .fleet import Fleet, Scope
-from .job import Job
-from .log import durable
-from .operation import Operation
-from .progress import Progress
-from .report import Run, Tally
-from .store import Store
+from .memory.buffer import Buffer
+from .queue.engine import Engine
+from .queue.operation import Operation
+from .recovery.deeds import Computing
+from .recovery.log import durable
+from .report import Run
+from .tally import Tally
 
 
 class Lifeline:
@@ -54,8 +55,8 @@ class Context:
         self,
         job: Job,
         label: str,
-        reads: Collection[Store],
-        writes: Collection[Store],
+        reads: Collection[Buffer],
+        writes: Collection[Buffer],
         part_of: tuple[Tally, Progress] | None = None,
     ) -> Run:
         """Queues the job if it touches only cluster arrays, and otherwise waits for it.
@@ -74,12 +75,12 @@ class Context:
         self.per_thread.last_run = run
         return run
 
-    def skip(self, label: str, reads: Collection[Store] = ()) -> Run:
+    def skip(self, label: str, reads: Collection[Buffer] = ()) -> Run:
         """The run of a call that has no work to do. It still fails if its inputs have."""
 
         async def check(_: Operation) -> None:
-            for store in reads:
-                store.raise_if_lost()
+            for buffer in reads:
+                buffer.raise_if_lost()
 
         run: Run = self.engine.submit(Operation(check, label, reads))
         self.per_thread.last_run = run

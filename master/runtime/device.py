@@ -14,7 +14,7 @@ from ..net.link import Link
 from ..net.outcome import Outcome
 from ..plan.hardware import Device, Traits
 from ..plan.tasks import ALIGNMENT, OUTPUT, Derived, Known, Launch, Local, Origin, Source, Window
-from .memory import Block, Memory
+from .memory.blocks import Block, Memory
 
 _PROGRAMS_KEPT = 256
 _BUILD_ATTEMPTS = 3

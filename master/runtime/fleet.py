@@ -15,7 +15,7 @@ from ..net.pipes import SocketPipe
 from ..net.speeds import Trunk
 from ..plan.hardware import Device, Node
 from .device import RemoteDevice
-from .results import Results
+from .memory.results import Results
 
 _SWEEP_SECONDS = 5
 

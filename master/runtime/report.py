@@ -3,32 +3,13 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import markup
-from .moves import Traffic
-from .timeline import Timeline, format_duration
-
-
-@dataclass
-class Tally:
-    """Filled in by the runtime as a job goes."""
-
-    label: str = ""
-    seconds: float = 0.0
-    started: float = field(default_factory=time.perf_counter)
-    retries: int = 0
-    duplicates: int = 0
-    fraction_done: float | None = None  # once its tasks have begun
-    why_whole: str | None = None
-    traffic: Traffic = field(default_factory=Traffic)
-    work: dict[str, float] = field(default_factory=dict)
-    busy: dict[str, float] = field(default_factory=dict)
-    left_out: dict[str, str] = field(default_factory=dict)
-    arithmetics: set[tuple[str, str, str]] = field(default_factory=set)
+from ..display import markup
+from ..display.timeline import Timeline, format_duration
+from .tally import Tally
 
 
 class Run:
@@ -49,7 +30,7 @@ class Run:
     @property
     def kernel_seconds(self) -> float:
         """How long the busiest device spent in kernels."""
-        return max(self.wait()._tally.busy.values(), default=0.0)
+        return self.wait()._tally.kernel_seconds
 
     @property
     def work(self) -> dict[str, float]:

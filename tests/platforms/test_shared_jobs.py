@@ -14,7 +14,7 @@ from services import ROOT, Service
 from torch_twins import assert_alike, loss_of, twin_of
 
 from master import Cluster, nn
-from master.runtime import crew
+from master.runtime.execute import crew
 
 pytestmark = pytest.mark.timeout(1800)
 

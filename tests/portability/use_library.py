@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import master
 from master import Cluster, NoNodesError
 from master.nn import MLPClassifier, load_checkpoint
-from master.runtime import spool
+from master.runtime.recovery import spool
 
 SOURCE = """
 kernel void shift(global int *to, global const int *from, int n) {

@@ -10,9 +10,9 @@ from typing import Any, Optional
 
 import numpy as np
 
+from ...display.progress import Progress
 from ...runtime.context import Context
-from ...runtime.progress import Progress
-from ...runtime.report import Tally
+from ...runtime.tally import Tally
 from ..layers import Dropout
 from ..optimizers import LBFGS, Stochastic
 from .learner import Learner, Objective

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...ops.tensor import maps
 from ...plan.tasks import Launch, Port, Read
 from ...plan.views import View
-from ...runtime.store import Store
+from ...runtime.memory.buffer import Buffer
 from ..layers import Flow
 from ..network import Form
 from .chain import Chain
@@ -17,7 +17,7 @@ _FORMS_KEPT = 16
 class Inference:
     scales = True
 
-    def __init__(self, chain: Chain, weights: Store) -> None:
+    def __init__(self, chain: Chain, weights: Buffer) -> None:
         self.port_sizes = [chain.input_size, chain.output_size]
         self.weights, self.working_size = {weights}, chain.working_size
         self._chain, self._read = chain, Read(weights, weights.whole)

@@ -19,8 +19,8 @@ from ...plan.routines import Bound, Lockstep, Round
 from ...plan.tasks import Frame, Read, Window
 from ...runtime.context import Context
 from ...runtime.device import RemoteDevice
-from ...runtime.job import Assignment, Lessons
-from ...runtime.store import Store
+from ...runtime.execute.job import Assignment, Restrictions
+from ...runtime.memory.buffer import Buffer
 from .passes import Recipe, Share
 from .roster import Roster, Slots
 from .samples import Part, TrainingSet
@@ -58,20 +58,20 @@ class TrainingJob(TunedJob):
         data: TrainingSet,
         order: np.ndarray,
         steps: Sequence[Step],
-        state: tuple[Store, Store],
+        state: tuple[Buffer, Buffer],
     ) -> None:
         """`state` is the weights, and their moments or the place for their gradient."""
         dtype = recipe.chain.dtype
         super().__init__(dtype, Tuner.of(context, dtype).tuned_for, context.scope.always_split)
         self._context, self._recipe, self._data, self._steps = context, recipe, data, steps
         self._weights, self._other = state
-        self._picks, self._zeros = order, Store.borrow(np.zeros(2, "<i4"))
-        self._whole_order = Store.borrow(order)
+        self._picks, self._zeros = order, Buffer.borrow(np.zeros(2, "<i4"))
+        self._whole_order = Buffer.borrow(order)
         most = min(len(context.fleet.devices) + 1, recipe.layout.slots)
         self._table = np.zeros((most, len(steps)), dtype)  # of each member's losses
-        self._losses = Store.borrow(self._table, is_result=True)
-        stores = data.whole.stores.values() if data.whole else ()
-        self.reads = {*stores, self._whole_order, self._zeros, self._weights}
+        self._losses = Buffer.borrow(self._table, is_result=True)
+        buffers = data.whole.buffers.values() if data.whole else ()
+        self.reads = {*buffers, self._whole_order, self._zeros, self._weights}
         self.writes = {self._other, self._losses}
         if recipe.rule:
             self.reads.add(self._other)
@@ -81,19 +81,19 @@ class TrainingJob(TunedJob):
         self.planned_at = 0.0
         self.roster = Roster.of(context, recipe)
 
-    async def plan(self, devices: list[RemoteDevice], lessons: Lessons) -> Assignment:
+    async def plan(self, devices: list[RemoteDevice], restrictions: Restrictions) -> Assignment:
         left_out, data = await self._admit_all(devices), self._data
         self.let_go()
         if data.whole:
             self._samples, self._order = data.whole, self._whole_order
-            assignment = self._assign(devices, lessons, dict(left_out))
+            assignment = self._assign(devices, restrictions, dict(left_out))
             if assignment.tasks or data.layout.turns == 1:
                 return assignment
         count = sum(step.batch for step in self._steps)
         self._samples = await in_thread(lambda: data.part(self._picks, count))
-        self._order = Store.borrow(self._samples.layout.order(None))
-        self.temporaries = [*self._samples.stores.values(), self._order]
-        return self._assign(devices, lessons, left_out)
+        self._order = Buffer.borrow(self._samples.layout.order(None))
+        self.temporaries = [*self._samples.buffers.values(), self._order]
+        return self._assign(devices, restrictions, left_out)
 
     def let_go(self) -> None:
         """The log keeps a job for long, and must not keep the samples that it was sent."""
@@ -102,7 +102,7 @@ class TrainingJob(TunedJob):
         vars(self).pop("_samples", None)
 
     def _assign(
-        self, devices: list[RemoteDevice], lessons: Lessons, left_out: dict[str, str]
+        self, devices: list[RemoteDevice], restrictions: Restrictions, left_out: dict[str, str]
     ) -> Assignment:
         recipe = dataclasses.replace(self._recipe, layout=self._samples.layout)
         self.roster = Roster.of(self._context, recipe)
@@ -110,7 +110,7 @@ class TrainingJob(TunedJob):
         usable = sorted(usable, key=self._rate, reverse=True)[: len(self._table)]
         while usable:
             rates = {device: self._rate(device) for device in usable}
-            rooms = {device: self._room(device, usable, lessons) for device in usable}
+            rooms = {device: self._room(device, usable, restrictions) for device in usable}
             self.team = self.roster.deal(rates, rooms, self._samples.nbytes, self._always_split)
             lockstep, needs = self._fitted(rooms)
             if not needs:
@@ -196,9 +196,9 @@ class TrainingJob(TunedJob):
         def region(*parts: range) -> Region:
             return Region(sorted((part.start * itemsize, part.stop * itemsize) for part in parts))
 
-        def window(store: Store, needs: Region, writes: Region, layout: Region = EMPTY) -> Window:
-            layout = layout or store.whole
-            return Window(store, Frame(layout, layout, layout, needs, writes), itemsize)
+        def window(buffer: Buffer, needs: Region, writes: Region, layout: Region = EMPTY) -> Window:
+            layout = layout or buffer.whole
+            return Window(buffer, Frame(layout, layout, layout, needs, writes), itemsize)
 
         own_losses = region(range(member * turns, (member + 1) * turns))
         ports: dict[int, Bound] = {

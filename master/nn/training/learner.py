@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...display.progress import Progress
 from ...errors import ClusterError
 from ...ops.arrays import ClusterArray, new_result
 from ...runtime.context import Context
-from ...runtime.progress import Progress
-from ...runtime.report import Tally
-from ...runtime.store import Store
+from ...runtime.memory.buffer import Buffer
+from ...runtime.tally import Tally
 from ..forward import run_forward
 from ..optimizers import Stochastic
 from .chain import Chain
@@ -79,7 +79,7 @@ class _Resident:
         self.weights = _uploaded(context, weights)
         self.moments: ClusterArray | None = None
         self.is_ahead = False  # of the master's copy
-        self.inference = Inference(chain, self.weights._store)
+        self.inference = Inference(chain, self.weights._buffer)
         self.speeds: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 
 
@@ -174,7 +174,7 @@ class Learner:
             totals.append(total)
         spares_biases = bool(objective.penalty)
         recipe = Recipe(chain, samples.layout, objective.loss, optimizer._rule, spares_biases)
-        state = resident.weights._store, resident.moments._store
+        state = resident.weights._buffer, resident.moments._buffer
         resident.is_ahead = True
         context.tenants.add(self)
         losses = self._run(context, recipe, samples, order, steps, state, watch)
@@ -198,7 +198,7 @@ class Learner:
         scale = objective.factor / (samples.importance(order) or 1)
         step = Step(number, layout.total, self._values(number, 0, 1, {"scale": scale}))
         recipe = Recipe(self.chain, layout, objective.loss, None)
-        state = Store.borrow(weights), Store.borrow(gradient, is_result=True)
+        state = Buffer.borrow(weights), Buffer.borrow(gradient, is_result=True)
         (loss,) = self._run(context, recipe, samples, order, [step], state, watch)
         return float(loss * scale), gradient
 
@@ -218,7 +218,7 @@ class Learner:
         samples: TrainingSet,
         order: np.ndarray,
         steps: list[Step],
-        state: tuple[Store, Store],
+        state: tuple[Buffer, Buffer],
         watch: Watch | None,
     ) -> np.ndarray:
         job = TrainingJob(context, recipe, samples, np.ascontiguousarray(order), steps, state)

@@ -17,8 +17,8 @@ from ...plan.regions import Region
 from ...plan.tasks import Read
 from ...plan.tiles import ceiling
 from ...runtime.context import Context
-from ...runtime.engine import Engine
-from ...runtime.store import Store
+from ...runtime.memory.buffer import Buffer
+from ...runtime.queue.engine import Engine
 from ..constants import Constant
 
 _COPIED_ROWS = 1024  # at a time, so that converting needs little more memory than its result
@@ -112,21 +112,21 @@ class Samples:
             self._arrays[Part.X] = self._by_slots(x, dtype)
         self.nbytes = sum(array.nbytes for array in self._arrays.values())
         self._constants = {part: Constant(x, engine) for part, x in self._arrays.items() if engine}
-        self.stores = {
-            part: self._constants[part].store if engine else Store.borrow(array)
+        self.buffers = {
+            part: self._constants[part].buffer if engine else Buffer.borrow(array)
             for part, array in self._arrays.items()
         }
 
     def reads(self, slots: range) -> dict[int, Read]:
         first, end = (int(self.layout.first_row(slot)) for slot in (slots.start, slots.stop))
-        spans = dict.fromkeys(self.stores, (first, end))
+        spans = dict.fromkeys(self.buffers, (first, end))
         if self.layout.is_sparse:
             starts = self._arrays[Part.STARTS]
             spans[Part.X] = spans[Part.INDICES] = int(starts[first]), int(starts[end]) + 1
             spans[Part.STARTS] = first, end + 1
         return {
             part: Read(
-                self.stores[part], Region.span(*(n * self._arrays[part][0].nbytes for n in span))
+                self.buffers[part], Region.span(*(n * self._arrays[part][0].nbytes for n in span))
             )
             for part, span in spans.items()
         }

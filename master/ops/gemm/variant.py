@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Union
 
 import numpy as np
 
-from ...plan.tasks import OUTPUT, Buffer, Derived, Known, Launch, Output, Source
+from ...plan.tasks import OUTPUT, BufferArgument, Derived, Known, Launch, Output, Source
 from ...plan.tiles import ceiling
 from ..sources import builtin_source
 
@@ -19,7 +19,7 @@ from ..sources import builtin_source
 class Matrices(NamedTuple):
     """`count` dense matrices that fill `buffer`: row-major, or column-major if `transposed`."""
 
-    buffer: Buffer
+    buffer: BufferArgument
     count: int  # type: ignore[assignment]  # hides tuple.count
     rows: int
     columns: int
@@ -51,7 +51,7 @@ class Matrices(NamedTuple):
         return Matrices(self.buffer, self.count, self.columns, self.rows, not self.transposed)
 
 
-Parameter = Union[Buffer, Output, int]
+Parameter = Union[BufferArgument, Output, int]
 
 
 class Product(NamedTuple):
@@ -59,8 +59,8 @@ class Product(NamedTuple):
 
     a: Matrices
     b: Matrices
-    c: Buffer | Output
-    pairs: Buffer
+    c: BufferArgument | Output
+    pairs: BufferArgument
     batch: int
     accumulate: bool
 
@@ -109,7 +109,13 @@ class Variant(ABC):
         return builtin_source(files, self.dtype, self.tunables(), self._check)
 
     def multiply(
-        self, a: Matrices, b: Matrices, c: Buffer, pairs: Buffer, batch: int, accumulate: bool
+        self,
+        a: Matrices,
+        b: Matrices,
+        c: BufferArgument,
+        pairs: BufferArgument,
+        batch: int,
+        accumulate: bool,
     ) -> list[Launch]:
         """For z < batch, C[z] (+)= A[pairs[2z]] @ B[pairs[2z + 1]].
 

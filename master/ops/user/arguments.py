@@ -16,7 +16,7 @@ import numpy as np
 from ...plan.ndrange import Sizes
 from ...plan.tasks import Local
 from ...runtime.context import Context
-from ...runtime.store import Store
+from ...runtime.memory.buffer import Buffer
 from ..arrays import ClusterArray
 from .analysis import Facts
 from .parameters import UNKNOWN_SPACE, Parameter, ValueType
@@ -28,7 +28,7 @@ _UNSUPPORTED = re.compile(r"(\w+ )*(image[123]d\w*_t|sampler_t|queue_t)|pipe .*"
 class Array:
     """One array of a launch, however many parameters it is passed for."""
 
-    store: Store
+    buffer: Buffer
     name: str
     is_written: bool = False
     unit: int = 1  # the size of the elements that are written
@@ -144,7 +144,7 @@ def _array(
     if pointee.lanes == 3 and argument.shape[1:][-1:] == (3,) and dtype == pointee.scalar:
         raise ValueError("a vector of 3 takes the room of 4; pad the array's last axis to 4")
     if isinstance(argument, ClusterArray):
-        key: Any = argument._store_for(context)
+        key: Any = argument._buffer_for(context)
     else:
         if not argument.flags.c_contiguous:
             raise ValueError("the array is not C-contiguous; pass numpy.ascontiguousarray of it")
@@ -160,12 +160,12 @@ def _array(
     if not argument.nbytes:
         return None
     if key not in arrays:
-        store = Store.borrow(argument) if isinstance(argument, np.ndarray) else key
-        arrays[key] = Array(store, parameter.name)
+        buffer = Buffer.borrow(argument) if isinstance(argument, np.ndarray) else key
+        arrays[key] = Array(buffer, parameter.name)
     array = arrays[key]
     if writes:
         if isinstance(argument, np.ndarray):  # the first view given may have been read-only
-            array.store.home = Store.borrow(argument).home
+            array.buffer.home = Buffer.borrow(argument).home
         element = pointee.size if pointee.size > 1 else dtype.itemsize
         unit = math.lcm(array.unit, element, facts.widest_cast)
         array.is_written, array.unit = True, math.gcd(unit, argument.nbytes)

@@ -11,7 +11,7 @@ from ...plan.costs import Choice, Offer, apportion, capped, interleave, seconds_
 from ...plan.pieces import Cutter, Limits, Load, Piece, TooLarge
 from ...plan.placement import Part, Placement
 from ...runtime.device import RemoteDevice
-from ...runtime.job import Lessons, offer
+from ...runtime.execute.job import Restrictions, offer
 from .arguments import Array
 from .explain import doubt_in_words
 from .fit import Fit, KernelState
@@ -46,15 +46,20 @@ class Divider:
         fit: Fit,
         survey: Survey,
         arrays: Sequence[Array],
-        lessons: Lessons,
+        restrictions: Restrictions,
         why_whole: str | None,
         always_split: bool,
     ) -> None:
-        self._kernel, self._fit, self._survey, self._lessons = kernel, fit, survey, lessons
+        self._kernel, self._fit, self._survey, self._restrictions = (
+            kernel,
+            fit,
+            survey,
+            restrictions,
+        )
         self._why_whole, self._always_split = why_whole, always_split
         self._whole, self._arrays = fit.range, arrays
-        self._stores = [array.store for array in arrays]
-        self._resident = [store for store in self._stores if store.home is None]
+        self._buffers = [array.buffer for array in arrays]
+        self._resident = [buffer for buffer in self._buffers if buffer.home is None]
         self._placement: Placement[RemoteDevice] | None = None
 
     async def divide(self) -> Division:
@@ -77,8 +82,8 @@ class Divider:
         if self._placement:
             placement = self._former or self._placement
             vars(placement).update(vars(self._placement))
-            for store in self._resident:
-                store.placement = placement
+            for buffer in self._resident:
+                buffer.placement = placement
 
     async def _shares(self, devices: list[RemoteDevice]) -> tuple[Shares, dict[str, str]]:
         parts = max(len(devices), 2)
@@ -87,7 +92,7 @@ class Divider:
         self._offers = {device: self._offer(device) for device in devices}
         most = 1 if self._why_whole else self._whole.groups[self._axis]
         # Otherwise they would pass through one device at every launch.
-        resident_bytes = sum(store.nbytes for store in self._resident)
+        resident_bytes = sum(buffer.nbytes for buffer in self._resident)
         must_split = self._always_split or resident_bytes > max(map(self._memory, devices))
         former = self._former = self._former_placement(devices)
         self._placement, part = None, self._part()
@@ -113,9 +118,9 @@ class Divider:
     def _former_placement(self, devices: list[RemoteDevice]) -> Placement[RemoteDevice] | None:
         """The oldest among the larger arrays, so that arrays that are used together agree."""
         placed = [
-            (store.nbytes, store.placement)
-            for store in self._resident
-            if store.placement and store.placement.shares.keys() <= set(devices)
+            (buffer.nbytes, buffer.placement)
+            for buffer in self._resident
+            if buffer.placement and buffer.placement.shares.keys() <= set(devices)
         ]
         largest = max((nbytes for nbytes, _ in placed), default=0)
         large = (placement for nbytes, placement in placed if 4 * nbytes >= largest)
@@ -128,7 +133,7 @@ class Divider:
         total = sum(speeds.values())
         shares = {device: speed / total for device, speed in speeds.items()}
         held = [
-            max(loads, key=sum) for s, loads in zip(self._stores, self._loads) if s.home is None
+            max(loads, key=sum) for s, loads in zip(self._buffers, self._loads) if s.home is None
         ]
         if not (divided := sum(load.divided for load in held)):
             return shares
@@ -141,7 +146,7 @@ class Divider:
         uses = self._survey.cutter.uses(self._whole)
         parts = [
             (up.divided + down.divided, use.touched.start / s.nbytes, use.touched.stop / s.nbytes)
-            for s, use, (up, down) in zip(self._stores, uses, self._loads)
+            for s, use, (up, down) in zip(self._buffers, uses, self._loads)
             if s.home is None and use.touched
         ]
         return max(parts, default=(0, 0, 1))[1:]
@@ -159,12 +164,12 @@ class Divider:
     def _offer(self, device: RemoteDevice) -> Offer:
         """For each launch, once the cluster arrays are in place."""
         setup = sent = received = exchanged = 0.0
-        for store, (up, down) in zip(self._stores, self._loads):
-            if store.home is not None:
+        for buffer, (up, down) in zip(self._buffers, self._loads):
+            if buffer.home is not None:
                 setup += up.fixed
                 sent += up.divided
                 received += down.divided
-            elif store.version > 1:  # it changes, so what several devices read travels again
+            elif buffer.version > 1:  # it changes, so what several devices read travels again
                 exchanged += up.fixed
             exchanged += down.fixed
         link = device.link.pipe.bytes_per_second
@@ -183,9 +188,9 @@ class Divider:
         """The seconds that it takes to bring the device what it lacks of the cluster arrays."""
         fixed = divided = 0.0
         uses = self._survey.cutter.uses(self._whole)
-        for store, use, (up, _) in zip(self._stores, uses, self._loads):
-            if store.home is None and use.needs:
-                part = store.missing_from(device, use.needs) / use.needs.nbytes
+        for buffer, use, (up, _) in zip(self._buffers, uses, self._loads):
+            if buffer.home is None and use.needs:
+                part = buffer.missing_from(device, use.needs) / use.needs.nbytes
                 fixed, divided = fixed + part * up.fixed, divided + part * up.divided
         link = device.link.pipe.bytes_per_second
         return Load(fixed / link, divided / link)
@@ -200,22 +205,22 @@ class Divider:
     def _move_seconds(self, shares: Shares) -> float:
         """All of each array counts, as other kernels may use more of it than this one."""
         return sum(
-            share * store.missing_from(device) / device.link.pipe.bytes_per_second
+            share * buffer.missing_from(device) / device.link.pipe.bytes_per_second
             for device, share in shares.items()
-            for store in self._resident
+            for buffer in self._resident
         )
 
     def _memory(self, device: RemoteDevice) -> int:
-        return self._lessons.memory_of(device)
+        return self._restrictions.memory_of(device)
 
     def _largest(self) -> int:
-        return max((store.nbytes for store in self._stores), default=0)
+        return max((buffer.nbytes for buffer in self._buffers), default=0)
 
     def _limits(self, shares: Shares) -> Limits:
         memory = min(map(self._memory, shares))
         largest_buffer = min(device.traits.largest_buffer for device in shares)
         page = max(device.memory.page for device in shares)
-        total = sum(store.nbytes + page for store in self._stores)
+        total = sum(buffer.nbytes + page for buffer in self._buffers)
         is_cramped = total > memory or self._largest() > largest_buffer
         is_cut = len(shares) > 1 or self._gains_from_pieces(next(iter(shares)))
         saves_much = is_cut and (self._largest() > _SHIFT_BYTES or 8 * total > memory)
@@ -259,23 +264,25 @@ class Divider:
 
     def _gains_from_pieces(self, device: RemoteDevice) -> bool:
         """Even one device can send, compute and fetch at once, and another may come to help."""
-        if self._why_whole or len(self._resident) == len(self._stores):
+        if self._why_whole or len(self._resident) == len(self._buffers):
             return False
         steady, link = self._offers[device], device.link.pipe.bytes_per_second
         compute = steady.compute if self._kernel.rates or self._kernel.facts.has_loops else 0
-        loads = (each for store, each in zip(self._stores, self._loads) if store.home is not None)
+        loads = (
+            each for buffer, each in zip(self._buffers, self._loads) if buffer.home is not None
+        )
         in_turn = compute + sum(up.divided + down.divided for up, down in loads) / link
         saved = in_turn - max(compute, steady.stream)
         return compute > LONG_SECONDS or (steady.relays and saved > _OVERLAP_SECONDS)
 
     def _is_static(self, shares: Shares) -> bool:
         """Whether each device should keep to its own share, however the others fare."""
-        loads = [load for store, load in zip(self._stores, self._loads) if store.home is None]
+        loads = [load for buffer, load in zip(self._buffers, self._loads) if buffer.home is None]
         if not (loads and self._kernel.rates):
             return any(up.divided for up, _ in loads)
         link = min(device.link.pipe.bytes_per_second for device in shares)
         moving = sum(up.divided + down.divided for up, down in loads) / link / len(shares)
-        is_queued = len(loads) == len(self._stores)
+        is_queued = len(loads) == len(self._buffers)
         return self._seconds(shares) < max(_BALANCE_RATIO * moving, _BALANCE_SECONDS * is_queued)
 
     def _tasks_for_each(self, shares: Shares) -> int:

@@ -14,7 +14,7 @@ from ...plan.ndrange import NDRange, Sizes, choose_local_size
 from ...plan.rates import Rate
 from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
-from ...runtime.job import Repeat
+from ...runtime.execute.job import Repeat
 from .analysis import Analysis, Facts
 from .builds import Compiled, build
 from .survey import Surveys, in_background, remember

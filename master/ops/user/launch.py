@@ -15,7 +15,7 @@ from ...plan.rates import Rate
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Frame, Launch, Local, Origin, Source, Task, Window
 from ...runtime.device import RemoteDevice
-from ...runtime.job import Assignment, Job, Lessons, Repeat, Update
+from ...runtime.execute.job import Assignment, Job, Repeat, Restrictions, Update
 from ...runtime.report import Plan
 from .arguments import Array, Bound
 from .division import LONG_SECONDS, Divider, Division
@@ -43,23 +43,23 @@ class LaunchJob(Job):
         local_bytes = sum(each.nbytes for each in arguments if type(each) is Local)
         self._demand = Demand(*sizes, local_bytes, written)
 
-    async def plan(self, devices: list[RemoteDevice], lessons: Lessons) -> Assignment:
+    async def plan(self, devices: list[RemoteDevice], restrictions: Restrictions) -> Assignment:
         kernel = self._kernel
         fit = await kernel.fit(devices, self._demand)
         if not fit.kernels:
             return Assignment({}, {}, fit.left_out)
         self._planned, question = fit, self._question(fit)
         survey, is_known = None, bool(kernel.surveys.find(*question))
-        if not (division := self._unsurveyed(fit, lessons, is_known)):
-            survey, divider, division = await self._divide(fit, lessons)
+        if not (division := self._unsurveyed(fit, restrictions, is_known)):
+            survey, divider, division = await self._divide(fit, restrictions)
             divider.keep_placement()
-        why_whole = self._why_whole(fit, survey, lessons)
+        why_whole = self._why_whole(fit, survey, restrictions)
         left_out = {**fit.left_out, **division.left_out}
         pieces = [piece for listed in division.pieces.values() for piece in listed]
         if not pieces:
             return Assignment({}, {}, left_out)
-        if len(pieces) > 1 or lessons.why_whole:
-            remember(kernel.seen, fit.range, lessons.why_whole or kernel.seen.get(fit.range))
+        if len(pieces) > 1 or restrictions.why_whole:
+            remember(kernel.seen, fit.range, restrictions.why_whole or kernel.seen.get(fit.range))
         hazard = self._hazard(survey) if survey else kernel.facts.why_whole
         self.is_racy = bool(hazard or kernel.seen.get(fit.range))
         self._is_shifted = division.is_shifted
@@ -76,9 +76,11 @@ class LaunchJob(Job):
             if division.is_shifted:
                 kernel.may_shift = False
             else:
-                lessons.why_whole = f"it does not build with the range functions replaced: {error}"
-            return await self.plan(devices, lessons)
-        if len(pieces) == 1 and not (lessons.why_whole or division.is_shifted):
+                restrictions.why_whole = (
+                    f"it does not build with the range functions replaced: {error}"
+                )
+            return await self.plan(devices, restrictions)
+        if len(pieces) == 1 and not (restrictions.why_whole or division.is_shifted):
             self._remember_repeat(devices, fit, next(iter(sources)), left_out, why_whole)
         in_place = len(pieces) == len(division.pieces) and _are_apart(pieces)
         return Assignment(
@@ -121,18 +123,18 @@ class LaunchJob(Job):
 
     async def explain(self, devices: list[RemoteDevice]) -> Plan | dict[str, str]:
         """The plan, or why no device can run the launch."""
-        kernel, lessons = self._kernel, Lessons()
+        kernel, restrictions = self._kernel, Restrictions()
         fit = await kernel.fit(devices, self._demand)
         if not fit.kernels:
             return fit.left_out
-        if division := self._unsurveyed(fit, lessons, is_known=True):
+        if division := self._unsurveyed(fit, restrictions, is_known=True):
             survey = await kernel.surveys.get(*self._question(fit))
         else:
-            survey, _, division = await self._divide(fit, lessons)
+            survey, _, division = await self._divide(fit, restrictions)
         left_out = {**fit.left_out, **division.left_out}
         if not division.pieces:
             return left_out
-        why_whole, overruns = self._why_whole(fit, survey, lessons), await survey.overruns()
+        why_whole, overruns = self._why_whole(fit, survey, restrictions), await survey.overruns()
         return explain(
             kernel, survey.cutter, self._arrays, division.pieces, left_out, why_whole, overruns
         )
@@ -147,13 +149,15 @@ class LaunchJob(Job):
         ]
         return "\n".join(found) or None
 
-    async def _divide(self, fit: Fit, lessons: Lessons) -> tuple[Survey, Divider, Division]:
+    async def _divide(
+        self, fit: Fit, restrictions: Restrictions
+    ) -> tuple[Survey, Divider, Division]:
         surveys, question = self._kernel.surveys, self._question(fit)
         survey = await surveys.get(*question)
         while True:
-            why_whole = self._why_whole(fit, survey, lessons)
+            why_whole = self._why_whole(fit, survey, restrictions)
             divider = Divider(
-                self._kernel, fit, survey, self._arrays, lessons, why_whole, self._always_split
+                self._kernel, fit, survey, self._arrays, restrictions, why_whole, self._always_split
             )
             division = await divider.divide()
             pieces = (piece for listed in division.pieces.values() for piece in listed)
@@ -165,30 +169,30 @@ class LaunchJob(Job):
     def _question(self, fit: Fit) -> tuple[Any, list[Any]]:
         """All that footprints depend on."""
         operands = [
-            Operand(a.store.nbytes, a.store.home is None, a.is_written) for a in self._arrays
+            Operand(a.buffer.nbytes, a.buffer.home is None, a.is_written) for a in self._arrays
         ]
         values = [self._arrays.index(a) if type(a) is Array else a for a in self._arguments]
         return (fit.readings, fit.range, tuple(operands)), values
 
-    def _unsurveyed(self, fit: Fit, lessons: Lessons, is_known: bool) -> Division | None:
+    def _unsurveyed(self, fit: Fit, restrictions: Restrictions, is_known: bool) -> Division | None:
         """The whole launch, on whole arrays, if footprints could not save what they cost."""
         kernel, arrays, is_alone = self._kernel, self._arrays, len(fit.kernels) == 1
         if self._always_split and not is_alone:
             return None
         # A kernel whose indices hang on a counter needs a new survey for each launch.
         is_dear = not is_known and kernel.surveys.made > _SURVEYS_ON_TRUST
-        fetched = sum(a.store.nbytes for a in arrays if a.is_written and a.store.home is not None)
+        fetched = sum(a.buffer.nbytes for a in arrays if a.is_written and a.buffer.home is not None)
         work, costs = math.prod(fit.range.size), {}
-        is_queued = all(array.store.home is None for array in arrays)
+        is_queued = all(array.buffer.home is None for array in arrays)
         for device in fit.kernels:
             seconds, link = work / kernel.rate_on(device), device.link.pipe.bytes_per_second
             allowance = kernel.surveys.seconds if is_dear else 0
             # A long launch is cut even for one device, since another may come.
             is_short = is_queued or seconds < LONG_SECONDS
             if (is_alone and is_short) or seconds < _BRIEF_SECONDS + allowance:
-                moved = fetched + sum(array.store.missing_from(device) for array in arrays)
-                held = sum(array.store.nbytes + device.memory.page for array in arrays)
-                room = min(lessons.memory_of(device), device.traits.largest_buffer)
+                moved = fetched + sum(array.buffer.missing_from(device) for array in arrays)
+                held = sum(array.buffer.nbytes + device.memory.page for array in arrays)
+                room = min(restrictions.memory_of(device), device.traits.largest_buffer)
                 if moved <= _SLIGHT_BYTES + allowance * link and held <= room:
                     costs[device] = seconds + moved / link
         if not costs:
@@ -207,11 +211,11 @@ class LaunchJob(Job):
                 return f"it uses global atomics on {array.name}, which may not be aligned"
         return survey.race and race_in_words(survey.race, self._arrays)
 
-    def _why_whole(self, fit: Fit, survey: Survey | None, lessons: Lessons) -> str | None:
+    def _why_whole(self, fit: Fit, survey: Survey | None, restrictions: Restrictions) -> str | None:
         if survey and (hazard := self._hazard(survey)):
             return hazard
-        if lessons.why_whole:
-            return lessons.why_whole
+        if restrictions.why_whole:
+            return restrictions.why_whole
         if max(fit.range.groups) == 1:
             return "it has a single work-group"
         earlier = None if self._always_split else self._kernel.seen.get(fit.range)
@@ -253,7 +257,7 @@ class LaunchJob(Job):
         )
 
     def _bind(self, frames: Sequence[Frame], is_shifted: bool) -> tuple[Any, ...]:
-        windows = {a: Window(a.store, frame, a.unit) for a, frame in zip(self._arrays, frames)}
+        windows = {a: Window(a.buffer, frame, a.unit) for a, frame in zip(self._arrays, frames)}
         bound: list[Any] = []
         for argument in self._arguments:
             bound.append(windows[argument] if type(argument) is Array else argument)
@@ -274,7 +278,7 @@ def _preamble(whole: NDRange, pieces: list[Piece], called: frozenset[str]) -> st
 
 
 def _whole_frame(array: Array) -> Frame:
-    whole = array.store.whole
+    whole = array.buffer.whole
     return Frame(whole, whole, whole, whole, whole if array.is_written else EMPTY)
 
 

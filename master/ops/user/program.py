@@ -16,8 +16,8 @@ from ...net.outcome import together
 from ...plan.tasks import Source
 from ...runtime.context import Context
 from ...runtime.device import RemoteDevice
-from ...runtime.dispatch import no_device_error
-from ...runtime.operation import Operation
+from ...runtime.execute.dispatch import no_device_error
+from ...runtime.queue.operation import Operation
 from ...runtime.report import Plan, Run
 from .analysis import Analysis, load_front_end
 from .arguments import Array, bind, check_sizes, has_layout
@@ -45,10 +45,10 @@ class Kernel:
     ) -> Run:
         """Blocks if any argument is a NumPy array. Otherwise the launch is queued."""
         job, arrays = self._job(global_size, local_size, arguments, global_offset)
-        reads = [array.store for array in arrays]
+        reads = [array.buffer for array in arrays]
         if not job:
             return self._context.skip(self._state.name, reads)
-        writes = [array.store for array in arrays if array.is_written]
+        writes = [array.buffer for array in arrays if array.is_written]
         run = self._context.run(job, self._state.name, reads, writes)
         # An empty array is passed as a null pointer, so the runtime does not know to block.
         return run.wait() if any(isinstance(each, np.ndarray) for each in arguments) else run
@@ -68,7 +68,7 @@ class Kernel:
                 raise no_device_error(name, found)
             return found
 
-        found: Plan = context.engine.call(plan, reads=[array.store for array in arrays])
+        found: Plan = context.engine.call(plan, reads=[array.buffer for array in arrays])
         return found
 
     def __repr__(self) -> str:

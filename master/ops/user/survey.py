@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ...net.outcome import Outcome, start_thread
@@ -174,8 +174,19 @@ class Surveys:
         self.seconds = 0.0  # about what the latest cost, with its pieces
 
     def find(self, launch: Hashable, arguments: Sequence[Argument]) -> Survey | None:
-        keys = ((launch, *_masked(arguments, mask)) for mask in self._masks)
-        return next(filter(None, map(self._known.get, keys)), None)
+        return self._known.get((launch, *(self.class_of(launch, arguments) or ())))
+
+    def classes(self, arguments: Sequence[Argument]) -> Iterator[tuple[Hashable, ...]]:
+        """The classes that these arguments belong to. All in one class have the same footprints."""
+        return (tuple(_masked(arguments, mask)) for mask in self._masks)
+
+    def class_of(
+        self, launch: Hashable, arguments: Sequence[Argument]
+    ) -> tuple[Hashable, ...] | None:
+        """The one of `classes` whose footprints are known, if there is one."""
+        return next(
+            (each for each in self.classes(arguments) if (launch, *each) in self._known), None
+        )
 
     async def get(self, launch: Launch, arguments: Sequence[Argument]) -> Survey:
         """With a new budget for whatever it is asked next."""

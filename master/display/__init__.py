@@ -1,0 +1,1 @@
+"""What users see: HTML for notebooks, timelines and progress bars."""

@@ -1,0 +1,210 @@
+"""Runs a job: plans it, keeps every device fed, and goes on when one fails."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+from node import wire
+
+from ...errors import BuildError, ClusterError, KernelError
+from ...net.link import NodeLost
+from ...plan.tasks import Launch, Task
+from ..device import RemoteDevice
+from ..fleet import Fleet, Scope
+from ..memory.blocks import OutOfMemory
+from ..queue.operation import Operation
+from ..recovery.durable import is_refusal
+from .commit import commit
+from .crew import Crew
+from .job import Assignment, CannotSplit, DeviceFailed, Job, Restrictions, credit
+from .lockstep import Team
+from .repeats import update_in_place
+from .workspace import Workspace
+
+_CRASHES_PER_DEVICE, _CRASHES_PER_TASK = 2, 5  # both of one task
+_CRASHES_PER_JOB = 20
+
+
+class Dispatch:
+    def __init__(self, job: Job, fleet: Fleet, scope: Scope, operation: Operation) -> None:
+        self._job, self._fleet, self._scope, self._operation = job, fleet, scope, operation
+        self._tally = operation.tally
+        self._restrictions = Restrictions()
+        self._crashes: list[tuple[RemoteDevice, Task | None]] = []
+        self._considered: set[RemoteDevice] = set()
+        self._build_failures: set[str] = set()  # names of devices
+        self._furthest = 0.0  # the largest part of the work that an attempt has done
+
+    async def run(self) -> None:
+        try:
+            await self._run()
+        except KernelError as error:
+            if self._crashes and (cause := await self._job.why_it_crashed()):
+                error.args = (f"{str(error).removesuffix(cause).rstrip()}\n{cause}",)
+            raise
+        finally:
+            self._job.let_go()
+
+    async def _run(self) -> None:
+        deadline = 0.0  # of a wait for memory
+        while True:
+            assignment = await self._plan()
+            if not assignment.tasks:
+                deadline = deadline or time.monotonic() + self._scope.timeout
+                if not self._restrictions.room or time.monotonic() > deadline:
+                    raise self._no_device_error()
+                self._restrictions.room.clear()  # other masters may be done with the memory soon
+                await asyncio.sleep(wire.HEARTBEAT_SECONDS)
+                continue
+            room, furthest = dict(self._restrictions.room), self._furthest
+            try:
+                if await self._attempt(assignment):
+                    return
+            except DeviceFailed as failure:
+                self.learn(failure.device, failure.error)
+            except CannotSplit as reason:
+                self._restrictions.why_whole = str(reason)
+                self._tally.retries += 1
+            # The wait ends with an attempt that had room, or got further than any before. If any
+            # attempt ended it, a job that always runs out of memory would never give up.
+            if self._restrictions.room == room or self._furthest > furthest:
+                deadline = 0.0
+
+    def _no_device_error(self) -> ClusterError:
+        error = no_device_error(self._tally.label, self._tally.left_out)
+        is_unbuilt = self._build_failures and self._build_failures >= self._tally.left_out.keys()
+        return BuildError(str(error)) if is_unbuilt else error
+
+    async def _plan(self) -> Assignment:
+        restrictions, devices = self._restrictions, self._fleet.within(self._scope)
+        while True:
+            if not devices or self._tally.retries:
+                for buffer in self._operation.reads:
+                    buffer.raise_if_lost()
+            devices = devices or await self._fleet.await_devices(self._scope)
+            usable = [device for device in devices if device.name not in restrictions.left_out]
+            free = self._without_laggards(usable)
+            assignment = await self._job.plan(free, restrictions)
+            if not assignment.tasks and free != usable:
+                assignment = await self._job.plan(free := usable, restrictions)
+            self._considered = set(free)
+            if self._leave_out_refusers(assignment):
+                continue
+            if assignment.tasks or not any(device.link.ended.done for device in devices):
+                break
+            devices = self._fleet.within(self._scope)
+        self._tally.left_out.update(assignment.left_out)
+        self._tally.why_whole = assignment.why_whole
+        return assignment
+
+    def _leave_out_refusers(self, assignment: Assignment) -> bool:
+        """Returns whether any device is known to refuse its task, so that another plan is needed.
+
+        Finding that out again could cost a replay at every launch.
+        """
+        found = False
+        for device, tasks in assignment.tasks.items():
+            launch = device.has_refused and tasks and _only_launch(tasks[0], device)
+            if launch and (error := device.refusal(launch)):
+                self._leave_out(device, error)
+                found = True
+        return found
+
+    def _leave_out(self, device: RemoteDevice, error: ClusterError) -> None:
+        reason = str(error).removeprefix(f"{self._tally.label} on {device.name}: ")
+        self._tally.left_out[device.name] = self._restrictions.left_out[device.name] = reason
+        if isinstance(error, BuildError):
+            self._build_failures.add(device.name)
+
+    def _without_laggards(self, devices: list[RemoteDevice]) -> list[RemoteDevice]:
+        """They may join once they are free. Leaving one out would move its cluster arrays."""
+        free = [device for device in devices if not device.is_lagging]
+        must_wait = self._scope.always_split or any(s.home is None for s in self._operation.reads)
+        if must_wait or not free:
+            return devices
+        for device in set(devices) - set(free):
+            self._tally.left_out[device.name] = "it is still busy with a task that others have done"
+        return free
+
+    def workspace(self, device: RemoteDevice) -> Workspace:
+        tally = self._tally
+        return Workspace(device, tally.traffic, tally.label, self._scope.kernel_timeout)
+
+    async def _attempt(self, assignment: Assignment) -> bool:
+        """Returns False if the job must be planned again."""
+        if assignment.lockstep:
+            await Team(self._job, assignment, self._tally, self._scope.kernel_timeout).run()
+        elif assignment.may_update_in_place and self._operation.queued:
+            # A queued update needs no second version, and nobody need wait for it.
+            await update_in_place(self._job, assignment, self._scope, self._operation)
+        else:
+            return await self._run_lanes(assignment)
+        return True
+
+    async def _run_lanes(self, assignment: Assignment) -> bool:
+        crew = Crew(self._job, assignment, self, self._tally, self._scope.always_split)
+        lanes = crew.board.lanes
+        try:
+            if not await crew.run(self._considered):
+                return False
+            try:
+                await commit(lanes, self._tally.traffic)
+            except NodeLost:
+                self._tally.retries += 1
+                return False
+            for lane in lanes:
+                if work := sum(task.work for task in lane.finished):
+                    credit(self._job, self._tally, lane.device, work, work * lane.measured_pace)
+            return True
+        finally:
+            self._furthest = max(self._furthest, crew.furthest)
+            for lane in lanes:
+                lane.close()
+
+    def usable(self) -> list[RemoteDevice]:
+        restrictions = self._restrictions
+        return [
+            device
+            for device in self._fleet.within(self._scope)
+            if not (
+                device.is_lagging
+                or device.name in restrictions.left_out
+                or device in restrictions.room
+            )
+        ]
+
+    def learn(self, device: RemoteDevice, error: ClusterError, task: Task | None = None) -> None:
+        """Notes a device's failure, so that the job can go on. Raises if it cannot."""
+        for buffer in self._operation.reads:
+            buffer.raise_if_lost()
+        self._tally.retries += 1
+        self._tally.left_out[device.name] = str(error)
+        kind = error._kind if isinstance(error, (BuildError, KernelError)) else None
+        if isinstance(error, OutOfMemory):
+            self._restrictions.room[device] = min(
+                error.room, self._restrictions.memory_of(device) * 3 // 4
+            )
+        elif kind in (wire.CRASHED, wire.LOST):
+            self._crashes.append((device, task))
+            devices = [each for each, crashed in self._crashes if crashed is task]
+            if len(devices) >= _CRASHES_PER_TASK or len(self._crashes) >= _CRASHES_PER_JOB:
+                raise error
+            if devices.count(device) >= _CRASHES_PER_DEVICE:
+                self._restrictions.left_out[device.name] = str(error)
+        elif is_refusal(error) or kind == wire.REFUSED:
+            self._leave_out(device, error)
+            if task and (launch := _only_launch(task, device)):
+                device.note_refusal(launch, error)
+        elif kind != wire.UNDELIVERED and not device.link.ended.done:
+            raise error
+
+
+def _only_launch(task: Task, device: RemoteDevice) -> Launch | None:
+    launches = [launch for step in task.steps(device.traits) for launch in step]
+    return launches[0] if len(launches) == 1 else None
+
+
+def no_device_error(label: str, reasons: dict[str, str]) -> KernelError:
+    listed = "".join(f"\n  {name}: {reason}" for name, reason in sorted(reasons.items()))
+    return KernelError(f"no device can run {label}:{listed}")

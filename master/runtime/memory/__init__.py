@@ -1,0 +1,1 @@
+"""Where the bytes of each buffer lie, and how they move."""

@@ -1,0 +1,195 @@
+"""Moves bytes between any two places: the master's memory, and blocks on devices."""
+
+from __future__ import annotations
+
+import time
+from typing import Union
+
+import numpy as np
+
+from node import wire
+
+from ...net.pipes import Bytes, SharedPipe, copy_aside, copy_bytes, packed_spans
+from ...net.routes import Route, find_route, may_reach
+from ...plan.regions import Region
+from ..device import RemoteDevice
+from ..tally import Traffic
+from . import peers
+from .blocks import Block
+
+# Up to this much rides on the control connection, in order with the launches and with no wait.
+_INLINE_BYTES = 32 << 10
+# Up to this much is only queued between nodes. More would hold up the receiving device too long.
+QUEUED_BYTES = 1 << 20
+_RELAY_BYTES = 16 << 20
+
+
+class Zeros:
+    """A place that holds zeros, and costs nothing to read."""
+
+
+ZEROS = Zeros()
+Place = Union[Block, Bytes, Zeros]
+
+
+async def move(
+    target: Block | Bytes, to: Region, source: Place, origin: Region, traffic: Traffic
+) -> None:
+    """Both regions are offsets in their place. The caller keeps both blocks pinned."""
+    if not isinstance(target, Block):
+        if isinstance(source, Block):
+            await _download(source, origin, target, to, traffic)
+        elif isinstance(source, Zeros):
+            zeros = np.zeros(to.nbytes, np.uint8)
+            await copy_aside(target, to, zeros, Region.span(0, to.nbytes))
+        else:
+            await copy_aside(target, to, source, origin)
+    elif isinstance(source, Zeros):
+        fill(target, to, b"\0")
+    elif not isinstance(source, Block):
+        await _upload(target, to, source, origin, traffic)
+    elif source.device is target.device:
+        _copy_on_device(target, to, source, origin)
+    elif to and not await hand_on(target, to, source, origin, traffic, may_queue=True):
+        await _relay(target, to, source, origin, traffic)
+        traffic.between_nodes += to.nbytes * (source.device.link is not target.device.link)
+
+
+async def hand_on(
+    target: Block, to: Region, source: Block, origin: Region, traffic: Traffic, may_queue: bool
+) -> bool:
+    """From one device straight to another. Returns False if the bytes must come another way."""
+    if not (route := await find_route(source.device.link, target.device.link)):
+        return False
+    started, is_far = time.perf_counter(), source.device.link is not target.device.link
+    if may_queue and to.nbytes <= QUEUED_BYTES:
+        peers.queue(route, target, to, source, origin)
+        assert target.written
+        traffic.note_queued(target.device, target.written, to.nbytes)
+    elif await _deliver(route, target, to, source, origin):
+        traffic.note(target.device, "relay", started, to.nbytes)
+    else:
+        return False
+    traffic.between_nodes += to.nbytes * is_far
+    return True
+
+
+def fill(block: Block, part: Region, pattern: bytes) -> None:
+    """Repeats the pattern through each span."""
+    for piece in _pieces(part):
+        block.device.run([("fill", block.reference, packed_spans(piece), pattern)], writes=[block])
+
+
+async def changes(block: Block, part: Region, original: Block, distance: int) -> Region:
+    """Covers the bytes of `part` that differ from the original's, which lie `distance` on."""
+    for each, region in (block, part), (original, part.shifted(distance)):
+        if each.unstored:
+            await store(each, region)
+    commands = [
+        ("changes", block.reference, packed_spans(piece), original.reference, distance)
+        for piece in _pieces(part)
+    ]
+    _, found = await block.device.run(commands, [block, original]).result()
+    return Region(np.frombuffer(b"".join(found), "<i8"))
+
+
+def reaches(source: RemoteDevice, target: RemoteDevice) -> bool:
+    """Whether bytes can be expected to go from one to the other without passing the master."""
+    return source is target or may_reach(source.link, target.link)
+
+
+async def store(block: Block, part: Region) -> None:
+    """Waits until the node's memory holds this part of the block's present contents."""
+    if block.unstored:
+        written = block.written
+        for piece in _pieces(part):
+            outcome = block.device.run([("store", block.reference, packed_spans(piece))], [block])
+        await outcome.result()
+        if part.nbytes == block.nbytes and block.written is written:
+            block.unstored = False
+    elif block.written:
+        await block.written.result()
+
+
+async def _await_users(block: Block) -> None:
+    for user in [block.last_use, *block.transfers]:
+        if user:
+            await user.settled()
+
+
+async def _upload(
+    block: Block, there: Region, memory: Bytes, here: Region, traffic: Traffic
+) -> None:
+    device, started = block.device, time.perf_counter()
+    if there.nbytes <= _INLINE_BYTES:
+        content = np.empty(there.nbytes, np.uint8)
+        copy_bytes(content, Region.span(0, there.nbytes), memory, here)
+        write = "write", block.reference, packed_spans(there), content.tobytes()
+        device.run([write], writes=[block])
+    else:
+        await _await_users(block)
+        started = time.perf_counter()
+        with device.link.in_use():
+            await device.link.pipe.upload(block.reference, there, memory, here)
+        if not device.traits.shares_host_memory:
+            for piece in _pieces(there):
+                device.run([("load", block.reference, packed_spans(piece))], writes=[block])
+    traffic.sent += there.nbytes
+    traffic.note(device, "upload", started, there.nbytes)
+
+
+async def _download(
+    block: Block, there: Region, memory: Bytes, here: Region, traffic: Traffic
+) -> None:
+    device, started = block.device, time.perf_counter()
+    if there.nbytes <= _INLINE_BYTES:
+        read = "read", block.reference, packed_spans(there)
+        _, (content,) = await device.run([read], [block]).result()
+        copy_bytes(memory, here, np.frombuffer(content, np.uint8), Region.span(0, there.nbytes))
+    else:
+        await store(block, there)
+        started = time.perf_counter()
+        with device.link.in_use():
+            await device.link.pipe.download(block.reference, there, memory, here)
+    traffic.received += there.nbytes
+    traffic.note(device, "download", started, there.nbytes)
+
+
+def _copy_on_device(target: Block, to: Region, source: Block, origin: Region) -> None:
+    done = 0
+    for piece in _pieces(to):
+        part = origin.select(Region.span(done, done + piece.nbytes))
+        copy = "copy", target.reference, packed_spans(piece), source.reference, packed_spans(part)
+        target.device.compute([copy], [source], [target])
+        done += piece.nbytes
+
+
+async def _deliver(route: Route, target: Block, to: Region, source: Block, origin: Region) -> bool:
+    """Waiting here rather than on the nodes leaves the route free for others meanwhile."""
+    await store(source, origin)
+    if isinstance(pipe := source.device.link.pipe, SharedPipe):  # one copy, from arena to arena
+        with source.device.link.in_use():
+            memory = pipe.view(source.reference)
+        await _upload(target, to, memory, origin, Traffic())
+        return not source.error  # a node that ended may have taken its pages with it
+    await _await_users(target)
+    if await peers.deliver(route, target, to, source, origin):
+        return True
+    if error := target.device.link.ended.error:
+        raise error
+    return False
+
+
+async def _relay(
+    target: Block, to: Region, source: Block, origin: Region, traffic: Traffic
+) -> None:
+    staging = np.empty(min(to.nbytes, _RELAY_BYTES), np.uint8)
+    for start in range(0, to.nbytes, _RELAY_BYTES):
+        part = Region.span(start, min(start + _RELAY_BYTES, to.nbytes))
+        here = Region.span(0, part.nbytes)
+        await _download(source, origin.select(part), staging, here, traffic)
+        await _upload(target, to.select(part), staging, here, traffic)
+
+
+def _pieces(region: Region) -> list[Region]:
+    return list(region.pieces(region.nbytes, wire.MAX_SPANS))

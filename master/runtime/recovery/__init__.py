@@ -1,0 +1,1 @@
+"""Keeps cluster arrays recoverable: logs what writes them, takes checkpoints, and replays."""

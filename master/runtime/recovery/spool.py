@@ -1,0 +1,61 @@
+"""Room on the master for bytes that it keeps only in case a node is lost.
+
+Large ones go to files that have no name, so that the master's RAM does not limit cluster arrays
+and nothing outlives the process. Where a file cannot be had, RAM serves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import tempfile
+from typing import IO
+
+import numpy as np
+import platformdirs
+
+from ...net.outcome import Outcome, start_thread
+from ...net.pipes import Bytes
+
+_FILE_BYTES = 64 << 20
+THREAD_BYTES = 1 << 20  # a smaller copy takes little longer than starting a thread
+
+
+def zeros(nbytes: int) -> Bytes:
+    if nbytes > _FILE_BYTES:
+        with contextlib.suppress(OSError), _new_file() as file:
+            if hasattr(os, "posix_fallocate"):  # or a full disk would be met as SIGBUS
+                os.posix_fallocate(file.fileno(), 0, nbytes)
+            file.truncate(nbytes)
+            return _mapped(file)
+    return np.zeros(nbytes, np.uint8)
+
+
+def duplicate(contents: Bytes) -> Bytes:
+    if len(contents) > _FILE_BYTES:
+        with contextlib.suppress(OSError), _new_file() as file:
+            file.write(contents.data)
+            file.flush()
+            return _mapped(file)
+    return contents.copy()
+
+
+def start_duplicating(contents: Bytes) -> Outcome:
+    """`duplicate`, without holding up the event loop."""
+    if len(contents) >= THREAD_BYTES:
+        return start_thread(lambda: duplicate(contents))
+    outcome = Outcome()
+    outcome.settle(duplicate(contents))
+    return outcome
+
+
+def _new_file() -> IO[bytes]:
+    """In the cache folder, since the usual one for temporary files is often in RAM."""
+    folder = platformdirs.user_cache_path("clspan")
+    folder.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=folder)
+
+
+def _mapped(file: IO[bytes]) -> Bytes:
+    return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
