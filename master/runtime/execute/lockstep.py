@@ -18,7 +18,7 @@ from ..device import RemoteDevice, encode_launch
 from ..memory import moves, peers
 from ..memory.blocks import Block, reservation
 from ..memory.buffer import Buffer, Copy
-from ..tally import Tally
+from ..tally import Tally, Traffic
 from .drafts import Draft
 from .job import Assignment, DeviceFailed, Job, credit
 
@@ -66,7 +66,7 @@ class _Member:
         self._arguments: dict[Hashable, Any] = {}
 
     async def prepare(
-        self, ports: Mapping[int, Any], scratch: dict[Hashable, int], traffic: moves.Traffic
+        self, ports: Mapping[int, Any], scratch: dict[Hashable, int], traffic: Traffic
     ) -> None:
         try:
             for number, bound in ports.items():
