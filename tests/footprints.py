@@ -5,12 +5,12 @@ import shlex
 
 import numpy as np
 
-from master.ops.user import frontend
-from master.ops.user.analysis import Analysis
-from master.ops.user.builds import Compiled
+from master.analysis.compiled import Compiled
+from master.analysis.frontend import parser
+from master.analysis.program import Analysis
+from master.analysis.solve.footprints import Footprints
+from master.analysis.trace.kernel import FAULT
 from master.ops.user.source import prepare
-from master.ops.user.trace.kernel import FAULT
-from master.plan.footprints import Footprints
 from master.plan.ndrange import NDRange
 from master.plan.tasks import Local
 
@@ -19,7 +19,7 @@ from master.plan.tasks import Local
 def _program(source, options):
     """Its analysis, and each function's parameters. No driver chooses `#if` branches."""
     prepared = prepare(source, options)
-    unit = frontend.parse(prepared.text, shlex.split(prepared.options))
+    unit = parser.parse(prepared.text, shlex.split(prepared.options))
     assert not [each.spelling for each in unit.diagnostics if each.severity >= 3]
     functions = (each for each in unit.cursor.get_children() if each.kind.name == "FUNCTION_DECL")
     return Analysis(prepared), {

@@ -10,9 +10,9 @@ import pytest
 from footprints import traced
 from typical_kernels import LAUNCHES
 
+from master.analysis import steps
+from master.analysis.pieces import Limits, Operand
 from master.ops.user.survey import Survey
-from master.plan import steps
-from master.plan.pieces import Limits, Operand
 from master.plan.regions import Region
 
 N = 768

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from footprints import footprints, traced
 
-from master.plan.footprints import Footprint, Footprints, Reduction
-from master.plan.proofs import Clash, Overrun, find_clash, find_overruns
+from master.analysis.solve.footprints import Footprint, Footprints
+from master.analysis.solve.proofs import Clash, Overrun, find_clash, find_overruns
 from master.plan.regions import EMPTY, Region
+from master.plan.tasks import Reduction
 
 LENGTH = 1024
 OWN = range(8, 16)

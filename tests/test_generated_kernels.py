@@ -14,7 +14,7 @@ from footprints import footprints
 from generated_kernels import Kernel, program
 from tracing import Fault, Tracer, excess, unsound
 
-from master.plan.steps import Budget
+from master.analysis.steps import Budget
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from footprints import traced
 
+from master.analysis.pieces import Cutter, Limits, Operand, TooLarge
+from master.analysis.solve.footprints import Footprints
 from master.plan.costs import capped
-from master.plan.footprints import Footprints
 from master.plan.ndrange import NDRange
-from master.plan.pieces import Cutter, Limits, Operand, TooLarge
 from master.plan.placement import Placement
 from master.plan.regions import Region
 

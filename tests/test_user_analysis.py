@@ -2,9 +2,9 @@
 
 import pytest
 
-from master.ops.user.analysis import Analysis
-from master.ops.user.branches import keep_taken
-from master.ops.user.builds import Compiled
+from master.analysis.compiled import Compiled
+from master.analysis.frontend.branches import keep_taken
+from master.analysis.program import Analysis
 from master.ops.user.source import prepare
 
 HELPERS = """

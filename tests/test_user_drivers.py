@@ -12,9 +12,10 @@ from reference import is_split
 from services import Service
 
 from master import Cluster, KernelError
-from master.ops.user import dialect, division
-from master.ops.user.analysis import Analysis
-from master.ops.user.builds import Compiled
+from master.analysis.compiled import Compiled
+from master.analysis.frontend import dialect
+from master.analysis.program import Analysis
+from master.ops.user import division
 from master.ops.user.source import prepare
 
 NO_ARGUMENT_INFORMATION = """

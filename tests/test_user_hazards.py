@@ -11,7 +11,7 @@ from services import Service
 from tracing import QUICK_DRIVER
 
 from master import Cluster, KernelError
-from master.plan import steps
+from master.analysis import steps
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 

@@ -6,11 +6,29 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
 
-from .footprints import Reduction
+import numpy as np
+
 from .hardware import Traits
 from .regions import EMPTY, Region
 
 ALIGNMENT = 128  # of the widest OpenCL type
+
+
+class Reduction(NamedTuple):
+    """An atomic whose result is not used."""
+
+    operation: str  # a NumPy ufunc's name
+    dtype: str
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def identity(self) -> bytes:
+        limits = np.iinfo(self.dtype)
+        values = {"minimum": limits.max, "maximum": limits.min, "bitwise_and": limits.max}
+        return np.array(values.get(self.operation, 0), self.dtype).tobytes()
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from typing import Any, Union
 
 import numpy as np
 
+from ...analysis.frontend.parameters import UNKNOWN_SPACE, Parameter, ValueType
+from ...analysis.program import Facts
 from ...plan.ndrange import Sizes
 from ...plan.tasks import Local
 from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
 from ..arrays import ClusterArray
-from .analysis import Facts
-from .parameters import UNKNOWN_SPACE, Parameter, ValueType
 
 _UNSUPPORTED = re.compile(r"(\w+ )*(image[123]d\w*_t|sampler_t|queue_t)|pipe .*")
 

@@ -6,17 +6,17 @@ import contextlib
 import functools
 import re
 import shlex
-from typing import Any, NamedTuple
+from typing import Any
 
 from node.wire import ANSWER_KERNEL
 
+from ...analysis.compiled import Compiled
+from ...analysis.frontend import branches, dialect
+from ...analysis.frontend.dialect import USUAL_MACROS, Dialect
+from ...analysis.frontend.directives import is_ambiguous
 from ...errors import BuildError, KernelError
-from ...plan.ndrange import Sizes
 from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
-from . import branches, dialect
-from .dialect import USUAL_MACROS, Dialect
-from .directives import is_ambiguous
 from .source import with_users_lines
 
 # PoCL renames its built-ins with macros, which also catch a user's `step`, `length` or `dot`.
@@ -24,31 +24,6 @@ _POCL_PREFIX = "_cl_"
 # Other options may include files or change the language, in ways that no probe asks about.
 _KNOWN_OPTION = re.compile(r"-(cl-(?!std=.*\+\+)\S+|[gw]|O\w?|W[^,]*)")
 _MOST_BRANCH_PROBES = 4
-
-
-class Compiled(NamedTuple):
-    """A kernel, as a driver describes it."""
-
-    name: str
-    driver_name: str
-    # Name, type, address space and const. The texts are empty if the driver does not tell.
-    parameters: tuple[tuple[str, str, str, bool], ...]
-    group_limit: int
-    required_group: Sizes  # or zeros
-    local_bytes: int
-    branches: str | None  # those of `#if` that it takes; None if that is not established
-    address_bits: int = 64
-    dialect: Dialect | None = None  # None if the source uses nothing that drivers choose
-    compiler: tuple[str, ...] = ()  # set only if the probes cannot establish how it reads the rest
-
-    @property
-    def reading(self) -> tuple[Any, ...]:
-        """Equal for drivers to which the source means the same."""
-        return self.branches, self.dialect or self.address_bits, *self.compiler
-
-    @property
-    def has_standard_layout(self) -> bool:
-        return not self.dialect or self.dialect.aligns_by_size
 
 
 async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ...analysis.pieces import Cutter, Limits, Load, Piece, TooLarge
 from ...plan.costs import Choice, Offer, apportion, capped, interleave, seconds_with
-from ...plan.pieces import Cutter, Limits, Load, Piece, TooLarge
 from ...plan.placement import Part, Placement
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Restrictions, offer

@@ -6,9 +6,9 @@ import math
 import re
 from collections.abc import Sequence
 
-from ...plan.footprints import Footprint
-from ...plan.pieces import Cutter, Piece
-from ...plan.proofs import Overrun, Race
+from ...analysis.pieces import Cutter, Piece
+from ...analysis.solve.footprints import Footprint
+from ...analysis.solve.proofs import Overrun, Race
 from ...plan.regions import Region
 from ...plan.tasks import Frame
 from ...runtime.device import RemoteDevice

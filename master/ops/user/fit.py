@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from ...analysis.compiled import Compiled
+from ...analysis.program import Analysis, Facts
 from ...errors import BuildError, ClusterError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes, choose_local_size
@@ -15,8 +17,7 @@ from ...plan.rates import Rate
 from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Repeat
-from .analysis import Analysis, Facts
-from .builds import Compiled, build
+from .builds import build
 from .survey import Surveys, in_background, remember
 
 # Lane-cycles for one work-item of a kernel that has never run: without loops, and with them.

@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ...analysis.pieces import Operand, Piece
 from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes
-from ...plan.pieces import Operand, Piece
 from ...plan.rates import Rate
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Frame, Launch, Local, Origin, Source, Task, Window

@@ -11,6 +11,8 @@ import numpy as np
 
 from node import wire
 
+from ...analysis.compiled import Compiled
+from ...analysis.program import Analysis, load_front_end
 from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...plan.tasks import Source
@@ -19,9 +21,8 @@ from ...runtime.device import RemoteDevice
 from ...runtime.execute.dispatch import no_device_error
 from ...runtime.queue.operation import Operation
 from ...runtime.report import Plan, Run
-from .analysis import Analysis, load_front_end
 from .arguments import Array, bind, check_sizes, has_layout
-from .builds import Compiled, build
+from .builds import build
 from .fit import KernelState
 from .launch import LaunchJob
 from .source import prepare

@@ -13,9 +13,9 @@ from typing import Any
 
 from node.wire import MAX_SOURCE
 
+from ...analysis.frontend.directives import BLANK, DIRECTIVE, name_of, without_comments
+from ...analysis.frontend.parser import computed_includes
 from ...plan.tasks import Source
-from .directives import BLANK, DIRECTIVE, name_of, without_comments
-from .frontend import computed_includes
 
 _MAX_OPTIONS = 64 << 10
 _MAX_INCLUDE_DEPTH = 100

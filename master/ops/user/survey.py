@@ -9,16 +9,16 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from ...analysis import steps
+from ...analysis.compiled import Compiled
+from ...analysis.pieces import Cutter, Operand, Piece
+from ...analysis.program import LOCK, Analysis
+from ...analysis.solve.footprints import READ, WRITE, Footprint, Footprints, Trace
+from ...analysis.solve.proofs import Overrun, Race, find_clash, find_overruns
+from ...analysis.trace.kernel import VARYING, Argument
 from ...net.outcome import Outcome, start_thread
-from ...plan import steps
-from ...plan.footprints import READ, WRITE, Footprint, Footprints, Trace
 from ...plan.ndrange import NDRange
-from ...plan.pieces import Cutter, Operand, Piece
-from ...plan.proofs import Overrun, Race, find_clash, find_overruns
 from ...plan.regions import EMPTY, Region
-from .analysis import LOCK, Analysis
-from .builds import Compiled
-from .trace.kernel import VARYING, Argument
 
 T = TypeVar("T")
 Launch = tuple[tuple[Compiled, ...], NDRange, tuple[Operand, ...]]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...plan.footprints import Reduction
 from ...plan.regions import EMPTY, Region
-from ...plan.tasks import Frame, Window, Write
+from ...plan.tasks import Frame, Reduction, Window, Write
 from ..device import RemoteDevice
 from ..memory import moves
 from ..memory.blocks import Block

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ..plan.ndrange import NDRange
+from ..plan.regions import EMPTY, Region
+from ..plan.tasks import ALIGNMENT, Frame
 from . import steps
-from .footprints import Footprint
-from .ndrange import NDRange
-from .reach import spend_on
-from .regions import EMPTY, Region
-from .tasks import ALIGNMENT, Frame
+from .solve.footprints import Footprint
+from .solve.reach import spend_on
 
 _SPAN_BYTES = 16  # what it takes to name a span
 _FEW_SPANS, _GAP_BYTES = 4096, 128  # among more spans, such gaps are quicker to send than to skip

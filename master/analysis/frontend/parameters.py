@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import frontend
+from . import parser
 from .tree import CONSTANT, GLOBAL, LOCAL, QUALIFIERS
 
 _DTYPES = {
@@ -54,7 +54,7 @@ def complete(
     A struct's size is left unknown unless clang `has_layout` of the driver.
     """
     parameter = Parameter(*described)
-    is_valid = declaration is not None and frontend.is_valid(declaration)
+    is_valid = declaration is not None and parser.is_valid(declaration)
     if not parameter.name:
         name = (declaration and declaration.spelling) or f"number {index + 1}"
         parameter = _declared(name, declaration) if is_valid else parameter._replace(name=name)

@@ -10,11 +10,11 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ....plan import steps
-from ....plan.footprints import UPDATE, Access
-from ....plan.recurrences import Carried, Recurrence
-from ....plan.terms import ONE, Atom, Substitution, Sum, conjuncts, minimum
-from ..tree import Node, Type
+from .. import steps
+from ..frontend.tree import Node, Type
+from ..solve.footprints import UPDATE, Access
+from ..solve.recurrences import Carried, Recurrence
+from ..solve.terms import ONE, Atom, Substitution, Sum, conjuncts, minimum
 from .machine import Path, State, all_of
 from .statements import Statements
 from .values import ELSEWHERE, Address, Pointer, Unsupported, Value

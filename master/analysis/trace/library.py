@@ -7,8 +7,11 @@ import math
 import re
 from collections.abc import Callable
 
-from ....plan.footprints import READ, UPDATE, WRITE, Reduction, global_id
-from ....plan.terms import (
+from ...plan.tasks import Reduction
+from ..frontend.libclang import CAST
+from ..frontend.tree import LOCAL, Node, Type
+from ..solve.footprints import READ, UPDATE, WRITE, global_id
+from ..solve.terms import (
     FALSE,
     ONE,
     TRUE,
@@ -27,8 +30,6 @@ from ....plan.terms import (
     truth,
     wrapped,
 )
-from ..libclang import CAST
-from ..tree import LOCAL, Node, Type
 from . import reals
 from .expressions import Expressions
 from .machine import FROM_REAL

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import functools
 
-from ....plan.regions import Region
-from ....plan.steps import spend
-from ..libclang import CAST, COMPONENT, kind_of
-from ..tree import Node, Tree
+from ...plan.regions import Region
+from ..frontend.libclang import CAST, COMPONENT, kind_of
+from ..frontend.tree import Node, Tree
+from ..steps import spend
 
 
 def used_bytes(tree: Tree, value: Node) -> Region | None:

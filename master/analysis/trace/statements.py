@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import abstractmethod
 from functools import partial
 
-from ....plan.footprints import READ
-from ....plan.ndrange import NDRange
-from ....plan.steps import RAN_OUT, OutOfSteps, portion, spend
-from ....plan.terms import FALSE, ZERO, either, equal
-from ..libclang import kind_of
-from ..tree import Node, Tree
+from ...plan.ndrange import NDRange
+from ..frontend.libclang import kind_of
+from ..frontend.tree import Node, Tree
+from ..solve.footprints import READ
+from ..solve.terms import FALSE, ZERO, either, equal
+from ..steps import RAN_OUT, OutOfSteps, portion, spend
 from .library import Library
 from .machine import UNORDERED, State
 from .values import Unsupported, Value

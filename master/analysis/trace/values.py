@@ -10,8 +10,8 @@ from __future__ import annotations
 import struct
 from typing import Any, NamedTuple
 
-from ....plan.terms import ZERO, Sum, checked, number, wrapped
-from ..tree import Type
+from ..frontend.tree import Type
+from ..solve.terms import ZERO, Sum, checked, number, wrapped
 from . import reals
 
 NOWHERE, ELSEWHERE = -1, -2  # the targets of a null pointer, and of None

@@ -10,8 +10,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from ....plan.steps import spend
-from ..tree import Node
+from ..frontend.tree import Node
+from ..steps import spend
 from .arithmetic import Arithmetic
 from .machine import UNORDERED, VariableUse
 from .values import Address, Lanes, Value

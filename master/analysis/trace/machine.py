@@ -6,11 +6,11 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ....plan.footprints import READ, WRITE, Access, Use, is_global_id
-from ....plan.ndrange import NDRange
-from ....plan.steps import RAN_OUT, spend
-from ....plan.terms import TRUE, Sum, both, either, equal, number, select, variable, wrapped
-from ..tree import Node, Tree, Type
+from ...plan.ndrange import NDRange
+from ..frontend.tree import Node, Tree, Type
+from ..solve.footprints import READ, WRITE, Access, Use, is_global_id
+from ..solve.terms import TRUE, Sum, both, either, equal, number, select, variable, wrapped
+from ..steps import RAN_OUT, spend
 from .reals import Real
 from .usage import used_bytes
 from .values import ELSEWHERE, Address, Lanes, Pointer, Value, is_followed

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .regions import EMPTY, Region
-from .steps import spend
+from ...plan.regions import EMPTY, Region
+from ..steps import spend
 from .terms import (
     FALSE,
     Atom,

@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
-from .steps import spend
+from ..steps import spend
 
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 _SUM_STEPS, _ATOM_STEPS = 3, 6

@@ -6,13 +6,13 @@ import ctypes
 from collections.abc import Sequence
 from typing import Union
 
-from ....plan import steps
-from ....plan.footprints import Reduction, Trace
-from ....plan.ndrange import NDRange
-from ....plan.tasks import Local
-from ....plan.terms import variable
-from ..tree import Node, Tree
-from ..walk import Walk
+from ...plan.ndrange import NDRange
+from ...plan.tasks import Local, Reduction
+from .. import steps
+from ..frontend.tree import Node, Tree
+from ..frontend.walk import Walk
+from ..solve.footprints import Trace
+from ..solve.terms import variable
 from .loops import Loops
 from .machine import FROM_REAL
 from .values import NULL, Pointer, Unsupported, Value, decoded

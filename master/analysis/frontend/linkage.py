@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from . import frontend, libclang
+from . import libclang, parser
 from .directives import without_comments
 from .libclang import CAST, kind_of
 from .tree import CONSTANT, GLOBAL, Node, Tree
@@ -51,7 +51,7 @@ def _unsure_call(tree: Tree, nodes: list[Node]) -> str | None:
         if call.kind == "CALL_EXPR" and any(map(_is_converted, call.operands[1:]))
         if (callee := call.cursor.referenced) and tree.definition(callee)
     }
-    if converting and (shadowed := frontend.built_ins_among(converting)):
+    if converting and (shadowed := parser.built_ins_among(converting)):
         return f"a call of {min(shadowed)} may mean the program's function or the built-in one"
     return None
 

@@ -9,7 +9,7 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
-from ....plan.terms import Sum, linear, number
+from ..solve.terms import Sum, linear, number
 
 UNIT = 1 << 32
 _LARGEST = UNIT << 26

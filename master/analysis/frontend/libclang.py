@@ -6,7 +6,7 @@ import ctypes
 import functools
 from typing import Any
 
-from . import frontend
+from . import parser
 
 CAST, COMPONENT, AS_TYPE, UNEXPOSED = "IMPLICIT_CAST", "COMPONENT", "AS_TYPE", "UNEXPOSED_EXPR"
 _SUPPRESS_INITIALIZERS, _TERSE_OUTPUT = 6, 17  # of CXPrintingPolicyProperty
@@ -83,7 +83,7 @@ def _statement_class(cursor: Any) -> int:
 @functools.cache
 def _hidden_kinds() -> dict[int, str]:
     """libclang has one kind for all of these, so their classes are learnt from an example."""
-    unit = frontend.parse("float f(int2 v) { return as_float(v[0]) + v.x; }", ())
+    unit = parser.parse("float f(int2 v) { return as_float(v[0]) + v.x; }", ())
     *_, function = unit.cursor.get_children()
     hidden = (each for each in function.walk_preorder() if kind_of(each) == UNEXPOSED)
     classes = dict.fromkeys(map(_statement_class, hidden))

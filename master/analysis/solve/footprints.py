@@ -7,12 +7,11 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Union
 
-import numpy as np
-
-from . import steps
-from .ndrange import NDRange
+from ...plan.ndrange import NDRange
+from ...plan.regions import EMPTY, Region
+from ...plan.tasks import Reduction
+from .. import steps
 from .reach import Solver, spend_on, union
-from .regions import EMPTY, Region
 from .terms import FALSE, Atom, Sum, variable
 
 READ, WRITE, UPDATE = "read", "write", "update"  # the last stands for any atomic
@@ -25,23 +24,6 @@ _AT_FIRST, _AFTER_RUNNING_OUT, _FOR_BOUNDS = (
 )
 _NARROWING_SHARE = 2 / 3  # of the buffer's
 _GROUP_STEPS = 12
-
-
-class Reduction(NamedTuple):
-    """An atomic whose result is not used."""
-
-    operation: str  # a NumPy ufunc's name
-    dtype: str
-
-    @property
-    def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
-
-    @property
-    def identity(self) -> bytes:
-        limits = np.iinfo(self.dtype)
-        values = {"minimum": limits.max, "maximum": limits.min, "bitwise_and": limits.max}
-        return np.array(values.get(self.operation, 0), self.dtype).tobytes()
 
 
 Use = Union[str, Reduction]

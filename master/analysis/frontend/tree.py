@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ...plan.terms import Sum, number
+from ..solve.terms import Sum, number
 from . import libclang
 from .libclang import CAST, UNEXPOSED, kind_of
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...plan.regions import Region
 from .footprints import Proof
 from .reach import spend_on
-from .regions import Region
 
 
 class Clash(NamedTuple):

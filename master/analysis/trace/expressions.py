@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ....plan.terms import ONE, ZERO, Sum, both, either, number, select, truth, wrapped
-from ..libclang import AS_TYPE, CAST, COMPONENT, UNEXPOSED, kind_of
-from ..tree import CONSTANT, GLOBAL, INT, LOCAL, Node, Type
+from ..frontend.libclang import AS_TYPE, CAST, COMPONENT, UNEXPOSED, kind_of
+from ..frontend.tree import CONSTANT, GLOBAL, INT, LOCAL, Node, Type
+from ..solve.terms import ONE, ZERO, Sum, both, either, number, select, truth, wrapped
 from . import reals
 from .effort import Effort
 from .reals import Real

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ....plan import terms
-from ....plan.steps import spend
-from ....plan.terms import ONE, TRUE, ZERO, Sum, divide, maximum, modulo, number, select, truth
-from ..tree import Node, Type
+from ..frontend.tree import Node, Type
+from ..solve import terms
+from ..solve.terms import ONE, TRUE, ZERO, Sum, divide, maximum, modulo, number, select, truth
+from ..steps import spend
 from . import reals
 from .machine import FROM_MEMORY, FROM_REAL, Machine
 from .reals import UNIT, Real

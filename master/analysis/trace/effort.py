@@ -11,11 +11,11 @@ import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from ....plan import steps
-from ....plan.ndrange import NDRange
-from ..libclang import CAST
-from ..tree import Node, Tree
-from ..walk import Walk
+from ...plan.ndrange import NDRange
+from .. import steps
+from ..frontend.libclang import CAST
+from ..frontend.tree import Node, Tree
+from ..frontend.walk import Walk
 from .machine import VariableUse
 from .order import Order
 from .values import Address, Pointer, Unsupported, Value

@@ -9,23 +9,23 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...plan.footprints import Trace
-from ...plan.ndrange import RANGE_FUNCTIONS, NDRange, with_own_range_functions
-from ...plan.tasks import Source
-from . import frontend
-from .branches import keep_taken
-from .builds import Compiled
-from .dialect import doubts
-from .directives import vocabulary
-from .layouts import Layouts, shared_types
-from .libclang import kind_of
-from .linkage import hidden_code
-from .parameters import UNKNOWN_SPACE, Parameter, complete
-from .shifting import shifted
+from ..plan.ndrange import RANGE_FUNCTIONS, NDRange, with_own_range_functions
+from ..plan.tasks import Source
+from .compiled import Compiled
+from .frontend import parser
+from .frontend.branches import keep_taken
+from .frontend.dialect import doubts
+from .frontend.directives import vocabulary
+from .frontend.layouts import Layouts, shared_types
+from .frontend.libclang import kind_of
+from .frontend.linkage import hidden_code
+from .frontend.parameters import UNKNOWN_SPACE, Parameter, complete
+from .frontend.shifting import shifted
+from .frontend.tree import Tree
+from .frontend.walk import Walk
+from .solve.footprints import Trace
 from .trace.kernel import Argument, trace
 from .trace.values import Unsupported
-from .tree import Tree
-from .walk import Walk
 
 _UNREADABLE = "the master cannot read the source as the drivers do"
 _RANGE_FUNCTION = f"(?:{'|'.join(RANGE_FUNCTIONS)})"
@@ -81,7 +81,7 @@ class Facts(NamedTuple):
 @functools.cache
 def load_front_end() -> None:
     """Loading libclang takes as long as analysing a long kernel."""
-    frontend.parse("", [])
+    parser.parse("", [])
 
 
 class Analysis:
@@ -143,7 +143,7 @@ class _Reading:
         self._words = vocabulary(text)
         self._shifted: tuple[str, set[str]] | None = None
         self._hidden: dict[str, str | None] = {}  # by kernel: how it reaches code unseen
-        parse = frontend.parse_as_driver(text, shlex.split(source.options), bits, dialect)
+        parse = parser.parse_as_driver(text, shlex.split(source.options), bits, dialect)
         self._unit, self._tree = parse.unit, Tree(parse.unit, bits)
         self._has_layout = parse.has_layout and not kernel.compiler
         self._is_faithful = self._knows_branches and self._has_layout and not parse.has_errors
@@ -156,7 +156,7 @@ class _Reading:
         if not (root := function and self._is_faithful and self._tree.definition(function)):
             return self._facts_from_text(parameters, writable)
         walk = Walk(self._tree, root)
-        own = [each for _, each in self._functions if frontend.is_in_program(each)]
+        own = [each for _, each in self._functions if parser.is_in_program(each)]
         hidden = hidden_code(self._tree, own, walk.functions) or self._quoted_function(walk)
         self._hidden[kernel.name] = hidden
         return Facts(

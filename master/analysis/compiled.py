@@ -1,0 +1,33 @@
+"""A kernel as one driver describes it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..plan.ndrange import Sizes
+from .frontend.dialect import Dialect
+
+
+class Compiled(NamedTuple):
+    """A kernel, as a driver describes it."""
+
+    name: str
+    driver_name: str
+    # Name, type, address space and const. The texts are empty if the driver does not tell.
+    parameters: tuple[tuple[str, str, str, bool], ...]
+    group_limit: int
+    required_group: Sizes  # or zeros
+    local_bytes: int
+    branches: str | None  # those of `#if` that it takes; None if that is not established
+    address_bits: int = 64
+    dialect: Dialect | None = None  # None if the source uses nothing that drivers choose
+    compiler: tuple[str, ...] = ()  # set only if the probes cannot establish how it reads the rest
+
+    @property
+    def reading(self) -> tuple[Any, ...]:
+        """Equal for drivers to which the source means the same."""
+        return self.branches, self.dialect or self.address_bits, *self.compiler
+
+    @property
+    def has_standard_layout(self) -> bool:
+        return not self.dialect or self.dialect.aligns_by_size

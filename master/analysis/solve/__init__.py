@@ -1,0 +1,1 @@
+"""Turns the index formulas of a trace into regions of bytes."""
