@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from master.nn.onnx_proto import _messages
-from master.nn.onnx_registry import OPERATORS
+from master.nn.onnx.proto import _messages
+from master.nn.onnx.registry import OPERATORS
 
 INTEGERS = [
     0,

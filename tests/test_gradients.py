@@ -170,9 +170,9 @@ def test_a_build_that_loses_a_short_vectors_second_lane_is_never_used(services, 
     """VC4CL makes such builds. A check with one channel past a whole vector would pass them."""
     right, line = folds._source, "sum += owed;"
 
-    def wrong(kit):
-        text = right(kit).text.replace(line, f"if (count < WIDTH) owed.s1 = 0; {line}")
-        return dataclasses.replace(right(kit), text=text)
+    def wrong(arch):
+        text = right(arch).text.replace(line, f"if (count < WIDTH) owed.s1 = 0; {line}")
+        return dataclasses.replace(right(arch), text=text)
 
     monkeypatch.setattr(folds, "_source", wrong)
     with Cluster([services[0].address]) as cluster, pytest.raises(KernelError, match="known-ans"):

@@ -13,7 +13,8 @@ from torch import nn
 
 from master import Cluster
 from master.net.link import Link
-from master.nn import UnsupportedModelError, forward, load_onnx, model
+from master.nn import UnsupportedModelError, forward, load_onnx
+from master.nn.onnx import model
 from node import wire
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]

@@ -18,7 +18,7 @@ from onnx.backend.test.case import node as node_cases
 
 from master import Cluster
 from master.nn import UnsupportedModelError, load_onnx
-from master.nn.onnx_registry import OPERATORS
+from master.nn.onnx.registry import OPERATORS
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 

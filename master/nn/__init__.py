@@ -5,7 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .layers import (
+from .onnx.file import UnsupportedModelError
+from .onnx.model import Model, load_onnx
+from .training.job import DivergenceError
+from .training.layers import (
     AveragePool,
     BatchNorm,
     Conv,
@@ -17,23 +20,20 @@ from .layers import (
     ReLU,
     Tanh,
 )
-from .model import Model, load_onnx
-from .onnx_file import UnsupportedModelError
-from .optimizers import LBFGS, SGD, Adam
-from .training.job import DivergenceError
+from .training.optimizers import LBFGS, SGD, Adam
 
 if TYPE_CHECKING:
-    from .autoencoder import StackedAutoencoder as StackedAutoencoder
-    from .estimator import load_checkpoint as load_checkpoint
-    from .mlp import MLPClassifier as MLPClassifier
-    from .sequential import Sequential as Sequential
+    from .estimators.autoencoder import StackedAutoencoder as StackedAutoencoder
+    from .estimators.base import load_checkpoint as load_checkpoint
+    from .estimators.mlp import MLPClassifier as MLPClassifier
+    from .estimators.sequential import Sequential as Sequential
 
 # These need scikit-learn, which is optional, so they are loaded on first use and not by `import *`.
 _ESTIMATORS = {
-    "MLPClassifier": "mlp",
-    "Sequential": "sequential",
-    "StackedAutoencoder": "autoencoder",
-    "load_checkpoint": "estimator",
+    "MLPClassifier": "estimators.mlp",
+    "Sequential": "estimators.sequential",
+    "StackedAutoencoder": "estimators.autoencoder",
+    "load_checkpoint": "estimators.base",
 }
 
 __all__ = [

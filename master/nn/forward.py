@@ -12,7 +12,7 @@ import numpy as np
 from ..display.progress import Progress
 from ..ops.arrays import ClusterArray
 from ..ops.builtin import BuiltinJob, Room, TunedFor, in_runs
-from ..ops.tensor.kit import Kit
+from ..ops.tensor.arch import Arch
 from ..ops.tuning import Tuner
 from ..plan.costs import Choice, Offer
 from ..plan.hardware import Traits
@@ -24,7 +24,7 @@ from ..runtime.device import RemoteDevice
 from ..runtime.execute.job import fetch_seconds, offer, transfer_seconds
 from ..runtime.memory.buffer import Buffer
 from ..runtime.tally import Tally
-from .network import Form
+from .graph.network import Form
 
 # A micro-batch is large enough to repay reading the weights, and no larger.
 _WORKING_BYTES = {True: 64 << 20, False: 1 << 30}  # on a CPU, and otherwise
@@ -136,7 +136,7 @@ class ForwardJob(BuiltinJob):
 
     def _form(self, traits: Traits, memory: int, samples: int) -> Form:
         may_grow = 8 * sum(buffer.nbytes for buffer in self._weights) < memory
-        return Form(Kit.of(self._variants[traits], traits, memory), samples, may_grow)
+        return Form(Arch.of(self._variants[traits], traits, memory), samples, may_grow)
 
     def _offer(self, device: RemoteDevice) -> Offer:
         stream = sum(transfer_seconds(buffer, device) for buffer in self._inputs)

@@ -28,7 +28,7 @@ from scipy import sparse
 from scipy.special import expit, softmax
 
 from ..cluster import Cluster
-from . import autoencoder, mlp
+from .estimators import autoencoder, mlp
 
 __all__ = ["MLPClassifier", "MLPClassifierModel", "StackedAutoencoder", "StackedAutoencoderModel"]
 

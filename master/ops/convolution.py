@@ -19,8 +19,8 @@ from ..runtime.execute.job import fetch_seconds, offer, transfer_seconds
 from ..runtime.memory.buffer import Buffer
 from .builtin import BuiltinJob, Room, in_runs
 from .gemm import Variant
+from .tensor.arch import Arch
 from .tensor.channels_first import convolve_channels_first
-from .tensor.kit import Kit
 from .tensor.methods import MOVE_COST, Method, choose_method
 from .tuning import Tuner
 
@@ -36,17 +36,19 @@ class Recipe(NamedTuple):
     def work(self, variant: Variant, traits: Traits) -> float:
         layer = self.layer
         reordering = MOVE_COST * (math.prod(layer.input_shape) + math.prod(layer.output_shape))
-        return reordering + self._method(Kit.of(variant, traits, self.memory), layer).work
+        return reordering + self._method(Arch.of(variant, traits, self.memory), layer).work
 
     def launches(self, variant: Variant, traits: Traits, part: Layer) -> list[Launch]:
-        kit = Kit.of(variant, traits, self.memory)
+        arch = Arch.of(variant, traits, self.memory)
         # As for the whole batch, so that all pieces share one form of the weights.
         whole = self.layer._replace(groups=part.groups, outputs=part.outputs)
-        return convolve_channels_first(kit, part, self._method(kit, whole).convolve, self.has_bias)
+        return convolve_channels_first(
+            arch, part, self._method(arch, whole).convolve, self.has_bias
+        )
 
-    def _method(self, kit: Kit, layer: Layer) -> Method:
-        may_grow = 16 * math.prod(self.layer.filter_shape) * kit.dtype.itemsize < self.memory
-        return choose_method(kit, layer, self.keeps_weights, may_grow)
+    def _method(self, arch: Arch, layer: Layer) -> Method:
+        may_grow = 16 * math.prod(self.layer.filter_shape) * arch.dtype.itemsize < self.memory
+        return choose_method(arch, layer, self.keeps_weights, may_grow)
 
 
 @functools.lru_cache(maxsize=256)

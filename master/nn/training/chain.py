@@ -16,7 +16,7 @@ from ...ops.tensor.methods import MOVE_COST
 from ...ops.training import gates
 from ...plan.tasks import Scratch
 from ...plan.views import Shape, View
-from ..layers import BatchNorm, Flow, Forward, Layer, MaxPool, Tensors, _Activating, _Product
+from .layers import BatchNorm, Flow, Forward, Layer, MaxPool, Tensors, _Activating, _Product
 from .tape import Place, Tape
 
 _MOST_WEIGHTS = 2**30 - 1  # kernels index with int, and Adam keeps two moments of each
@@ -33,7 +33,7 @@ class _Reorder(Layer):
             orders = [View.dense, View.channels_last][:: 1 if to_channels_last else -1]
             shape = tape.samples, *place.shape
             given = orders[0](source.buffer, shape)._replace(start=source.start)
-            tape.add(maps.copy(tape.kit, orders[1](target, shape), given))
+            tape.add(maps.copy(tape.arch, orders[1](target, shape), given))
             return target
 
         y = copy(x, tape.result(place.shape, x.buffer), self.to_channels_last)
@@ -185,7 +185,7 @@ class Chain:
             for (layer, place, activation), y, backward in reversed(passed):
                 if activation != IDENTITY:
                     result = tape.images(y.buffer, (math.prod(layer._output_shape(place.shape)),))
-                    tape.add(gates.pass_back(tape.kit, activation, dy, result))
+                    tape.add(gates.pass_back(tape.arch, activation, dy, result))
                 dy = backward(dy)
                 if not place.passes_back:
                     return

@@ -13,8 +13,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .. import layers
-from ..graph import MOST_AXES
+from ..graph.builder import MOST_AXES
+from . import layers
 from .chain import Chain
 from .files import FilePath, write_atomically
 from .learner import Course, Learner

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..layers import Dense, Flatten
 from .chain import Chain
 from .files import FilePath, write_atomically
+from .layers import Dense, Flatten
 
 _OPSET, _IR_VERSION = 13, 7  # old enough for any runtime in use
 

@@ -13,9 +13,9 @@ import numpy as np
 from ...display.progress import Progress
 from ...runtime.context import Context
 from ...runtime.tally import Tally
-from ..layers import Dropout
-from ..optimizers import LBFGS, Stochastic
+from .layers import Dropout
 from .learner import Learner, Objective
+from .optimizers import LBFGS, Stochastic
 from .samples import Data, TrainingSet
 
 _JOB_SECONDS = 0.5  # between chances to deal again, to show progress and to take a checkpoint

@@ -6,9 +6,9 @@ from ...ops.tensor import maps
 from ...plan.tasks import Launch, Port, Read
 from ...plan.views import View
 from ...runtime.memory.buffer import Buffer
-from ..layers import Flow
-from ..network import Form
+from ..graph.network import Form
 from .chain import Chain
+from .layers import Flow
 from .tape import Tape
 
 _FORMS_KEPT = 16
@@ -34,10 +34,12 @@ class Inference:
         return self._launches[form, samples]
 
     def _make(self, form: Form, samples: int) -> list[Launch]:
-        kit, sizes = form.kit, [samples * size for size in self.port_sizes]
-        x, y = (Port(n, size * kit.dtype.itemsize) for n, size in enumerate(sizes))
-        tape = Tape(kit, self._read, samples)
+        arch, sizes = form.arch, [samples * size for size in self.port_sizes]
+        x, y = (Port(n, size * arch.dtype.itemsize) for n, size in enumerate(sizes))
+        tape = Tape(arch, self._read, samples)
         result, _ = self._chain.forward(tape, Flow(x), y)
         if result.buffer is not y:  # the last layer had nothing to do
-            tape.add(maps.copy(kit, View.dense(y, sizes[1:]), View.dense(result.buffer, sizes[1:])))
+            tape.add(
+                maps.copy(arch, View.dense(y, sizes[1:]), View.dense(result.buffer, sizes[1:]))
+            )
         return [entry for entry in tape.entries if isinstance(entry, Launch)]

@@ -12,7 +12,7 @@ import numpy as np
 from ...errors import ClusterError
 from ...net.outcome import in_thread
 from ...ops.builtin import Room, TunedJob
-from ...ops.tensor.kit import Kit
+from ...ops.tensor.arch import Arch
 from ...ops.tuning import Tuner
 from ...plan.regions import EMPTY, Region
 from ...plan.routines import Bound, Lockstep, Round
@@ -22,9 +22,9 @@ from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Assignment, Restrictions
 from ...runtime.memory.buffer import Buffer
 from .passes import Recipe, Share
-from .roster import Roster, Slots
 from .samples import Part, TrainingSet
 from .step import Lineup, summed_by
+from .team import Slots, TeamPlanner
 
 # A CPU's pass stays in its cache, unless that leaves too little work for each launch or weight.
 _CPU_PASS_BYTES, _PASS_BYTES = 4 << 20, 1 << 30
@@ -79,7 +79,7 @@ class TrainingJob(TunedJob):
         self.losses = np.zeros(0)  # each step's sum
         self.team: Slots = {}
         self.planned_at = 0.0
-        self.roster = Roster.of(context, recipe)
+        self.planner = TeamPlanner.of(context, recipe)
 
     async def plan(self, devices: list[RemoteDevice], restrictions: Restrictions) -> Assignment:
         left_out, data = await self._admit_all(devices), self._data
@@ -105,13 +105,13 @@ class TrainingJob(TunedJob):
         self, devices: list[RemoteDevice], restrictions: Restrictions, left_out: dict[str, str]
     ) -> Assignment:
         recipe = dataclasses.replace(self._recipe, layout=self._samples.layout)
-        self.roster = Roster.of(self._context, recipe)
+        self.planner = TeamPlanner.of(self._context, recipe)
         usable = [device for device in devices if device.name not in left_out]
         usable = sorted(usable, key=self._rate, reverse=True)[: len(self._table)]
         while usable:
             rates = {device: self._rate(device) for device in usable}
             rooms = {device: self._room(device, usable, restrictions) for device in usable}
-            self.team = self.roster.deal(rates, rooms, self._samples.nbytes, self._always_split)
+            self.team = self.planner.deal(rates, rooms, self._samples.nbytes, self._always_split)
             lockstep, needs = self._fitted(rooms)
             if not needs:
                 why = "it would cost more time than it saves"
@@ -135,10 +135,10 @@ class TrainingJob(TunedJob):
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         if seconds > _MEASURABLE_SECONDS:
-            self.roster.observe_speed(device, work / seconds / self._tuned[device].rate)
+            self.planner.observe_speed(device, work / seconds / self._tuned[device].rate)
 
     def _rate(self, device: RemoteDevice) -> float:
-        return self._tuned[device].rate * self.roster.speed(device)
+        return self._tuned[device].rate * self.planner.speed(device)
 
     def _fitted(
         self, rooms: Mapping[RemoteDevice, Room]
@@ -148,7 +148,7 @@ class TrainingJob(TunedJob):
         is_alike = len({device.traits.arithmetic for device in self.team}) == 1
         loads: dict[RemoteDevice, float] = {}
         while True:
-            is_hopeless = self.roster.recipe.chain.norms > 0  # statistics need all samples at once
+            is_hopeless = self.planner.recipe.chain.norms > 0  # statistics need all samples at once
             lockstep, needs = self._lockstep(Lineup(tuple(shares.values()), is_alike)), {}
             for member, device in enumerate(self.team):
                 room = rooms[device]
@@ -169,20 +169,20 @@ class TrainingJob(TunedJob):
                 shares[device] = shares[device]._replace(most=shares[device].most // 2)
 
     def _share(self, device: RemoteDevice, room: Room) -> Share:
-        chain, slots, traits = self.roster.recipe.chain, self.team[device], device.traits
-        kit = Kit.of(self._variants[traits], traits, room.memory)
+        chain, slots, traits = self.planner.recipe.chain, self.team[device], device.traits
+        arch = Arch.of(self._variants[traits], traits, room.memory)
         best = _CPU_PASS_BYTES * traits.compute_units if traits.type == "cpu" else _PASS_BYTES
         size = max(best // self._dtype.itemsize, _PASS_PER_WEIGHT * chain.size)
         work = _WORK_PER_LINK * len(chain.links) * traits.compute_units * (traits.type == "cpu")
-        most = max(size // chain.working_size, int(work / self.roster.sample_work), 1)
+        most = max(size // chain.working_size, int(work / self.planner.sample_work), 1)
         most = len(slots) if chain.norms else most
-        return Share(kit, slots, min(most, len(slots)))
+        return Share(arch, slots, min(most, len(slots)))
 
     def _lockstep(self, lineup: Lineup) -> Lockstep:
-        roster, steps = self.roster, self._steps
-        routines = {batch: roster.routine(lineup, batch) for batch in {s.batch for s in steps}}
+        planner, steps = self.planner, self._steps
+        routines = {batch: planner.routine(lineup, batch) for batch in {s.batch for s in steps}}
         work = [
-            roster.sample_work * sum(len(slots[: max(s.batch - slots.start, 0)]) for s in steps)
+            planner.sample_work * sum(len(slots[: max(s.batch - slots.start, 0)]) for s in steps)
             for _, slots, _ in lineup.shares
         ]
         ports = [self._ports(lineup, member) for member in range(len(work))]
@@ -190,7 +190,7 @@ class TrainingJob(TunedJob):
         return Lockstep(ports, work, rounds, _SUCCESSORS)
 
     def _ports(self, lineup: Lineup, member: int) -> dict[int, Bound]:
-        recipe, slots, turns = self.roster.recipe, lineup.shares[member].slots, len(self._steps)
+        recipe, slots, turns = self.planner.recipe, lineup.shares[member].slots, len(self._steps)
         chain, itemsize = recipe.chain, self._dtype.itemsize
 
         def region(*parts: range) -> Region:

@@ -18,13 +18,13 @@ from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
 from ...runtime.tally import Tally
 from ..forward import run_forward
-from ..optimizers import Stochastic
 from .chain import Chain
 from .inference import Inference
 from .job import DivergenceError, Step, TrainingJob
+from .optimizers import Stochastic
 from .passes import Recipe
-from .roster import Slots
 from .samples import TrainingSet
+from .team import Slots
 
 Watch = tuple[Tally, Progress]
 
@@ -224,7 +224,7 @@ class Learner:
         job = TrainingJob(context, recipe, samples, np.ascontiguousarray(order), steps, state)
         context.run(job, "training", job.reads, job.writes, watch)
         if job.team is self._last_team:  # or its time would include sending data, and compiling
-            job.roster.observe_step(job.team, (time.perf_counter() - job.planned_at) / len(steps))
+            job.planner.observe_step(job.team, (time.perf_counter() - job.planned_at) / len(steps))
         self._last_team = job.team
         return job.losses
 

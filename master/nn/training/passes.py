@@ -6,14 +6,14 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...ops.tensor.kit import Kit
+from ...ops.tensor.arch import Arch
 from ...ops.training import batches, losses, sums
 from ...ops.training.sums import Total
 from ...plan.tasks import Launch, Port, Scratch, Variable
 from ...plan.tiles import ceiling, even_parts
 from ...plan.views import View
-from ..layers import Flow
 from .chain import Chain
+from .layers import Flow
 from .samples import Layout, Part
 from .tape import Finished, Lesson, Mark, Sum, Tape
 
@@ -43,22 +43,22 @@ class Recipe:
 
 
 class Share(NamedTuple):
-    kit: Kit
+    arch: Arch
     slots: range
     most: int  # samples in one pass
 
 
-def gradient_of(kit: Kit, bucket: range) -> Scratch:
-    return kit.scratch(f"gradient {bucket.start}", len(bucket))
+def gradient_of(arch: Arch, bucket: range) -> Scratch:
+    return arch.scratch(f"gradient {bucket.start}", len(bucket))
 
 
 def member_step(recipe: Recipe, share: Share, batch: int) -> list[Launch | Mark]:
     """Every member's has the same marks. Those of gradients are for whole buckets."""
-    kit, slots = share.kit, range(share.slots.start, min(share.slots.stop, batch))
+    arch, slots = share.arch, range(share.slots.start, min(share.slots.stop, batch))
     if not slots:
         return _idle(recipe, share, batch)
     entries: list[Launch | Mark] = []
-    parts = even_parts(len(slots), ceiling(len(slots), share.most), kit.variant.tile_multiple[0])
+    parts = even_parts(len(slots), ceiling(len(slots), share.most), arch.variant.tile_multiple[0])
     starts = {bucket.start for bucket in recipe.buckets}
     for part in parts:
         entries += (
@@ -71,14 +71,16 @@ def member_step(recipe: Recipe, share: Share, batch: int) -> list[Launch | Mark]
 
 def _idle(recipe: Recipe, share: Share, batch: int) -> list[Launch | Mark]:
     """A short batch may leave a member no sample. It then adds zeros to each sum."""
-    kit, buckets = share.kit, iter(recipe.buckets)
-    entries: list[Launch | Mark] = [sums.add_parts(kit, PORTS[Part.ZEROS], 0, (1, 1), _loss(False))]
-    for entry in member_step(recipe, Share(kit, range(1), 1), batch):
+    arch, buckets = share.arch, iter(recipe.buckets)
+    entries: list[Launch | Mark] = [
+        sums.add_parts(arch, PORTS[Part.ZEROS], 0, (1, 1), _loss(False))
+    ]
+    for entry in member_step(recipe, Share(arch, range(1), 1), batch):
         if isinstance(entry, Sum):
-            entries += sums.clear(kit, entry.buffer, entry.size), entry
+            entries += sums.clear(arch, entry.buffer, entry.size), entry
         elif isinstance(entry, Finished):
             bucket = next(buckets)
-            entries += sums.clear(kit, gradient_of(kit, bucket), len(bucket)), entry
+            entries += sums.clear(arch, gradient_of(arch, bucket), len(bucket)), entry
     return entries
 
 
@@ -88,9 +90,9 @@ def _loss(accumulate: bool) -> Total:
 
 def _pass(recipe: Recipe, share: Share, batch: int, part: range) -> list[Launch | Mark]:
     """`part` counts from the member's first slot. Passes after the first add to its results."""
-    kit, chain, layout, is_later = share.kit, recipe.chain, recipe.layout, part.start > 0
+    arch, chain, layout, is_later = share.arch, recipe.chain, recipe.layout, part.start > 0
     gradients = {
-        number: Total(gradient_of(kit, bucket), learnt.start - bucket.start, is_later)
+        number: Total(gradient_of(arch, bucket), learnt.start - bucket.start, is_later)
         for number, learnt in chain.learnt.items()
         for bucket in recipe.buckets
         if learnt.start in bucket
@@ -100,22 +102,22 @@ def _pass(recipe: Recipe, share: Share, batch: int, part: range) -> list[Launch 
     lesson = Lesson(
         batch, slot, gradients, kept, Variable("key"), PORTS[Part.ZEROS], not recipe.rule
     )
-    tape = Tape(kit, PORTS[Part.WEIGHTS], len(part), lesson)
+    tape = Tape(arch, PORTS[Part.WEIGHTS], len(part), lesson)
 
     def take(which: Part, width: int) -> View:
         table, source = (len(part), width), PORTS[which]
         is_sparse = layout.is_sparse and which is Part.X
         if layout.turns == 1 and not is_sparse:
             return View.dense(source, table)._replace(start=part.start * width)
-        taken: Any = kit.scratch(which.name, len(part) * width)
+        taken: Any = arch.scratch(which.name, len(part) * width)
         turn, first_row = (Variable("turns"), Variable("turn")), layout.first_row(share.slots.start)
         order = batches.Order(PORTS[Part.ORDER], *turn, part.start, first_row)
         if is_sparse:
             rows = PORTS[Part.STARTS], PORTS[Part.INDICES], source
-            tape.add(sums.clear(kit, taken, len(part) * width))
-            tape.add(batches.take_sparse_rows(kit, order, rows, taken, table))
+            tape.add(sums.clear(arch, taken, len(part) * width))
+            tape.add(batches.take_sparse_rows(arch, order, rows, taken, table))
         else:
-            tape.add(batches.take_rows(kit, order, source, taken, table))
+            tape.add(batches.take_rows(arch, order, source, taken, table))
         return View.dense(taken, table)
 
     x = take(Part.X, chain.input_size)
@@ -123,10 +125,10 @@ def _pass(recipe: Recipe, share: Share, batch: int, part: range) -> list[Launch 
     importance = take(Part.IMPORTANCE, layout.importances) if layout.importances else None
     y, pass_back = chain.forward(tape, Flow(x.buffer, x.start))
     outputs = View.dense(y.buffer, (len(part), chain.output_size))
-    each, dy = kit.scratch("losses", len(part)), tape.delta(outputs.shape[1:], None)
+    each, dy = arch.scratch("losses", len(part)), tape.delta(outputs.shape[1:], None)
     tape.add(
-        losses.loss(kit, recipe.loss, outputs, targets, importance, Variable("scale"), each, dy)
+        losses.loss(arch, recipe.loss, outputs, targets, importance, Variable("scale"), each, dy)
     )
-    tape.add(sums.sum_rows(kit, each, (len(part), 1), _loss(is_later)))
+    tape.add(sums.sum_rows(arch, each, (len(part), 1), _loss(is_later)))
     pass_back(dy)
     return tape.entries

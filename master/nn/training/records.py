@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import layers, optimizers
+from . import layers, optimizers
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*layers.KINDS, *optimizers.KINDS)}
 _MOST_DEPTH = 32

@@ -19,7 +19,7 @@ from ...plan.tiles import ceiling
 from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
 from ...runtime.queue.engine import Engine
-from ..constants import Constant
+from ..graph.constants import Constant
 
 _COPIED_ROWS = 1024  # at a time, so that converting needs little more memory than its result
 _MOST_TURNS = 256  # in a job

@@ -1,4 +1,4 @@
-"""Weaves the members' passes, and the sums between them, into the routine of a training step.
+"""Builds the routine of a training step from the members' passes and the sums between them.
 
 A bucket's gradient sets off as soon as it is ready, and is awaited only when the next one is, so
 it travels while the backward pass goes on. The members that sum a slice of it also update those
@@ -44,16 +44,16 @@ def summed_by(recipe: Recipe, lineup: Lineup, member: int) -> list[range]:
     ]
 
 
-class Weaver:
+class StepBuilder:
     def __init__(self, recipe: Recipe, lineup: Lineup) -> None:
         self._recipe, self._lineup = recipe, lineup
-        self._kits = [share.kit for share in lineup.shares]
-        self._members = range(len(self._kits))
+        self._archs = [share.arch for share in lineup.shares]
+        self._members = range(len(self._archs))
         self._stages: list[Compute | Exchange] = []
         self._made: list[dict[Derived, Scratch]] = [{} for _ in self._members]
         self._open_stage()
 
-    def weave(self, batch: int) -> Routine:
+    def build(self, batch: int) -> Routine:
         recipe, buckets = self._recipe, iter(self._recipe.buckets)
         steps = [iter(member_step(recipe, share, batch)) for share in self._lineup.shares]
         travelling: tuple[range, Exchange] | None = None
@@ -69,7 +69,7 @@ class Weaver:
             if entry is not None:
                 bucket = next(buckets)
                 parts = bucket_slices(recipe, self._lineup, bucket)
-                travelling = bucket, self._gather(gradient_of(self._kits[0], bucket), parts)
+                travelling = bucket, self._gather(gradient_of(self._archs[0], bucket), parts)
             if earlier:
                 updated.append(self._update(*earlier))
             if not travelling:
@@ -108,7 +108,7 @@ class Weaver:
         return Region.span(start * itemsize, (start + size) * itemsize)
 
     def _inbox(self, buffer: Scratch, part: range) -> Scratch:
-        return self._kits[0].scratch(f"inbox of {buffer.name}", (len(self._kits) - 1) * len(part))
+        return self._archs[0].scratch(f"inbox of {buffer.name}", (len(self._archs) - 1) * len(part))
 
     def _gather(self, buffer: Scratch, parts: list[Slice]) -> Exchange:
         transfers = []
@@ -121,10 +121,10 @@ class Weaver:
         return self._start(transfers)
 
     def _add_inbox(self, member: int, buffer: Scratch, part: range) -> None:
-        if others := len(self._kits) - 1:
+        if others := len(self._archs) - 1:
             inbox, total = self._inbox(buffer, part), sums.Total(buffer, part.start, True)
             self._add(
-                member, [sums.add_parts(self._kits[member], inbox, others, (1, len(part)), total)]
+                member, [sums.add_parts(self._archs[member], inbox, others, (1, len(part)), total)]
             )
 
     def _spread(self, buffer: Any, start: int, parts: list[Slice]) -> Exchange:
@@ -137,19 +137,19 @@ class Weaver:
 
     def _sum(self, mark: Sum) -> None:
         buffer, size, is_moments = mark
-        if others := len(self._kits) - 1:
+        if others := len(self._archs) - 1:
             ((part, summers),) = parts = slices(size, 1, others + 1, True, may_cut=False)
             self._await(self._gather(buffer, parts))
             for member in summers:
                 if is_moments:
                     given = self._inbox(buffer, part), others, size // norms.MOMENTS, buffer, True
-                    self._add(member, [norms.merge_moments(self._kits[member], *given)])
+                    self._add(member, [norms.merge_moments(self._archs[member], *given)])
                 else:
                     self._add_inbox(member, buffer, part)
             self._await(self._spread(buffer, 0, parts))
 
     def _update(self, bucket: range, arrival: Exchange) -> Exchange:
-        recipe, gradient = self._recipe, gradient_of(self._kits[0], bucket)
+        recipe, gradient = self._recipe, gradient_of(self._archs[0], bucket)
         parts = bucket_slices(recipe, self._lineup, bucket)
         self._await(arrival)
         for part, summers in parts:
@@ -159,11 +159,11 @@ class Weaver:
         return self._spread(PORTS[Part.NEXT_WEIGHTS], bucket.start, parts if recipe.rule else [])
 
     def _use(self, member: int, bucket: range, weights: range) -> list[Launch]:
-        kit, recipe = self._kits[member], self._recipe
-        gradient = gradient_of(kit, bucket)
+        arch, recipe = self._archs[member], self._recipe
+        gradient = gradient_of(arch, bucket)
         if not recipe.rule:
             y = View(PORTS[Part.GRADIENT], (len(weights),), (1,), weights.start)
-            return maps.copy(kit, y, y._replace(buffer=gradient, start=y.start - bucket.start))
+            return maps.copy(arch, y, y._replace(buffer=gradient, start=y.start - bucket.start))
         penalised = recipe.chain.penalised if recipe.spares_biases else [weights]
         inner = {edge for part in penalised for edge in (part.start, part.stop) if edge in weights}
         edges = sorted({weights.start, *inner, weights.stop})
@@ -173,5 +173,5 @@ class Weaver:
         for start, stop in zip(edges, edges[1:]):
             decay = Variable("decay") if any(start in part for part in penalised) else 0.0
             given = range(start, stop), (gradient, start - bucket.start), decay, _SETTINGS
-            launches.append(updates.update(kit, recipe.rule, learnt, *given))
+            launches.append(updates.update(arch, recipe.rule, learnt, *given))
         return launches

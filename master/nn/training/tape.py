@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Union
 
-from ...ops.tensor.kit import Kit
+from ...ops.tensor.arch import Arch
 from ...ops.training.sums import Total, add_parts
 from ...plan.tasks import Launch, Scratch
 from ...plan.views import Shape, View
@@ -53,8 +53,10 @@ class Lesson(NamedTuple):
 
 
 class Tape:
-    def __init__(self, kit: Kit, weights: Any, samples: int, lesson: Lesson | None = None) -> None:
-        self.kit, self.weights, self.samples, self.lesson = kit, weights, samples, lesson
+    def __init__(
+        self, arch: Arch, weights: Any, samples: int, lesson: Lesson | None = None
+    ) -> None:
+        self.arch, self.weights, self.samples, self.lesson = arch, weights, samples, lesson
         self.entries: list[Launch | Mark] = []
         self.target: Any = None  # if set, the buffer for the next result
         self._kept = 0
@@ -69,18 +71,18 @@ class Tape:
         if idle := place.idle_biases:
             buffer, start, _ = self.lesson.gradients[place.number]
             self.add(
-                add_parts(self.kit, buffer, 0, (1, len(idle)), Total(buffer, start + idle.start))
+                add_parts(self.arch, buffer, 0, (1, len(idle)), Total(buffer, start + idle.start))
             )
         self.add(Finished(place.start))
 
     def keep(self, size: int) -> Scratch:
         """A buffer that lasts through the pass."""
         self._kept += 1
-        return self.kit.scratch(f"kept {self._kept}", size)
+        return self.arch.scratch(f"kept {self._kept}", size)
 
     def summed(self, what: str, place: Place, size: int) -> Scratch:
         """For a `Sum`. Unlike devices keep different things, but must all give this one name."""
-        return self.kit.scratch(f"{what} {place.number}", size)
+        return self.arch.scratch(f"{what} {place.number}", size)
 
     def result(self, shape: Shape, x: Any) -> Any:
         """For samples of that shape, which are made from the buffer `x`."""
@@ -98,4 +100,4 @@ class Tape:
     def _other(self, size: int, source: Any) -> Scratch:
         """What only the next layer needs goes to and fro between two buffers."""
         is_first = getattr(source, "name", None) != "to"
-        return self.kit.scratch("to" if is_first else "fro", size)
+        return self.arch.scratch("to" if is_first else "fro", size)

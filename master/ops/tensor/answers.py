@@ -9,8 +9,8 @@ import numpy as np
 from ...plan.views import View
 from ...plan.windows import Layer, Windows
 from .activations import Activation
+from .arch import Arch, Result
 from .filters import Filters
-from .kit import Kit, Result
 
 
 def numbers(*shape: int) -> np.ndarray:
@@ -33,13 +33,13 @@ def convolved(layer: Layer, x: np.ndarray, weights: np.ndarray, bias: Any) -> np
     return np.asarray(sums + np.reshape(bias, (-1, 1, 1)))
 
 
-def known_images(kit: Kit, values: np.ndarray, is_expected: bool = False) -> View:
-    encode = kit.expected if is_expected else kit.known
+def known_images(arch: Arch, values: np.ndarray, is_expected: bool = False) -> View:
+    encode = arch.expected if is_expected else arch.known
     return View.channels_last(encode(values.transpose(0, 2, 3, 1)), values.shape)
 
 
 def known_convolution(
-    kit: Kit, layer: Layer, activation: Activation, is_full: bool
+    arch: Arch, layer: Layer, activation: Activation, is_full: bool
 ) -> tuple[View, Filters, Result]:
     """If `is_full`, it has a bias and a residual."""
     x, weights = numbers(*layer.input_shape), numbers(*layer.filter_shape) / layer.depth**0.5
@@ -47,6 +47,6 @@ def known_convolution(
     if activation.curve:  # some take only positive numbers
         x, weights, bias, residual = abs(x), abs(weights), abs(bias), abs(residual) + is_full
     y = activation.of(convolved(layer, x, weights, bias) + residual)
-    filters = Filters(kit.known(weights), kit.known(bias) if is_full else None)
-    added = known_images(kit, residual) if is_full else None
-    return known_images(kit, x), filters, Result(known_images(kit, y, True), added, activation)
+    filters = Filters(arch.known(weights), arch.known(bias) if is_full else None)
+    added = known_images(arch, residual) if is_full else None
+    return known_images(arch, x), filters, Result(known_images(arch, y, True), added, activation)

@@ -10,35 +10,35 @@ from ...plan.tiles import ceiling
 from ...plan.views import View
 from ...plan.windows import Cuts, Layer, cut_layer
 from . import maps, thin
+from .arch import Arch, Result
 from .filters import Filters
-from .kit import Kit, Result
 from .methods import Convolve
 
 
 @functools.lru_cache(maxsize=256)
 def convolve_channels_first(
-    kit: Kit, layer: Layer, convolve: Convolve, has_bias: bool
+    arch: Arch, layer: Layer, convolve: Convolve, has_bias: bool
 ) -> list[Launch]:
     """The ports are the input, the output, the weights and the bias."""
     shapes = layer.input_shape, layer.output_shape, layer.filter_shape, layer.filter_shape[:1]
     x, y, weights, bias = (
-        Port(number, math.prod(shape) * kit.dtype.itemsize) for number, shape in enumerate(shapes)
+        Port(number, math.prod(shape) * arch.dtype.itemsize) for number, shape in enumerate(shapes)
     )
     filters = Filters(weights, bias if has_bias else None)
-    if thin.suits_planes(kit, layer):
-        return [thin.convolve_planes(kit, layer, x, filters, y)]
-    rounds = ceiling(x.nbytes + y.nbytes, kit.round_for(weights.nbytes))
+    if thin.suits_planes(arch, layer):
+        return [thin.convolve_planes(arch, layer, x, filters, y)]
+    rounds = ceiling(x.nbytes + y.nbytes, arch.round_for(weights.nbytes))
     launches = []
     for part in cut_layer(layer, Cuts(rounds, 1), 1):
         source = View.dense(x, layer.input_shape).sliced(0, part.images).sliced(2, part.input_rows)
         target = View.dense(y, layer.output_shape).sliced(0, part.images).sliced(2, part.rows)
         inputs, outputs = source, target
         if not source.has_inner_channels:
-            inputs = View.channels_last(kit.scratch("inputs", source.size), source.shape)
-            launches += maps.copy(kit, inputs, source)
+            inputs = View.channels_last(arch.scratch("inputs", source.size), source.shape)
+            launches += maps.copy(arch, inputs, source)
         if not target.pixel_step:
-            outputs = View.channels_last(kit.scratch("outputs", target.size), target.shape)
-        launches += convolve(kit, part.layer, inputs, filters, Result(outputs))
+            outputs = View.channels_last(arch.scratch("outputs", target.size), target.shape)
+        launches += convolve(arch, part.layer, inputs, filters, Result(outputs))
         if outputs is not target:
-            launches += maps.copy(kit, target, outputs)
+            launches += maps.copy(arch, target, outputs)
     return launches

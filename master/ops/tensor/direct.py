@@ -15,15 +15,15 @@ from ..gemm.cpu import GROUPS_PER_CORE, MOST_GROUPS, CpuVariant
 from ..gemm.gpu import GpuVariant
 from .activations import IDENTITY, examples
 from .answers import known_convolution
+from .arch import Arch, Result, image_parameters, window_parameters
 from .filters import Filters, packed
-from .kit import Kit, Result, image_parameters, window_parameters
 
 _BLOCK_BYTES = 256 << 10  # of the panels that a CPU keeps in cache
 
 
-def narrowed(kit: Kit, outputs: int) -> Kit:
+def narrowed(arch: Arch, outputs: int) -> Arch:
     """With a narrower tile, if that spends clearly less on the padding of the last panel."""
-    variant = kit.variant
+    variant = arch.variant
     options: dict[Variant, float] = {variant: 1}  # and the speed of each
     if isinstance(variant, CpuVariant):
         for vectors in range(1, variant.vectors):
@@ -32,41 +32,46 @@ def narrowed(kit: Kit, outputs: int) -> Kit:
     elif isinstance(variant, GpuVariant):
         options.setdefault(dataclasses.replace(variant, item=(variant.item[0], 4)), 0.8)
     best = min(options, key=lambda each: round_up(outputs, each.tile_multiple[1]) / options[each])
-    return dataclasses.replace(kit, variant=best)
+    return dataclasses.replace(arch, variant=best)
 
 
-def panel_width(kit: Kit, outputs: int) -> int:
-    return narrowed(kit, outputs).variant.tile_multiple[1]
+def panel_width(arch: Arch, outputs: int) -> int:
+    return narrowed(arch, outputs).variant.tile_multiple[1]
 
 
-def convolve(kit: Kit, layer: Layer, x: View, filters: Filters, result: Result) -> list[Launch]:
-    return [_convolve(narrowed(kit, layer.outputs), layer, x, filters, result)]
+def convolve(arch: Arch, layer: Layer, x: View, filters: Filters, result: Result) -> list[Launch]:
+    return [_convolve(narrowed(arch, layer.outputs), layer, x, filters, result)]
 
 
-def convolve_packed(kit: Kit, layer: Layer, x: View, weights: Any, result: Result) -> Launch:
+def convolve_packed(arch: Arch, layer: Layer, x: View, weights: Any, result: Result) -> Launch:
     """`weights` is already in panels of `panel_width`."""
-    kit = narrowed(kit, layer.outputs)
-    return _launch(kit, _source(kit, result.activation.curve), layer, x, weights, result)
+    arch = narrowed(arch, layer.outputs)
+    return _launch(arch, _source(arch, result.activation.curve), layer, x, weights, result)
 
 
 def _convolve(
-    kit: Kit, layer: Layer, x: View, filters: Filters, result: Result, source: Source | None = None
+    arch: Arch,
+    layer: Layer,
+    x: View,
+    filters: Filters,
+    result: Result,
+    source: Source | None = None,
 ) -> Launch:
-    source = source or _source(kit, result.activation.curve)
-    weights = packed(kit, source, layer, filters, kit.variant.tile_multiple[1])
-    return _launch(kit, source, layer, x, weights, result)
+    source = source or _source(arch, result.activation.curve)
+    weights = packed(arch, source, layer, filters, arch.variant.tile_multiple[1])
+    return _launch(arch, source, layer, x, weights, result)
 
 
 def _launch(
-    kit: Kit, source: Source, layer: Layer, x: View, weights: Any, result: Result
+    arch: Arch, source: Source, layer: Layer, x: View, weights: Any, result: Result
 ) -> Launch:
-    variant, pixels = kit.variant, layer.pixels
+    variant, pixels = arch.variant, layer.pixels
     rows, columns = variant.tile_multiple
     panels, tiles = ceiling(layer.outputs, columns), ceiling(pixels, rows)
     groups: tuple[int, ...]
     local_size: tuple[int, ...]
     if isinstance(variant, CpuVariant):
-        panel_bytes = layer.depth * columns * kit.dtype.itemsize
+        panel_bytes = layer.depth * columns * arch.dtype.itemsize
         wanted, deep = GROUPS_PER_CORE * variant.cores, min(layer.groups, MOST_GROUPS)
         block = min(_BLOCK_BYTES, variant.block_kib << 10)
         across = min(ceiling(panels, max(block // panel_bytes, 1)), MOST_GROUPS)
@@ -76,9 +81,9 @@ def _launch(
     elif isinstance(variant, GpuVariant):
         groups, local_size = (layer.groups * tiles * panels,), (variant.group_size,)
     else:
-        groups = ceiling(pixels, kit.group_limit), panels, layer.groups
-        local_size = kit.group_limit, 1, 1
-    return kit.launch(
+        groups = ceiling(pixels, arch.group_limit), panels, layer.groups
+        local_size = arch.group_limit, 1, 1
+    return arch.launch(
         source,
         "convolve",
         groups,
@@ -90,21 +95,21 @@ def _launch(
 
 
 @functools.cache
-def _source(kit: Kit, curve: str | None) -> Source:
-    variant = kit.variant
+def _source(arch: Arch, curve: str | None) -> Source:
+    variant = arch.variant
     if isinstance(variant, CpuVariant):
         files = ["cpu_tiles.cl", "conv_cpu.cl"]
     else:
-        files = ["conv_videocore.cl"] if kit.is_videocore else ["gpu_tiles.cl", "conv_gpu.cl"]
-    check = functools.partial(_check, kit, curve)
-    return kit.source(
+        files = ["conv_videocore.cl"] if arch.is_videocore else ["gpu_tiles.cl", "conv_gpu.cl"]
+    check = functools.partial(_check, arch, curve)
+    return arch.source(
         ["conv_common.cl", "conv_pack.cl", *files], check, **variant.tunables(), curve=curve
     )
 
 
-def _check(kit: Kit, curve: str | None) -> list[Launch]:
+def _check(arch: Arch, curve: str | None) -> list[Launch]:
     """Tiles that are whole and partial, and inside and outside the image; each activation."""
-    panel, point = kit.variant.tile_multiple[1], (Window(), Window())
+    panel, point = arch.variant.tile_multiple[1], (Window(), Window())
     padded = Window(3, 1, 1, 1, 1), Window(2, 1, 1, 0, 1)
     strided = Window(2, 2, 1, 0, 0), Window(2, 1, 2, 1, 0)
     cases = [
@@ -113,6 +118,6 @@ def _check(kit: Kit, curve: str | None) -> list[Launch]:
         *((Layer(1, 1, 2, 1, 5, panel, point), each, True) for each in examples(curve)[2:]),
     ]
     return [
-        _convolve(kit, case[0], *known_convolution(kit, *case), _source(kit, curve))
+        _convolve(arch, case[0], *known_convolution(arch, *case), _source(arch, curve))
         for case in cases
     ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...plan.tasks import OUTPUT, Derived, Source
 from ...plan.tiles import ceiling
 from ...plan.windows import Layer
-from .kit import Kit
+from .arch import Arch
 
 
 class Filters(NamedTuple):
@@ -28,11 +28,11 @@ class Filters(NamedTuple):
         return self.bias or stand_in, self.bias_start, self.bias is not None
 
 
-def packed(kit: Kit, source: Source, layer: Layer, filters: Filters, panel: int) -> Derived:
+def packed(arch: Arch, source: Source, layer: Layer, filters: Filters, panel: int) -> Derived:
     """`source` is a program that includes conv_pack.cl."""
     rows = layer.groups * ceiling(layer.outputs, panel) * (layer.depth + 1)
     rows += ceiling(layer.windows[1].taps * layer.inputs, panel)
     bias = filters.bias_parameters(filters.weights)
     parameters = *filters.parameters(layer), *bias, OUTPUT, *layer[3:6], layer.taps
-    launch = kit.over_table(source, "pack_filters", (rows, panel), *parameters)
-    return Derived(rows * panel * kit.dtype.itemsize, launch, lasting=True)
+    launch = arch.over_table(source, "pack_filters", (rows, panel), *parameters)
+    return Derived(rows * panel * arch.dtype.itemsize, launch, lasting=True)

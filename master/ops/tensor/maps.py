@@ -15,7 +15,7 @@ from ...plan.tiles import ceiling
 from ...plan.views import Shape, View, merged_axes
 from .activations import IDENTITY, Activation, examples
 from .answers import numbers
-from .kit import Kit
+from .arch import Arch
 
 # What each must give, in the order of the enum in tensor_map.cl.
 OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
@@ -34,30 +34,30 @@ _CPU_BAND = 32
 Axis = tuple[int, Shape]
 
 
-def copy(kit: Kit, y: View, x: View) -> list[Launch]:
-    return apply(kit, "copy", y, x, x)
+def copy(arch: Arch, y: View, x: View) -> list[Launch]:
+    return apply(arch, "copy", y, x, x)
 
 
 def apply(
-    kit: Kit, operation: str, y: View, a: View, b: View, activation: Activation = IDENTITY
+    arch: Arch, operation: str, y: View, a: View, b: View, activation: Activation = IDENTITY
 ) -> list[Launch]:
     """`a` and `b` broadcast to `y`. For "affine", b's buffer holds the factors, then the terms."""
     shift = b.size
     order = sorted(range(len(y.shape)), key=lambda axis: -abs(y.steps[axis]))
     views = [view.broadcast(y.shape).transposed(order) for view in (y, a, b)]
     axes = merged_axes(views[0].shape, [view.steps for view in views])
-    if operation == "copy" and activation == IDENTITY and (launch := _transpose(kit, y, a, axes)):
+    if operation == "copy" and activation == IDENTITY and (launch := _transpose(arch, y, a, axes)):
         return [launch]
     parameters = list(OPERATIONS).index(operation), shift, *activation.parameters
-    return _map(kit, _source(kit, activation.curve), views, axes, parameters)
+    return _map(arch, _source(arch, activation.curve), views, axes, parameters)
 
 
 def _map(
-    kit: Kit, source: Source, views: list[View], axes: list[Axis], parameters: tuple[Any, ...]
+    arch: Arch, source: Source, views: list[View], axes: list[Axis], parameters: tuple[Any, ...]
 ) -> list[Launch]:
     axes = [(1, (1, 1, 1))] * (_AXES - len(axes)) + axes
     outer, inner = axes[:-_AXES], axes[-_AXES:]
-    if inner[-1][0] < kit.width // 2 < inner[-2][0]:  # vectors would be mostly empty
+    if inner[-1][0] < arch.width // 2 < inner[-2][0]:  # vectors would be mostly empty
         inner[-2:] = inner[-1], inner[-2]
     lengths = [length for length, _ in reversed(inner)]
     launches = []
@@ -67,23 +67,25 @@ def _map(
             start = view.start + sum(i * steps[n] for i, (_, steps) in zip(index, outer))
             operands += view.buffer, start, *(steps[n] for _, steps in reversed(inner))
         table = math.prod(lengths[1:]), lengths[0]
-        launches.append(kit.over_table(source, "map", table, *operands, *lengths[1:3], *parameters))
+        launches.append(
+            arch.over_table(source, "map", table, *operands, *lengths[1:3], *parameters)
+        )
     return launches
 
 
-def _transpose(kit: Kit, y: View, x: View, axes: list[Axis]) -> Launch | None:
+def _transpose(arch: Arch, y: View, x: View, axes: list[Axis]) -> Launch | None:
     """If the copy is a transposition of a stack of matrices, which has a faster kernel."""
     across = [axis for axis in axes[:-1] if axis[1][1] == 1]
-    if kit.is_videocore or not across or len(axes) > 3 or axes[-1][1][0] != 1:
+    if arch.is_videocore or not across or len(axes) > 3 or axes[-1][1][0] != 1:
         return None
     (height, (_, x_row, _)), (width, (y_row, _, _)) = axes[-1], across[0]
-    is_too_wide = kit.widest_vector and _BLOCK * kit.dtype.itemsize > kit.widest_vector
+    is_too_wide = arch.widest_vector and _BLOCK * arch.dtype.itemsize > arch.widest_vector
     if min(height, width) < _BLOCK or is_too_wide:
         return None
     count, (y_matrix, x_matrix, _) = next((a for a in axes[:-1] if a != across[0]), (1, (0, 0, 0)))
-    band = _CPU_BAND if kit.is_cpu else _BLOCK
-    return kit.over_table(
-        _transpose_source(kit),
+    band = _CPU_BAND if arch.is_cpu else _BLOCK
+    return arch.over_table(
+        _transpose_source(arch),
         "transpose",
         (count * ceiling(height, band), width),
         *(x.buffer, x.start, x_matrix, x_row, y.buffer, y.start, y_matrix, y_row, height, band),
@@ -93,10 +95,10 @@ def _transpose(kit: Kit, y: View, x: View, axes: list[Axis]) -> Launch | None:
 
 
 @functools.cache
-def _source(kit: Kit, curve: str | None) -> Source:
+def _source(arch: Arch, curve: str | None) -> Source:
     def check() -> list[Launch]:
         launches = []
-        shape = 2, 2, 2, kit.ragged
+        shape = 2, 2, 2, arch.ragged
         cases = zip(
             itertools.cycle(OPERATIONS), [*examples(None), IDENTITY, *examples(curve)[::-5]]
         )
@@ -104,27 +106,27 @@ def _source(kit: Kit, curve: str | None) -> Source:
             a = numbers(*shape[::-1]).T if number % 2 else numbers(*shape)
             a = abs(a) + 1 if activation.curve else a
             b, c = abs(numbers(2, 1, 2, 1, 1 if number % 3 else shape[3])) + 1
-            y = kit.expected(activation.of(OPERATIONS[operation](a, b, c)))
-            stored = View.dense(kit.known(a.T), shape, [3, 2, 1, 0])
+            y = arch.expected(activation.of(OPERATIONS[operation](a, b, c)))
+            stored = View.dense(arch.known(a.T), shape, [3, 2, 1, 0])
             views = [
                 View.dense(y, shape),
-                stored if number % 2 else View.dense(kit.known(a), shape),
-                View.dense(kit.known([b, c]), b.shape).broadcast(shape),
+                stored if number % 2 else View.dense(arch.known(a), shape),
+                View.dense(arch.known([b, c]), b.shape).broadcast(shape),
             ]
             axes = merged_axes(shape, [view.steps for view in views])
             parameters = list(OPERATIONS).index(operation), b.size, *activation.parameters
-            launches += _map(kit, source, views, axes, parameters)
+            launches += _map(arch, source, views, axes, parameters)
         return launches
 
-    source = kit.source(["tensor_map.cl"], check, curve=curve)
+    source = arch.source(["tensor_map.cl"], check, curve=curve)
     return source
 
 
 @functools.cache
-def _transpose_source(kit: Kit) -> Source:
+def _transpose_source(arch: Arch) -> Source:
     def check() -> list[Launch]:
         x = numbers(2, _BLOCK + 1, 2 * _BLOCK + 3)
-        y = View.dense(kit.expected(x.transpose(0, 2, 1)), x.shape, [0, 2, 1])
-        return copy(kit, y, View.dense(kit.known(x), x.shape))
+        y = View.dense(arch.expected(x.transpose(0, 2, 1)), x.shape, [0, 2, 1])
+        return copy(arch, y, View.dense(arch.known(x), x.shape))
 
-    return kit.source(["tensor_transpose.cl"], check, WIDTH=_BLOCK)
+    return arch.source(["tensor_transpose.cl"], check, WIDTH=_BLOCK)

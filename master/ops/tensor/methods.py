@@ -12,8 +12,8 @@ from ...plan.tiles import round_up
 from ...plan.views import View
 from ...plan.windows import Layer
 from . import direct, thin, winograd
+from .arch import Arch, Result
 from .filters import Filters
-from .kit import Kit, Result
 
 # What each of these takes for one element, as the operations that a product does in that time.
 MOVE_COST = 24
@@ -25,7 +25,7 @@ _NEW_WEIGHT_COST = 120  # packing or transforming
 _WINOGRAD_MARGIN = 1.1
 
 
-Convolve = Callable[[Kit, Layer, View, Filters, Result], list[Launch]]  # of channels-last images
+Convolve = Callable[[Arch, Layer, View, Filters, Result], list[Launch]]  # of channels-last images
 
 
 class Method(NamedTuple):
@@ -34,22 +34,22 @@ class Method(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_method(kit: Kit, layer: Layer, keeps_weights: bool, may_grow: bool = True) -> Method:
+def choose_method(arch: Arch, layer: Layer, keeps_weights: bool, may_grow: bool = True) -> Method:
     """`may_grow` allows weights that take up to four times the room."""
     moving = MOVE_COST * (math.prod(layer.input_shape) + math.prod(layer.output_shape))
     if layer.inputs == layer.outputs == 1:
-        taps = layer.pixels * layer.depth * kit.padded(layer.groups)
+        taps = layer.pixels * layer.depth * arch.padded(layer.groups)
         return Method(thin.convolve_depthwise, moving + _DEPTHWISE_TAP_COST * taps)
-    outputs = layer.groups * round_up(layer.outputs, direct.panel_width(kit, layer.outputs))
+    outputs = layer.groups * round_up(layer.outputs, direct.panel_width(arch, layer.outputs))
     per_weight = _WEIGHT_COST if keeps_weights else _NEW_WEIGHT_COST
 
     def product(rows: int, depth: int) -> int:
-        return (2 * round_up(rows, kit.variant.tile_multiple[0]) + per_weight) * depth * outputs
+        return (2 * round_up(rows, arch.variant.tile_multiple[0]) + per_weight) * depth * outputs
 
     method = Method(direct.convolve, moving + product(layer.pixels, layer.depth))
-    if may_grow and winograd.applies_to(kit, layer):
+    if may_grow and winograd.applies_to(arch, layer):
         patches = winograd.patch_count(layer)
-        channels = sum(kit.padded(layer.groups * count) for count in (layer.inputs, layer.outputs))
+        channels = sum(arch.padded(layer.groups * count) for count in (layer.inputs, layer.outputs))
         each = product(patches, layer.inputs) + _PATCH_COST * patches * channels
         work = moving + winograd.POINTS * each
         if _WINOGRAD_MARGIN * work < method.work:

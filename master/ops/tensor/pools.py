@@ -10,16 +10,16 @@ from ...plan.tasks import Launch, Source
 from ...plan.views import View
 from ...plan.windows import Window, Windows
 from .answers import known_images, numbers, seen_by_windows
-from .kit import Kit, image_parameters, window_parameters
+from .arch import Arch, image_parameters, window_parameters
 
 KINDS = "maximum", "sum", "mean", "padded_mean"  # in the order of the enum in tensor_pool.cl
 
 
-def pool(kit: Kit, kind: str, y: View, x: View, windows: Windows) -> Launch:
+def pool(arch: Arch, kind: str, y: View, x: View, windows: Windows) -> Launch:
     """`y` is channels-last and fills its buffer. Its last windows may reach past the padding."""
     down, across = windows
-    return kit.over_table(
-        _source(kit),
+    return arch.over_table(
+        _source(arch),
         "pool",
         (y.size // y.shape[1], y.shape[1]),
         *(*image_parameters(x), y.buffer, KINDS.index(kind)),
@@ -30,14 +30,14 @@ def pool(kit: Kit, kind: str, y: View, x: View, windows: Windows) -> Launch:
 
 
 @functools.cache
-def _source(kit: Kit) -> Source:
+def _source(arch: Arch) -> Source:
     def check() -> list[Launch]:
-        x, windows = numbers(2, kit.ragged, 3, 3), (Window(2, 2, 1, 1, 0), Window(2, 1, 2, 0, 1))
+        x, windows = numbers(2, arch.ragged, 3, 3), (Window(2, 2, 1, 1, 0), Window(2, 1, 2, 0, 1))
         seen = seen_by_windows(x, windows, np.nan)
         answers = [reduce(seen, (4, 5)) for reduce in (np.nanmax, np.nansum, np.nanmean)]
         return [
-            pool(kit, kind, known_images(kit, y, True), known_images(kit, x), windows)
+            pool(arch, kind, known_images(arch, y, True), known_images(arch, x), windows)
             for kind, y in zip(KINDS, [*answers, answers[1] / 4])
         ]
 
-    return kit.source(["tensor_pool.cl"], check)
+    return arch.source(["tensor_pool.cl"], check)

@@ -14,17 +14,17 @@ from ...plan.windows import Layer, Window
 from . import direct
 from .activations import examples
 from .answers import known_images, numbers, seen_by_windows
+from .arch import Arch, Result, image_parameters, window_parameters
 from .filters import Filters
-from .kit import Kit, Result, image_parameters, window_parameters
 
 POINTS = 36
 _FINITE_POINTS = 0, 0.625, -0.625, 1.5, -1.5
 
 
-def applies_to(kit: Kit, layer: Layer) -> bool:
+def applies_to(arch: Arch, layer: Layer) -> bool:
     """VC4CL cannot be trusted with the 36 vectors of a patch."""
     down, across = layer.windows
-    return down[:3] == across[:3] in ((3, 1, 1), (5, 1, 1)) and not kit.is_videocore
+    return down[:3] == across[:3] in ((3, 1, 1), (5, 1, 1)) and not arch.is_videocore
 
 
 def patch_count(layer: Layer) -> int:
@@ -32,52 +32,52 @@ def patch_count(layer: Layer) -> int:
     return images * ceiling(height, side) * ceiling(width, side)
 
 
-def convolve(kit: Kit, layer: Layer, x: View, filters: Filters, result: Result) -> list[Launch]:
-    source = _source(kit, layer.windows[0].taps, result.activation.curve)
-    panel = direct.panel_width(kit, layer.outputs)
+def convolve(arch: Arch, layer: Layer, x: View, filters: Filters, result: Result) -> list[Launch]:
+    source = _source(arch, layer.windows[0].taps, result.activation.curve)
+    panel = direct.panel_width(arch, layer.outputs)
     rows = layer.groups * ceiling(layer.outputs, panel) * (layer.inputs + 1)
-    transform = _transform_filters(kit, source, layer, filters, OUTPUT, panel)
-    weights = Derived(POINTS * rows * panel * kit.dtype.itemsize, transform, lasting=True)
+    transform = _transform_filters(arch, source, layer, filters, OUTPUT, panel)
+    weights = Derived(POINTS * rows * panel * arch.dtype.itemsize, transform, lasting=True)
 
     inputs, outputs = (POINTS * layer.groups * count for count in (layer.inputs, layer.outputs))
-    round_bytes = kit.round_for(weights.nbytes)
+    round_bytes = arch.round_for(weights.nbytes)
     patches = patch_count(layer)
-    count = ceiling(patches * (inputs + outputs) * kit.dtype.itemsize, round_bytes)
-    rounds = even_parts(patches, count, min(kit.variant.tile_multiple[0], ceiling(patches, count)))
-    before = kit.scratch("patches", len(rounds[0]) * inputs)
-    after = kit.scratch("products", len(rounds[0]) * outputs)
+    count = ceiling(patches * (inputs + outputs) * arch.dtype.itemsize, round_bytes)
+    rounds = even_parts(patches, count, min(arch.variant.tile_multiple[0], ceiling(patches, count)))
+    before = arch.scratch("patches", len(rounds[0]) * inputs)
+    after = arch.scratch("products", len(rounds[0]) * outputs)
     launches = []
     for part in rounds:
         points = Layer(len(part), 1, 1, POINTS * layer.groups, *layer[4:6], (Window(), Window()))
         factors = View.channels_last(before, points.input_shape)
         products = Result(View.channels_last(after, points.output_shape))
         launches += [
-            _transform_patches(kit, source, layer, x, before, part),
-            direct.convolve_packed(kit, points, factors, weights, products),
-            _restore_patches(kit, source, layer, after, filters, result, part),
+            _transform_patches(arch, source, layer, x, before, part),
+            direct.convolve_packed(arch, points, factors, weights, products),
+            _restore_patches(arch, source, layer, after, filters, result, part),
         ]
     return launches
 
 
 def _transform_filters(
-    kit: Kit, source: Source, layer: Layer, filters: Filters, target: Any, panel: int
+    arch: Arch, source: Source, layer: Layer, filters: Filters, target: Any, panel: int
 ) -> Launch:
     table = layer.groups * ceiling(layer.outputs, panel) * (layer.inputs + 1), panel
     parameters = *filters.parameters(layer), target, layer.inputs, layer.outputs
-    return kit.over_table(source, "transform_filters", table, *parameters, weight=POINTS)
+    return arch.over_table(source, "transform_filters", table, *parameters, weight=POINTS)
 
 
 def _transform_patches(
-    kit: Kit, source: Source, layer: Layer, x: View, target: Any, part: range
+    arch: Arch, source: Source, layer: Layer, x: View, target: Any, part: range
 ) -> Launch:
     window = window_parameters(layer.input_shape, layer.output_shape, layer.windows)
     parameters = *image_parameters(x), target, part.start, *window
     table = len(part), layer.input_shape[1]
-    return kit.over_table(source, "transform_patches", table, *parameters, weight=POINTS)
+    return arch.over_table(source, "transform_patches", table, *parameters, weight=POINTS)
 
 
 def _restore_patches(
-    kit: Kit,
+    arch: Arch,
     source: Source,
     layer: Layer,
     products: Any,
@@ -89,13 +89,13 @@ def _restore_patches(
     bias = filters.bias_parameters(products)
     parameters = products, *bias, part.start, height, width, *result.parameters(products)
     table = len(part), channels
-    return kit.over_table(source, "restore_patches", table, *parameters, weight=POINTS)
+    return arch.over_table(source, "restore_patches", table, *parameters, weight=POINTS)
 
 
 @functools.cache
-def _source(kit: Kit, taps: int, curve: str | None) -> Source:
-    check = functools.partial(_check, kit, taps, curve)
-    return kit.source(["conv_winograd.cl"], check, TAPS=taps, curve=curve)
+def _source(arch: Arch, taps: int, curve: str | None) -> Source:
+    check = functools.partial(_check, arch, taps, curve)
+    return arch.source(["conv_winograd.cl"], check, TAPS=taps, curve=curve)
 
 
 def _matrices(taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -109,31 +109,33 @@ def _matrices(taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return inputs, filters, outputs
 
 
-def _check(kit: Kit, taps: int, curve: str | None) -> list[Launch]:
+def _check(arch: Arch, taps: int, curve: str | None) -> list[Launch]:
     """Two patches, one of them cut short, with more channels than a vector holds."""
-    source, side, channels = _source(kit, taps, curve), 7 - taps, kit.ragged
+    source, side, channels = _source(arch, taps, curve), 7 - taps, arch.ragged
     windows = Window(taps), Window(taps, before=1)
     layer = Layer(1, 6, 6, 1, channels, channels, windows)
     of_inputs, of_taps, of_products = _matrices(taps)
 
     weights = numbers(channels, 1, taps, taps)
-    panel = np.zeros((6, 6, 2, 2 * kit.width))
+    panel = np.zeros((6, 6, 2, 2 * arch.width))
     panel[:, :, 1, :channels] = np.einsum("au,ouv,bv->abo", of_taps, weights[:, 0], of_taps)
-    filters = Filters(kit.known(weights)), kit.expected(panel), 2 * kit.width
-    launches = [_transform_filters(kit, source, layer._replace(inputs=1), *filters)]
+    filters = Filters(arch.known(weights)), arch.expected(panel), 2 * arch.width
+    launches = [_transform_filters(arch, source, layer._replace(inputs=1), *filters)]
 
     x = numbers(*layer.input_shape)
     seen = seen_by_windows(x, (Window(6), Window(6, side, 1, 1, side - 1)))[0, :, 0]
-    patches = kit.expected(np.einsum("au,cjuv,bv->jabc", of_inputs, seen, of_inputs))
-    launches.append(_transform_patches(kit, source, layer, known_images(kit, x), patches, range(2)))
+    patches = arch.expected(np.einsum("au,cjuv,bv->jabc", of_inputs, seen, of_inputs))
+    launches.append(
+        _transform_patches(arch, source, layer, known_images(arch, x), patches, range(2))
+    )
 
     products, bias = numbers(2, 6, 6, channels) / 256, numbers(channels) / 4
     sums = np.einsum("ua,jabc,vb->cujv", of_products, products, of_products)
     sums = sums.reshape(1, channels, side, -1)[..., : side + 1] + bias[:, None, None]
     for activation in examples(curve):
         residual = numbers(*layer.output_shape) + 3 * bool(activation.curve)
-        y = known_images(kit, activation.of(sums + residual), is_expected=True)
-        result = Result(y, known_images(kit, residual), activation)
-        given = kit.known(products), Filters(None, kit.known(bias))
-        launches.append(_restore_patches(kit, source, layer, *given, result, range(2)))
+        y = known_images(arch, activation.of(sums + residual), is_expected=True)
+        result = Result(y, known_images(arch, residual), activation)
+        given = arch.known(products), Filters(None, arch.known(bias))
+        launches.append(_restore_patches(arch, source, layer, *given, result, range(2)))
     return launches

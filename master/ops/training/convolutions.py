@@ -19,9 +19,9 @@ from ...plan.windows import Layer, Window
 from ..gemm import Matrices
 from ..gemm.cpu import MOST_GROUPS, CpuVariant
 from ..tensor.answers import known_images, numbers, seen_by_windows
+from ..tensor.arch import Arch, Result, image_parameters, window_parameters
 from ..tensor.direct import narrowed
 from ..tensor.filters import Filters
-from ..tensor.kit import Kit, Result, image_parameters, window_parameters
 from ..tensor.methods import MOVE_COST, choose_method
 from . import folds, sums
 from .sums import Total
@@ -38,91 +38,91 @@ class Weights(NamedTuple):
     start: int
 
 
-def forward(kit: Kit, layer: Layer, x: View, weights: Weights, result: Result) -> list[Launch]:
+def forward(arch: Arch, layer: Layer, x: View, weights: Weights, result: Result) -> list[Launch]:
     (buffer, start), outputs = weights, layer.outputs
     steps, bias = (1, outputs, layer.inputs * outputs), start + layer.depth * outputs
     filters = Filters(buffer, buffer, start, steps, bias)
-    return choose_method(kit, layer, False).convolve(kit, layer, x, filters, result)
+    return choose_method(arch, layer, False).convolve(arch, layer, x, filters, result)
 
 
-def input_gradient(kit: Kit, layer: Layer, dy: View, weights: Weights, dx: View) -> list[Launch]:
+def input_gradient(arch: Arch, layer: Layer, dy: View, weights: Weights, dx: View) -> list[Launch]:
     """By a convolution with the filters turned round, or by a product whose rows are folded."""
     images, _, height, width = layer.output_shape
     spread = Layer(images, height, width, 1, layer.outputs, layer.depth, POINT)
-    method = choose_method(kit, spread, False)
+    method = choose_method(arch, spread, False)
     turned = tuple(
         Window(n, 1, 1, n - 1 - before, n - 1 - after) for n, _, _, before, after in layer.windows
     )
     if all(each.stride == 1 for each in layer.windows) and min(map(min, turned)) >= 0:
         back = spread._replace(outputs=layer.inputs, windows=(turned[0], turned[1]))
-        direct = choose_method(kit, back, False)
+        direct = choose_method(arch, back, False)
         # A CPU skips the taps that a whole tile has in the padding.
-        share = min(height / layer.height, 1) if kit.is_cpu else 1
+        share = min(height / layer.height, 1) if arch.is_cpu else 1
         if share * direct.work <= method.work + MOVE_COST * layer.pixels * layer.depth:
             tap = layer.inputs * layer.outputs
             last = weights.start + (layer.taps - 1) * tap
             filters = Filters(weights.buffer, None, last, (layer.outputs, 1, -tap))
-            return direct.convolve(kit, back, dy, filters, Result(dx))
+            return direct.convolve(arch, back, dy, filters, Result(dx))
     filters = Filters(weights.buffer, None, weights.start, (layer.outputs, 1, 0))
-    rows = View.channels_last(kit.scratch("rows", layer.pixels * layer.depth), spread.output_shape)
-    launches = method.convolve(kit, spread, dy, filters, Result(rows))
-    return [*launches, folds.fold(kit, rows.buffer, layer.windows, dx)]
+    rows = View.channels_last(arch.scratch("rows", layer.pixels * layer.depth), spread.output_shape)
+    launches = method.convolve(arch, spread, dy, filters, Result(rows))
+    return [*launches, folds.fold(arch, rows.buffer, layer.windows, dx)]
 
 
-def reads_windows_in_place(kit: Kit, layer: Layer) -> bool:
+def reads_windows_in_place(arch: Arch, layer: Layer) -> bool:
     """If so, `weight_gradient` takes only images that need no padding."""
-    is_product = layer.windows == POINT and layer.outputs > kit.variant.tile_multiple[1]
-    return kit.is_cpu and not is_product
+    is_product = layer.windows == POINT and layer.outputs > arch.variant.tile_multiple[1]
+    return arch.is_cpu and not is_product
 
 
 def weight_gradient(
-    kit: Kit, layer: Layer, x: View, dy: Any, total: Total, zeros: Any
+    arch: Arch, layer: Layer, x: View, dy: Any, total: Total, zeros: Any
 ) -> list[Launch]:
     """`zeros` is a buffer of two integers."""
-    if reads_windows_in_place(kit, layer):
-        return [_on_cpu(kit, layer, x, dy, total)]
+    if reads_windows_in_place(arch, layer):
+        return [_on_cpu(arch, layer, x, dy, total)]
     launches, rows, size = [], x.buffer, layer.depth * layer.outputs
     if layer.windows != POINT or x.start:
-        rows = kit.scratch("rows", layer.pixels * layer.depth)
-        launches.append(folds.unfold(kit, x, layer.windows, rows))
+        rows = arch.scratch("rows", layer.pixels * layer.depth)
+        launches.append(folds.unfold(arch, x, layer.windows, rows))
     a = Matrices(rows, 1, layer.depth, layer.pixels, transposed=True)
     b = Matrices(dy, 1, layer.pixels, layer.outputs, transposed=False)
     if total.start:  # a product starts where its buffer does
-        part = kit.scratch("product", size)
-        launches += kit.variant.multiply(a, b, part, zeros, 1, False)
-        launches.append(sums.add_parts(kit, part, 1, (1, size), total))
+        part = arch.scratch("product", size)
+        launches += arch.variant.multiply(a, b, part, zeros, 1, False)
+        launches.append(sums.add_parts(arch, part, 1, (1, size), total))
     else:
-        launches += kit.variant.multiply(a, b, total.buffer, zeros, 1, total.accumulate)
+        launches += arch.variant.multiply(a, b, total.buffer, zeros, 1, total.accumulate)
     bias = total._replace(start=total.start + size)
-    return [*launches, sums.sum_rows(kit, dy, (layer.pixels, layer.outputs), bias)]
+    return [*launches, sums.sum_rows(arch, dy, (layer.pixels, layer.outputs), bias)]
 
 
-def _tiled(kit: Kit, outputs: int) -> Kit:
+def _tiled(arch: Arch, outputs: int) -> Arch:
     """A narrow tile is made taller, to have enough sums under way."""
-    whole, narrow = kit.variant, narrowed(kit, outputs).variant
+    whole, narrow = arch.variant, narrowed(arch, outputs).variant
     assert isinstance(whole, CpuVariant) and isinstance(narrow, CpuVariant)
     rows = min(whole.rows * whole.vectors // narrow.vectors, _MOST_ROWS)
-    return dataclasses.replace(kit, variant=dataclasses.replace(narrow, rows=rows))
+    return dataclasses.replace(arch, variant=dataclasses.replace(narrow, rows=rows))
 
 
-def _on_cpu(kit: Kit, layer: Layer, x: View, dy: Any, total: Total) -> Launch:
-    tiled = _tiled(kit, layer.outputs)
+def _on_cpu(arch: Arch, layer: Layer, x: View, dy: Any, total: Total) -> Launch:
+    tiled = _tiled(arch, layer.outputs)
     count, launch = _slices(tiled, layer, x, dy, OUTPUT)
     table = layer.depth + 1, layer.outputs
     step = round_up(layer.outputs, tiled.variant.tile_multiple[1])
-    parts = kit.derived(count * table[0] * step, launch)
-    return sums.add_parts(kit, parts, count, table, total, step)
+    parts = arch.derived(count * table[0] * step, launch)
+    return sums.add_parts(arch, parts, count, table, total, step)
 
 
-def _slices(kit: Kit, layer: Layer, x: View, dy: Any, parts: Any) -> tuple[int, Launch]:
-    variant = kit.variant
+def _slices(arch: Arch, layer: Layer, x: View, dy: Any, parts: Any) -> tuple[int, Launch]:
+    variant = arch.variant
     assert isinstance(variant, CpuVariant)
     wanted = 1 if variant.cores == 1 else _GROUPS_PER_CORE * variant.cores
     panels = min(ceiling(layer.outputs, variant.columns), MOST_GROUPS)
     count = max(min(ceiling(wanted, panels), layer.pixels // _LEAST_SLICE), 1)
     tiles = min(ceiling(layer.depth, variant.rows), ceiling(wanted, count * panels))
-    return count, kit.launch(
-        _source(kit),
+    return count, arch.launch(
+        _source(arch),
         "filter_gradients",
         (count, tiles, panels),
         (1, 1, 1),
@@ -132,8 +132,8 @@ def _slices(kit: Kit, layer: Layer, x: View, dy: Any, parts: Any) -> tuple[int, 
 
 
 @functools.cache
-def _source(kit: Kit) -> Source:
-    columns = kit.variant.tile_multiple[1]
+def _source(arch: Arch) -> Source:
+    columns = arch.variant.tile_multiple[1]
 
     def check() -> list[Launch]:
         layer = Layer(2, 5, 3, 1, 3, columns + 1, (Window(2, 2), Window(2)))
@@ -144,9 +144,9 @@ def _source(kit: Kit) -> Source:
             layer.depth, -1
         )
         answer[-1, : layer.outputs] = dy.sum((0, 2, 3))
-        given = known_images(kit, x), known_images(kit, dy).buffer, kit.expected(answer)
-        return [_slices(kit, layer, *given)[1]]
+        given = known_images(arch, x), known_images(arch, dy).buffer, arch.expected(answer)
+        return [_slices(arch, layer, *given)[1]]
 
-    chunk = _CHUNK_BYTES // (columns * kit.dtype.itemsize)
+    chunk = _CHUNK_BYTES // (columns * arch.dtype.itemsize)
     files = ["cpu_tiles.cl", "train_filters_cpu.cl"]
-    return kit.source(files, check, None, **kit.variant.tunables(), CHUNK=chunk)
+    return arch.source(files, check, None, **arch.variant.tunables(), CHUNK=chunk)

@@ -11,23 +11,23 @@ from ...plan.tasks import Launch, Source
 from ...plan.views import View
 from ..tensor.activations import RELU, Activation
 from ..tensor.answers import numbers
-from ..tensor.kit import Kit
+from ..tensor.arch import Arch
 
 ACTIVATIONS = RELU, Activation("sigmoid"), Activation("tanh")  # as the enum in train_gates.cl
 _DRAWS = 1 << 24
 _GOLDEN = 0x9E3779B9
 
 
-def pass_back(kit: Kit, activation: Activation, dy: Any, y: View) -> Launch:
+def pass_back(arch: Arch, activation: Activation, dy: Any, y: View) -> Launch:
     parameters = dy, y.buffer, ACTIVATIONS.index(activation)
-    return kit.over_table(_source(kit), "pass_back", (1, y.size), *parameters)
+    return arch.over_table(_source(arch), "pass_back", (1, y.size), *parameters)
 
 
-def drop_out(kit: Kit, rate: float, x: View, y: Any, key: Any, layer: int, slot: int) -> Launch:
+def drop_out(arch: Arch, rate: float, x: View, y: Any, key: Any, layer: int, slot: int) -> Launch:
     """`slot` is the place of the first sample in the whole batch."""
     table = x.shape[0], x.size // x.shape[0]
     parameters = x.buffer, x.start, y, key, layer, slot, float(round(rate * _DRAWS)), 1 / (1 - rate)
-    return kit.over_table(_source(kit), "drop_out", table, *parameters, weight=2)
+    return arch.over_table(_source(arch), "drop_out", table, *parameters, weight=2)
 
 
 def kept(rate: float, key: int, layer: int, slots: range, size: int) -> np.ndarray:
@@ -45,15 +45,15 @@ def kept(rate: float, key: int, layer: int, slots: range, size: int) -> np.ndarr
 
 
 @functools.cache
-def _source(kit: Kit) -> Source:
+def _source(arch: Arch) -> Source:
     def check() -> list[Launch]:
-        y, dy = numbers(2, 2, kit.ragged)
-        given = View.dense(kit.known(y), y.shape)
+        y, dy = numbers(2, 2, arch.ragged)
+        given = View.dense(arch.known(y), y.shape)
         launches = [
-            pass_back(kit, activation, kit.expected(dy * slope, dy), given)
+            pass_back(arch, activation, arch.expected(dy * slope, dy), given)
             for activation, slope in zip(ACTIVATIONS, [y > 0, y * (1 - y), 1 - y * y])
         ]
-        dropped = kit.expected(2 * y * kept(0.5, 7, 3, range(4, 6), y.shape[1]))
-        return [*launches, drop_out(kit, 0.5, given, dropped, 7, 3, 4)]
+        dropped = arch.expected(2 * y * kept(0.5, 7, 3, range(4, 6), y.shape[1]))
+        return [*launches, drop_out(arch, 0.5, given, dropped, 7, 3, 4)]
 
-    return kit.source(["train_gates.cl"], check)
+    return arch.source(["train_gates.cl"], check)

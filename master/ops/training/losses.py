@@ -10,19 +10,19 @@ import numpy as np
 from ...plan.tasks import Launch, Source
 from ...plan.views import View
 from ..tensor.answers import numbers
-from ..tensor.kit import Kit
+from ..tensor.arch import Arch
 
 _WEIGHT = 16  # an output takes as long as copying this many elements
 
 
 def loss(
-    kit: Kit, kind: str, y: View, targets: View, weights: View | None, scale: Any, *results: Any
+    arch: Arch, kind: str, y: View, targets: View, weights: View | None, scale: Any, *results: Any
 ) -> Launch:
     """The views are matrices with a row for each sample. `results` are the losses, and dy."""
     samples, outputs = y.shape
     given = (weights or targets).broadcast(y.shape)
-    return kit.over_table(
-        _source(kit, kind),
+    return arch.over_table(
+        _source(arch, kind),
         "loss",
         (1, samples),
         *(y.buffer, targets.buffer, targets.start, given.buffer, given.start, *given.steps),
@@ -32,12 +32,12 @@ def loss(
 
 
 @functools.cache
-def _source(kit: Kit, kind: str) -> Source:
+def _source(arch: Arch, kind: str) -> Source:
     def matrix(values: np.ndarray) -> View:
-        return View.dense(kit.known(values), values.shape)
+        return View.dense(arch.known(values), values.shape)
 
     def check() -> list[Launch]:
-        y, right = numbers(kit.ragged, 3), np.arange(kit.ragged)[:, None] % 3
+        y, right = numbers(arch.ragged, 3), np.arange(arch.ragged)[:, None] % 3
         hot, weights = np.equal(right, range(3)), abs(y) + 1
         chances = np.exp(y) / np.exp(y).sum(1, keepdims=True)
         targets, given, losses, dy = {
@@ -46,7 +46,7 @@ def _source(kit: Kit, kind: str) -> Source:
             "squared": (hot, weights, (y - hot) ** 2, 2 * (y - hot)),
         }[kind]
         factor, view = (1, None) if given is None else (given, matrix(given))
-        results = kit.expected((losses * factor).sum(1)), kit.expected(dy * factor / 2)
-        return [loss(kit, kind, matrix(y), matrix(targets), view, 0.5, *results)]
+        results = arch.expected((losses * factor).sum(1)), arch.expected(dy * factor / 2)
+        return [loss(arch, kind, matrix(y), matrix(targets), view, 0.5, *results)]
 
-    return kit.source(["train_loss.cl"], check, KIND=kind.upper())
+    return arch.source(["train_loss.cl"], check, KIND=kind.upper())

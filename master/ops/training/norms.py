@@ -10,7 +10,7 @@ import numpy as np
 from ...plan.tasks import OUTPUT, Derived, Launch, Source
 from ...plan.views import View
 from ..tensor.answers import numbers
-from ..tensor.kit import Kit
+from ..tensor.arch import Arch
 from .sums import slicing
 
 MOMENTS, FACTORS, SUMS = 3, 4, 2  # rows
@@ -27,51 +27,51 @@ class Norm(NamedTuple):
     epsilon: float
 
 
-def moments(kit: Kit, x: View, total: Any) -> Launch:
-    parts, count = _by_slices(kit, "slice_moments", MOMENTS, x)
-    return merge_moments(kit, parts, count, x.shape[1], total, False)
+def moments(arch: Arch, x: View, total: Any) -> Launch:
+    parts, count = _by_slices(arch, "slice_moments", MOMENTS, x)
+    return merge_moments(arch, parts, count, x.shape[1], total, False)
 
 
 def merge_moments(
-    kit: Kit, parts: Any, count: int, channels: int, total: Any, accumulate: bool
+    arch: Arch, parts: Any, count: int, channels: int, total: Any, accumulate: bool
 ) -> Launch:
     parameters = parts, count, total, accumulate
-    return kit.over_table(_source(kit), "merge_moments", (1, channels), *parameters, weight=count)
+    return arch.over_table(_source(arch), "merge_moments", (1, channels), *parameters, weight=count)
 
 
-def factors(kit: Kit, norm: Norm, target: Any, batch: tuple[Any, Any] | None) -> Launch:
+def factors(arch: Arch, norm: Norm, target: Any, batch: tuple[Any, Any] | None) -> Launch:
     """In training, `batch` is its moments, and the buffer for the next running ones."""
     training = batch is not None, *(batch or (norm.weights, norm.weights))
     parameters = *norm[:3], *training, float(norm.momentum), float(norm.epsilon), target
-    return kit.over_table(_source(kit), "norm_factors", (1, norm.channels), *parameters)
+    return arch.over_table(_source(arch), "norm_factors", (1, norm.channels), *parameters)
 
 
-def partial_sums(kit: Kit, x: View, dy: Any, factors: Any) -> tuple[Derived, int]:
+def partial_sums(arch: Arch, x: View, dy: Any, factors: Any) -> tuple[Derived, int]:
     """The parts, and how many there are."""
-    return _by_slices(kit, "slice_norm_sums", SUMS, x, dy, factors)
+    return _by_slices(arch, "slice_norm_sums", SUMS, x, dy, factors)
 
 
-def pass_back(kit: Kit, x: View, dy: Any, factors: Any, sums: Any, pixels: int) -> Launch:
+def pass_back(arch: Arch, x: View, dy: Any, factors: Any, sums: Any, pixels: int) -> Launch:
     """`pixels` are those of the whole batch."""
     table = x.size // x.shape[1], x.shape[1]
     parameters = x.buffer, x.start, dy, factors, sums, 1 / pixels
-    return kit.over_table(_source(kit), "norm_back", table, *parameters, weight=2)
+    return arch.over_table(_source(arch), "norm_back", table, *parameters, weight=2)
 
 
-def _by_slices(kit: Kit, kernel: str, rows: int, x: View, *others: Any) -> tuple[Derived, int]:
+def _by_slices(arch: Arch, kernel: str, rows: int, x: View, *others: Any) -> tuple[Derived, int]:
     pixels, channels = x.size // x.shape[1], x.shape[1]
-    count, each = slicing(kit, pixels, channels)
+    count, each = slicing(arch, pixels, channels)
     parameters = x.buffer, x.start, *others, OUTPUT, pixels, each
-    launch = kit.over_table(_source(kit), kernel, (count, channels), *parameters, weight=2 * each)
-    return kit.derived(count * rows * channels, launch), count
+    launch = arch.over_table(_source(arch), kernel, (count, channels), *parameters, weight=2 * each)
+    return arch.derived(count * rows * channels, launch), count
 
 
 @functools.cache
-def _source(kit: Kit) -> Source:
+def _source(arch: Arch) -> Source:
     def check() -> list[Launch]:
-        channels = kit.ragged
+        channels = arch.ragged
         (x, dy), weights = numbers(2, 19, channels), abs(numbers(4, channels)) + 0.5
-        view, mean, inverse = View.dense(kit.known(x), x.shape), x.mean(0), (x.var(0) + 1) ** -0.5
+        view, mean, inverse = View.dense(arch.known(x), x.shape), x.mean(0), (x.var(0) + 1) ** -0.5
         summary = [np.full(channels, 19), mean, 19 * x.var(0)]
         answer = [weights[0] * inverse, weights[1] - mean * weights[0] * inverse, mean, inverse]
         running = [*weights[:2], (weights[2] + mean) / 2, (weights[3] + x.var(0, ddof=1)) / 2]
@@ -79,15 +79,15 @@ def _source(kit: Kit) -> Source:
         sums = [(dy * normal).sum(0), dy.sum(0)]
         dx = (dy - (sums[1] + normal * sums[0]) / 19) * answer[0]
 
-        norm = Norm(kit.known(weights), 0, 2 * channels, channels, 0.5, 1)
-        batch = kit.known(summary), kit.expected(running, weights)
-        one_slice = view.buffer, 0, kit.known(dy), kit.known(answer), kit.expected(sums), 19, 19
+        norm = Norm(arch.known(weights), 0, 2 * channels, channels, 0.5, 1)
+        batch = arch.known(summary), arch.expected(running, weights)
+        one_slice = view.buffer, 0, arch.known(dy), arch.known(answer), arch.expected(sums), 19, 19
         return [
-            moments(kit, view, kit.expected(summary)),
-            factors(kit, norm, kit.expected(answer), batch),
-            kit.over_table(source, "slice_norm_sums", (1, channels), *one_slice),
-            pass_back(kit, view, kit.expected(dx, dy), kit.known(answer), kit.known(sums), 19),
+            moments(arch, view, arch.expected(summary)),
+            factors(arch, norm, arch.expected(answer), batch),
+            arch.over_table(source, "slice_norm_sums", (1, channels), *one_slice),
+            pass_back(arch, view, arch.expected(dx, dy), arch.known(answer), arch.known(sums), 19),
         ]
 
-    source = kit.source(["train_norm.cl"], check)
+    source = arch.source(["train_norm.cl"], check)
     return source

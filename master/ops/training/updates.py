@@ -10,7 +10,7 @@ import numpy as np
 
 from ...plan.tasks import Launch, Source
 from ..tensor.answers import numbers
-from ..tensor.kit import Kit
+from ..tensor.arch import Arch
 
 RULES = "momentum", "nesterov", "adam"  # in the order of the enum in train_update.cl
 
@@ -33,7 +33,7 @@ class Learnt(NamedTuple):
 
 
 def update(
-    kit: Kit,
+    arch: Arch,
     rule: str,
     learnt: Learnt,
     part: range,
@@ -44,13 +44,13 @@ def update(
     """`gradient` is a buffer, and where in it that of the first weight of `part` is."""
     places = *learnt.buffers, part.start, learnt.size, *gradient
     parameters = *places, RULES.index(rule), decay, *settings
-    return kit.over_table(_source(kit), "update", (1, len(part)), *parameters, weight=3)
+    return arch.over_table(_source(arch), "update", (1, len(part)), *parameters, weight=3)
 
 
 @functools.cache
-def _source(kit: Kit) -> Source:
+def _source(arch: Arch) -> Source:
     def check() -> list[Launch]:
-        size, launches = kit.ragged, []
+        size, launches = arch.ragged, []
         weights, gradient, first, second = abs(numbers(4, size)) + 0.5
         slope = gradient + weights / 4
         velocity, squares = first / 2 + slope, second * 0.75 + slope**2 / 4
@@ -61,11 +61,16 @@ def _source(kit: Kit) -> Source:
         ]
         for rule, (step, *moments) in zip(RULES, answers):
             state = (
-                kit.expected(weights - 2 * step, weights),
-                kit.expected(moments, [first, second]),
+                arch.expected(weights - 2 * step, weights),
+                arch.expected(moments, [first, second]),
             )
-            given = range(size), (kit.known(gradient), 0), 0.25, Settings(2.0, 0.5, 0.75, 0.25, 1.0)
-            launches.append(update(kit, rule, Learnt(state * 2, size), *given))
+            given = (
+                range(size),
+                (arch.known(gradient), 0),
+                0.25,
+                Settings(2.0, 0.5, 0.75, 0.25, 1.0),
+            )
+            launches.append(update(arch, rule, Learnt(state * 2, size), *given))
         return launches
 
-    return kit.source(["train_update.cl"], check)
+    return arch.source(["train_update.cl"], check)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.tasks import Read
-from ..runtime.memory.buffer import Buffer, Copy
-from ..runtime.queue.engine import Engine
+from ...plan.tasks import Read
+from ...runtime.memory.buffer import Buffer, Copy
+from ...runtime.queue.engine import Engine
 
 
 class Constant:

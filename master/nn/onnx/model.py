@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..ops.arrays import ClusterArray, new_result
-from ..plan.views import Shape
-from ..runtime.context import Context
-from .constants import Constants
-from .forward import run_forward
-from .graph import MOST_ELEMENTS, Graph
-from .network import Network
-from .onnx_file import OnnxFile, Signature, UnsupportedModelError
+from ...ops.arrays import ClusterArray, new_result
+from ...plan.views import Shape
+from ...runtime.context import Context
+from ..forward import run_forward
+from ..graph.builder import MOST_ELEMENTS, Graph
+from ..graph.constants import Constants
+from ..graph.network import Network
+from .file import OnnxFile, Signature, UnsupportedModelError
 
 if TYPE_CHECKING:
-    from ..cluster import Cluster
+    from ...cluster import Cluster
 
 _NETWORKS_KEPT = 16  # each for one size of input
 

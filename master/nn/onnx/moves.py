@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.tiles import ceiling
-from ..plan.views import View
-from .graph import Graph, Operand
-from .onnx_registry import axis_of, integers, operator, scalar
+from ...plan.tiles import ceiling
+from ...plan.views import View
+from ..graph.builder import Graph, Operand
+from .registry import axis_of, integers, operator, scalar
 
 _FLOAT_TYPES = 1, 10, 11, "FLOAT", "FLOAT16", "DOUBLE"
 _MOST_PARTS = 1 << 17  # of a Split or a Gather, each of which becomes a view or a copy

@@ -8,9 +8,9 @@ from typing import Union
 
 import numpy as np
 
-from ..ops.tensor.activations import IDENTITY, Activation
-from ..plan.views import View
-from ..plan.windows import Windows
+from ...ops.tensor.activations import IDENTITY, Activation
+from ...plan.views import View
+from ...plan.windows import Windows
 
 
 @dataclass(eq=False)

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ops.tensor import maps, pools
-from ..ops.tensor.filters import Filters
-from ..ops.tensor.kit import Kit, Result
-from ..ops.tensor.methods import MOVE_COST, Method, choose_method
-from ..plan.tasks import Launch, Port
-from ..plan.views import View
-from ..plan.windows import Layer
-from ..runtime.memory.buffer import Buffer
+from ...ops.tensor import maps, pools
+from ...ops.tensor.arch import Arch, Result
+from ...ops.tensor.filters import Filters
+from ...ops.tensor.methods import MOVE_COST, Method, choose_method
+from ...plan.tasks import Launch, Port
+from ...plan.views import View
+from ...plan.windows import Layer
+from ...runtime.memory.buffer import Buffer
+from .builder import Graph, Operand
 from .constants import Constant, Constants
 from .fusion import fuse
-from .graph import Graph, Operand
 from .nodes import Affine, Convolution, Map, Node, Pool, Value, as_images
 
 _FORMS_KEPT = 16
@@ -26,7 +26,7 @@ _FORMS_KEPT = 16
 class Form(NamedTuple):
     """How a pass is done."""
 
-    kit: Kit
+    arch: Arch
     usual_samples: int  # methods are chosen for this many, so that all passes share their weights
     may_grow: bool  # whether there is room for weights that are larger but faster
 
@@ -84,7 +84,7 @@ class Network:
         return self._launches[form, samples]
 
     def _node_launches(self, form: Form, samples: int, node: Node) -> list[Launch]:
-        kit, constants = form.kit, (each.read for each in self._constants[node])
+        arch, constants = form.arch, (each.read for each in self._constants[node])
 
         def bound(view: View) -> View:
             value = view.buffer
@@ -92,31 +92,31 @@ class Network:
             if not isinstance(value, Value):
                 buffer = next(constants)
             elif (port := self._ports.get(value)) is not None:
-                buffer = Port(port, samples * self.port_sizes[port] * kit.dtype.itemsize)
+                buffer = Port(port, samples * self.port_sizes[port] * arch.dtype.itemsize)
             else:
                 slot = self._slots[value]
-                buffer = kit.scratch(f"slot {slot}", samples * self._slot_sizes[slot])
+                buffer = arch.scratch(f"slot {slot}", samples * self._slot_sizes[slot])
             return self._scaled(view, samples)._replace(buffer=buffer)
 
         y, (x, *others) = bound(node.y), map(bound, node.reads)
         if isinstance(node, Pool):
-            return [pools.pool(kit, node.kind, y, x, node.windows)]
+            return [pools.pool(arch, node.kind, y, x, node.windows)]
         if isinstance(node, Map):
             return maps.apply(
-                kit, node.operation, y, x, others[0] if others else x, node.activation
+                arch, node.operation, y, x, others[0] if others else x, node.activation
             )
         if isinstance(node, Affine):
             factors = View.dense(next(constants), node.scale.shape)
-            return maps.apply(kit, "affine", y, x, factors, node.activation)
+            return maps.apply(arch, "affine", y, x, factors, node.activation)
         y, x, *others = (_images(view, node) for view in (y, x, *others))
         result = Result(y, others[0] if others else None, node.activation)
         convolve = self._method(form, node).convolve
         filters = Filters(next(constants), next(constants, None))
-        return convolve(kit, _layer(node, x), x, filters, result)
+        return convolve(arch, _layer(node, x), x, filters, result)
 
     def _method(self, form: Form, node: Convolution) -> Method:
         x = _images(self._scaled(node.x, form.usual_samples), node)
-        return choose_method(form.kit, _layer(node, x), True, form.may_grow)
+        return choose_method(form.arch, _layer(node, x), True, form.may_grow)
 
     def _sample_size(self, value: Value) -> int:
         return value.size // self._traced if self.scales else value.size

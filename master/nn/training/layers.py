@@ -12,17 +12,17 @@ from typing import Any, ClassVar, NamedTuple, Union
 
 import numpy as np
 
-from ..ops.tensor import maps, pools
-from ..ops.tensor.activations import RELU, Activation
-from ..ops.tensor.kit import Result
-from ..ops.training import convolutions, folds, gates, norms, sums
-from ..ops.training.convolutions import POINT, Weights
-from ..plan import windows as sliding
-from ..plan.tasks import Scratch
-from ..plan.views import Shape, View
-from ..plan.windows import Window, Windows
+from ...ops.tensor import maps, pools
+from ...ops.tensor.activations import RELU, Activation
+from ...ops.tensor.arch import Result
+from ...ops.training import convolutions, folds, gates, norms, sums
+from ...ops.training.convolutions import POINT, Weights
+from ...plan import windows as sliding
+from ...plan.tasks import Scratch
+from ...plan.views import Shape, View
+from ...plan.windows import Window, Windows
 from .arguments import number, pair, settle, whole
-from .training.tape import Place, Sum, Tape
+from .tape import Place, Sum, Tape
 
 Size = Union[int, tuple[int, int]]
 Tensors = dict[str, np.ndarray]
@@ -93,28 +93,28 @@ class _Product(Layer):
         return 2 * layer.pixels * layer.depth * layer.outputs
 
     def _forward(self, tape: Tape, place: Place, x: Flow, activation: Activation) -> Forward:
-        kit, weights, lesson = tape.kit, Weights(tape.weights, place.start), tape.lesson
+        arch, weights, lesson = tape.arch, Weights(tape.weights, place.start), tape.lesson
         seen = layer = self._convolution(place.shape, tape.samples)
         taken, given = layer.input_shape[1:], layer.output_shape[1:]
         images = tape.images(x.buffer, taken, x.start)
         shape = folds.padded_shape(images.shape, layer.windows)
-        if lesson and shape != images.shape and convolutions.reads_windows_in_place(kit, layer):
+        if lesson and shape != images.shape and convolutions.reads_windows_in_place(arch, layer):
             bare, images = images, tape.images(tape.keep(math.prod(shape)), shape[1:])
-            tape.add(folds.pad(kit, bare, layer.windows, images))
+            tape.add(folds.pad(arch, bare, layer.windows, images))
             down, across = (Window(*window[:3]) for window in layer.windows)
             seen = layer._replace(height=shape[2], width=shape[3], windows=(down, across))
         y = tape.images(tape.result(given, x.buffer), given)
-        tape.add(convolutions.forward(kit, seen, images, weights, Result(y, None, activation)))
+        tape.add(convolutions.forward(arch, seen, images, weights, Result(y, None, activation)))
 
         def backward(dy: Scratch) -> Scratch:
             assert lesson
             total = lesson.gradients[place.number]
-            tape.add(convolutions.weight_gradient(kit, seen, images, dy, total, lesson.zeros))
+            tape.add(convolutions.weight_gradient(arch, seen, images, dy, total, lesson.zeros))
             tape.finish(place)
             dx = tape.delta(taken, dy)
             if place.passes_back:
                 slopes, target = tape.images(dy, given), tape.images(dx, taken)
-                tape.add(convolutions.input_gradient(kit, layer, slopes, weights, target))
+                tape.add(convolutions.input_gradient(arch, layer, slopes, weights, target))
             return dx
 
         return Flow(y.buffer), backward
@@ -218,20 +218,20 @@ class _Pool(_Sliding, Layer):
         return self._slid_over(shape)
 
     def _forward(self, tape: Tape, place: Place, x: Flow, activation: Activation) -> Forward:
-        kit, windows, shape = tape.kit, self._windows, self._output_shape(place.shape)
+        arch, windows, shape = tape.arch, self._windows, self._output_shape(place.shape)
         images = tape.images(x.buffer, place.shape, x.start)
         y, is_maximum = tape.images(tape.result(shape, x.buffer), shape), isinstance(self, MaxPool)
         winners = tape.keep(y.size) if is_maximum and tape.lesson and place.passes_back else None
         if winners:
-            tape.add(folds.pool_winners(kit, images, windows, y, winners))
+            tape.add(folds.pool_winners(arch, images, windows, y, winners))
         else:
             tape.add(
-                pools.pool(kit, "maximum" if is_maximum else "padded_mean", y, images, windows)
+                pools.pool(arch, "maximum" if is_maximum else "padded_mean", y, images, windows)
             )
 
         def backward(dy: Scratch) -> Scratch:
             dx = tape.delta(place.shape, dy)
-            tape.add(folds.unpool(kit, dy, winners, windows, tape.images(dx, place.shape)))
+            tape.add(folds.unpool(arch, dy, winners, windows, tape.images(dx, place.shape)))
             return dx
 
         return Flow(y.buffer), backward
@@ -263,7 +263,7 @@ class _Activating(Layer):
     def _forward(self, tape: Tape, place: Place, x: Flow, activation: Activation) -> Forward:
         size = tape.samples * math.prod(place.shape)
         y, given = tape.result(place.shape, x.buffer), View(x.buffer, (size,), (1,), x.start)
-        tape.add(maps.apply(tape.kit, "copy", View.dense(y, (size,)), given, given, activation))
+        tape.add(maps.apply(tape.arch, "copy", View.dense(y, (size,)), given, given, activation))
         return Flow(y), lambda dy: dy
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
@@ -307,7 +307,7 @@ class Dropout(Layer):
         def drop(source: Flow, target: Scratch) -> Scratch:
             rows = tape.images(source.buffer, (math.prod(place.shape),), source.start)
             draw = lesson.key, place.number, lesson.first_slot
-            tape.add(gates.drop_out(tape.kit, self.rate, rows, target, *draw))
+            tape.add(gates.drop_out(tape.arch, self.rate, rows, target, *draw))
             return target
 
         return Flow(drop(x, tape.result(place.shape, x.buffer))), lambda dy: drop(Flow(dy), dy)
@@ -338,7 +338,7 @@ class BatchNorm(Layer):
         return dict(zip(names, [*learnt.reshape(2, -1), *running.reshape(2, -1)]))
 
     def _forward(self, tape: Tape, place: Place, x: Flow, activation: Activation) -> Forward:
-        kit, lesson, channels = tape.kit, tape.lesson, place.shape[0]
+        arch, lesson, channels = tape.arch, tape.lesson, place.shape[0]
         pixels = math.prod(place.shape[1:])
         rows = View.dense(x.buffer, (tape.samples * pixels, channels))._replace(start=x.start)
         momentum = 1 if lesson and lesson.is_whole_set else self.momentum
@@ -346,21 +346,23 @@ class BatchNorm(Layer):
         factors, batch = tape.keep(norms.FACTORS * channels), None
         if lesson:
             moments = tape.summed("moments", place, size := norms.MOMENTS * channels)
-            tape.add(norms.moments(kit, rows, moments), Sum(moments, size, is_moments=True))
+            tape.add(norms.moments(arch, rows, moments), Sum(moments, size, is_moments=True))
             batch = moments, lesson.kept
         y = View.dense(tape.result(place.shape, x.buffer), rows.shape)
-        tape.add(norms.factors(kit, norm, factors, batch))
-        tape.add(maps.apply(kit, "affine", y, rows, View.dense(factors, (1, channels)), activation))
+        tape.add(norms.factors(arch, norm, factors, batch))
+        tape.add(
+            maps.apply(arch, "affine", y, rows, View.dense(factors, (1, channels)), activation)
+        )
 
         def backward(dy: Scratch) -> Scratch:
             assert lesson
             total = tape.summed("sums", place, size := norms.SUMS * channels)
-            parts, count = norms.partial_sums(kit, rows, dy, factors)
-            tape.add(sums.add_parts(kit, parts, count, (1, size), sums.Total(total)))
-            tape.add(sums.add_parts(kit, total, 1, (1, size), lesson.gradients[place.number]))
+            parts, count = norms.partial_sums(arch, rows, dy, factors)
+            tape.add(sums.add_parts(arch, parts, count, (1, size), sums.Total(total)))
+            tape.add(sums.add_parts(arch, total, 1, (1, size), lesson.gradients[place.number]))
             if place.passes_back:
                 tape.add(Sum(total, size))
-                tape.add(norms.pass_back(kit, rows, dy, factors, total, lesson.batch * pixels))
+                tape.add(norms.pass_back(arch, rows, dy, factors, total, lesson.batch * pixels))
             tape.finish(place)
             return dy
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .onnx_schemas import newest_schema_of
+from .schemas import newest_schema_of
 
 # A few bytes can ask for any amount of memory, as with ConstantOfShape. So the results may come to
 # a fixed size, and to more only in proportion to the weights that the file really holds.

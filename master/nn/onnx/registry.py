@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .graph import MOST_AXES, Graph
+from ..graph.builder import MOST_AXES, Graph
 
 F = TypeVar("F", bound=Callable[..., Any])
 

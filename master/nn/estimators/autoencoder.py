@@ -9,17 +9,17 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from ..cluster import Cluster
-from .estimator import importance_of
-from .optimizers import LBFGS, SGD, Adam, Stochastic
+from ...cluster import Cluster
+from ..training.chain import Chain
+from ..training.export import export
+from ..training.files import FilePath
+from ..training.fitting import Schedule
+from ..training.learner import Course, Learner, Objective
+from ..training.optimizers import LBFGS, SGD, Adam, Stochastic
+from ..training.records import expect_keys
+from ..training.samples import Data
+from .base import importance_of
 from .perceptron import Perceptron, matrices, stored_sizes
-from .training.chain import Chain
-from .training.export import export
-from .training.files import FilePath
-from .training.fitting import Schedule
-from .training.learner import Course, Learner, Objective
-from .training.records import expect_keys
-from .training.samples import Data
 
 _PATIENCE, _MOMENTUM = 10, 0.9  # as MLPClassifier's defaults
 

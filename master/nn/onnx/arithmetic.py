@@ -6,10 +6,10 @@ import functools
 import math
 from typing import Any
 
-from ..ops.tensor.activations import RELU, Activation
-from ..plan.views import View
-from .graph import Graph, Operand
-from .onnx_registry import axis_of, integers, operator, scalar
+from ...ops.tensor.activations import RELU, Activation
+from ...plan.views import View
+from ..graph.builder import Graph, Operand
+from .registry import axis_of, integers, operator, scalar
 
 _ACTIVATIONS = {
     "Relu": RELU,

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import ClusterError
-from ..plan.views import View
-from . import onnx_arithmetic, onnx_layers, onnx_moves  # noqa: F401  (they fill OPERATORS)
-from .graph import Graph, Operand
-from .onnx_folding import Folder
-from .onnx_proto import read_model
-from .onnx_registry import OPERATORS
-from .onnx_schemas import DEFAULT_DOMAINS, check_constants, damage_to, schema_of
+from ...errors import ClusterError
+from ...plan.views import View
+from ..graph.builder import Graph, Operand
+from . import arithmetic, layers, moves  # noqa: F401  (they fill OPERATORS)
+from .folding import Folder
+from .proto import read_model
+from .registry import OPERATORS
+from .schemas import DEFAULT_DOMAINS, check_constants, damage_to, schema_of
 
 _UNFOLDABLE = "Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "SequenceMap"
 

@@ -17,17 +17,17 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ..cluster import Cluster, recall
-from ..runtime.context import Context
-from .optimizers import SGD, Adam
-from .training import checkpoints
-from .training.chain import Chain
-from .training.checkpoints import Checkpoint
-from .training.files import FilePath, check_writable
-from .training.fitting import Fitting
-from .training.learner import Course, Learner
-from .training.records import expect, expect_count, expect_keys, to_json
-from .training.samples import Data
+from ...cluster import Cluster, recall
+from ...runtime.context import Context
+from ..training import checkpoints
+from ..training.chain import Chain
+from ..training.checkpoints import Checkpoint
+from ..training.files import FilePath, check_writable
+from ..training.fitting import Fitting
+from ..training.learner import Course, Learner
+from ..training.optimizers import SGD, Adam
+from ..training.records import expect, expect_count, expect_keys, to_json
+from ..training.samples import Data
 
 FLOATS = np.float64, np.float32  # input of any other type becomes the first
 # A run may go on from a checkpoint although these differ.

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from .arguments import number, one_of, whole
-from .estimator import Estimator, new_course
-from .layers import Dense, Layer, Logistic, ReLU, Tanh
-from .optimizers import LBFGS
-from .training.chain import Chain
-from .training.fitting import Fitting, Schedule
-from .training.learner import Course, Learner, Objective
-from .training.samples import Data
+from ..training.arguments import number, one_of, whole
+from ..training.chain import Chain
+from ..training.fitting import Fitting, Schedule
+from ..training.layers import Dense, Layer, Logistic, ReLU, Tanh
+from ..training.learner import Course, Learner, Objective
+from ..training.optimizers import LBFGS
+from ..training.samples import Data
+from .base import Estimator, new_course
 
 _ACTIVATIONS: dict[str, tuple[Layer, ...]] = {
     "identity": (),

@@ -18,19 +18,19 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from ..cluster import Cluster
-from ..plan.views import Shape
-from .arguments import one_of, whole
-from .estimator import FLOATS, Estimator, importance_of, new_course, stored_classes
-from .graph import MOST_AXES
-from .layers import KINDS, Dense, Layer, Tensors
-from .optimizers import LBFGS, SGD, Adam
-from .training.chain import Chain
-from .training.export import export
-from .training.files import FilePath
-from .training.learner import Learner, Objective
-from .training.records import expect, expect_count, expect_dtype, expect_keys, to_json
-from .training.samples import Data, TrainingSet
+from ...cluster import Cluster
+from ...plan.views import Shape
+from ..graph.builder import MOST_AXES
+from ..training.arguments import one_of, whole
+from ..training.chain import Chain
+from ..training.export import export
+from ..training.files import FilePath
+from ..training.layers import KINDS, Dense, Layer, Tensors
+from ..training.learner import Learner, Objective
+from ..training.optimizers import LBFGS, SGD, Adam
+from ..training.records import expect, expect_count, expect_dtype, expect_keys, to_json
+from ..training.samples import Data, TrainingSet
+from .base import FLOATS, Estimator, importance_of, new_course, stored_classes
 
 
 class Sequential(Estimator):

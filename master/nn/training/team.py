@@ -16,9 +16,9 @@ from ...plan.totals import Recruit, choose_team
 from ...runtime.context import Context
 from ...runtime.device import RemoteDevice
 from .passes import Recipe
-from .step import Lineup, Weaver
+from .step import Lineup, StepBuilder
 
-_ROSTERS_KEPT, _ROUTINES_KEPT = 16, 8
+_PLANNERS_KEPT, _ROUTINES_KEPT = 16, 8
 _PASSES = 3  # forward, and the two gradients
 _MOVES_PER_WEIGHT = 4  # in packing and updating
 _STATE_COPIES = 10  # of the weights: two versions, moments, gradient, inbox and packed forms
@@ -33,7 +33,7 @@ _TIMINGS, _STALE_SECONDS = (
 Slots = dict[RemoteDevice, range]
 
 
-class Roster:
+class TeamPlanner:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.sample_work = _PASSES * recipe.chain.work
@@ -43,17 +43,17 @@ class Roster:
         self._routines: dict[tuple[Lineup, int], Routine] = {}  # least recently used first
 
     @classmethod
-    def of(cls, context: Context, recipe: Recipe) -> Roster:
-        rosters: dict[object, Roster | None] = context.memos.setdefault(cls, {})
+    def of(cls, context: Context, recipe: Recipe) -> TeamPlanner:
+        planners: dict[object, TeamPlanner | None] = context.memos.setdefault(cls, {})
         key = recipe, context.scope
-        roster = rosters[key] = rosters.pop(key, None) or cls(recipe)
-        for oldest in list(rosters)[:-_ROSTERS_KEPT]:
-            rosters.pop(oldest, None)
-        return roster
+        planner = planners[key] = planners.pop(key, None) or cls(recipe)
+        for oldest in list(planners)[:-_PLANNERS_KEPT]:
+            planners.pop(oldest, None)
+        return planner
 
     def routine(self, lineup: Lineup, batch: int) -> Routine:
         routine = self._routines.pop((lineup, batch), None)
-        self._routines[lineup, batch] = routine or Weaver(self.recipe, lineup).weave(batch)
+        self._routines[lineup, batch] = routine or StepBuilder(self.recipe, lineup).build(batch)
         if len(self._routines) > _ROUTINES_KEPT:
             del self._routines[next(iter(self._routines))]
         return self._routines[lineup, batch]

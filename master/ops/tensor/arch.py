@@ -44,7 +44,7 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Kit:
+class Arch:
     """The register tile and vector width are those that won matmul's tuning."""
 
     variant: Variant
@@ -53,7 +53,7 @@ class Kit:
     widest_vector: int | None = None  # in bytes, on a driver that miscompiles wider ones
 
     @classmethod
-    def of(cls, variant: Variant, traits: Traits, memory: int) -> Kit:
+    def of(cls, variant: Variant, traits: Traits, memory: int) -> Arch:
         most = _CPU_ROUND_BYTES * max(traits.compute_units // 2, 1)
         most = min(most if traits.type == "cpu" else _ROUND_BYTES, traits.largest_buffer // 2)
         group_limit = min(traits.max_work_group_size, *traits.max_work_item_sizes[:2])

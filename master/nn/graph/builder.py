@@ -8,9 +8,9 @@ from typing import Any, Union
 
 import numpy as np
 
-from ..ops.tensor.activations import Activation
-from ..plan.views import View
-from ..plan.windows import Window, Windows
+from ...ops.tensor.activations import Activation
+from ...plan.views import View
+from ...plan.windows import Window, Windows
 from .nodes import Affine, Convolution, Map, Node, Pool, Value, as_images
 
 Operand = Union[View, np.ndarray]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..ops.tensor.activations import IDENTITY
-from ..plan.views import View
+from ...ops.tensor.activations import IDENTITY
+from ...plan.views import View
 from .nodes import Affine, Convolution, Map, Node, Pool, Value, as_images
 
 # x * gate(x), as exporters write these in opsets that lack them.

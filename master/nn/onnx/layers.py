@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..ops.tensor.activations import Activation
-from ..plan.tiles import ceiling
-from ..plan.views import View
-from ..plan.windows import Window
-from .graph import MOST_ELEMENTS, Graph, Operand
-from .onnx_registry import axis_of, integers, operator
+from ...ops.tensor.activations import Activation
+from ...plan.tiles import ceiling
+from ...plan.views import View
+from ...plan.windows import Window
+from ..graph.builder import MOST_ELEMENTS, Graph, Operand
+from .registry import axis_of, integers, operator
 
 _WINDOW_LIMITS: dict[str, Any] = {
     "kernel_shape": lambda taps: len(taps) <= 2,

@@ -16,19 +16,19 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from ..cluster import Cluster
-from ..runtime.context import Context
-from .arguments import number, one_of, whole
+from ...cluster import Cluster
+from ...runtime.context import Context
+from ..training.arguments import number, one_of, whole
+from ..training.chain import Chain
+from ..training.export import export
+from ..training.files import FilePath
+from ..training.learner import Course, Learner, Objective
+from ..training.optimizers import LBFGS, SGD, Adam, Stochastic
+from ..training.records import expect, expect_keys, to_json
+from ..training.samples import Data
 from .autoencoder import StackedAutoencoder
-from .estimator import importance_of, stored_classes
-from .optimizers import LBFGS, SGD, Adam, Stochastic
+from .base import importance_of, stored_classes
 from .perceptron import Perceptron, matrices, stored_sizes
-from .training.chain import Chain
-from .training.export import export
-from .training.files import FilePath
-from .training.learner import Course, Learner, Objective
-from .training.records import expect, expect_keys, to_json
-from .training.samples import Data
 
 _LEAST_RATE, _RATE_DIVISOR = 1e-6, 5  # of learning_rate="adaptive"
 

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .graph import MOST_AXES
-from .onnx_external import ExternalData
+from ..graph.builder import MOST_AXES
+from .external import ExternalData
 
 _MOST_INLINED_NODES = 1_000_000  # functions that each call the next twice double at every level
 _MOST_ELEMENTS_PER_BYTE = 4  # of the 2-bit types

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Union
 
-from ..ops.training.updates import Settings
+from ...ops.training.updates import Settings
 from .arguments import number, settle, whole
 
 

@@ -1,0 +1,1 @@
+"""The graph of a network for inference: its nodes, their fusion, and their launches."""

@@ -1,0 +1,1 @@
+"""Reads ONNX files, and traces their operators into a graph."""
