@@ -52,7 +52,7 @@ def _read(path: FilePath) -> tuple[Estimator, Checkpoint]:
     with checkpoints.reading(path) as checkpoint:
         if checkpoint.estimator not in _ESTIMATORS:
             raise ValueError(f"it holds a {checkpoint.estimator:.80}, which is unknown")
-        kind = getattr(sys.modules[__package__], checkpoint.estimator)
+        kind = getattr(sys.modules["master.nn"], checkpoint.estimator)
         parameters = dict(checkpoint.parameters)
         expect_keys("its parameters", parameters, set(kind._get_param_names()) - {"cluster"})
         if isinstance(sizes := parameters.get("hidden_layer_sizes"), list):
