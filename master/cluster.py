@@ -17,6 +17,7 @@ from typing import Any, TypeVar, Union
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from .display import reports
 from .display.notebook import watch
 from .display.overview import cluster_html
 from .errors import ClusterError
@@ -35,7 +36,7 @@ from .runtime.fleet import Fleet, Scope
 from .runtime.queue.engine import Engine
 from .runtime.queue.submissions import Submissions
 from .runtime.recovery.journal import Journal
-from .runtime.report import Run
+from .runtime.report import Run, set_renderer
 
 T = TypeVar("T")
 Token = tuple[int, str]  # a process, and a cluster in it
@@ -43,6 +44,8 @@ DeviceFilter = Union[str, Callable[[Device], object], None]
 
 _MOST_LOCAL_NODES = 256
 _PICKLED: weakref.WeakValueDictionary[Token, Cluster] = weakref.WeakValueDictionary()
+
+set_renderer(reports)
 
 
 class Cluster:

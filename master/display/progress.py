@@ -12,23 +12,27 @@ _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
 class Progress:
-    """A call of several jobs sets `start` and `share` for each, as fractions of the whole."""
+    """A progress bar. It appears only after a second, and only on a terminal or in a notebook."""
 
     def __init__(self) -> None:
-        self.start, self.share = 0.0, 1.0
-        self.note = ""
+        self._start, self._share, self._note = 0.0, 1.0, ""
         self._due = time.monotonic() + _DELAY_SECONDS
         self._bar: Any = None
 
+    def begin_part(self, start: float, share: float, note: str = "") -> None:
+        """Says where the next job starts and how long it is, as fractions of the whole call."""
+        self._start, self._share, self._note = start, share, note
+
     def show(self, label: str, fraction: float) -> None:
-        done = min(self.start + self.share * fraction, 1)
+        """Draws the bar, given how much of the present job is done."""
+        done = min(self._start + self._share * fraction, 1)
         if self._bar is not None:
-            self._bar.set_postfix_str(self.note, refresh=False)
+            self._bar.set_postfix_str(self._note, refresh=False)
             self._bar.update(done - self._bar.n)
         elif time.monotonic() >= self._due and _is_watched():
             from tqdm import tqdm
 
-            looks = {"desc": label, "postfix": self.note, "bar_format": _FORMAT}
+            looks = {"desc": label, "postfix": self._note, "bar_format": _FORMAT}
             # A notebook shows standard error in red, and keeps the red box when the bar has gone.
             file = sys.stdout if _is_notebook(sys.stdout) else sys.stderr
             self._bar = tqdm(total=1, initial=done, miniters=0, leave=False, file=file, **looks)
@@ -40,7 +44,7 @@ class Progress:
 
 
 def _is_watched() -> bool:
-    """Only the main thread draws, since the bars of several would overwrite each other."""
+    """Whether a person sees the output. Only the main thread counts, or bars would overlap."""
     if threading.current_thread() is not threading.main_thread() or not sys.stderr:
         return False
     return _is_notebook(sys.stderr) or sys.stderr.isatty()

@@ -71,7 +71,7 @@ def run_forward(
             outputs = [Buffer.borrow(y[part.start : part.stop], is_result=True) for y in results]
             buffers, always_split = (inputs, outputs), context.scope.always_split
             job = ForwardJob(network, len(part), buffers, dtype, tuned_for, always_split, speeds)
-            progress.start, progress.share = part.start / samples, len(part) / samples
+            progress.begin_part(part.start / samples, len(part) / samples)
             context.run(job, "predict", {*inputs, *network.weights}, outputs, (tally, progress))
             del job, inputs, buffers  # before the next part is converted
 

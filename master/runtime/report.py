@@ -1,15 +1,40 @@
-"""What users learn of a run, before it and after."""
+"""The reports that users get: a `Plan` before a launch, and a `Run` after it.
+
+They print as plain text. HTML and pictures are left to a `Renderer`, which display/ provides.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-from ..display import markup
-from ..display.timeline import Timeline, format_duration
 from .tally import Tally
+
+
+class Picture(Protocol):
+    """A drawing that can be printed, shown in a notebook, or saved as SVG."""
+
+    def save(self, path: str | os.PathLike[str]) -> None: ...
+
+
+class Renderer(Protocol):
+    """Draws reports."""
+
+    def run_html(self, run: Run, tally: Tally, is_done: bool) -> str: ...
+    def plan_html(self, plan: Plan) -> str: ...
+    def timeline(self, tally: Tally) -> Picture: ...
+    def trace(self, tally: Tally, path: str | os.PathLike[str] | None) -> dict[str, Any]: ...
+
+
+_renderer: Renderer
+
+
+def set_renderer(renderer: Renderer) -> None:
+    """Chooses what draws all reports. Importing `master` calls it."""
+    global _renderer
+    _renderer = renderer
 
 
 class Run:
@@ -19,6 +44,7 @@ class Run:
         self._tally, self._wait, self._is_done = tally, wait, is_done
 
     def wait(self) -> Run:
+        """Waits for the work to end, and raises its error if it failed."""
         self._wait()
         return self
 
@@ -77,11 +103,11 @@ class Run:
 
     def trace(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
         """A trace for Perfetto or chrome://tracing. Given a path, it writes it there as JSON."""
-        return self.timeline()._trace(path)
+        return _renderer.trace(self.wait()._tally, path)
 
-    def timeline(self, path: str | os.PathLike[str] | None = None) -> Timeline:
+    def timeline(self, path: str | os.PathLike[str] | None = None) -> Picture:
         """Each device's transfers and kernels. Given a path, it saves them there as SVG."""
-        timeline = self.wait()._timeline()
+        timeline = _renderer.timeline(self.wait()._tally)
         if path is not None:
             timeline.save(path)
         return timeline
@@ -96,50 +122,10 @@ class Run:
 
     def __str__(self) -> str:
         shares = (f"{name}: {share:.1%}" for name, share in self.work.items())
-        return "\n  ".join([f"{self._tally.label}: {self._summary()}", *shares, *self._remarks()])
+        return "\n  ".join([f"{self._tally.label}: {describe_run(self)}", *shares, *remarks(self)])
 
     def _repr_html_(self) -> str:
-        tally = self._tally
-        if not self._is_done():
-            so_far = f", {tally.fraction_done:.0%} done" if tally.fraction_done else ""
-            return markup.card(tally.label, f"not finished{so_far}")
-        try:
-            self.wait()
-        except Exception as error:
-            message = markup.failure(f"{type(error).__name__}: {error}")
-            return markup.card(tally.label, "failed", message, self._timeline()._markup())
-        rows = (
-            (name, markup.share(share), format_duration(tally.busy.get(name, 0)))
-            for name, share in self.work.items()
-        )
-        return markup.card(
-            tally.label,
-            self._summary(format_duration),
-            markup.table(("device", "share", "in kernels"), rows),
-            markup.notes(self._remarks()),
-            self._timeline()._markup(),
-        )
-
-    def _timeline(self) -> Timeline:
-        tally = self._tally
-        return Timeline(tally.label, tally.started, tally.seconds, tally.traffic.events)
-
-    def _summary(self, duration: Callable[[float], str] = "{:.3g} s".format) -> str:
-        return (
-            f"{duration(self.seconds)}, {duration(self.kernel_seconds)} in kernels; "
-            f"sent {format_size(self.bytes_sent)}, received {format_size(self.bytes_received)}, "
-            f"{format_size(self.bytes_between_nodes)} between nodes"
-        )
-
-    def _remarks(self) -> list[str]:
-        lines = _reasons(self.left_out, self.why_whole)
-        if self.retries:
-            lines.append(f"retries: {self.retries}")
-        if self.duplicates:
-            lines.append(f"tasks duplicated for late devices: {self.duplicates}")
-        if self.mixed:
-            lines.append("mixed unlike devices, which may round differently")
-        return lines
+        return _renderer.run_html(self, self._tally, self._is_done())
 
 
 @dataclass(frozen=True)
@@ -157,44 +143,59 @@ class Plan:
     bytes_received: dict[str, dict[str, int]] = field(default_factory=dict)  # at most
 
     def __str__(self) -> str:
-        lines = [f"{self.kernel}, {self._summary()}"]
+        lines = [f"{self.kernel}, {describe_plan(self)}"]
         for name, share in self.work.items():
-            sent, received = self._moved(name)
+            sent, received = describe_traffic(self, name)
             lines.append(f"{name}: {share:.1%}; is sent {sent}; returns {received}")
         lines += (f"{name}: {fate}" for name, fate in self.buffers.items())
-        return "\n  ".join(lines + _reasons(self.left_out, self.why_whole))
+        return "\n  ".join(lines + remarks(self))
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        rows = ((name, markup.share(part), *self._moved(name)) for name, part in self.work.items())
-        return markup.card(
-            f"Plan for {self.kernel}",
-            self._summary() if self.work else "",
-            markup.table(("device", "share", "is sent", "returns"), rows),
-            markup.table(("array", "what the kernel does with it"), self.buffers.items()),
-            markup.notes(_reasons(self.left_out, self.why_whole)),
-        )
+        return _renderer.plan_html(self)
 
-    def _summary(self) -> str:
-        cuts = " and ".join(map(str, self.cut_dimensions))
-        return f"in work-groups of {self.local_size}{cuts and ', cut along dimension '}{cuts}"
 
-    def _moved(self, device: str) -> list[str]:
-        return [
-            ", ".join(f"{what} {format_size(n)}" for what, n in sizes.items() if n) or "nothing"
-            for sizes in (self.bytes_sent[device], self.bytes_received[device])
-        ]
+def describe_run(run: Run, duration: Callable[[float], str] = "{:.3g} s".format) -> str:
+    """A run's times and traffic, in one line."""
+    return (
+        f"{duration(run.seconds)}, {duration(run.kernel_seconds)} in kernels; "
+        f"sent {format_size(run.bytes_sent)}, received {format_size(run.bytes_received)}, "
+        f"{format_size(run.bytes_between_nodes)} between nodes"
+    )
+
+
+def describe_plan(plan: Plan) -> str:
+    """A plan's work-group size and cuts, in one line."""
+    cuts = " and ".join(map(str, plan.cut_dimensions))
+    return f"in work-groups of {plan.local_size}{cuts and ', cut along dimension '}{cuts}"
+
+
+def describe_traffic(plan: Plan, device: str) -> list[str]:
+    """What the device would be sent, and what it would return."""
+    return [
+        ", ".join(f"{what} {format_size(n)}" for what, n in sizes.items() if n) or "nothing"
+        for sizes in (plan.bytes_sent[device], plan.bytes_received[device])
+    ]
+
+
+def remarks(report: Run | Plan) -> list[str]:
+    """A line for each thing that limited or disturbed the work."""
+    lines = [f"not split: {report.why_whole}"] if report.why_whole else []
+    lines += (f"{name} left out: {why}" for name, why in report.left_out.items())
+    if isinstance(report, Run):
+        if report.retries:
+            lines.append(f"retries: {report.retries}")
+        if report.duplicates:
+            lines.append(f"tasks duplicated for late devices: {report.duplicates}")
+        if report.mixed:
+            lines.append("mixed unlike devices, which may round differently")
+    return lines
 
 
 def as_shares(work: dict[str, float]) -> dict[str, float]:
     total = sum(work.values())
     return {name: amount / total for name, amount in sorted(work.items())}
-
-
-def _reasons(left_out: dict[str, str], why_whole: str | None) -> list[str]:
-    lines = [f"not split: {why_whole}"] if why_whole else []
-    return lines + [f"{name} left out: {why}" for name, why in left_out.items()]
 
 
 def format_size(nbytes: float) -> str:

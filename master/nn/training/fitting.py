@@ -137,13 +137,12 @@ class Fitting:
             self._save()
 
     def _show(self, done: float, note: str, is_milestone: bool) -> None:
-        progress = self._progress
-        progress.start, progress.share, progress.note = done, 0, note
+        self._progress.begin_part(done, 0, note)
         if self._verbose and is_milestone:
-            progress.close()
+            self._progress.close()
             print(note, flush=True)
         else:
-            progress.show(self._tally.label, 0)
+            self._progress.show(self._tally.label, 0)
 
     def _checkpoint(self, least_seconds: float) -> None:
         started = time.perf_counter()
