@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from .moved import MovedModules
 from .onnx.file import UnsupportedModelError
 from .onnx.model import Model, load_onnx
 from .training.job import DivergenceError
@@ -23,18 +25,13 @@ from .training.layers import (
 from .training.optimizers import LBFGS, SGD, Adam
 
 if TYPE_CHECKING:
-    from .estimators.autoencoder import StackedAutoencoder as StackedAutoencoder
-    from .estimators.base import load_checkpoint as load_checkpoint
-    from .estimators.mlp import MLPClassifier as MLPClassifier
-    from .estimators.sequential import Sequential as Sequential
+    from .estimators import MLPClassifier as MLPClassifier
+    from .estimators import Sequential as Sequential
+    from .estimators import StackedAutoencoder as StackedAutoencoder
+    from .estimators import load_checkpoint as load_checkpoint
 
 # These need scikit-learn, which is optional, so they are loaded on first use and not by `import *`.
-_ESTIMATORS = {
-    "MLPClassifier": "estimators.mlp",
-    "Sequential": "estimators.sequential",
-    "StackedAutoencoder": "estimators.autoencoder",
-    "load_checkpoint": "estimators.base",
-}
+_ESTIMATORS = "MLPClassifier", "Sequential", "StackedAutoencoder", "load_checkpoint"
 
 __all__ = [
     "LBFGS",
@@ -56,12 +53,17 @@ __all__ = [
     "load_onnx",
 ]
 
+# Pickles then name this module, and not the file that happens to hold each class.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+sys.meta_path.append(MovedModules())
+
 
 def __getattr__(name: str) -> Any:
     if name not in _ESTIMATORS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module(f".{_ESTIMATORS[name]}", __name__), name)
+        return getattr(importlib.import_module(".estimators", __name__), name)
     except ImportError as error:
         raise ImportError(f'{name} needs `pip install "clspan[train]"`: {error}') from error
 

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import dataclasses
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -32,40 +31,11 @@ from ..training.samples import Data
 FLOATS = np.float64, np.float32  # input of any other type becomes the first
 # A run may go on from a checkpoint although these differ.
 _FREE = "epochs", "max_iter", "max_fun", "learning_rate_init", "verbose", "warm_start"
-_ESTIMATORS = "MLPClassifier", "Sequential", "StackedAutoencoder"
+PUBLIC_MODULE = "master.nn"  # the `__module__` of the estimators, which pickles record
 _FEATURE_FACTS = "n_features_in_", "feature_names_in_"
 
 _shared: dict[int, Cluster] = {}  # by process
 _sharing = threading.Lock()
-
-
-def load_checkpoint(path: FilePath, cluster: Cluster | None = None) -> Any:
-    """The fitted estimator that wrote the file."""
-    estimator, checkpoint = _read(path)
-    estimator.cluster = cluster
-    estimator._adopt(checkpoint.learners, checkpoint.fitted)
-    return estimator
-
-
-def _read(path: FilePath) -> tuple[Estimator, Checkpoint]:
-    """An unfitted estimator with the file's parameters, and the file's checked contents."""
-    with checkpoints.reading(path) as checkpoint:
-        if checkpoint.estimator not in _ESTIMATORS:
-            raise ValueError(f"it holds a {checkpoint.estimator:.80}, which is unknown")
-        kind = getattr(sys.modules["master.nn"], checkpoint.estimator)
-        parameters = dict(checkpoint.parameters)
-        expect_keys("its parameters", parameters, set(kind._get_param_names()) - {"cluster"})
-        if isinstance(sizes := parameters.get("hidden_layer_sizes"), list):
-            parameters["hidden_layer_sizes"] = tuple(sizes)
-        estimator = kind(**parameters)
-        try:
-            estimator._check_stored_settings()
-        except (TypeError, OverflowError) as error:  # here the file is wrong, and not the caller
-            raise ValueError(f"in its parameters, {error}") from None
-        _check_features(checkpoint.fitted, checkpoint.learners[0].chain.input_shape[0])
-        facts = {name: x for name, x in checkpoint.fitted.items() if name not in _FEATURE_FACTS}
-        estimator._check_stored_fit([learner.chain for learner in checkpoint.learners], facts)
-    return estimator, checkpoint
 
 
 def _check_features(facts: dict[str, Any], count: int) -> None:
@@ -105,10 +75,19 @@ class Estimator(BaseEstimator):
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the cluster, and names no internal class, so that those may change."""
         state = {**super().__getstate__(), "cluster": None}
+        if "_learners" in state:
+            state["_learners"] = [learner.record() for learner in self._learners]
         if isinstance(self.cluster, Cluster):
             state["_last_cluster"] = self.cluster._token()
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_learners" in state:  # the first release pickled the learners themselves
+            records = (x if isinstance(x, dict) else x.record() for x in state["_learners"])
+            self._learners = [Learner.from_record(**record) for record in records]
 
     def __copy__(self) -> Any:
         twin = type(self).__new__(type(self))
@@ -119,6 +98,29 @@ class Estimator(BaseEstimator):
         twin = self.__copy__()
         twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
+
+    @classmethod
+    def _from_checkpoint(cls, checkpoint: Checkpoint, cluster: Cluster | None) -> Estimator:
+        """Makes a fitted estimator. Raises ValueError if the checkpoint's parts do not agree."""
+        parameters, fitted = dict(checkpoint.parameters), checkpoint.fitted
+        expect_keys("its parameters", parameters, set(cls._get_param_names()) - {"cluster"})
+        if isinstance(sizes := parameters.get("hidden_layer_sizes"), list):
+            parameters["hidden_layer_sizes"] = tuple(sizes)
+        estimator = cls(**parameters, cluster=cluster)
+        try:
+            estimator._check_stored_settings()
+        except (TypeError, OverflowError) as error:  # here the file is wrong, and not the caller
+            raise ValueError(f"in its parameters, {error}") from None
+        _check_features(fitted, checkpoint.learners[0].chain.input_shape[0])
+        facts = {name: x for name, x in fitted.items() if name not in _FEATURE_FACTS}
+        estimator._check_stored_fit([learner.chain for learner in checkpoint.learners], facts)
+        estimator._adopt(checkpoint.learners, fitted)
+        return estimator
+
+    @classmethod
+    def _public_class(cls) -> Any:
+        """This class, or the one of ours that a user's class derives from."""
+        return next(each for each in cls.__mro__ if each.__module__ == PUBLIC_MODULE)
 
     def _context(self) -> Context:
         cluster = self.cluster or recall(getattr(self, "_last_cluster", None)) or _shared_cluster()
@@ -169,7 +171,9 @@ class Estimator(BaseEstimator):
 
             check_writable(path)  # now, rather than after the first epoch
             if os.path.exists(path):
-                learners[:] = _resumed(path, self._checkpoint(learners, facts, mark))
+                learners[:] = _resumed(
+                    path, self._checkpoint(learners, facts, mark), self._public_class()
+                )
         with contextlib.closing(Fitting(context, bool(self.verbose), save)) as fitting:
             yield fitting
         self._adopt(learners, facts)
@@ -177,8 +181,8 @@ class Estimator(BaseEstimator):
     def _checkpoint(
         self, learners: list[Learner], facts: dict[str, Any], data: str | None
     ) -> Checkpoint:
-        kind = next(each for each in type(self).__mro__ if each.__name__ in _ESTIMATORS)
-        names = [name for name in kind._get_param_names() if name != "cluster"]  # type: ignore[attr-defined]
+        kind = self._public_class()
+        names = [name for name in kind._get_param_names() if name != "cluster"]
         parameters = {name: getattr(self, name) for name in names}
         return Checkpoint(kind.__name__, parameters, facts, data, learners)
 
@@ -226,15 +230,18 @@ def _architectures(checkpoint: Checkpoint) -> list[Any]:
     return [(each.chain.layers, each.chain.input_shape) for each in checkpoint.learners]
 
 
-def _resumed(path: FilePath, ours: Checkpoint) -> list[Learner]:
-    _, theirs = _read(path)
+def _resumed(path: FilePath, ours: Checkpoint, kind: type[Estimator]) -> list[Learner]:
+    """Returns the learners to go on with. Raises ValueError if another run wrote the file."""
+    with checkpoints.reading(path) as theirs:
+        if theirs.estimator == ours.estimator:
+            kind._from_checkpoint(theirs, None)  # for its checks
     differences = [
         f"{name} was {theirs.parameters.get(name)!r:.200}"
         for name, value in ours.parameters.items()
         if name not in _FREE and _fixed(value) != _fixed(theirs.parameters.get(name))
     ]
     if theirs.estimator != ours.estimator:
-        differences = [f"it holds a {theirs.estimator}"]
+        differences = [f"it holds a {theirs.estimator:.80}"]
     elif ours.learners[0].course.before > theirs.learners[0].course.before:
         return ours.learners  # a warm start, which is further on than the call that wrote it
     elif not theirs.data:

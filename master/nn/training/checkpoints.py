@@ -129,13 +129,12 @@ def _learner(number: int, record: Any, tensors: dict[str, np.ndarray]) -> Learne
             raise ValueError("its weights have values that are not finite")
         return vector
 
-    learner = Learner(chain, weights(""), _course(record))
     first, second = map(group, _MOMENTS)
     groups = [first, second] if second else [first] if first else []
-    moments = [chain.vector(each, chain.learnt_size) for each in groups]
-    learner.moments = np.array(moments, chain.dtype).reshape(-1, chain.learnt_size)
-    learner.best = weights("best.") if group("best.") else None
-    return learner
+    latest, course = weights(""), _course(record)
+    vectors = [chain.vector(each, chain.learnt_size) for each in groups]
+    moments = np.array(vectors, chain.dtype).reshape(-1, chain.learnt_size)
+    return Learner(chain, latest, course, moments, weights("best.") if group("best.") else None)
 
 
 def _chain(record: dict[str, Any]) -> Chain:

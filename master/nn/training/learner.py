@@ -6,7 +6,7 @@ import math
 import struct
 import time
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,17 +91,40 @@ def _uploaded(context: Context, values: np.ndarray) -> ClusterArray:
 
 
 class Learner:
-    def __init__(self, chain: Chain, weights: np.ndarray, course: Course) -> None:
+    def __init__(
+        self,
+        chain: Chain,
+        weights: np.ndarray,
+        course: Course,
+        moments: np.ndarray | None = None,
+        best: np.ndarray | None = None,
+    ) -> None:
         self.chain, self.course = chain, course
-        self.best: np.ndarray | None = None  # the weights that early stopping would go back to
+        self.best = best  # the weights that early stopping would go back to
         self._weights = weights
-        self._moments = np.zeros((0, chain.learnt_size), chain.dtype)
+        self._moments = (
+            np.zeros((0, chain.learnt_size), chain.dtype) if moments is None else moments
+        )
         self._resident: _Resident | None = None
         self._last_team: Slots = {}
 
     def __getstate__(self) -> dict[str, Any]:
         self._fetch()
         return {**vars(self), "_resident": None, "_last_team": {}}
+
+    def record(self) -> dict[str, Any]:
+        """Its state as plain values, arrays and layers, for `from_record`."""
+        self._fetch()
+        return {
+            "network": (self.chain.layers, self.chain.input_shape, self.chain.dtype),
+            "course": asdict(self.course),
+            "vectors": (self._weights, self._moments, self.best),
+        }
+
+    @classmethod
+    def from_record(cls, network: Any, course: dict[str, Any], vectors: Any) -> Learner:
+        weights, moments, best = vectors
+        return cls(Chain(*network), weights, Course(**course), moments, best)
 
     @property
     def weights(self) -> np.ndarray:
