@@ -29,7 +29,7 @@ def simulated(real: RemoteDevice, number: int, trunk: Trunk) -> RemoteDevice:
     device.link, device.name = copy.copy(real.link), f"node{number}/cpu0"
     device.link.pipe = pipe = SocketPipe(None, None)
     pipe.trunk = trunk
-    pipe._rate.observe(LINK, 1)
+    pipe._rate.observe(LINK, 1, time.monotonic())
     return device
 
 
@@ -61,7 +61,7 @@ def many_nodes() -> None:
         u, v = (cluster.zeros((n, n), np.float32) for _ in "uv")
         diffuse((8, 8), None, *np.zeros((2, 8, 8), np.float32), 8)
         stencil, _ = diffuse._job((n, n), None, (u, v, n), None)
-        trunk._rate.observe(LINK, 1)
+        trunk._rate.observe(LINK, 1, time.monotonic())
         devices = [simulated(cluster._context.fleet.devices[0], k, trunk) for k in range(NODES)]
         for device in devices:  # so that no build is sent
             device.has_built = lambda _: True

@@ -15,9 +15,9 @@ from numpy.testing import assert_array_equal
 from services import ROOT, wait_until
 
 from master import Cluster, ClusterError, KernelError, NoNodesError
+from master.plan.balancer import Balancer
 from master.plan.tasks import Source
-from master.runtime.execute.board import Board
-from master.runtime.execute.lane import Lane
+from master.runtime.execute.runner import DeviceRunner
 from master.runtime.memory.blocks import OutOfMemory
 from node import wire
 
@@ -238,18 +238,18 @@ def test_reports_do_not_share_their_reasons(services):
 @pytest.mark.parametrize("gets_further", [False, True])
 def test_each_wait_for_memory_has_its_own_deadline(services, monkeypatch, gets_further):
     """Four shortages, which together outlast the timeout."""
-    run, shortages = Lane.run, iter([0.2, 0.4, 0.6, 0.8])
+    run, shortages = DeviceRunner.run, iter([0.2, 0.4, 0.6, 0.8])
 
-    async def run_short(lane, *arguments):
+    async def run_short(runner, *arguments):
         if fraction := next(shortages, None):
-            monkeypatch.setattr(Board, "fraction_done", fraction * gets_further)
-            raise OutOfMemory(lane.device, 0)
-        await run(lane, *arguments)
+            monkeypatch.setattr(Balancer, "fraction_done", fraction * gets_further)
+            raise OutOfMemory(runner.device, 0)
+        await run(runner, *arguments)
 
     with Cluster([services[0].address]) as cluster:
         scope = dataclasses.replace(cluster._context.scope, timeout=0.7)
         cluster._context = dataclasses.replace(cluster._context, scope=scope)
-        monkeypatch.setattr(Lane, "run", run_short)
+        monkeypatch.setattr(DeviceRunner, "run", run_short)
         with (
             contextlib.nullcontext() if gets_further else pytest.raises(KernelError, match="memory")
         ):

@@ -32,9 +32,8 @@ def test_a_crowded_trunk_does_not_make_links_seem_slow(send):
     trunk, links = Trunk(), [Rate() for _ in range(8)]
     send(trunk, links[:1], 12e6)
     send(trunk, links, 1.5e6)
-    assert [link.current(trunk.untried_link()) for link in links] == pytest.approx(
-        [12e6] * 8, rel=0.05
-    )
+    speeds = [link.current(trunk.untried_link(), time.monotonic()) for link in links]
+    assert speeds == pytest.approx([12e6] * 8, rel=0.05)
     assert trunk.bytes_per_second == pytest.approx(12e6, rel=0.05)
 
 
@@ -49,6 +48,6 @@ def test_a_link_that_slows_is_noticed_and_later_given_another_chance(send):
     trunk, link = Trunk(), Rate()
     send(trunk, [link], 100e6)
     now = send(trunk, [link], 10e6, times=10)
-    assert link.current(0) == pytest.approx(10e6, rel=0.05)
+    assert link.current(0, time.monotonic()) == pytest.approx(10e6, rel=0.05)
     now[0] += 1000
-    assert not link.current(0)
+    assert not link.current(0, time.monotonic())

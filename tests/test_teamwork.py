@@ -14,7 +14,8 @@ from tracing import QUICK_DRIVER
 
 from master import Cluster
 from master.net.outcome import Outcome
-from master.runtime.execute import crew
+from master.plan.balancer import Patience
+from master.runtime.execute import scheduler
 from master.runtime.memory import moves
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
@@ -73,8 +74,7 @@ def test_nodes_that_cannot_pass_it_on_get_it_from_the_master(cluster, monkeypatc
 
 @pytest.mark.parametrize("kernel", ["bump", "count"])
 def test_a_straggler_is_helped_and_its_late_result_ignored(services, kernel, monkeypatch):
-    monkeypatch.setattr(crew, "_FIRST_TASK_SECONDS", {True: 0.3})
-    monkeypatch.setattr(crew, "_RESCUE_SECONDS", {True: 0.3})
+    monkeypatch.setitem(scheduler.PATIENCE, True, Patience(0.3, 0.3))
     with Cluster([each.address for each in services[:2]], min_nodes=2, split="always") as cluster:
         before = set(services[1].workers)
         launch = getattr(cluster.program(SOURCE), kernel)
@@ -93,8 +93,7 @@ def test_a_straggler_is_helped_and_its_late_result_ignored(services, kernel, mon
 
 
 def test_a_job_that_fails_ends_the_kernels_that_it_had_given_up(services, monkeypatch):
-    monkeypatch.setattr(crew, "_FIRST_TASK_SECONDS", {True: 0.3})
-    monkeypatch.setattr(crew, "_RESCUE_SECONDS", {True: 0.3})
+    monkeypatch.setitem(scheduler.PATIENCE, True, Patience(0.3, 0.3))
     source = """kernel void spin(global const int *n, global int *x) {
         uint v = get_global_id(0) == 0;
         while (v & n[0]) v = v * v * 2 + 1;

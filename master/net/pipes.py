@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -143,7 +144,7 @@ class SocketPipe:
     @property
     def bytes_per_second(self) -> float:
         best = self.trunk.untried_link()
-        own = self._rate.current(best)
+        own = self._rate.current(best, time.monotonic())
         return own if own < _CLEARLY_SLOWER * best else best
 
     async def upload(

@@ -23,13 +23,15 @@ _STUCK_SECONDS, _OVERDUE = 0.02, 3
 
 
 class _Direction:
+    """The uploads, or the downloads, that are under way on the master's link."""
+
     def __init__(self) -> None:
         self.slots: dict[Outcome, float] = {}  # with the part of the trunk that each could fill
         self.active = self.period_bytes = self.period_transfers = 0
         self.period_start = self.period_load = self._load = self._at = 0.0
 
     def load(self) -> float:
-        """The seconds of all transfers so far, added up."""
+        """Returns the seconds of all transfers so far, added up."""
         now = time.perf_counter()
         self._load += self.active * (now - self._at)
         self._at = now
@@ -53,10 +55,10 @@ class Trunk:
     @property
     def bytes_per_second(self) -> float:
         best = self.untried_link()
-        return max(self._rate.current(_UNTRIED_WIDTH * best), best)
+        return max(self._rate.current(_UNTRIED_WIDTH * best, time.monotonic()), best)
 
     def untried_link(self) -> float:
-        """As fast as the best, or it might never be tried."""
+        """The speed to assume for a node's link: the best so far, or it might never be tried."""
         return self._best_link.value or self._rate.value or _GUESSED_BYTES_PER_SECOND
 
     @contextlib.asynccontextmanager
@@ -95,6 +97,7 @@ class Trunk:
 
     @contextlib.contextmanager
     def carrying(self, kind: str, nbytes: int, link: Rate) -> Iterator[None]:
+        """Times a transfer, and updates the speeds of its node's link and of the master's."""
         relays = self.relays
         direction = self._directions[kind]
         if not direction.active:
@@ -120,19 +123,18 @@ class Trunk:
         if is_long or not direction.active:
             is_contended = direction.load() - direction.period_load > _CONTENDED * seconds
             if is_contended and direction.period_bytes >= _MEASURABLE_BYTES:
-                self._rate.observe(
-                    direction.period_bytes / seconds, _weight(direction.period_bytes)
-                )
+                nbytes = direction.period_bytes
+                self._rate.observe(nbytes / seconds, _weight(nbytes), time.monotonic())
             direction.begin_period()
 
     def _judge_link(self, link: Rate, nbytes: int, seconds: float, transfers: float) -> None:
-        speed = nbytes / seconds
+        speed, now, usual = nbytes / seconds, time.monotonic(), self.untried_link()
         # A transfer that had its share of the trunk shows only that its link is no slower.
         had_its_share = transfers > _CONTENDED and _UNFAIR * speed * transfers > self._rate.value
-        if had_its_share and speed < link.current(self.untried_link()):
+        if had_its_share and speed < link.current(usual, now):
             return
-        link.observe(speed, _weight(nbytes), self.untried_link() if transfers > _CONTENDED else 0)
-        if link.value > self._best_link.current(0):
+        link.observe(speed, _weight(nbytes), now, usual if transfers > _CONTENDED else 0)
+        if link.value > self._best_link.current(0, now):
             self._best_link = link
 
 

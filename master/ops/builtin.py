@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -38,7 +39,7 @@ class Tuned:
 
     @property
     def rate(self) -> float:
-        return self.measured.current(self.usual)
+        return self.measured.current(self.usual, time.monotonic())
 
 
 TunedFor = Callable[[RemoteDevice], Awaitable[Tuned]]

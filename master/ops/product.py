@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +60,7 @@ class ProductJob(BuiltinJob):
         """Brief products run below a device's rate, so they count for little."""
         tuned, weight = self._tuned[device], min(seconds / _TELLING_SECONDS, 1) / 2
         if seconds > _MEASURABLE_SECONDS:
-            tuned.measured.observe(work / seconds, weight, tuned.usual)
+            tuned.measured.observe(work / seconds, weight, time.monotonic(), tuned.usual)
 
     @property
     def _most_tasks(self) -> int:

@@ -1,23 +1,23 @@
-"""A measured speed."""
+"""A measured speed, which is smoothed and in time forgotten."""
 
 from __future__ import annotations
-
-import time
 
 # What was left out for being slow is never measured again, so after this it gets another chance.
 _STALE_SECONDS = 120.0
 
 
 class Rate:
+    """Times are the caller's, in seconds on any one clock."""
+
     def __init__(self) -> None:
         self.value = 0.0  # until measured
         self._at = 0.0
 
-    def observe(self, value: float, weight: float, prior: float = 0) -> None:
-        self.value = self.current(prior or value) ** (1 - weight) * value**weight
-        self._at = time.monotonic()
+    def observe(self, value: float, weight: float, now: float, prior: float = 0) -> None:
+        """Moves the rate towards `value`: all the way if `weight` is 1, or nothing is known."""
+        self.value = self.current(prior or value, now) ** (1 - weight) * value**weight
+        self._at = now
 
-    def current(self, otherwise: float) -> float:
-        return (
-            self.value if self.value and time.monotonic() - self._at < _STALE_SECONDS else otherwise
-        )
+    def current(self, otherwise: float, now: float) -> float:
+        """The rate, if it was measured lately."""
+        return self.value if self.value and now - self._at < _STALE_SECONDS else otherwise

@@ -14,7 +14,8 @@ from services import ROOT, Service
 from torch_twins import assert_alike, loss_of, twin_of
 
 from master import Cluster, nn
-from master.runtime.execute import crew
+from master.plan.balancer import Patience
+from master.runtime.execute import scheduler
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -51,7 +52,7 @@ def cluster(platform, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_rescues(monkeypatch):
     """The host would rightly take over the guest's share while an emulated compiler is at work."""
-    monkeypatch.setitem(crew._RESCUE_SECONDS, True, math.inf)
+    monkeypatch.setitem(scheduler.PATIENCE, True, Patience(least_saving=math.inf))
 
 
 def nodes_of(run):

@@ -61,10 +61,10 @@ class TeamPlanner:
     def speed(self, device: RemoteDevice) -> float:
         """As a share of the device's rate on matmul."""
         usual = max((rate.value for rate in self._speeds.values()), default=0.5)
-        return self._speeds.get(device, Rate()).current(usual)
+        return self._speeds.get(device, Rate()).current(usual, time.monotonic())
 
     def observe_speed(self, device: RemoteDevice, speed: float) -> None:
-        self._speeds.setdefault(device, Rate()).observe(speed, _WEIGHT)
+        self._speeds.setdefault(device, Rate()).observe(speed, _WEIGHT, time.monotonic())
 
     def observe_step(self, team: Slots, seconds: float) -> None:
         key, now = frozenset(team), time.monotonic()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -71,7 +72,7 @@ class KernelState:
 
     def rate_on(self, device: RemoteDevice) -> float:
         """Work-items a second."""
-        if device in self.rates and (rate := self.rates[device].current(0)):
+        if device in self.rates and (rate := self.rates[device].current(0, time.monotonic())):
             return rate
         known = (rate.value / other.nominal_speed for other, rate in self.rates.items())
         guess = 1 / _GUESSED_CYCLES[self.facts.has_loops]

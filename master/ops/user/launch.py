@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -119,7 +120,7 @@ class LaunchJob(Job):
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         rate = self._kernel.rates.get(device) or self._kernel.rates.setdefault(device, Rate())
-        rate.observe(work / max(seconds, 1e-6), 0.75)  # arguments change it quickly
+        rate.observe(work / max(seconds, 1e-6), 0.75, time.monotonic())  # arguments change it fast
 
     async def explain(self, devices: list[RemoteDevice]) -> Plan | dict[str, str]:
         """The plan, or why no device can run the launch."""

@@ -1,4 +1,4 @@
-"""Makes the results of a job's lanes the next version of its arrays: all of them, or none."""
+"""Makes the results of a job's tasks the next version of its arrays: all of them, or none."""
 
 from __future__ import annotations
 
@@ -13,15 +13,14 @@ from ..memory.buffer import Buffer, Copy
 from ..tally import Traffic
 from .drafts import Result
 from .job import CannotSplit
-from .lane import Lane
 
 _MERGE_BYTES = 16 << 20
 _THREAD_BYTES = 1 << 20
 
 
-async def commit(lanes: list[Lane], traffic: Traffic) -> None:
+async def commit(every: list[Result], traffic: Traffic) -> None:
     results: dict[Buffer, list[Result]] = {}
-    for result in (result for lane in lanes for result in lane.results):
+    for result in every:
         results.setdefault(result.array, []).append(result)
     settled: dict[Buffer, list[Buffer]] = {}
     for array, listed in results.items():
@@ -108,7 +107,7 @@ async def _merge(array: Buffer, versions: list[Buffer], unit: int, traffic: Traf
 
 
 def _merge_elements(merged: Bytes, theirs: Bytes, original: Bytes, unit: int) -> bool:
-    """Returns False on a conflict."""
+    """Copies the elements that they changed into `merged`. Returns False on a conflict."""
     word = np.dtype(f"u{min(unit & -unit, 8)}")
     ours, new, old = (
         each.view(word).reshape(-1, unit // word.itemsize) for each in (merged, theirs, original)

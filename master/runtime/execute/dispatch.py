@@ -8,18 +8,16 @@ import time
 from node import wire
 
 from ...errors import BuildError, ClusterError, KernelError
-from ...net.link import NodeLost
 from ...plan.tasks import Launch, Task
 from ..device import RemoteDevice
 from ..fleet import Fleet, Scope
 from ..memory.blocks import OutOfMemory
 from ..queue.operation import Operation
 from ..recovery.durable import is_refusal
-from .commit import commit
-from .crew import Crew
-from .job import Assignment, CannotSplit, DeviceFailed, Job, Restrictions, credit
+from .job import Assignment, CannotSplit, DeviceFailed, Job, Restrictions
 from .lockstep import Team
 from .repeats import update_in_place
+from .scheduler import Scheduler
 from .workspace import Workspace
 
 _CRASHES_PER_DEVICE, _CRASHES_PER_TASK = 2, 5  # both of one task
@@ -139,28 +137,17 @@ class Dispatch:
             # A queued update needs no second version, and nobody need wait for it.
             await update_in_place(self._job, assignment, self._scope, self._operation)
         else:
-            return await self._run_lanes(assignment)
+            return await self._run_tasks(assignment)
         return True
 
-    async def _run_lanes(self, assignment: Assignment) -> bool:
-        crew = Crew(self._job, assignment, self, self._tally, self._scope.always_split)
-        lanes = crew.board.lanes
+    async def _run_tasks(self, assignment: Assignment) -> bool:
+        scheduler = Scheduler(
+            self._job, assignment, self._tally, self._scope.always_split, self.workspace, self.learn
+        )
         try:
-            if not await crew.run(self._considered):
-                return False
-            try:
-                await commit(lanes, self._tally.traffic)
-            except NodeLost:
-                self._tally.retries += 1
-                return False
-            for lane in lanes:
-                if work := sum(task.work for task in lane.finished):
-                    credit(self._job, self._tally, lane.device, work, work * lane.measured_pace)
-            return True
+            return await scheduler.run(self.usable, self._considered)
         finally:
-            self._furthest = max(self._furthest, crew.furthest)
-            for lane in lanes:
-                lane.close()
+            self._furthest = max(self._furthest, scheduler.furthest)
 
     def usable(self) -> list[RemoteDevice]:
         restrictions = self._restrictions

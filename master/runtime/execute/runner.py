@@ -1,0 +1,169 @@
+"""Runs the tasks that one device is given, and keeps their results aside until the commit."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...net.outcome import Outcome, together
+from ...net.pipes import SharedPipe
+from ...plan.balancer import Action, Balancer, Decision
+from ...plan.regions import Region
+from ...plan.tasks import Task, footprint
+from ..device import RemoteDevice
+from ..memory import moves
+from ..memory.blocks import Block
+from ..memory.buffer import Buffer, Copy
+from .drafts import Draft, Result
+from .job import Assignment
+from .workspace import Workspace
+
+# One task is being sent, one computes, and one is being fetched.
+_DEPTH = 3
+
+
+class DeviceRunner:
+    def __init__(
+        self,
+        workspace: Workspace,
+        balancer: Balancer[RemoteDevice],
+        tell: Callable[..., list[Decision]],
+    ) -> None:
+        """`tell` passes one of the balancer's events to it, and carries out the decisions."""
+        self.device: RemoteDevice = workspace.device
+        self.results: list[Result] = []  # of its finished tasks
+        self.left_running: list[Outcome] = []
+        self.seconds_to_fetch = workspace.seconds_to_fetch
+        self._workspace, self._traffic = workspace, workspace.traffic
+        self._balancer, self._tell = balancer, tell
+        self._unfinished: dict[Task | None, list[Result]] = {}  # under None, those to keep last
+        self._borrowed: list[Block] = []
+        self._room_to_borrow = 0
+        self._leaves_kernels = False
+        self._one_at_a_time = asyncio.Lock()
+
+    async def run(self, largest: Task, assignment: Assignment) -> None:
+        """Runs posted tasks until it is told to stop."""
+        memory, state = self.device.memory, self._balancer.devices[self.device]
+        per_job, per_task = footprint(largest.steps(self.device.traits), memory.page)
+        room = (memory.capacity - per_job) // per_task
+        depth = max(min(room, _DEPTH, len(state.waiting) or _DEPTH), 1)
+        self._inbox: asyncio.Queue[Task | None] = asyncio.Queue()
+
+        async def work() -> None:
+            while task := await self._inbox.get():
+                await self._run_task(task, assignment.shares_drafts)
+            self.post(None)  # for the other workers
+
+        async def read_ahead() -> None:
+            """Keeps the links busy with what later tasks read, while the device computes."""
+            for task in state.held:
+                if task in state.held and not await self._workspace.fetch_early(task):
+                    return
+
+        needed = per_job + depth * per_task
+        self._room_to_borrow = (memory.capacity - needed) // 2 - sum(b.size for b in self._borrowed)
+        await memory.reserve(needed)
+        try:
+            self._tell(self._balancer.ready, self.device, depth)
+            workers = [work] * depth + [read_ahead] * assignment.reads_ahead
+            await together(each() for each in workers)
+            for draft in self._workspace.drafts.values():
+                await self._keep(draft, None)
+            self.results += self._unfinished.pop(None, ())
+        finally:
+            self._workspace.close()
+            memory.unreserve(needed)
+
+    def post(self, task: Task | None) -> None:
+        """Gives it a task to run, or with None, tells it to stop."""
+        self._inbox.put_nowait(task)
+
+    def leave_kernels_running(self) -> None:
+        """Keeps a cancellation from ending its kernels, which would cost the node its worker."""
+        self._leaves_kernels = True
+
+    def has_lost_results(self) -> bool:
+        return any(copy.error for result in self.results for copy in result.version.copies)
+
+    def abandon(self) -> bool:
+        """Drops the results that are not safe on the master. Returns whether any were finished."""
+        if are_on_device := any(result.array.home is None for result in self.results):
+            self.close()
+        self._drop_unfinished()
+        return are_on_device
+
+    def close(self) -> None:
+        """Frees all of its results."""
+        self._drop_unfinished()
+        while self.results:
+            self.results.pop().version.clear()
+        while self._borrowed:
+            self._borrowed.pop().unpin()
+
+    def _drop_unfinished(self) -> None:
+        while self._unfinished:
+            for result in self._unfinished.popitem()[1]:
+                result.version.clear()
+
+    async def _run_task(self, task: Task, shares_drafts: bool) -> None:
+        outputs: dict[Any, Draft] = {}
+        try:
+            seconds = await self._compute(task, outputs)
+            decisions = self._tell(self._balancer.computed, self.device, task, seconds)
+            if Decision(Action.DELIVER, self.device, task) not in decisions:
+                return
+            for draft in outputs.values():
+                await self._keep(draft, None if shares_drafts else task)
+        finally:
+            for draft in outputs.values():
+                draft.close()
+        self.results += self._unfinished.pop(task, ())
+        self._tell(self._balancer.delivered, self.device, task)
+
+    async def _compute(self, task: Task, outputs: dict[Any, Draft]) -> float:
+        """Returns the seconds that the task's kernels took."""
+        queued: list[Outcome] = []
+        try:
+            async with self._one_at_a_time:
+                for step in task.steps(self.device.traits):
+                    await self._workspace.issue(step, outputs, queued)
+            seconds: list[float] = [(await outcome.result())[0] for outcome in queued]
+        finally:
+            if not self._leaves_kernels:
+                self.device.cancel(queued)
+            elif queued:
+                self.device.lagging = queued[-1]
+                self.left_running += queued
+        for outcome in queued:
+            self._traffic.note_kernels(self.device, outcome)
+        return sum(seconds)
+
+    async def _keep(self, draft: Draft, owner: Task | None) -> None:
+        """Makes a draft a result. One for a NumPy array is fetched, so the commit cannot fail."""
+        if not (written := await draft.written()):
+            return
+        array, block, layout = draft.array, draft.block, draft.layout
+        there, pipe = written.within(layout), self.device.link.pipe
+        if array.is_result and array.home is not None:
+            await moves.move(array.home, written, block, there, self._traffic)
+            return
+        version = Buffer(array.nbytes)
+        result = Result(array, version, draft.unit, draft.reductions)
+        self._unfinished.setdefault(owner, []).append(result)
+        if array.home is None:
+            Copy(version, block, layout, written, draft.room)
+        elif isinstance(pipe, SharedPipe) and block.size <= self._room_to_borrow:
+            self._room_to_borrow -= block.size  # as good as the master's own memory, while pinned
+            await moves.store(block, there)
+            with self.device.link.in_use():
+                Copy(version, pipe.view(block.reference), layout, written)
+            self._borrowed.append(block.pin())
+            self._traffic.received += written.nbytes
+        else:
+            packed = np.empty(written.nbytes, np.uint8)
+            await moves.move(packed, Region.span(0, len(packed)), block, there, self._traffic)
+            Copy(version, packed, written, written)

@@ -1,0 +1,193 @@
+"""Runs a job's independent tasks: tells the balancer what happens, and does what it decides."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from ...errors import ClusterError
+from ...net.link import NodeLost
+from ...net.outcome import Signal
+from ...plan.balancer import Action, Balancer, Decision, Patience
+from ...plan.tasks import Task, fits
+from ..device import RemoteDevice
+from ..tally import Tally
+from .commit import commit
+from .job import Assignment, Job, credit
+from .runner import DeviceRunner
+from .workspace import Workspace
+
+_TICK_SECONDS = 0.02
+# By whether each device must have a share: then a slow compiler must not cost it that share.
+PATIENCE = {False: Patience(), True: Patience(least_saving=3.0, first_task=30.0)}
+
+
+class Scheduler:
+    """One attempt at a job, from its first tasks to its commit."""
+
+    def __init__(
+        self,
+        job: Job,
+        assignment: Assignment,
+        tally: Tally,
+        always_split: bool,
+        workspace: Callable[[RemoteDevice], Workspace],
+        on_failure: Callable[[RemoteDevice, ClusterError, Task | None], None],
+    ) -> None:
+        """`on_failure` is told of each device's failure, and raises if the job cannot go on."""
+        self.furthest = 0.0  # the largest part of the work that was done when a device failed
+        self._job, self._assignment, self._tally = job, assignment, tally
+        self._workspace, self._on_failure = workspace, on_failure
+        every = (task for own in assignment.tasks.values() for task in own)
+        self._largest = assignment.largest or max(every, key=lambda task: task.work)
+        self._balancer: Balancer[RemoteDevice] = Balancer(
+            lambda device, task: self._runner(device).seconds_to_fetch(task),
+            PATIENCE[always_split],
+            assignment.shares_drafts,
+        )
+        self._runners: dict[RemoteDevice, DeviceRunner] = {}
+        self._busy: dict[RemoteDevice, asyncio.Future[Any]] = {}  # being admitted, or running
+        self._changed = Signal()
+        self._is_over = False
+        self._error: BaseException | None = None
+
+    async def run(
+        self, usable: Callable[[], list[RemoteDevice]], considered: set[RemoteDevice]
+    ) -> bool:
+        """Returns False if the job must be planned again. Devices not `considered` may join."""
+        try:
+            try:
+                await self._balance(usable, considered)
+            finally:
+                await self._end_runners()
+            return self._balancer.is_done and await self._commit()
+        finally:
+            for runner in self._runners.values():
+                runner.close()
+
+    async def _balance(
+        self, usable: Callable[[], list[RemoteDevice]], considered: set[RemoteDevice]
+    ) -> None:
+        balancer = self._balancer
+        self._tell(balancer.begin, self._assignment.tasks, self._assignment.rates)
+        while self._busy:
+            await self._changed.wait(_TICK_SECONDS)
+            if self._error:
+                raise self._error
+            if balancer.is_done:
+                return
+            self._tally.fraction_done = balancer.fraction_done
+            for device, runner in list(self._runners.items()):
+                if device not in self._busy and runner.has_lost_results():
+                    self._tally.retries += 1
+                    self._tell(balancer.failed, device, runner.abandon())
+            devices = usable()
+            for device in (device for device in devices if device not in considered):
+                considered.add(device)
+                self._spawn(device, self._admit(device), self._note_admission)
+            self._tell(balancer.tick, devices)
+
+    async def _end_runners(self) -> None:
+        """Waits for them even if it is cancelled, as they use the caller's memory."""
+        self._is_over, is_cancelled = True, False
+        self._tally.duplicates += self._balancer.duplicates
+        for future in self._busy.values():
+            future.cancel()
+        while self._busy:
+            try:
+                await self._changed.wait()
+            except asyncio.CancelledError:
+                is_cancelled = True
+        for runner in () if self._balancer.is_done else self._runners.values():
+            runner.device.cancel(runner.left_running)  # these may never end
+        if is_cancelled:
+            raise asyncio.CancelledError
+
+    async def _commit(self) -> bool:
+        results = [result for runner in self._runners.values() for result in runner.results]
+        try:
+            await commit(results, self._tally.traffic)
+        except NodeLost:
+            self._tally.retries += 1
+            return False
+        for device, state in self._balancer.devices.items():
+            if work := sum(task.work for task in state.finished):
+                credit(self._job, self._tally, device, work, work * state.kernel_pace)
+        return True
+
+    def _tell(self, event: Callable[..., list[Decision]], *facts: Any) -> list[Decision]:
+        """Passes an event to the balancer, and carries out its decisions."""
+        now = time.perf_counter()
+        decisions = [] if self._is_over else event(*facts, now)
+        for action, device, task in decisions:
+            runner = self._runner(device)
+            if action is Action.START:
+                self._spawn(device, runner.run(self._largest, self._assignment), self._note_stop)
+            elif action is Action.CANCEL:
+                runner.leave_kernels_running()
+                self._busy[device].cancel()
+                if overdue := self._balancer.devices[device].overdue(now):
+                    self._job.observe(device, *overdue)
+            elif action is not Action.DELIVER:  # that one is the answer to the runner's own event
+                runner.post(task)
+        if self._balancer.is_done:
+            self._changed.notify()
+        return decisions
+
+    def _runner(self, device: RemoteDevice) -> DeviceRunner:
+        if device not in self._runners:
+            workspace = self._workspace(device)
+            self._runners[device] = DeviceRunner(workspace, self._balancer, self._tell)
+        return self._runners[device]
+
+    async def _admit(self, device: RemoteDevice) -> float:
+        """Gets a newcomer ready for the job's tasks, and returns its rate."""
+        rate = await self._job.admit(device)
+        steps = self._largest.steps(device.traits)
+        if not fits(steps, device.traits, device.memory.capacity, device.memory.page):
+            raise ClusterError("it came late, and has no room for the job's tasks")
+        return rate
+
+    def _note_admission(self, device: RemoteDevice, future: asyncio.Future[float]) -> None:
+        try:
+            self._tell(self._balancer.joined, device, future.result())
+        except ClusterError as error:
+            self._tally.left_out[device.name] = str(error)
+
+    def _note_stop(self, device: RemoteDevice, future: asyncio.Future[None]) -> None:
+        balancer, runner = self._balancer, self._runners[device]
+        try:
+            future.result()
+        except (ClusterError, asyncio.CancelledError) as error:
+            culprit = next(iter(balancer.devices[device].computing), None)
+            self.furthest = max(self.furthest, balancer.fraction_done)
+            self._tell(balancer.failed, device, runner.abandon())
+            if isinstance(error, ClusterError):
+                self._on_failure(device, error, culprit)
+        else:
+            self._tell(balancer.stopped, device)
+
+    def _spawn(
+        self,
+        device: RemoteDevice,
+        work: Coroutine[Any, Any, Any],
+        on_end: Callable[[RemoteDevice, asyncio.Future[Any]], None],
+    ) -> None:
+        self._busy[device] = asyncio.ensure_future(work)
+        self._busy[device].add_done_callback(functools.partial(self._note_end, device, on_end))
+
+    def _note_end(
+        self, device: RemoteDevice, on_end: Callable[..., None], future: asyncio.Future[Any]
+    ) -> None:
+        del self._busy[device]
+        self._changed.notify()
+        try:
+            if not (self._is_over or self._balancer.is_done):
+                on_end(device, future)
+            elif not future.cancelled():
+                future.exception()  # a duplicate's failure no longer matters
+        except Exception as error:
+            self._error = self._error or error
