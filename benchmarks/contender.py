@@ -17,11 +17,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import psutil
-from measure import IS_TINY, services
+from measure import IS_TINY, TREE, services
+
+from history import checkout  # isort: skip  (measure makes it importable)
 
 _TURN_SECONDS = 0.1  # briefer work is repeated for this long
 # Left to itself, glibc returns large arrays to the system, and each call pays to map them again.
@@ -55,12 +58,12 @@ def local_cluster(nodes: int = 1) -> Any:
 
 
 @functools.cache
-def tls_cluster(nodes: int = 1) -> Any:
+def tls_cluster(nodes: int = 1, split: str = "auto") -> Any:
     """One service with every core, or several with one each."""
     from master import Cluster
 
     addresses = RESOURCES.enter_context(services(nodes, *(["--threads", 1] * (nodes > 1))))
-    return RESOURCES.enter_context(Cluster(addresses, min_nodes=nodes))
+    return RESOURCES.enter_context(Cluster(addresses, min_nodes=nodes, split=split))
 
 
 class Timer:
@@ -96,6 +99,12 @@ class Timer:
         self._result = None  # so that its memory can be used again, as in a loop
         seconds, self._result = _turn(self._work.run)
         return seconds
+
+    def usage(self) -> tuple[float, float]:
+        """Runs the work once. Returns the seconds that passed, and this process's CPU seconds."""
+        wall, cpu = time.perf_counter(), time.process_time()
+        self._result = self._work.run()
+        return time.perf_counter() - wall, time.process_time() - cpu
 
     def result(self) -> Any:
         return self._work.read(self._result)
@@ -134,6 +143,8 @@ def _serve(orders: Connection) -> None:
     with RESOURCES:
         while order := orders.recv():
             orders.send(getattr(timer, order[0])(*order[1:]))
+            for package in filter(None, map(sys.modules.get, ["master", "node"])):
+                assert TREE in Path(package.__file__).parents, f"{package} is not from {TREE}"
 
 
 @contextlib.contextmanager
@@ -177,3 +188,12 @@ def contender(is_peer: bool, **settings: str) -> Iterator[Callable[..., Any]]:
                 orders.send(None)
             process.join(20)
             process.kill()
+
+
+@contextlib.contextmanager
+def earlier(commit: str) -> Iterator[Callable[..., Any]]:
+    """A contender whose master and services are those of an earlier commit."""
+    with checkout(commit) as tree:
+        settings = {"BENCHMARK_TREE": str(tree), "PYTHONPATH": str(tree)}
+        with contender(False, **settings) as side:
+            yield side

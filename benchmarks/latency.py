@@ -21,19 +21,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from comparison import NOTES, Comparison
+from comparison import AGAINST, NOTES, Comparison, comparison
 from contender import Configurations, Work, contender, only, tls_cluster
-from measure import CORES, IS_TINY, ROUNDS, print_row, print_text
+from measure import CORES, IS_TINY, ROUNDS, judge, print_row, print_text
 
 SOURCE = "kernel void bump(global int *x) { x[get_global_id(0)] += 1; }"
 SIZE, LAUNCHES = 64, 10 if IS_TINY else 1000
-TARGETS = {"waiting for each": ">= 0.67", "queued": ">= 2"}
+# clspan's time, over the peer's when that waits for each launch.
+TARGETS = {"waiting for each": "<= 0.8", "queued": "<= 0.15"}
 _PORT, _ATTEMPTS, _HANDSHAKE_SECONDS = 10998, 15, 2
 
 
 def tiny_launch() -> None:
     from machines import NotAllowed
 
+    if AGAINST:
+        with comparison() as sides:
+            for work in TARGETS:
+                sides.measure(in_clspan, in_clspan, work != "queued").show(work, per_launch)
+        return
     if "POCL_REMOTE" not in os.environ:
         raise NotAllowed("POCL_REMOTE is not set")
     # pocld listens on every address, with no authentication, so it gets a network of its own.
@@ -147,7 +153,11 @@ def main() -> None:
             assert all(counts.all() and not (counts % LAUNCHES).any() for counts in outcome.results)
             if outcome.cold:
                 outcome.cold[1] += connecting
-            outcome.show(work, per_launch, target)
+            if work != "queued":
+                blocking = outcome.warm[1]
+            figure = outcome.warm[0] / blocking
+            outcome.show(work, per_launch, **{"over the peer's wait": f"{figure:.2f}"})
+            judge(f"{work}, over the peer's time when it waits for each", figure, target)
     release = re.search(r"PoCL [^ ,]+", version)[0]
     print_text(" ".join([f"The peer is {release}, with its remote driver.", *NOTES]))
 

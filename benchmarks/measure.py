@@ -9,14 +9,17 @@ import platform
 import re
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+# The checkout whose master and nodes are measured. It differs in a contender of an earlier commit.
+TREE = Path(os.environ.get("BENCHMARK_TREE") or Path(__file__).resolve().parents[1])
+sys.path[:0] = [str(TREE), str(Path(__file__).resolve().parents[1] / "tests")]
 
-from services import Service
+from services import Service  # noqa: E402
 
 IS_TINY = bool(os.environ.get("TINY"))  # only to see that the benchmarks work
 ROUNDS = int(os.environ.get("ROUNDS", "1" if IS_TINY else "5"))
@@ -81,8 +84,17 @@ def machine() -> str:
 
 
 @contextlib.contextmanager
+def private_settings() -> Iterator[None]:
+    """Keeps this process and its children to loopback, with a key of their own."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(CLSPAN_INTERFACES="127.0.0.1", CLSPAN_KEY=f"{folder}/cluster.pem")
+        yield
+
+
+@contextlib.contextmanager
 def services(count: int, *options: Any) -> Iterator[list[str]]:
     """Starts services on loopback, and gives their addresses."""
     with contextlib.ExitStack() as stack:
-        started = [stack.enter_context(Service(*options)) for _ in range(count)]
+        script = TREE / "node/service.py"
+        started = [stack.enter_context(Service(*options, script=script)) for _ in range(count)]
         yield [service.address for service in started]

@@ -2,9 +2,8 @@
 
 import argparse
 import importlib
-import os
-import tempfile
 import time
+import unittest
 
 # Imported on use, since each contender's process imports this file, and must start cold.
 BENCHMARKS = {
@@ -22,12 +21,16 @@ BENCHMARKS = {
     "convnet-variants": "training.convnet_variants",
     "dqn": "training.atari",
     "latency": "latency.tiny_launch",
+    "steps": "loops.stencil_steps",
+    "scalars": "loops.new_scalars",
+    "chains": "loops.chains",
     "transfer": "transfer.bulk",
     "stencil": "stencil.against_pyopencl",
     "traffic": "splitting.traffic",
     "tightness": "inference.tightness",
     "analysis": "inference.first_analysis",
     "memory": "memory.footprints",
+    "launches": "leaks.many_launches",
     "planning": "planning.many_nodes",
     "lab-matmul": "scaling.matmul",
     "lab-mandelbrot": "scaling.mandelbrot",
@@ -45,15 +48,13 @@ def run(name: str) -> None:
     from comparison import NOTES
     from measure import IS_TINY, machine, print_text
 
-    from machines import NotAllowed  # isort: skip  (measure makes it importable)
-
     module, function = BENCHMARKS[name].split(".")
     started = time.monotonic()
     print_text(f"<!-- {name} -->")
     NOTES.clear()
     try:
         getattr(importlib.import_module(module), function)()
-    except NotAllowed as reason:
+    except unittest.SkipTest as reason:
         print_text(f"It is skipped: {reason}")
         return
     how = "A trial at tiny sizes" if IS_TINY else "Measured"
@@ -67,7 +68,8 @@ if __name__ == "__main__":
     names = parser.parse_args().names or list(BENCHMARKS)
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()}")
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(CLSPAN_INTERFACES="127.0.0.1", CLSPAN_KEY=f"{folder}/cluster.pem")
+    from measure import private_settings
+
+    with private_settings():
         for name in names:
             run(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,8 @@ def in_pyopencl(found: Any, start: np.ndarray) -> Configurations:
 def against_pyopencl() -> None:
     from node.drivers import find_devices
 
-    found = find_devices(CORES, None)[0][0]
+    # As plain data, since an earlier commit in the peer's place may not have the same class.
+    found = SimpleNamespace(**find_devices(CORES, None)[0][0]._asdict())
     start = np.random.default_rng(0).random((SIZE, SIZE), np.float32)
     with comparison("pyopencl", threads=[CORES]) as sides:
         outcome = sides.measure(in_clspan, in_pyopencl, found, start)
