@@ -86,7 +86,7 @@ def test_an_interrupted_run_resumes_on_other_nodes(cluster, tmp_path, monkeypatc
         interrupt(patch, "descend", call)
         clone(estimator).fit(X, Y, checkpoint=path)
     stored = load_checkpoint(path)._learners
-    assert sum(each.course.steps for each in stored) >= 2 * (call - 1)
+    assert sum(each.history.steps for each in stored) >= 2 * (call - 1)
     resumed = clone(estimator).set_params(cluster=cluster.on("b")).fit(X, Y, checkpoint=path)
     assert_allclose(results(resumed), expected, atol=1e-4)
     assert resumed.n_iter_ == estimator.n_iter_

@@ -13,7 +13,7 @@ from master.plan.regions import Region
 from master.plan.slices import Selection
 from master.plan.tiles import Extent, choose_tile, deal_in_grid, order_tiles
 from master.plan.views import View
-from master.plan.windows import Layer, Window, choose_cuts, cut_layer
+from master.plan.windows import ConvShape, Window1D, choose_cuts, cut_layer
 
 offsets = st.frozensets(st.integers(0, 40))
 
@@ -136,7 +136,7 @@ def test_views_reshape_exactly_when_numpy_can(shape, data):
     [(64, 28, 64, "images"), (1, 1024, 16, "rows"), (1, 7, 1024, "channels")],
 )
 def test_a_convolution_is_cut_where_least_moves(images, side, channels, axis):
-    layer = Layer(images, side, side, 1, channels, channels, (Window(3, 1, 1, 1, 1),) * 2)
+    layer = ConvShape(images, side, side, 1, channels, channels, (Window1D(3, 1, 1, 1, 1),) * 2)
     pieces = cut_layer(layer, choose_cuts(layer, 8, 4, 16, lambda part: True), 16)
     counts = {
         name: len({getattr(p, name) for p in pieces}) for name in ("images", "rows", "channels")

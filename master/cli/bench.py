@@ -12,7 +12,7 @@ from ..runtime.report import Run, format_size
 from . import terminal
 from .bench_jobs import Workload, limit, workloads
 from .bench_link import link_rate
-from .roll import NO_NODES, Roll, existing_key, only_on
+from .scan import NO_NODES, NodeScan, existing_key, only_on
 
 _DETAILS = (
     "The fastest node comes first, and every result is checked. USED is how many of the nodes were "
@@ -40,26 +40,26 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    with Roll(terminal.listed_nodes(options), existing_key()) as roll:
-        unusable = roll.absentees()
+    with NodeScan(terminal.listed_nodes(options), existing_key()) as scan:
+        unusable = scan.unusable()
         for each in unusable:
             _note(f"cannot use {each.node}: {each.problem}")
-        names = _present(roll.context)
+        names = _present(scan.context)
         if not names:
             problem = "no node can be used; run `clspan doctor`" if unusable else NO_NODES
-            raise ClusterError(roll.browse_problem or problem)
-        loads = workloads(roll.context)
+            raise ClusterError(scan.browse_problem or problem)
+        loads = workloads(scan.context)
         _note("compiling, and sizing the jobs")
-        names = _fastest_first(roll.context, names, loads[0], options.seconds)
+        names = _fastest_first(scan.context, names, loads[0], options.seconds)
         if not options.json:
             print(terminal.printable(f"nodes, fastest first: {', '.join(names)}"), flush=True)
         links = {
-            count: link_rate(only_on(roll.context, names[:count]), options.seconds / 2)
+            count: link_rate(only_on(scan.context, names[:count]), options.seconds / 2)
             for count in node_counts(len(names))
         }
         jobs = []
         for load in loads:
-            jobs.append(_scale(roll.context, names, links, load, options.seconds))
+            jobs.append(_scale(scan.context, names, links, load, options.seconds))
             if not options.json:
                 print(f"\n{_render(jobs[-1])}", flush=True)
     verdict = " ".join(map(_verdict, jobs))

@@ -17,10 +17,10 @@ from node.keys import ClusterKey
 
 from ..cluster import Cluster
 from ..errors import ClusterError
-from ..launch.deploy import Deployment, Outcome
+from ..launch.deploy import Deployment, HostReport
 from ..launch.deploy_key import replace_key
 from ..launch.ssh import Ssh
-from ..net.addresses import Address, Host, parse_hosts, read_hosts
+from ..net.addresses import Address, HostEntry, parse_hosts, read_hosts
 
 _ABOUT = """\
 Installs or upgrades the node on each host over SSH: the driver packages, this
@@ -83,22 +83,22 @@ def run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     if key and options.replace_key:
         advice = "some nodes may hold the new key, so run the same command again"
         try:
-            outcomes, kept = replace_key(deployment, hosts, key)
+            reports, kept = replace_key(deployment, hosts, key)
         except KeyboardInterrupt:
             _log("clspan", advice)
             raise
         change = f"is new, and the old key is in {kept}" if kept else f"is unchanged; {advice}"
         _log("clspan", f"{key.path} {change}")
     else:
-        outcomes = deployment.run(hosts, "install" if key else "remove", key)
+        reports = deployment.run(hosts, "install" if key else "remove", key)
     if options.json:
-        print(json.dumps(list(map(dataclasses.asdict, outcomes)), indent=2))
+        print(json.dumps(list(map(dataclasses.asdict, reports)), indent=2))
     else:
-        print("\n".join(map(_describe, outcomes)))
-    return 0 if all(outcome.ok for outcome in outcomes) else 1
+        print("\n".join(map(_describe, reports)))
+    return 0 if all(report.ok for report in reports) else 1
 
 
-def _hosts(options: argparse.Namespace) -> list[Host]:
+def _hosts(options: argparse.Namespace) -> list[HostEntry]:
     hosts = []
     for word in options.hosts:
         if "@" not in word and os.path.isfile(word):
@@ -130,14 +130,14 @@ def _check(address: Address, key: ClusterKey) -> list[str]:
         return [device.model for device in cluster.devices]
 
 
-def _describe(outcome: Outcome) -> str:
-    line = f"{outcome.host}: {outcome.status}"
-    if outcome.ok and outcome.checked:
-        line += f"; {outcome.address} computes on {', '.join(outcome.devices)}"
-        line += f" (checked {outcome.checked})"
-    elif not outcome.ok and outcome.status != "failed":
+def _describe(report: HostReport) -> str:
+    line = f"{report.host}: {report.status}"
+    if report.ok and report.checked:
+        line += f"; {report.address} computes on {', '.join(report.devices)}"
+        line += f" (checked {report.checked})"
+    elif not report.ok and report.status != "failed":
         line += ", but the check failed"
-    return "\n  ".join(map(_printable, [line, *(outcome.error or "").splitlines(), *outcome.notes]))
+    return "\n  ".join(map(_printable, [line, *(report.error or "").splitlines(), *report.notes]))
 
 
 def _log(subject: object, text: str) -> None:

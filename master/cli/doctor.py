@@ -20,7 +20,7 @@ from . import doctor_network as network
 from . import terminal
 from .doctor_findings import FAILED, OK, WARNING, Check, Finding
 from .known_answer import generate
-from .roll import Roll, only_on
+from .scan import NodeScan, only_on
 
 if bootstrap.can_run_nodes():
     from . import doctor_machine as machine
@@ -160,15 +160,15 @@ def _network(options: argparse.Namespace, key: ClusterKey | None) -> Iterator[Fi
 def _nodes(
     addresses: list[Address], key: ClusterKey | None, own_nodes: list[str], timeout: float
 ) -> Iterator[Finding]:
-    with Roll(addresses, key) as roll:
-        links = list(dict.fromkeys(device.link for device in roll.context.fleet.devices))
-        absentees = roll.absentees()
-        if roll.browse_problem:
-            yield Finding("discovery", WARNING, roll.browse_problem, _MULTICAST_FIX)
+    with NodeScan(addresses, key) as scan:
+        links = list(dict.fromkeys(device.link for device in scan.context.fleet.devices))
+        unusable = scan.unusable()
+        if scan.browse_problem:
+            yield Finding("discovery", WARNING, scan.browse_problem, _MULTICAST_FIX)
         elif not addresses:
             heard = {link.description["instance"] for link in links}
-            yield _discovery(len(links) + len(absentees), heard.issuperset(own_nodes))
-        for each in absentees:
+            yield _discovery(len(links) + len(unusable), heard.issuperset(own_nodes))
+        for each in unusable:
             yield Finding("node", FAILED, f"{each.node}: {each.problem}", _FIXES[each.cause])
         for link in links:
             version = link.description.get("version")
@@ -180,7 +180,7 @@ def _nodes(
                 release = f"clspan {version}" if version else "an earlier clspan"
                 detail = f"{accepts} and can be used, but runs {release}"
                 yield Finding("node", WARNING, detail, _UPGRADE)
-        yield from _kernels(roll.context, timeout, _KERNEL_FIX)
+        yield from _kernels(scan.context, timeout, _KERNEL_FIX)
 
 
 def _discovery(count: int, hears_own_node: bool) -> Finding:

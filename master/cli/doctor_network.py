@@ -16,7 +16,7 @@ from ..errors import ClusterError
 from ..net.addresses import Address
 from ..net.dial import dial
 from .doctor_findings import FAILED, OK, WARNING, Finding
-from .roll import absentee, stranger_key
+from .scan import random_key, unusable_node
 
 KEY_FIX = "check that this user can reach and read the key file, or name another in CLSPAN_KEY"
 INTERFACES_FIX = "set CLSPAN_INTERFACES to this machine's own addresses, or unset it"
@@ -115,9 +115,9 @@ def port(number: int, key: ClusterKey | None, instances: list[str]) -> Iterator[
 def _holder(address: Address, key: ClusterKey | None, instances: list[str]) -> Finding:
     number = address.port
     try:
-        session = dial([address], key or stranger_key())
+        session = dial([address], key or random_key())
     except ClusterError as error:
-        problem = absentee("", error, bool(key)).problem
+        problem = unusable_node("", error, bool(key)).problem
         fix = "if it is a node, it and this user need the same key file and release of clspan"
         return Finding("port", FAILED, f"a service has {number}, but {problem}", fix)
     except (OSError, ValueError):

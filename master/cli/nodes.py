@@ -23,7 +23,7 @@ from ..ops.tuning import Tuner
 from ..runtime.device import RemoteDevice
 from ..runtime.report import format_size
 from . import terminal
-from .roll import NO_NODES, Roll, existing_key
+from .scan import NO_NODES, NodeScan, existing_key
 
 _DETAILS = (
     "GFLOP/s is the float32 matrix product's rate, measured once for each model of device and "
@@ -56,13 +56,13 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    with Roll(terminal.listed_nodes(options), existing_key()) as roll:
-        if roll.browse_problem:
-            raise ClusterError(f"{roll.browse_problem}; run `clspan doctor`, or name the nodes")
-        census = _Census(roll, measures=not options.no_speed)
+    with NodeScan(terminal.listed_nodes(options), existing_key()) as scan:
+        if scan.browse_problem:
+            raise ClusterError(f"{scan.browse_problem}; run `clspan doctor`, or name the nodes")
+        lister = _Lister(scan, measures=not options.no_speed)
         if options.watch:
-            _watch(census, options)
-        report = census.take(_TUNING_SECONDS)
+            _watch(lister, options)
+        report = lister.take(_TUNING_SECONDS)
     if options.json:
         terminal.print_json(report)
     elif report["nodes"] or report["unusable"]:
@@ -75,11 +75,11 @@ def run(options: argparse.Namespace) -> int:
     return int(bool(report["unusable"]) or any(device["problem"] for device in devices))
 
 
-def _watch(census: _Census, options: argparse.Namespace) -> None:
+def _watch(lister: _Lister, options: argparse.Namespace) -> None:
     logging.getLogger("clspan").setLevel(logging.ERROR)  # the table tells who has left
     terminal.allow_escape_codes()
     while True:
-        report = census.take(patience=0)
+        report = lister.take(patience=0)
         if options.json:
             terminal.print_json(report, indent=None)
         else:
@@ -90,19 +90,19 @@ def _watch(census: _Census, options: argparse.Namespace) -> None:
         time.sleep(options.interval)
 
 
-class _Census:
-    def __init__(self, roll: Roll, measures: bool) -> None:
-        self._roll, self._measures = roll, measures
+class _Lister:
+    def __init__(self, scan: NodeScan, measures: bool) -> None:
+        self._scan, self._measures = scan, measures
         self._speeds = weakref.WeakKeyDictionary[RemoteDevice, Outcome]()
         self._tasks: set[asyncio.Future[None]] = set()
 
     def take(self, patience: float) -> Record:
         """Speeds that are not known after `patience` seconds are left for the next time."""
-        report: Record = self._roll.context.engine.call(lambda _: self._take(patience))
+        report: Record = self._scan.context.engine.call(lambda _: self._take(patience))
         return report
 
     async def _take(self, patience: float) -> Record:
-        fleet = self._roll.context.fleet
+        fleet = self._scan.context.fleet
         # First, since measuring speeds would add to the load and the heat.
         links = list(dict.fromkeys(device.link for device in fleet.devices))
         nodes = dict(zip(links, await together(map(_describe, links))))
@@ -112,12 +112,12 @@ class _Census:
         for link, devices in itertools.groupby(fleet.devices, lambda device: device.link):
             if link in nodes:
                 present.append({**nodes[link], "devices": list(map(self._device, devices))})
-        return {"nodes": present, "unusable": [each._asdict() for each in self._roll.absentees()]}
+        return {"nodes": present, "unusable": [each._asdict() for each in self._scan.unusable()]}
 
     def _speed(self, device: RemoteDevice) -> Outcome:
         async def measure(outcome: Outcome) -> None:
             try:
-                tuned = await Tuner.of(self._roll.context, np.dtype(np.float32)).tuned_for(device)
+                tuned = await Tuner.of(self._scan.context, np.dtype(np.float32)).tuned_for(device)
                 outcome.settle(tuned.usual / 1e9)
             except ClusterError as error:
                 outcome.settle(error=error)

@@ -14,7 +14,7 @@ from node import install
 from node.keys import ClusterKey
 
 from ..errors import ClusterError
-from ..net.addresses import Address, Host
+from ..net.addresses import Address, HostEntry
 from ..net.dial import dial
 from .ssh import Ssh
 
@@ -36,7 +36,7 @@ _COMMAND = "sh -c " + shlex.quote(
 
 
 @dataclass
-class Outcome:
+class HostReport:
     """What became of one host. `--json` prints these fields."""
 
     host: str
@@ -55,10 +55,12 @@ class Deployment:
 
     ssh: Ssh
     jobs: int
-    progress: Callable[[Host, str], None]
+    progress: Callable[[HostEntry, str], None]
     check: Callable[[Address, ClusterKey], list[str]]
 
-    def run(self, hosts: Sequence[Host], action: str, key: ClusterKey | None) -> list[Outcome]:
+    def run(
+        self, hosts: Sequence[HostEntry], action: str, key: ClusterKey | None
+    ) -> list[HostReport]:
         pem = key.path.read_text(encoding="utf-8") if key else None
         keys = {"key": pem, "known_keys": _known_keys(key) if key else []}
         request = json.dumps({"action": action, "files": _node_files(), **keys}).encode()
@@ -69,20 +71,20 @@ class Deployment:
                 self.ssh.close()
                 raise
 
-    def _serve(self, host: Host, request: bytes, key: ClusterKey | None) -> Outcome:
-        outcome = Outcome(str(host))
+    def _serve(self, host: HostEntry, request: bytes, key: ClusterKey | None) -> HostReport:
+        report = HostReport(str(host))
         try:
-            result = self._install(host, request, outcome.notes)
-            outcome.status = result["status"]
+            result = self._install(host, request, report.notes)
+            report.status = result["status"]
             if key:
-                self._verify(host, key, result, outcome)
-            outcome.ok = True
+                self._verify(host, key, result, report)
+            report.ok = True
         except (ClusterError, OSError, ValueError) as error:
-            outcome.error = str(error)
-        self.progress(host, "done" if outcome.ok else "failed")
-        return outcome
+            report.error = str(error)
+        self.progress(host, "done" if report.ok else "failed")
+        return report
 
-    def _install(self, host: Host, request: bytes, notes: list[str]) -> Any:
+    def _install(self, host: HostEntry, request: bytes, notes: list[str]) -> Any:
         answer: dict[str, Any] = {}
 
         def hear(line: str) -> None:
@@ -101,15 +103,15 @@ class Deployment:
             )
         return answer["result"]
 
-    def _verify(self, host: Host, key: ClusterKey, result: Any, outcome: Outcome) -> None:
+    def _verify(self, host: HostEntry, key: ClusterKey, result: Any, report: HostReport) -> None:
         address = Address(self.ssh.host_name(host), result["port"])
-        outcome.address, outcome.devices = str(address), result["devices"]
-        outcome.checked = "on the host"
+        report.address, report.devices = str(address), result["devices"]
+        report.checked = "on the host"
         try:
             # Behind a forwarded port or a jump host, the address may lead to another node.
             session = dial([address], key, result["instance"])
         except (ClusterError, OSError) as error:
-            outcome.notes.append(
+            report.notes.append(
                 f"This machine cannot reach the node at {address} ({error}). Open TCP port "
                 f"{address.port} to this machine in the host's firewall or security group."
             )
@@ -117,8 +119,8 @@ class Deployment:
         session.pipe.close()
         session.control.close()
         self.progress(host, f"computing on {address}")
-        outcome.devices = self.check(address, key)
-        outcome.checked = "from here"
+        report.devices = self.check(address, key)
+        report.checked = "from here"
 
 
 def _known_keys(key: ClusterKey) -> list[str]:

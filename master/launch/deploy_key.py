@@ -9,13 +9,13 @@ from pathlib import Path
 
 from node.keys import ClusterKey
 
-from ..net.addresses import Host
-from .deploy import Deployment, Outcome
+from ..net.addresses import HostEntry
+from .deploy import Deployment, HostReport
 
 
 def replace_key(
-    deployment: Deployment, hosts: Sequence[Host], old: ClusterKey
-) -> tuple[list[Outcome], Path | None]:
+    deployment: Deployment, hosts: Sequence[HostEntry], old: ClusterKey
+) -> tuple[list[HostReport], Path | None]:
     """Also returns where the old key is kept, or None if no host took the new one."""
     path = old.path.resolve()
     # One that an interrupted run left is used again, since some nodes may hold it.
@@ -24,18 +24,18 @@ def replace_key(
     kept.touch(0o600)
     shutil.copyfile(path, kept)  # now, because this machine may be one of the hosts
     before = path.stat()
-    outcomes = deployment.run(hosts, "replace-key", new)
-    if all(outcome.status == "failed" for outcome in outcomes):
+    reports = deployment.run(hosts, "replace-key", new)
+    if all(report.status == "failed" for report in reports):
         kept.unlink()
-        return outcomes, None
+        return reports, None
     if hasattr(os, "geteuid") and os.geteuid() == 0:  # a service may read it through its group
         os.chown(new.path, before.st_uid, before.st_gid)
         shutil.copymode(path, new.path)
     new.path.replace(path)
-    for outcome in outcomes:
-        if outcome.status == "failed":
-            outcome.notes.append(
-                f"It may still accept the old key. Once it is back: clspan deploy {outcome.host}"
+    for report in reports:
+        if report.status == "failed":
+            report.notes.append(
+                f"It may still accept the old key. Once it is back: clspan deploy {report.host}"
                 ", with the same SSH options"
             )
-    return outcomes, kept
+    return reports, kept

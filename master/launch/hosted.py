@@ -15,7 +15,7 @@ from node.keys import ClusterKey, generate_pem
 
 from ..errors import NoNodesError
 from ..net.addresses import Address, parse_addresses
-from ..net.dial import Session, dial
+from ..net.dial import SessionSockets, dial
 from ..net.members import Members
 from ..net.outcome import spawn, start_thread, together
 
@@ -69,7 +69,7 @@ class HostedNodes:
             members.changed.notify()
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _connect(self, worker: str) -> Session:
+    def _connect(self, worker: str) -> SessionSockets:
         until, reason = self._refusals.get(worker, (0, ""))
         if time.monotonic() > until:
             try:

@@ -10,7 +10,7 @@ import threading
 from node import bootstrap, wire
 
 from ..errors import NoNodesError
-from ..net.dial import Session
+from ..net.dial import SessionSockets
 from ..net.pipes import SharedPipe
 
 _STOP_SECONDS = 2
@@ -26,7 +26,7 @@ class LocalNodes:
         self._stopped = False
         self._lock = threading.Lock()
 
-    def start(self, number: int) -> Session:
+    def start(self, number: int) -> SessionSockets:
         ours, theirs = socket.socketpair()
         try:
             with theirs:
@@ -39,7 +39,7 @@ class LocalNodes:
             ours.close()
             raise
         os.set_inheritable(arena, False)
-        return Session("local", description, ours, SharedPipe(arena))
+        return SessionSockets("local", description, ours, SharedPipe(arena))
 
     def stop(self) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 
 from ..errors import ClusterError
-from ..net.addresses import Host
+from ..net.addresses import HostEntry
 
 # ssh keeps an option's first value, so these go before the user's options and those after.
 _FIXED = ["BatchMode=yes", "RemoteCommand=none", "RequestTTY=no", "ClearAllForwardings=yes"]
@@ -52,14 +52,16 @@ class Ssh:
         self._running: set[subprocess.Popen[bytes]] = set()
         self._is_closed = False
 
-    def host_name(self, host: Host) -> str:
+    def host_name(self, host: HostEntry) -> str:
         """What an alias in the user's configuration stands for."""
         lines: list[str] = []
         self._run(self._arguments(host, "-G"), b"", lines.append)
         names = (line.split()[1] for line in lines if line.startswith("hostname "))
         return next(names, host.name)
 
-    def run(self, host: Host, command: str, data: bytes, on_line: Callable[[str], None]) -> None:
+    def run(
+        self, host: HostEntry, command: str, data: bytes, on_line: Callable[[str], None]
+    ) -> None:
         """The remote shell reads `command`, so whatever varies belongs in `data`, its input."""
         self._run([*self._arguments(host), command], data, on_line)
 
@@ -68,7 +70,7 @@ class Ssh:
         for process in list(self._running):
             process.terminate()
 
-    def _arguments(self, host: Host, *flags: str) -> list[str]:
+    def _arguments(self, host: HostEntry, *flags: str) -> list[str]:
         user = ["-l", host.user] if host.user else []
         port = ["-p", str(host.port)] if host.port else []
         return [self._start[0], *flags, *user, *port, *self._start[1:], "--", host.name]

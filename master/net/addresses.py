@@ -24,10 +24,10 @@ class Address(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        return str(Host(None, self.host, self.port))
+        return str(HostEntry(None, self.host, self.port))
 
 
-class Host(NamedTuple):
+class HostEntry(NamedTuple):
     """An entry as it was written. Whoever dials it decides what its port is for."""
 
     user: str | None
@@ -40,7 +40,7 @@ class Host(NamedTuple):
         return f"{user}{name}:{self.port}" if self.port else f"{user}{name}"
 
 
-def parse_hosts(entries: str | Iterable[str]) -> list[Host]:
+def parse_hosts(entries: str | Iterable[str]) -> list[HostEntry]:
     """Entries are separated by commas or white space; `#` starts a comment."""
     words = []
     for text in [entries] if isinstance(entries, str) else entries:
@@ -58,7 +58,7 @@ def parse_addresses(nodes: str | Iterable[str]) -> list[Address]:
     return list(dict.fromkeys(addresses))
 
 
-def read_hosts(path: Path) -> list[Host]:
+def read_hosts(path: Path) -> list[HostEntry]:
     try:
         lines = path.read_text(encoding="utf-8").splitlines()
     except UnicodeDecodeError:
@@ -72,7 +72,7 @@ def read_hosts(path: Path) -> list[Host]:
     return list(dict.fromkeys(hosts))
 
 
-def _parse(word: str) -> Host:
+def _parse(word: str) -> HostEntry:
     user, at, place = word.rpartition("@")
     if place.count(":") > 1 and not place.startswith("["):
         place = f"[{place}]"
@@ -84,10 +84,10 @@ def _parse(word: str) -> Host:
         if port is not None and not 0 < port < 65536:
             raise ValueError("the port must be from 1 to 65535")
         if match["ipv6"]:
-            return Host(match["user"], str(ipaddress.IPv6Address(match["ipv6"])), port)
+            return HostEntry(match["user"], str(ipaddress.IPv6Address(match["ipv6"])), port)
         if match["host"].isdigit():  # the resolver would take `pi1 22` for a second address
             raise ValueError("a port follows its host after a colon, as in host:port")
         match["host"].encode("idna")  # refuses empty and overlong labels
-        return Host(match["user"], match["host"], port)
+        return HostEntry(match["user"], match["host"], port)
     except ValueError as error:
         raise ValueError(f"{word!r} is not a node's address: {error}") from None

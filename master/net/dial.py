@@ -25,14 +25,16 @@ class VersionError(ClusterError):
     """The node speaks another protocol."""
 
 
-class Session(NamedTuple):
+class SessionSockets(NamedTuple):
     address: str
     description: dict[str, Any]
     control: socket.socket
     pipe: Pipe
 
 
-def dial(addresses: Sequence[Address], key: ClusterKey, instance: str | None = None) -> Session:
+def dial(
+    addresses: Sequence[Address], key: ClusterKey, instance: str | None = None
+) -> SessionSockets:
     """Tries all the addresses at once, since a host advertises some that cannot be reached.
 
     A stale address may lead to another node, so `instance`, if known, must match.
@@ -103,7 +105,7 @@ def _greet(connection: socket.socket, **greeting: str | None) -> dict[str, Any]:
 
 def _open_session(
     control: ssl.SSLSocket, target: tuple[int, Any], key: ClusterKey, instance: str | None
-) -> Session:
+) -> SessionSockets:
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(control)
         description = _greet(control, instance=instance)
@@ -115,4 +117,4 @@ def _open_session(
             _greet(stream, session=description["session"])
             stream.settimeout(None)  # heartbeats judge the node, however slow the link
         on_failure.pop_all()
-    return Session(str(Address(*target[1][:2])), description, control, SocketPipe(up, down))
+    return SessionSockets(str(Address(*target[1][:2])), description, control, SocketPipe(up, down))

@@ -16,7 +16,7 @@ from rpyc.core.consts import HANDLE_CALL
 from node import wire
 
 from ..errors import ClusterError, KernelError
-from .dial import Session
+from .dial import SessionSockets
 from .failures import Failures
 from .outcome import Outcome, call_guarded
 from .pipes import SharedPipe
@@ -134,7 +134,7 @@ def _receive_door(control: socket.socket) -> socket.socket:
 class Link:
     """Made in the thread that dialled; used only in the event loop once `start` is called."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: SessionSockets) -> None:
         self.address, self.description, control, self.pipe = session
         self.name: str = self.description["name"]
         self.identity: tuple[str, str] = self.name, self.description["tag"]  # outlives a restart

@@ -14,7 +14,7 @@ from node.keys import ClusterKey
 
 from ..errors import ClusterError
 from .addresses import Address
-from .dial import Session, dial
+from .dial import SessionSockets, dial
 from .link import Link
 from .outcome import Signal, report_bug, spawn, start_thread
 
@@ -36,7 +36,7 @@ class Contact:
     """A way to reach one node."""
 
     label: str
-    connect: Callable[[], Session]
+    connect: Callable[[], SessionSockets]
     wanted: bool = True
     tried: bool = False
     problem: BaseException | None = None
@@ -56,7 +56,7 @@ class Members:
         self._keepers: set[asyncio.Future[None]] = set()
         self._discovery: Discovery | None = None
 
-    def add(self, key: str, label: str, connect: Callable[[], Session]) -> None:
+    def add(self, key: str, label: str, connect: Callable[[], SessionSockets]) -> None:
         if contact := self.contacts.get(key):
             contact.label, contact.connect, contact.wanted = label, connect, True
             return

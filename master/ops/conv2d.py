@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.windows import Layer, Window, Windows
+from ..plan.windows import ConvShape, Window1D, Windows
 from ..runtime.context import Context
 from ..runtime.memory.buffer import Buffer
 from .arrays import ClusterArray, new_result
@@ -69,7 +69,7 @@ def _buffer(context: Context, array: Any, dtype: np.dtype[Any]) -> Buffer:
 
 def _layer(
     x: tuple[int, ...], w: tuple[int, ...], stride: Any, padding: Any, dilation: Any, groups: Any
-) -> Layer:
+) -> ConvShape:
     if len(x) not in (3, 4):
         raise ValueError(f"x must be (images, channels, height, width) or one image, not {x}")
     if len(w) != 4:
@@ -89,7 +89,7 @@ def _layer(
             f"with groups={groups} takes {w[1] * groups}"
         )
     windows = _windows((height, width), w[2:], stride, padding, dilation)
-    layer = Layer(images, height, width, groups, w[1], w[0] // groups, windows)
+    layer = ConvShape(images, height, width, groups, w[1], w[0] // groups, windows)
     if min(layer.output_shape[2:]) < 1:
         reach = tuple(window.reach for window in windows)
         padded = tuple(n + each.before + each.after for n, each in zip(x[-2:], windows))
@@ -106,7 +106,7 @@ def _windows(
         raise ValueError(f"padding must be numbers, 'same' or 'valid', not {padding!r:.80}")
     pads = (0, 0) if isinstance(padding, str) else _pair("padding", padding, 0)
     down, across = map(
-        Window, taps, _pair("stride", stride, 1), _pair("dilation", dilation, 1), pads, pads
+        Window1D, taps, _pair("stride", stride, 1), _pair("dilation", dilation, 1), pads, pads
     )
     if isinstance(padding, str) and padding == "same":
         if (down.stride, across.stride) != (1, 1):

@@ -13,7 +13,7 @@ from ..plan.costs import Choice, Offer
 from ..plan.hardware import Traits
 from ..plan.regions import Region
 from ..plan.tasks import Launch, Read, Step, Task, Write, bind
-from ..plan.windows import Cuts, Layer, Piece, choose_cuts, cut_layer
+from ..plan.windows import ConvPiece, ConvShape, Cuts, choose_cuts, cut_layer
 from ..runtime.device import RemoteDevice
 from ..runtime.execute.job import fetch_seconds, offer, transfer_seconds
 from ..runtime.memory.buffer import Buffer
@@ -28,7 +28,7 @@ from .tuning import Tuner
 class Recipe(NamedTuple):
     """All that decides a layer's launches, but for the device. Calls alike share their plans."""
 
-    layer: Layer
+    layer: ConvShape
     has_bias: bool
     keeps_weights: bool
     memory: int = 0  # the least that a chosen device has
@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
         reordering = MOVE_COST * (math.prod(layer.input_shape) + math.prod(layer.output_shape))
         return reordering + self._method(Arch.of(variant, traits, self.memory), layer).work
 
-    def launches(self, variant: Variant, traits: Traits, part: Layer) -> list[Launch]:
+    def launches(self, variant: Variant, traits: Traits, part: ConvShape) -> list[Launch]:
         arch = Arch.of(variant, traits, self.memory)
         # As for the whole batch, so that all pieces share one form of the weights.
         whole = self.layer._replace(groups=part.groups, outputs=part.outputs)
@@ -46,7 +46,7 @@ class Recipe(NamedTuple):
             arch, part, self._method(arch, whole).convolve, self.has_bias
         )
 
-    def _method(self, arch: Arch, layer: Layer) -> Method:
+    def _method(self, arch: Arch, layer: ConvShape) -> Method:
         may_grow = 16 * math.prod(self.layer.filter_shape) * arch.dtype.itemsize < self.memory
         return choose_method(arch, layer, self.keeps_weights, may_grow)
 
@@ -55,7 +55,7 @@ class Recipe(NamedTuple):
 def _cuts(
     recipe: Recipe, rooms: frozenset[tuple[Room, Variant]], wanted: int, devices: int, unit: int
 ) -> Cuts | None:
-    def fits(part: Layer, room: Room, variant: Variant) -> bool:
+    def fits(part: ConvShape, room: Room, variant: Variant) -> bool:
         shapes = part.input_shape, part.output_shape, part.filter_shape, part.filter_shape[:1]
         sizes = [math.prod(shape) * variant.dtype.itemsize for shape in shapes]
         if sum(sizes) > room.memory or max(sizes) > room.largest_buffer:
@@ -72,7 +72,7 @@ def _cuts(
 class ConvolutionJob(BuiltinJob):
     def __init__(
         self,
-        layer: Layer,
+        layer: ConvShape,
         operands: Sequence[Buffer],
         result: Buffer,
         dtype: np.dtype[Any],
@@ -119,7 +119,7 @@ class ConvolutionJob(BuiltinJob):
         ]
         return in_runs(tasks, choice)
 
-    def _steps(self, piece: Piece, traits: Traits) -> list[Step]:
+    def _steps(self, piece: ConvPiece, traits: Traits) -> list[Step]:
         layer, size = self._layer, self._dtype.itemsize
         seen = piece.images, piece.input_channels, piece.input_rows
         x = Read(self._x, Region.box(layer.input_shape, size, seen), self._reads_once)

@@ -13,7 +13,7 @@ from .tiles import ceiling, even_parts
 _SHARE_OF_READING_AGAIN = 0.05
 
 
-class Window(NamedTuple):
+class Window1D(NamedTuple):
     """Along one axis of an image."""
 
     taps: int = 1
@@ -29,13 +29,13 @@ class Window(NamedTuple):
     def outputs(self, length: int) -> int:
         return (length + self.before + self.after - self.reach) // self.stride + 1
 
-    def padded_to_same(self, length: int, odd_one_first: bool = False) -> Window:
+    def padded_to_same(self, length: int, odd_one_first: bool = False) -> Window1D:
         """So that there is an output for each stride of the input."""
         needed = max((ceiling(length, self.stride) - 1) * self.stride + self.reach - length, 0)
         before = (needed + odd_one_first) // 2
         return self._replace(before=before, after=needed - before)
 
-    def inputs_for(self, outputs: range, length: int) -> tuple[range, Window]:
+    def inputs_for(self, outputs: range, length: int) -> tuple[range, Window1D]:
         """The inputs that those outputs see, at least one, and the window as it lies on them."""
         first = outputs.start * self.stride - self.before
         end = first + (len(outputs) - 1) * self.stride + self.reach
@@ -44,10 +44,10 @@ class Window(NamedTuple):
         return range(start, stop), self._replace(before=start - first, after=end - stop)
 
 
-Windows = tuple[Window, Window]  # down, and across
+Windows = tuple[Window1D, Window1D]  # down, and across
 
 
-class Layer(NamedTuple):
+class ConvShape(NamedTuple):
     """The sizes of a convolution. `inputs` and `outputs` count one group's channels."""
 
     images: int
@@ -87,7 +87,7 @@ class Layer(NamedTuple):
         return math.prod(self.filter_shape[1:])
 
 
-class Piece(NamedTuple):
+class ConvPiece(NamedTuple):
     """Part of a layer's output, what it reads, and the smaller layer that makes it."""
 
     images: range
@@ -95,7 +95,7 @@ class Piece(NamedTuple):
     rows: range
     input_channels: range
     input_rows: range
-    layer: Layer
+    layer: ConvShape
 
 
 class Cuts(NamedTuple):
@@ -105,7 +105,7 @@ class Cuts(NamedTuple):
     channels: int
 
 
-def cut_layer(layer: Layer, cuts: Cuts, unit: int) -> list[Piece]:
+def cut_layer(layer: ConvShape, cuts: Cuts, unit: int) -> list[ConvPiece]:
     """Ordered by channels, so that a run of pieces needs few filters."""
     down, across = layer.windows
     pieces = []
@@ -118,13 +118,13 @@ def cut_layer(layer: Layer, cuts: Cuts, unit: int) -> list[Piece]:
                 # Whole planes are read where they lie, with no copy.
                 seen, window = range(layer.height), down
             sizes = len(images), len(seen), layer.width, len(groups), layer.inputs
-            part = Layer(*sizes, len(channels) // len(groups), (window, across))
-            pieces.append(Piece(images, channels, rows, inputs, seen, part))
+            part = ConvShape(*sizes, len(channels) // len(groups), (window, across))
+            pieces.append(ConvPiece(images, channels, rows, inputs, seen, part))
     return pieces
 
 
 def choose_cuts(
-    layer: Layer, wanted: int, devices: int, unit: int, fits: Callable[[Layer], bool]
+    layer: ConvShape, wanted: int, devices: int, unit: int, fits: Callable[[ConvShape], bool]
 ) -> Cuts | None:
     """Of the ways to get `wanted` pieces that fit, the one that sends the devices least."""
     _, filters, rows, _ = layer.output_shape
@@ -148,7 +148,7 @@ def choose_cuts(
     return best
 
 
-def elements_sent(layer: Layer, cuts: Cuts, devices: int) -> float:
+def elements_sent(layer: ConvShape, cuts: Cuts, devices: int) -> float:
     """If each device takes an equal run of the pieces."""
     bands = ceiling(cuts.space, layer.images)
     down, rows = layer.windows[0], layer.output_shape[2]
@@ -159,13 +159,13 @@ def elements_sent(layer: Layer, cuts: Cuts, devices: int) -> float:
     return inputs + math.prod(layer.filter_shape) * max(devices / cuts.channels, 1)
 
 
-def _space_parts(layer: Layer, count: int) -> list[tuple[range, range]]:
+def _space_parts(layer: ConvShape, count: int) -> list[tuple[range, range]]:
     """Images are cut into bands of rows only when there are too few of them."""
     bands = even_parts(layer.output_shape[2], ceiling(count, layer.images))
     return list(itertools.product(even_parts(layer.images, count), bands))
 
 
-def _channel_parts(layer: Layer, count: int, unit: int) -> Sequence[range]:
+def _channel_parts(layer: ConvShape, count: int, unit: int) -> Sequence[range]:
     """Each is whole groups or lies within one, and none is longer than the first."""
     if count <= layer.groups:
         return even_parts(layer.groups * layer.outputs, count, layer.outputs)
@@ -175,7 +175,7 @@ def _channel_parts(layer: Layer, count: int, unit: int) -> Sequence[range]:
     return [range(start + part.start, start + part.stop) for start in starts for part in parts]
 
 
-def _largest(layer: Layer, space: int, channels: int) -> Layer:
+def _largest(layer: ConvShape, space: int, channels: int) -> ConvShape:
     """A layer as large as any piece."""
     down, across = layer.windows
     rows = ceiling(layer.output_shape[2], ceiling(space, layer.images))

@@ -14,7 +14,7 @@ from ..training.chain import Chain
 from ..training.export import export
 from ..training.files import FilePath
 from ..training.fitting import Schedule
-from ..training.learner import Course, Learner, Objective
+from ..training.learner import History, Learner, Objective
 from ..training.optimizers import LBFGS, SGD, Adam, Stochastic
 from ..training.records import expect_keys
 from ..training.samples import Data
@@ -78,8 +78,8 @@ class StackedAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Perc
         with self._fitting(learners, facts, data, checkpoint) as fitting:
             for learner, later in zip(learners, [*learners[1:], None]):
                 # Once the next layer has begun, it depends on this one's staying as it is.
-                if not (later and (later.course.losses or later.course.turn)):
-                    method = self._method(learner.course)
+                if not (later and (later.history.losses or later.history.turn)):
+                    method = self._method(learner.history)
                     self._solve(fitting, learner, data, objective, method, self.max_iter)
                 if later:
                     coefs, intercepts = matrices(learner)
@@ -126,12 +126,12 @@ class StackedAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Perc
                 )
             inputs = sizes[1]
 
-    def _method(self, course: Course) -> LBFGS | Schedule:
+    def _method(self, history: History) -> LBFGS | Schedule:
         def schedule() -> Stochastic | None:
-            if course.judged < len(course.losses):
-                course.judge(-course.losses[-1], self.tol)
-                course.has_converged = course.stalls > _PATIENCE
-            if course.has_converged:
+            if history.judged < len(history.losses):
+                history.judge(-history.losses[-1], self.tol)
+                history.has_converged = history.stalls > _PATIENCE
+            if history.has_converged:
                 return None
             rate = self.learning_rate_init
             return Adam(rate) if self.solver == "adam" else SGD(rate, _MOMENTUM, nesterov=True)
@@ -142,6 +142,6 @@ class StackedAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Perc
         super()._adopt(learners, facts)
         layers = [matrices(learner) for learner in learners]
         self.coefs_, self.intercepts_ = ([each[n][0] for each in layers] for n in range(2))
-        self.loss_curves_ = [list(learner.course.losses) for learner in learners]
+        self.loss_curves_ = [list(learner.history.losses) for learner in learners]
         self.n_iter_ = max(map(len, self.loss_curves_))
         self._n_features_out = len(self.intercepts_[-1])

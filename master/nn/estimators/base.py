@@ -23,7 +23,7 @@ from ..training.chain import Chain
 from ..training.checkpoints import Checkpoint
 from ..training.files import FilePath, check_writable
 from ..training.fitting import Fitting
-from ..training.learner import Course, Learner
+from ..training.learner import History, Learner
 from ..training.optimizers import SGD, Adam
 from ..training.records import expect, expect_count, expect_keys, to_json
 from ..training.samples import Data
@@ -191,8 +191,8 @@ class Estimator(BaseEstimator):
         return random
 
 
-def new_course(random: np.random.RandomState) -> Course:
-    return Course(int(random.randint(2**31 - 1)))
+def new_history(random: np.random.RandomState) -> History:
+    return History(int(random.randint(2**31 - 1)))
 
 
 def importance_of(weights: Any, *shapes: tuple[int, ...]) -> np.ndarray | None:
@@ -242,7 +242,7 @@ def _resumed(path: FilePath, ours: Checkpoint, kind: type[Estimator]) -> list[Le
     ]
     if theirs.estimator != ours.estimator:
         differences = [f"it holds a {theirs.estimator:.80}"]
-    elif ours.learners[0].course.before > theirs.learners[0].course.before:
+    elif ours.learners[0].history.before > theirs.learners[0].history.before:
         return ours.learners  # a warm start, which is further on than the call that wrote it
     elif not theirs.data:
         differences = ["save() wrote it, so train it with load_checkpoint() and warm_start"]

@@ -22,7 +22,7 @@ from ..training.arguments import number, one_of, whole
 from ..training.chain import Chain
 from ..training.export import export
 from ..training.files import FilePath
-from ..training.learner import Course, Learner, Objective
+from ..training.learner import History, Learner, Objective
 from ..training.optimizers import LBFGS, SGD, Adam, Stochastic
 from ..training.records import expect, expect_keys, to_json
 from ..training.samples import Data
@@ -108,21 +108,21 @@ class MLPClassifier(ClassifierMixin, Perceptron):
             raise ValueError(f"warm_start needs the classes {self.classes_}, but y has {given}")
         learner = self._first_learner(hidden, data, facts) if is_new else self._current()[0]
         learner.moments = learner.moments[:0]
-        learner.course.forget_scores()
-        learner.course.begin_fit()
+        learner.history.forget_scores()
+        learner.history.begin_fit()
         if start is not None:
             self._take_over(learner, start, hidden)
         learners = [learner]
         with self._fitting(learners, facts, data, checkpoint) as fitting:
             (learner,), held_out = learners, None
             if self.early_stopping and self.solver != "lbfgs":
-                data, held_out = self._split(data, facts, learner.course.seed)
+                data, held_out = self._split(data, facts, learner.history.seed)
 
             def schedule() -> Stochastic | None:
                 return self._next_optimizer(fitting.context, learner, held_out)
 
             method = LBFGS(self.tol, 10, self.max_fun) if self.solver == "lbfgs" else schedule
-            iterations = learner.course.before + self.max_iter
+            iterations = learner.history.before + self.max_iter
             self._solve(fitting, learner, data, self._objective(facts), method, iterations)
         return self
 
@@ -143,15 +143,15 @@ class MLPClassifier(ClassifierMixin, Perceptron):
             raise ValueError(f"classes={classes!r} is not the same as before, {self.classes_}")
         data, facts = self._prepared(X, y, sample_weight, is_new, classes)
         learner = self._first_learner(hidden, data, facts) if is_new else self._current()[0]
-        course = learner.course
-        course.begin_fit()
+        history = learner.history
+        history.begin_fit()
         with self._fitting([learner], facts, data, None) as fitting:
 
             def schedule() -> Stochastic:
                 self._next_optimizer(fitting.context, learner, None)
-                return self._optimizer(course)
+                return self._optimizer(history)
 
-            settings = self._batch_size(), len(course.losses) + 1, bool(self.shuffle)
+            settings = self._batch_size(), len(history.losses) + 1, bool(self.shuffle)
             fitting.descend(learner, data, self._objective(facts), schedule, *settings)
         return self
 
@@ -252,51 +252,51 @@ class MLPClassifier(ClassifierMixin, Perceptron):
             raise ValueError("the validation set is too small: raise validation_fraction")
         return data.take(kept), data.take(held)
 
-    def _optimizer(self, course: Course) -> Stochastic:
+    def _optimizer(self, history: History) -> Stochastic:
         if self.solver == "adam":
             return Adam(self.learning_rate_init, self.beta_1, self.beta_2, self.epsilon)
-        rate = self.learning_rate_init / _RATE_DIVISOR**course.slowdowns
+        rate = self.learning_rate_init / _RATE_DIVISOR**history.slowdowns
         if self.learning_rate == "invscaling":
-            rate /= (course.seen + 1) ** self.power_t
+            rate /= (history.seen + 1) ** self.power_t
         return SGD(rate, self.momentum, 0, self.nesterovs_momentum)
 
     def _next_optimizer(
         self, context: Context, learner: Learner, held_out: Data | None
     ) -> Stochastic | None:
-        course = learner.course
-        if course.judged < len(course.losses):
-            score = -course.losses[-1]
+        history = learner.history
+        if history.judged < len(history.losses):
+            score = -history.losses[-1]
             if held_out:
                 x, targets, importance = held_out
                 decided = _decided(learner.outputs(context, x), np.asarray(targets).ndim > 1)
                 score = float(accuracy_score(targets, decided, sample_weight=importance))
-                course.validation_scores.append(score)
-            if course.judge(score, self.tol) and held_out:
+                history.validation_scores.append(score)
+            if history.judge(score, self.tol) and held_out:
                 learner.best = learner.weights
-            if course.stalls > self.n_iter_no_change:
+            if history.stalls > self.n_iter_no_change:
                 is_adaptive = self.solver == "sgd" and self.learning_rate == "adaptive"
-                if is_adaptive and self._optimizer(course).learning_rate > _LEAST_RATE:
-                    course.slowdowns, course.stalls = course.slowdowns + 1, 0
+                if is_adaptive and self._optimizer(history).learning_rate > _LEAST_RATE:
+                    history.slowdowns, history.stalls = history.slowdowns + 1, 0
                 else:
-                    course.has_converged = True
-        return None if course.has_converged else self._optimizer(course)
+                    history.has_converged = True
+        return None if history.has_converged else self._optimizer(history)
 
     def _current(self) -> list[Learner]:
         (last,), learner = self._learners, self._rebuilt(self.coefs_, self.intercepts_)
-        learner.course = copy.deepcopy(last.course)
+        learner.history = copy.deepcopy(last.history)
         if learner.chain == last.chain:
             learner.moments = last.moments
         return [learner]
 
     def _adopt(self, learners: list[Learner], facts: dict[str, Any]) -> None:
         super()._adopt(learners, facts)
-        course, losses = learners[0].course, learners[0].course.losses
+        history, losses = learners[0].history, learners[0].history.losses
         self.coefs_, self.intercepts_ = matrices(learners[0])
         self.n_layers_, self.n_outputs_ = len(self.coefs_) + 1, len(self.intercepts_[-1])
         self.out_activation_ = "softmax" if _is_multiclass(facts) else "logistic"
-        self.n_iter_, self.t_ = len(losses) - course.before, course.seen
+        self.n_iter_, self.t_ = len(losses) - history.before, history.seen
         self.loss_curve_, self.loss_ = list(losses), losses[-1] if losses else math.nan
-        self.validation_scores_ = scores = list(course.validation_scores) or None
+        self.validation_scores_ = scores = list(history.validation_scores) or None
         self.best_validation_score_ = max(scores) if scores else None
         self.best_loss_ = None if scores else min(losses, default=math.inf)
 

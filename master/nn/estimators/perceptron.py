@@ -15,10 +15,10 @@ from ..training.arguments import number, one_of, whole
 from ..training.chain import Chain
 from ..training.fitting import Fitting, Schedule
 from ..training.layers import Dense, Layer, Logistic, ReLU, Tanh
-from ..training.learner import Course, Learner, Objective
+from ..training.learner import History, Learner, Objective
 from ..training.optimizers import LBFGS
 from ..training.samples import Data
-from .base import Estimator, new_course
+from .base import Estimator, new_history
 
 _ACTIVATIONS: dict[str, tuple[Layer, ...]] = {
     "identity": (),
@@ -78,7 +78,7 @@ class Perceptron(Estimator):
         for inputs, outputs in zip(sizes, sizes[1:]):
             bound = math.sqrt((2 if self.activation == "logistic" else 6) / (inputs + outputs))
             drawn.append(random.uniform(-bound, bound, (inputs + 1) * outputs))
-        return Learner(chain, np.concatenate(drawn, dtype=dtype), new_course(random))
+        return Learner(chain, np.concatenate(drawn, dtype=dtype), new_history(random))
 
     def _rebuilt(
         self,
@@ -93,7 +93,7 @@ class Perceptron(Estimator):
         dtype = dtype or np.result_type(np.asarray(coefs[0]), np.float32)
         chain = self._chain(sizes, dtype, activates_last)
         parts = [np.ravel(part) for pair in zip(coefs, intercepts) for part in pair]
-        return Learner(chain, np.concatenate(parts, dtype=chain.dtype), Course(0))
+        return Learner(chain, np.concatenate(parts, dtype=chain.dtype), History(0))
 
     def _run(
         self, x: Any, coefs: Sequence[Any], intercepts: Sequence[Any], activates_last: bool = False
@@ -114,13 +114,13 @@ class Perceptron(Estimator):
         method: LBFGS | Schedule,
         iterations: int,
     ) -> None:
-        course = learner.course
+        history = learner.history
         if isinstance(method, LBFGS):
             problem = fitting.minimise(learner, data, objective, method, iterations)
         else:
             batch, shuffle = self._batch_size(), bool(self.shuffle)
             fitting.descend(learner, data, objective, method, batch, iterations, shuffle)
-            is_cut_short = len(course.losses) >= iterations and not course.has_converged
+            is_cut_short = len(history.losses) >= iterations and not history.has_converged
             problem = f"it reached max_iter={self.max_iter}" if is_cut_short else None
         if problem:
             warnings.warn(f"{self.solver} did not converge: {problem}", ConvergenceWarning, 4)

@@ -30,7 +30,7 @@ from ..training.learner import Learner, Objective
 from ..training.optimizers import LBFGS, SGD, Adam
 from ..training.records import expect, expect_count, expect_dtype, expect_keys, to_json
 from ..training.samples import Data, TrainingSet
-from .base import FLOATS, Estimator, importance_of, new_course, stored_classes
+from .base import FLOATS, Estimator, importance_of, new_history, stored_classes
 
 
 class Sequential(Estimator):
@@ -74,13 +74,13 @@ class Sequential(Estimator):
         optimizer, is_new = self._optimizer(), not (self.warm_start and hasattr(self, "_learners"))
         learner, facts, data = self._prepared(X, y, sample_weight, is_new)
         learners = [learner if is_new else copy.deepcopy(learner)]
-        learners[0].course.begin_fit()
+        learners[0].history.begin_fit()
         with self._fitting(learners, facts, data, checkpoint) as fitting:
             (learner,), objective = learners, self._objective(learner.chain)
-            done = learner.course.before
+            done = learner.history.before
             if isinstance(optimizer, LBFGS):
                 problem = fitting.minimise(learner, data, objective, optimizer, done + epochs)
-                if problem and len(learner.course.losses) < done + epochs:
+                if problem and len(learner.history.losses) < done + epochs:
                     warnings.warn(f"L-BFGS stopped early: {problem}", ConvergenceWarning, 2)
             else:
                 settings = batch, done + epochs, bool(self.shuffle)
@@ -188,7 +188,7 @@ class Sequential(Estimator):
     def _adopt(self, learners: list[Learner], facts: dict[str, Any]) -> None:
         self.__dict__.pop("classes_", None)
         super()._adopt(learners, facts)
-        self.loss_curve_ = list(learners[0].course.losses)
+        self.loss_curve_ = list(learners[0].history.losses)
         self.n_iter_ = len(self.loss_curve_)
 
     def _check_stored_settings(self) -> None:
@@ -239,7 +239,7 @@ class Sequential(Estimator):
 
     def _new_learner(self, shape: Shape, outputs: int | None) -> Learner:
         chain, random = Chain(self._layers(outputs), shape, np.dtype(self.dtype)), self._random()
-        return Learner(chain, chain.initial_weights(random), new_course(random))
+        return Learner(chain, chain.initial_weights(random), new_history(random))
 
     def _layers(self, outputs: int | None) -> tuple[Layer, ...]:
         """Checks the settings that make the network. `outputs` are for a last `Dense()`."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...ops.tensor.activations import Activation
 from ...plan.views import View
-from ...plan.windows import Window, Windows
+from ...plan.windows import Window1D, Windows
 from .nodes import Affine, Convolution, Map, Node, Pool, Value, as_images
 
 Operand = Union[View, np.ndarray]
@@ -107,7 +107,7 @@ class Graph:
         return y
 
     def convolve(
-        self, x: View, weights: np.ndarray, groups: int, windows: Sequence[Window]
+        self, x: View, weights: np.ndarray, groups: int, windows: Sequence[Window1D]
     ) -> View:
         """Over one or two axes."""
         if len(x.shape) != weights.ndim or not 0 < x.shape[1] == weights.shape[1] * groups:
@@ -129,7 +129,7 @@ class Graph:
         self._add(Convolution(y, self._inner(rows, axis), axis, filters, 1, _pair([])))
         return self.reshape(y, (*x.shape[:-1], len(weights)))
 
-    def pool(self, kind: str, x: View, windows: Sequence[Window], lengths: Sequence[int]) -> View:
+    def pool(self, kind: str, x: View, windows: Sequence[Window1D], lengths: Sequence[int]) -> View:
         """Over one or two axes, with `lengths` outputs along them."""
         if not x.size:
             raise ValueError(f"shape {x.shape} is empty")
@@ -150,11 +150,11 @@ class Graph:
         order = [*lead, *inner, *middle, *axes]
         sizes = [math.prod(x.shape[axis] for axis in each) for each in (lead, inner, middle, axes)]
         table = self.reshape(x.transposed(order), sizes)
-        y = self.pool(kind, table, (Window(), Window(sizes[3])), (sizes[2], 1))
+        y = self.pool(kind, table, (Window1D(), Window1D(sizes[3])), (sizes[2], 1))
         y = self.reshape(y, [1 if axis in axes else x.shape[axis] for axis in order])
         return y.transposed(np.argsort(order).tolist())
 
-    def mean_across_channels(self, x: View, window: Window) -> View:
+    def mean_across_channels(self, x: View, window: Window1D) -> View:
         """Each channel's mean over its neighbours, counting those past the ends as zeros."""
         if len(x.shape) < 2 or not x.size:
             raise ValueError(f"shape {x.shape} has no channels, or is empty")
@@ -167,7 +167,7 @@ class Graph:
         # A window's taps are one channel apart, so a vector still holds neighbouring channels.
         shape, steps = (images, channels, padded.shape[2], window.taps), (*padded.steps, 1)
         overlapping = View(padded.buffer, shape, steps, padded.start)
-        y = self.pool("mean", overlapping, (Window(), Window(window.taps)), (shape[2], 1))
+        y = self.pool("mean", overlapping, (Window1D(), Window1D(window.taps)), (shape[2], 1))
         return self.reshape(y, x.shape)
 
     def _value(self, shape: Sequence[int]) -> Value:
@@ -203,6 +203,6 @@ def _view(x: Operand) -> View:
     return x if isinstance(x, View) else View.dense(x, x.shape)
 
 
-def _pair(windows: Sequence[Window]) -> Windows:
-    down, across, *_ = *windows, Window(), Window()
+def _pair(windows: Sequence[Window1D]) -> Windows:
+    down, across, *_ = *windows, Window1D(), Window1D()
     return down, across

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ops.tensor import maps, pools
-from ...ops.tensor.arch import Arch, Result
+from ...ops.tensor.arch import Arch, Epilogue
 from ...ops.tensor.filters import Filters
 from ...ops.tensor.methods import MOVE_COST, Method, choose_method
 from ...plan.tasks import Launch, Port
 from ...plan.views import View
-from ...plan.windows import Layer
+from ...plan.windows import ConvShape
 from ...runtime.memory.buffer import Buffer
 from .builder import Graph, Operand
 from .constants import Constant, Constants
@@ -109,7 +109,7 @@ class Network:
             factors = View.dense(next(constants), node.scale.shape)
             return maps.apply(arch, "affine", y, x, factors, node.activation)
         y, x, *others = (_images(view, node) for view in (y, x, *others))
-        result = Result(y, others[0] if others else None, node.activation)
+        result = Epilogue(y, others[0] if others else None, node.activation)
         convolve = self._method(form, node).convolve
         filters = Filters(next(constants), next(constants, None))
         return convolve(arch, _layer(node, x), x, filters, result)
@@ -183,7 +183,9 @@ def _images(view: View, node: Convolution) -> View:
     return images
 
 
-def _layer(node: Convolution, x: View) -> Layer:
+def _layer(node: Convolution, x: View) -> ConvShape:
     filters, inputs = node.weights.shape[:2]
     images, _, height, width = x.shape
-    return Layer(images, height, width, node.groups, inputs, filters // node.groups, node.windows)
+    return ConvShape(
+        images, height, width, node.groups, inputs, filters // node.groups, node.windows
+    )

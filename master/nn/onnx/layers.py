@@ -11,7 +11,7 @@ import numpy as np
 from ...ops.tensor.activations import Activation
 from ...plan.tiles import ceiling
 from ...plan.views import View
-from ...plan.windows import Window
+from ...plan.windows import Window1D
 from ..graph.builder import MOST_ELEMENTS, Graph, Operand
 from .registry import axis_of, integers, operator
 
@@ -23,7 +23,7 @@ _WINDOW_LIMITS: dict[str, Any] = {
 
 def _windows(
     x: View, taps: Sequence[int], strides: Any, dilations: Any, pads: Any, auto_pad: str
-) -> list[Window]:
+) -> list[Window1D]:
     count = len(taps)
     if count not in (1, 2) or len(x.shape) != count + 2:
         raise ValueError(f"a window of {list(taps)} on shape {x.shape} is not supported")
@@ -31,7 +31,7 @@ def _windows(
     steps = [integers(each) or [1] * count for each in (strides, dilations)]
     if [*map(len, steps), len(amounts)] != [count, count, 2 * count]:
         raise ValueError(f"its strides, dilations or pads do not suit a window of {list(taps)}")
-    windows = list(map(Window, taps, *steps, amounts[:count], amounts[count:]))
+    windows = list(map(Window1D, taps, *steps, amounts[:count], amounts[count:]))
     for window, length in zip(windows, x.shape[2:]):
         span = length + window.before + window.after + window.reach + window.stride
         if min(window[:3]) < 1 or min(window) < 0 or max(span, window.dilation) > MOST_ELEMENTS:
@@ -110,7 +110,7 @@ def matmul(graph: Graph, a: View, b: np.ndarray) -> View:
 
 
 def _pool(
-    graph: Graph, kind: str, x: View, windows: list[Window], ceil_mode: int, auto_pad: str
+    graph: Graph, kind: str, x: View, windows: list[Window1D], ceil_mode: int, auto_pad: str
 ) -> View:
     lengths = []
     for window, length in zip(windows, x.shape[2:]):
@@ -218,7 +218,7 @@ def local_response_normalization(
 ) -> View:
     if size < 1:
         raise ValueError(f"its size is {size}, and must be at least 1")
-    window = Window(size, before=(size - 1) // 2, after=size // 2)
+    window = Window1D(size, before=(size - 1) // 2, after=size // 2)
     mean = graph.mean_across_channels(graph.combine("multiply", x, x), window)
     factor = graph.activate(graph.affine(mean, alpha, bias), Activation("power", -beta))
     return graph.combine("multiply", x, factor)

@@ -16,7 +16,7 @@ from ...ops.tensor.methods import MOVE_COST
 from ...ops.training import gates
 from ...plan.tasks import Scratch
 from ...plan.views import Shape, View
-from .layers import BatchNorm, Flow, Forward, Layer, MaxPool, Tensors, _Activating, _Product
+from .layers import Batch, BatchNorm, Forward, Layer, MaxPool, Tensors, _Activating, _Product
 from .tape import Place, Tape
 
 _MOST_WEIGHTS = 2**30 - 1  # kernels index with int, and Adam keeps two moments of each
@@ -28,8 +28,8 @@ class _Reorder(Layer):
 
     to_channels_last: bool
 
-    def _forward(self, tape: Tape, place: Place, x: Flow, activation: Activation) -> Forward:
-        def copy(source: Flow, target: Any, to_channels_last: bool) -> Any:
+    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
+        def copy(source: Batch, target: Any, to_channels_last: bool) -> Any:
             orders = [View.dense, View.channels_last][:: 1 if to_channels_last else -1]
             shape = tape.samples, *place.shape
             given = orders[0](source.buffer, shape)._replace(start=source.start)
@@ -37,15 +37,18 @@ class _Reorder(Layer):
             return target
 
         y = copy(x, tape.result(place.shape, x.buffer), self.to_channels_last)
-        return Flow(y), lambda dy: copy(
-            Flow(dy), tape.delta(place.shape, dy), not self.to_channels_last
+        return Batch(y), lambda dy: copy(
+            Batch(dy), tape.delta(place.shape, dy), not self.to_channels_last
         )
 
 
-class Link(NamedTuple):
+class LayerPass(NamedTuple):
     layer: Layer
     place: Place
     activation: Activation = IDENTITY
+
+
+Link = LayerPass  # its name in the first release's pickles
 
 
 @dataclass(frozen=True)
@@ -124,19 +127,19 @@ class Chain:
     @functools.cached_property
     def working_size(self) -> int:
         """About how many elements a sample needs in training."""
-        sizes = [math.prod(link.place.shape) for link in self.links]
+        sizes = [math.prod(each.place.shape) for each in self.passes]
         return sum(sizes) + 2 * max([*sizes[1:], self.output_size]) + self.output_size
 
     @functools.cached_property
     def work(self) -> int:
         """Of a sample's forward pass, in floating-point operations or their like."""
         return sum(
-            link.layer._work(link.place.shape) + 2 * MOVE_COST * math.prod(link.place.shape)
-            for link in self.links
+            each.layer._work(each.place.shape) + 2 * MOVE_COST * math.prod(each.place.shape)
+            for each in self.passes
         )
 
     @functools.cached_property
-    def links(self) -> list[Link]:
+    def passes(self) -> list[LayerPass]:
         """The passes to make, each with the activation that follows it if it can apply that."""
         learnt, running = self._edges
         numbers = list(range(len(self.layers)))
@@ -144,14 +147,14 @@ class Chain:
             before, after = (self.layers[number] for number in numbers[n - 1 : n + 1])
             if isinstance(before, _Activating) and isinstance(after, MaxPool):
                 numbers[n - 1 : n + 1] = numbers[n], numbers[n - 1]
-        links: list[Link] = []
+        passes: list[LayerPass] = []
         shape, channels_last = self.input_shape, False
 
         def lay_out(wanted: bool | None, place: Place) -> bool:
             if wanted in (None, channels_last):
                 return channels_last
             if len(shape) == 3 and shape[0] not in (1, math.prod(shape)):
-                links.append(Link(_Reorder(bool(wanted)), place))
+                passes.append(LayerPass(_Reorder(bool(wanted)), place))
             return bool(wanted)
 
         for n in numbers:
@@ -159,27 +162,27 @@ class Chain:
             place = place._replace(idle_biases=self._idle_biases(n))
             channels_last = lay_out(layer._channels_last, place)
             if not isinstance(layer, _Activating):
-                links.append(Link(layer, place))
-            elif links and links[-1].layer._activates and links[-1].activation == IDENTITY:
-                links[-1] = links[-1]._replace(activation=layer._activation)
+                passes.append(LayerPass(layer, place))
+            elif passes and passes[-1].layer._activates and passes[-1].activation == IDENTITY:
+                passes[-1] = passes[-1]._replace(activation=layer._activation)
             else:
-                links.append(Link(layer, place, layer._activation))
+                passes.append(LayerPass(layer, place, layer._activation))
             shape = layer._output_shape(shape)
         lay_out(False, Place(len(numbers), shape, learnt[-1], running[-1], True))
-        return links
+        return passes
 
     def _idle_biases(self, number: int) -> range:
         later = (layer for layer in self.layers[number + 1 :] if not layer._keeps_shifts)
         size = len(self.learnt.get(number, ())) * isinstance(next(later, None), BatchNorm)
         return range(size)[-self.shapes[number + 1][0] :]
 
-    def forward(self, tape: Tape, x: Flow, target: Any = None) -> tuple[Flow, Any]:
+    def forward(self, tape: Tape, x: Batch, target: Any = None) -> tuple[Batch, Any]:
         """Returns the result, which may be in `target`, and what writes the backward pass."""
         passed = []
-        for link in self.links:
-            tape.target = target if link is self.links[-1] else None
-            x, backward = link.layer._forward(tape, link.place, x, link.activation)
-            passed.append((link, x, backward))
+        for each in self.passes:
+            tape.target = target if each is self.passes[-1] else None
+            x, backward = each.layer._forward(tape, each.place, x, each.activation)
+            passed.append((each, x, backward))
 
         def pass_back(dy: Scratch) -> None:
             for (layer, place, activation), y, backward in reversed(passed):

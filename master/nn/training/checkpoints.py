@@ -17,7 +17,7 @@ from ..graph.builder import MOST_AXES
 from . import layers
 from .chain import Chain
 from .files import FilePath, write_atomically
-from .learner import Course, Learner
+from .learner import History, Learner
 from .records import (
     expect,
     expect_count,
@@ -66,7 +66,7 @@ def write(path: FilePath, checkpoint: Checkpoint) -> None:
             "input_shape": chain.input_shape,
             "dtype": chain.dtype.name,
         }
-        networks.append({**shape, **dataclasses.asdict(learner.course)})
+        networks.append({**shape, **dataclasses.asdict(learner.history)})
     contents = dict(zip(Checkpoint._fields[:4], checkpoint), networks=networks)
     metadata = {"format": FORMAT, "format_version": str(VERSION), "contents": to_json(contents)}
     write_atomically(path, safetensors.numpy.save(tensors, metadata))
@@ -116,7 +116,7 @@ def _prefix(network: int) -> str:
 
 
 def _learner(number: int, record: Any, tensors: dict[str, np.ndarray]) -> Learner:
-    names = (field.name for field in dataclasses.fields(Course))
+    names = (field.name for field in dataclasses.fields(History))
     expect_keys(f"network {number}", record, ("layers", "input_shape", "dtype", *names))
     chain = _chain(record)
 
@@ -131,10 +131,10 @@ def _learner(number: int, record: Any, tensors: dict[str, np.ndarray]) -> Learne
 
     first, second = map(group, _MOMENTS)
     groups = [first, second] if second else [first] if first else []
-    latest, course = weights(""), _course(record)
+    latest, history = weights(""), _history(record)
     vectors = [chain.vector(each, chain.learnt_size) for each in groups]
     moments = np.array(vectors, chain.dtype).reshape(-1, chain.learnt_size)
-    return Learner(chain, latest, course, moments, weights("best.") if group("best.") else None)
+    return Learner(chain, latest, history, moments, weights("best.") if group("best.") else None)
 
 
 def _chain(record: dict[str, Any]) -> Chain:
@@ -148,7 +148,7 @@ def _chain(record: dict[str, Any]) -> Chain:
     return Chain(tuple(listed), tuple(shape), dtype)
 
 
-def _course(record: dict[str, Any]) -> Course:
+def _history(record: dict[str, Any]) -> History:
     def reals(name: str) -> list[float]:
         return [expect_real(f"one of {name}", x) for x in expect(name, record[name], list)]
 
@@ -156,7 +156,7 @@ def _course(record: dict[str, Any]) -> Course:
         return {name: expect_count(name, record[name], 0, most) for name in names}
 
     losses, best = reals("losses"), record["best_score"]
-    return Course(
+    return History(
         losses=losses,
         validation_scores=reals("validation_scores"),
         loss_so_far=expect_real("loss_so_far", record["loss_so_far"]),

@@ -49,37 +49,37 @@ class Fitting:
         shuffle: bool,
     ) -> None:
         """Goes on until the learner's course has `epochs`, or the schedule ends it."""
-        course, context, dtype = learner.course, self.context, learner.chain.dtype
+        history, context, dtype = learner.history, self.context, learner.chain.dtype
         samples = TrainingSet(data, batch, dtype, context)
         layout, total, most = samples.layout, samples.layout.total, samples.most_turns
-        length, first = 1, len(course.losses)
-        while (optimizer := schedule()) and (epoch := len(course.losses)) < epochs:
-            order = layout.order(np.random.default_rng([course.seed, epoch]) if shuffle else None)
-            started, begun = time.perf_counter(), course.turn
-            while course.turn < layout.turns:
-                turns = range(course.turn, min(course.turn + length, layout.turns))
+        length, first = 1, len(history.losses)
+        while (optimizer := schedule()) and (epoch := len(history.losses)) < epochs:
+            order = layout.order(np.random.default_rng([history.seed, epoch]) if shuffle else None)
+            started, begun = time.perf_counter(), history.turn
+            while history.turn < layout.turns:
+                turns = range(history.turn, min(history.turn + length, layout.turns))
                 batches, picks = list(map(layout.batch, turns)), order[:, turns.start : turns.stop]
                 job_started = time.perf_counter()
                 # The same slots fill the short batch in each epoch, so it must not count for more.
                 method = (objective, optimizer), self._watch, shuffle
                 losses = learner.descend(context, samples, picks, batches, *method)
-                course.loss_so_far += float(losses @ batches)
-                course.turn = turns.stop
+                history.loss_so_far += float(losses @ batches)
+                history.turn = turns.stop
                 pace = (time.perf_counter() - job_started) / len(turns)
                 length = max(min(int(_JOB_SECONDS / pace), 4 * length, most), 1)
-                seen = min(course.turn * layout.slots, total)
+                seen = min(history.turn * layout.slots, total)
                 rate = (seen - begun * layout.slots) / (time.perf_counter() - started)
                 done = (epoch - first + seen / total) / (epochs - first)
-                note = f"epoch {epoch + 1}/{epochs}, loss {course.loss_so_far / seen:.4g}"
+                note = f"epoch {epoch + 1}/{epochs}, loss {history.loss_so_far / seen:.4g}"
                 self._show(done, f"{note}, {rate:,.0f} samples/s", seen == total)
                 if seen < total:
                     self._checkpoint(_CHECKPOINT_SECONDS)
-            loss = course.loss_so_far / total
+            loss = history.loss_so_far / total
             if objective.penalty:
                 given = total if data.importance is None else float(np.sum(data.importance))
                 loss += _penalty(learner, learner.weights, objective) * layout.turns / given
-            course.losses.append(loss)
-            course.turn, course.loss_so_far, course.seen = 0, 0.0, course.seen + total
+            history.losses.append(loss)
+            history.turn, history.loss_so_far, history.seen = 0, 0.0, history.seen + total
             self._checkpoint(0)
         self._finish(learner)
 
@@ -89,12 +89,17 @@ class Fitting:
         """Goes on until the learner's course has `iterations`. Says why, if it did not converge."""
         from scipy.optimize import minimize
 
-        chain, course, context, total = learner.chain, learner.course, self.context, data.x.shape[0]
+        chain, history, context, total = (
+            learner.chain,
+            learner.history,
+            self.context,
+            data.x.shape[0],
+        )
         if any(isinstance(layer, Dropout) for layer in chain.layers):
             raise ValueError(
                 "L-BFGS needs the same loss at each evaluation, so it takes no Dropout"
             )
-        if (left := iterations - len(course.losses)) <= 0:
+        if (left := iterations - len(history.losses)) <= 0:
             return None
         learner.withdraw()
         samples, weights = TrainingSet(data, total, chain.dtype, context), learner.weights.copy()
@@ -115,8 +120,8 @@ class Fitting:
         def note(intermediate_result: Any) -> None:  # SciPy goes by the parameter's name
             weights[:learnt] = intermediate_result.x
             learner.weights = weights.copy()
-            course.losses.append(loss := float(intermediate_result.fun))
-            rate, done = evaluations * total / (time.perf_counter() - started), len(course.losses)
+            history.losses.append(loss := float(intermediate_result.fun))
+            rate, done = evaluations * total / (time.perf_counter() - started), len(history.losses)
             text = f"iteration {done}/{iterations}, loss {loss:.4g}, {rate:,.0f} samples/s"
             self._show(done / iterations, text, True)
             self._checkpoint(0)
@@ -126,7 +131,7 @@ class Fitting:
         with _ONE_BLAS_THREAD:
             start = weights[:learnt].astype(float)
             result = minimize(evaluate, start, (), "L-BFGS-B", True, callback=note, options=options)
-        course.losses = course.losses or [float(result.fun)]
+        history.losses = history.losses or [float(result.fun)]
         self._finish(learner)
         return str(result.message) if result.status else None
 

@@ -8,7 +8,7 @@ from ...plan.views import View
 from ...runtime.memory.buffer import Buffer
 from ..graph.network import Form
 from .chain import Chain
-from .layers import Flow
+from .layers import Batch
 from .tape import Tape
 
 _FORMS_KEPT = 16
@@ -37,7 +37,7 @@ class Inference:
         arch, sizes = form.arch, [samples * size for size in self.port_sizes]
         x, y = (Port(n, size * arch.dtype.itemsize) for n, size in enumerate(sizes))
         tape = Tape(arch, self._read, samples)
-        result, _ = self._chain.forward(tape, Flow(x), y)
+        result, _ = self._chain.forward(tape, Batch(x), y)
         if result.buffer is not y:  # the last layer had nothing to do
             tape.add(
                 maps.copy(arch, View.dense(y, sizes[1:]), View.dense(result.buffer, sizes[1:]))

@@ -14,21 +14,20 @@ import numpy as np
 
 from ...ops.tensor import maps, pools
 from ...ops.tensor.activations import RELU, Activation
-from ...ops.tensor.arch import Result
+from ...ops.tensor.arch import Epilogue
 from ...ops.training import convolutions, folds, gates, norms, sums
 from ...ops.training.convolutions import POINT, Weights
-from ...plan import windows as sliding
 from ...plan.tasks import Scratch
 from ...plan.views import Shape, View
-from ...plan.windows import Window, Windows
+from ...plan.windows import ConvShape, Window1D, Windows
 from .arguments import number, pair, settle, whole
-from .tape import Place, Sum, Tape
+from .tape import AllReduce, Place, Tape
 
 Size = Union[int, tuple[int, int]]
 Tensors = dict[str, np.ndarray]
 
 
-class Flow(NamedTuple):
+class Batch(NamedTuple):
     """Dense samples, from an element of a buffer on."""
 
     buffer: Any
@@ -36,7 +35,7 @@ class Flow(NamedTuple):
 
 
 Backward = Callable[[Scratch], Scratch]  # from dy to dx; it may overwrite dy
-Forward = tuple[Flow, Backward]
+Forward = tuple[Batch, Backward]
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class Layer:
         """The multiplications and additions of its products."""
         return 0
 
-    def _forward(self, tape: Tape, place: Place, x: Flow, activation: Activation) -> Forward:
+    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
         return x, lambda dy: dy
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
@@ -75,7 +74,7 @@ class Layer:
 class _Product(Layer):
     _activates = True
 
-    def _convolution(self, shape: Shape, samples: int = 1) -> sliding.Layer:
+    def _convolution(self, shape: Shape, samples: int = 1) -> ConvShape:
         raise NotImplementedError
 
     def _sizes(self, shape: Shape) -> tuple[int, int]:
@@ -92,24 +91,24 @@ class _Product(Layer):
         layer = self._convolution(shape)
         return 2 * layer.pixels * layer.depth * layer.outputs
 
-    def _forward(self, tape: Tape, place: Place, x: Flow, activation: Activation) -> Forward:
-        arch, weights, lesson = tape.arch, Weights(tape.weights, place.start), tape.lesson
+    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
+        arch, weights, backprop = tape.arch, Weights(tape.weights, place.start), tape.backprop
         seen = layer = self._convolution(place.shape, tape.samples)
         taken, given = layer.input_shape[1:], layer.output_shape[1:]
         images = tape.images(x.buffer, taken, x.start)
         shape = folds.padded_shape(images.shape, layer.windows)
-        if lesson and shape != images.shape and convolutions.reads_windows_in_place(arch, layer):
+        if backprop and shape != images.shape and convolutions.reads_windows_in_place(arch, layer):
             bare, images = images, tape.images(tape.keep(math.prod(shape)), shape[1:])
             tape.add(folds.pad(arch, bare, layer.windows, images))
-            down, across = (Window(*window[:3]) for window in layer.windows)
+            down, across = (Window1D(*window[:3]) for window in layer.windows)
             seen = layer._replace(height=shape[2], width=shape[3], windows=(down, across))
         y = tape.images(tape.result(given, x.buffer), given)
-        tape.add(convolutions.forward(arch, seen, images, weights, Result(y, None, activation)))
+        tape.add(convolutions.forward(arch, seen, images, weights, Epilogue(y, None, activation)))
 
         def backward(dy: Scratch) -> Scratch:
-            assert lesson
-            total = lesson.gradients[place.number]
-            tape.add(convolutions.weight_gradient(arch, seen, images, dy, total, lesson.zeros))
+            assert backprop
+            total = backprop.gradients[place.number]
+            tape.add(convolutions.weight_gradient(arch, seen, images, dy, total, backprop.zeros))
             tape.finish(place)
             dx = tape.delta(taken, dy)
             if place.passes_back:
@@ -117,7 +116,7 @@ class _Product(Layer):
                 tape.add(convolutions.input_gradient(arch, layer, slopes, weights, target))
             return dx
 
-        return Flow(y.buffer), backward
+        return Batch(y.buffer), backward
 
 
 @dataclass(frozen=True)
@@ -135,8 +134,8 @@ class Dense(_Product):
             raise ValueError("only the last Dense of a net that is fitted may leave out its units")
         return (self.units,)
 
-    def _convolution(self, shape: Shape, samples: int = 1) -> sliding.Layer:
-        return sliding.Layer(samples, 1, 1, 1, math.prod(shape), self.units or 0, POINT)
+    def _convolution(self, shape: Shape, samples: int = 1) -> ConvShape:
+        return ConvShape(samples, 1, 1, 1, math.prod(shape), self.units or 0, POINT)
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
         return "Gemm", {"transB": 1}
@@ -159,7 +158,7 @@ class _Sliding:
     @property
     def _windows(self) -> Windows:
         down, across = (
-            Window(size, stride, 1, padding, padding)
+            Window1D(size, stride, 1, padding, padding)
             for size, stride, padding in zip(self.size, self.stride, self.padding)
         )
         return down, across
@@ -195,8 +194,8 @@ class Conv(_Sliding, _Product):
     def _output_shape(self, shape: Shape) -> Shape:
         return self.filters, *self._slid_over(shape)[1:]
 
-    def _convolution(self, shape: Shape, samples: int = 1) -> sliding.Layer:
-        return sliding.Layer(samples, shape[1], shape[2], 1, shape[0], self.filters, self._windows)
+    def _convolution(self, shape: Shape, samples: int = 1) -> ConvShape:
+        return ConvShape(samples, shape[1], shape[2], 1, shape[0], self.filters, self._windows)
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
         return "Conv", self._onnx_window()
@@ -217,11 +216,11 @@ class _Pool(_Sliding, Layer):
     def _output_shape(self, shape: Shape) -> Shape:
         return self._slid_over(shape)
 
-    def _forward(self, tape: Tape, place: Place, x: Flow, activation: Activation) -> Forward:
+    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
         arch, windows, shape = tape.arch, self._windows, self._output_shape(place.shape)
         images = tape.images(x.buffer, place.shape, x.start)
         y, is_maximum = tape.images(tape.result(shape, x.buffer), shape), isinstance(self, MaxPool)
-        winners = tape.keep(y.size) if is_maximum and tape.lesson and place.passes_back else None
+        winners = tape.keep(y.size) if is_maximum and tape.backprop and place.passes_back else None
         if winners:
             tape.add(folds.pool_winners(arch, images, windows, y, winners))
         else:
@@ -234,7 +233,7 @@ class _Pool(_Sliding, Layer):
             tape.add(folds.unpool(arch, dy, winners, windows, tape.images(dx, place.shape)))
             return dx
 
-        return Flow(y.buffer), backward
+        return Batch(y.buffer), backward
 
 
 @dataclass(frozen=True)
@@ -260,11 +259,11 @@ class _Activating(Layer):
     _activation: ClassVar[Activation]
     _operator: ClassVar[str]
 
-    def _forward(self, tape: Tape, place: Place, x: Flow, activation: Activation) -> Forward:
+    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
         size = tape.samples * math.prod(place.shape)
         y, given = tape.result(place.shape, x.buffer), View(x.buffer, (size,), (1,), x.start)
         tape.add(maps.apply(tape.arch, "copy", View.dense(y, (size,)), given, given, activation))
-        return Flow(y), lambda dy: dy
+        return Batch(y), lambda dy: dy
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
         return self._operator, {}
@@ -300,17 +299,17 @@ class Dropout(Layer):
     def __post_init__(self) -> None:
         settle(self, rate=number("rate", self.rate, below=1))
 
-    def _forward(self, tape: Tape, place: Place, x: Flow, activation: Activation) -> Forward:
-        if not (lesson := tape.lesson):
+    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
+        if not (backprop := tape.backprop):
             return x, lambda dy: dy
 
-        def drop(source: Flow, target: Scratch) -> Scratch:
+        def drop(source: Batch, target: Scratch) -> Scratch:
             rows = tape.images(source.buffer, (math.prod(place.shape),), source.start)
-            draw = lesson.key, place.number, lesson.first_slot
+            draw = backprop.key, place.number, backprop.first_slot
             tape.add(gates.drop_out(tape.arch, self.rate, rows, target, *draw))
             return target
 
-        return Flow(drop(x, tape.result(place.shape, x.buffer))), lambda dy: drop(Flow(dy), dy)
+        return Batch(drop(x, tape.result(place.shape, x.buffer))), lambda dy: drop(Batch(dy), dy)
 
 
 @dataclass(frozen=True)
@@ -337,17 +336,17 @@ class BatchNorm(Layer):
         names = "weight", "bias", "running_mean", "running_var"
         return dict(zip(names, [*learnt.reshape(2, -1), *running.reshape(2, -1)]))
 
-    def _forward(self, tape: Tape, place: Place, x: Flow, activation: Activation) -> Forward:
-        arch, lesson, channels = tape.arch, tape.lesson, place.shape[0]
+    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
+        arch, backprop, channels = tape.arch, tape.backprop, place.shape[0]
         pixels = math.prod(place.shape[1:])
         rows = View.dense(x.buffer, (tape.samples * pixels, channels))._replace(start=x.start)
-        momentum = 1 if lesson and lesson.is_whole_set else self.momentum
+        momentum = 1 if backprop and backprop.is_whole_set else self.momentum
         norm = norms.Norm(tape.weights, *place[2:4], channels, momentum, self.epsilon)
         factors, batch = tape.keep(norms.FACTORS * channels), None
-        if lesson:
+        if backprop:
             moments = tape.summed("moments", place, size := norms.MOMENTS * channels)
-            tape.add(norms.moments(arch, rows, moments), Sum(moments, size, is_moments=True))
-            batch = moments, lesson.kept
+            tape.add(norms.moments(arch, rows, moments), AllReduce(moments, size, is_moments=True))
+            batch = moments, backprop.kept
         y = View.dense(tape.result(place.shape, x.buffer), rows.shape)
         tape.add(norms.factors(arch, norm, factors, batch))
         tape.add(
@@ -355,18 +354,18 @@ class BatchNorm(Layer):
         )
 
         def backward(dy: Scratch) -> Scratch:
-            assert lesson
+            assert backprop
             total = tape.summed("sums", place, size := norms.SUMS * channels)
             parts, count = norms.partial_sums(arch, rows, dy, factors)
             tape.add(sums.add_parts(arch, parts, count, (1, size), sums.Total(total)))
-            tape.add(sums.add_parts(arch, total, 1, (1, size), lesson.gradients[place.number]))
+            tape.add(sums.add_parts(arch, total, 1, (1, size), backprop.gradients[place.number]))
             if place.passes_back:
-                tape.add(Sum(total, size))
-                tape.add(norms.pass_back(arch, rows, dy, factors, total, lesson.batch * pixels))
+                tape.add(AllReduce(total, size))
+                tape.add(norms.pass_back(arch, rows, dy, factors, total, backprop.batch * pixels))
             tape.finish(place)
             return dy
 
-        return Flow(y.buffer), backward
+        return Batch(y.buffer), backward
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
         return "BatchNormalization", {"epsilon": self.epsilon}

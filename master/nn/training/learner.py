@@ -39,7 +39,7 @@ class Objective(NamedTuple):
 
 
 @dataclass
-class Course:
+class History:
     """How far training has come."""
 
     seed: int
@@ -73,6 +73,9 @@ class Course:
         return score > best
 
 
+Course = History  # its name in the first release's pickles
+
+
 class _Resident:
     def __init__(self, context: Context, chain: Chain, weights: np.ndarray) -> None:
         self.context = context
@@ -95,11 +98,11 @@ class Learner:
         self,
         chain: Chain,
         weights: np.ndarray,
-        course: Course,
+        history: History,
         moments: np.ndarray | None = None,
         best: np.ndarray | None = None,
     ) -> None:
-        self.chain, self.course = chain, course
+        self.chain, self.history = chain, history
         self.best = best  # the weights that early stopping would go back to
         self._weights = weights
         self._moments = (
@@ -112,19 +115,24 @@ class Learner:
         self._fetch()
         return {**vars(self), "_resident": None, "_last_team": {}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "course" in state:  # as the first release called it
+            self.history = vars(self).pop("course")
+
     def record(self) -> dict[str, Any]:
         """Its state as plain values, arrays and layers, for `from_record`."""
         self._fetch()
         return {
             "network": (self.chain.layers, self.chain.input_shape, self.chain.dtype),
-            "course": asdict(self.course),
+            "history": asdict(self.history),
             "vectors": (self._weights, self._moments, self.best),
         }
 
     @classmethod
-    def from_record(cls, network: Any, course: dict[str, Any], vectors: Any) -> Learner:
+    def from_record(cls, network: Any, history: dict[str, Any], vectors: Any) -> Learner:
         weights, moments, best = vectors
-        return cls(Chain(*network), weights, Course(**course), moments, best)
+        return cls(Chain(*network), weights, History(**history), moments, best)
 
     @property
     def weights(self) -> np.ndarray:
@@ -179,16 +187,16 @@ class Learner:
 
         If `is_even`, a sample counts for no more in a short batch than in a whole one.
         """
-        (objective, optimizer), chain, course = method, self.chain, self.course
+        (objective, optimizer), chain, history = method, self.chain, self.history
         if len(self._moments) != optimizer._moments:
             self.moments = np.zeros((optimizer._moments, chain.learnt_size), chain.dtype)
-            course.steps = 0
+            history.steps = 0
         resident = self._on(context)
         if resident.moments is None:
             resident.moments = _uploaded(context, self._moments)
         steps, totals = [], []
         for turn, batch in enumerate(batches):
-            number, total = course.steps + turn, samples.importance(order[:batch, turn]) or 1
+            number, total = history.steps + turn, samples.importance(order[:batch, turn]) or 1
             settings = optimizer._settings(number + 1)._asdict()
             share = (batch / samples.layout.slots if is_even else 1) / total
             settings["decay"] = objective.penalty * share or optimizer.weight_decay
@@ -201,7 +209,7 @@ class Learner:
         resident.is_ahead = True
         context.tenants.add(self)
         losses = self._run(context, recipe, samples, order, steps, state, watch)
-        course.steps += len(steps)
+        history.steps += len(steps)
         return np.asarray(losses * objective.factor / totals)
 
     def gradient(
@@ -216,7 +224,7 @@ class Learner:
 
         Both are without the penalty.
         """
-        layout, number = samples.layout, self.course.steps
+        layout, number = samples.layout, self.history.steps
         order, gradient = np.arange(layout.total, dtype="<i4"), np.empty_like(weights)
         scale = objective.factor / (samples.importance(order) or 1)
         step = Step(number, layout.total, self._values(number, 0, 1, {"scale": scale}))
@@ -228,7 +236,7 @@ class Learner:
     def _values(
         self, step: int, turn: int, turns: int, reals: dict[str, float]
     ) -> dict[str, bytes]:
-        key = (self.course.seed * 0x9E3779B1 + step * 0x85EBCA77) % 2**32
+        key = (self.history.seed * 0x9E3779B1 + step * 0x85EBCA77) % 2**32
         with np.errstate(over="ignore"):
             values = {name: self.chain.dtype.type(value).tobytes() for name, value in reals.items()}
         wholes = {"key": key, "turn": turn, "turns": turns}

@@ -13,9 +13,9 @@ from ...plan.tasks import Launch, Port, Scratch, Variable
 from ...plan.tiles import ceiling, even_parts
 from ...plan.views import View
 from .chain import Chain
-from .layers import Flow
+from .layers import Batch
 from .samples import Layout, Part
-from .tape import Finished, Lesson, Mark, Sum, Tape
+from .tape import AllReduce, Backprop, Finished, Mark, Tape
 
 PORTS = {part: Port(part.value, 0) for part in Part}
 _BUCKET_BYTES = 256 << 10  # smaller gradients are summed together, to save messages
@@ -76,7 +76,7 @@ def _idle(recipe: Recipe, share: Share, batch: int) -> list[Launch | Mark]:
         sums.add_parts(arch, PORTS[Part.ZEROS], 0, (1, 1), _loss(False))
     ]
     for entry in member_step(recipe, Share(arch, range(1), 1), batch):
-        if isinstance(entry, Sum):
+        if isinstance(entry, AllReduce):
             entries += sums.clear(arch, entry.buffer, entry.size), entry
         elif isinstance(entry, Finished):
             bucket = next(buckets)
@@ -99,10 +99,10 @@ def _pass(recipe: Recipe, share: Share, batch: int, part: range) -> list[Launch 
     }
     kept = PORTS[Part.NEXT_WEIGHTS if recipe.rule else Part.GRADIENT]
     slot = share.slots.start + part.start
-    lesson = Lesson(
+    backprop = Backprop(
         batch, slot, gradients, kept, Variable("key"), PORTS[Part.ZEROS], not recipe.rule
     )
-    tape = Tape(arch, PORTS[Part.WEIGHTS], len(part), lesson)
+    tape = Tape(arch, PORTS[Part.WEIGHTS], len(part), backprop)
 
     def take(which: Part, width: int) -> View:
         table, source = (len(part), width), PORTS[which]
@@ -111,7 +111,7 @@ def _pass(recipe: Recipe, share: Share, batch: int, part: range) -> list[Launch 
             return View.dense(source, table)._replace(start=part.start * width)
         taken: Any = arch.scratch(which.name, len(part) * width)
         turn, first_row = (Variable("turns"), Variable("turn")), layout.first_row(share.slots.start)
-        order = batches.Order(PORTS[Part.ORDER], *turn, part.start, first_row)
+        order = batches.RowOrder(PORTS[Part.ORDER], *turn, part.start, first_row)
         if is_sparse:
             rows = PORTS[Part.STARTS], PORTS[Part.INDICES], source
             tape.add(sums.clear(arch, taken, len(part) * width))
@@ -123,7 +123,7 @@ def _pass(recipe: Recipe, share: Share, batch: int, part: range) -> list[Launch 
     x = take(Part.X, chain.input_size)
     targets = take(Part.TARGETS, layout.targets) if layout.targets else x
     importance = take(Part.IMPORTANCE, layout.importances) if layout.importances else None
-    y, pass_back = chain.forward(tape, Flow(x.buffer, x.start))
+    y, pass_back = chain.forward(tape, Batch(x.buffer, x.start))
     outputs = View.dense(y.buffer, (len(part), chain.output_size))
     each, dy = arch.scratch("losses", len(part)), tape.delta(outputs.shape[1:], None)
     tape.add(

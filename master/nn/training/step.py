@@ -19,7 +19,7 @@ from ...plan.totals import Slice, slices
 from ...plan.views import View
 from .passes import PORTS, Recipe, Share, gradient_of, member_step
 from .samples import Part
-from .tape import Sum
+from .tape import AllReduce
 
 _SETTINGS = updates.Settings(*map(Variable, updates.Settings._fields))
 
@@ -62,7 +62,7 @@ class StepBuilder:
             for member, step in enumerate(steps):
                 while isinstance(entry := next(step, None), Launch):
                     self._add(member, [entry])
-            if isinstance(entry, Sum):
+            if isinstance(entry, AllReduce):
                 self._sum(entry)
                 continue
             earlier, travelling = travelling, None
@@ -135,7 +135,7 @@ class StepBuilder:
             transfers += (Transfer(summers[0], buffer, region, n, buffer, region) for n in others)
         return self._start(transfers)
 
-    def _sum(self, mark: Sum) -> None:
+    def _sum(self, mark: AllReduce) -> None:
         buffer, size, is_moments = mark
         if others := len(self._archs) - 1:
             ((part, summers),) = parts = slices(size, 1, others + 1, True, may_cut=False)

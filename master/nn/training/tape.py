@@ -23,7 +23,7 @@ class Place(NamedTuple):
     idle_biases: range = range(0)  # among its weights, those that a later batch norm cancels
 
 
-class Sum(NamedTuple):
+class AllReduce(NamedTuple):
     """The pass goes on when the buffer holds the total of all devices' contents."""
 
     buffer: Scratch
@@ -37,10 +37,10 @@ class Finished(NamedTuple):
     start: int
 
 
-Mark = Union[Sum, Finished]
+Mark = Union[AllReduce, Finished]
 
 
-class Lesson(NamedTuple):
+class Backprop(NamedTuple):
     """What a pass needs in order to learn."""
 
     batch: int  # the samples of all devices
@@ -54,22 +54,22 @@ class Lesson(NamedTuple):
 
 class Tape:
     def __init__(
-        self, arch: Arch, weights: Any, samples: int, lesson: Lesson | None = None
+        self, arch: Arch, weights: Any, samples: int, backprop: Backprop | None = None
     ) -> None:
-        self.arch, self.weights, self.samples, self.lesson = arch, weights, samples, lesson
+        self.arch, self.weights, self.samples, self.backprop = arch, weights, samples, backprop
         self.entries: list[Launch | Mark] = []
         self.target: Any = None  # if set, the buffer for the next result
         self._kept = 0
 
     def add(self, *entries: Launch | Mark | Iterable[Launch]) -> None:
         for entry in entries:
-            self.entries += [entry] if isinstance(entry, (Launch, Sum, Finished)) else entry
+            self.entries += [entry] if isinstance(entry, (Launch, AllReduce, Finished)) else entry
 
     def finish(self, place: Place) -> None:
         """Idle biases' gradient is only rounding, which Adam would make into whole steps."""
-        assert self.lesson
+        assert self.backprop
         if idle := place.idle_biases:
-            buffer, start, _ = self.lesson.gradients[place.number]
+            buffer, start, _ = self.backprop.gradients[place.number]
             self.add(
                 add_parts(self.arch, buffer, 0, (1, len(idle)), Total(buffer, start + idle.start))
             )
@@ -87,7 +87,7 @@ class Tape:
     def result(self, shape: Shape, x: Any) -> Any:
         """For samples of that shape, which are made from the buffer `x`."""
         size = self.samples * math.prod(shape)
-        return self.target or (self.keep(size) if self.lesson else self._other(size, x))
+        return self.target or (self.keep(size) if self.backprop else self._other(size, x))
 
     def delta(self, shape: Shape, dy: Scratch | None) -> Scratch:
         return self._other(self.samples * math.prod(shape), dy)

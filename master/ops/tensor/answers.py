@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ...plan.views import View
-from ...plan.windows import Layer, Windows
+from ...plan.windows import ConvShape, Windows
 from .activations import Activation
-from .arch import Arch, Result
+from .arch import Arch, Epilogue
 from .filters import Filters
 
 
@@ -25,7 +25,7 @@ def seen_by_windows(x: np.ndarray, windows: Windows, padding: float = 0) -> np.n
     return seen[:, :, :: down.stride, :: across.stride, :: down.dilation, :: across.dilation]
 
 
-def convolved(layer: Layer, x: np.ndarray, weights: np.ndarray, bias: Any) -> np.ndarray:
+def convolved(layer: ConvShape, x: np.ndarray, weights: np.ndarray, bias: Any) -> np.ndarray:
     seen = seen_by_windows(x, layer.windows)
     seen = seen.reshape(layer.images, layer.groups, layer.inputs, *seen.shape[2:])
     grouped = weights.reshape(layer.groups, layer.outputs, *weights.shape[1:])
@@ -39,8 +39,8 @@ def known_images(arch: Arch, values: np.ndarray, is_expected: bool = False) -> V
 
 
 def known_convolution(
-    arch: Arch, layer: Layer, activation: Activation, is_full: bool
-) -> tuple[View, Filters, Result]:
+    arch: Arch, layer: ConvShape, activation: Activation, is_full: bool
+) -> tuple[View, Filters, Epilogue]:
     """If `is_full`, it has a bias and a residual."""
     x, weights = numbers(*layer.input_shape), numbers(*layer.filter_shape) / layer.depth**0.5
     bias, residual = numbers(len(weights)) * is_full, numbers(*layer.output_shape) * is_full
@@ -49,4 +49,4 @@ def known_convolution(
     y = activation.of(convolved(layer, x, weights, bias) + residual)
     filters = Filters(arch.known(weights), arch.known(bias) if is_full else None)
     added = known_images(arch, residual) if is_full else None
-    return known_images(arch, x), filters, Result(known_images(arch, y, True), added, activation)
+    return known_images(arch, x), filters, Epilogue(known_images(arch, y, True), added, activation)

@@ -28,7 +28,7 @@ _CPU_BLOCK = 8192  # elements: a smaller block is not worth handing to another c
 _CPU_ROUND_BYTES, _ROUND_BYTES = 16 << 20, 128 << 20
 
 
-class Result(NamedTuple):
+class Epilogue(NamedTuple):
     """Where a convolution writes `activation(sum + residual)`. Both views have a pixel step."""
 
     y: View

@@ -8,16 +8,16 @@ import math
 from ...plan.tasks import Launch, Port
 from ...plan.tiles import ceiling
 from ...plan.views import View
-from ...plan.windows import Cuts, Layer, cut_layer
+from ...plan.windows import ConvShape, Cuts, cut_layer
 from . import maps, thin
-from .arch import Arch, Result
+from .arch import Arch, Epilogue
 from .filters import Filters
 from .methods import Convolve
 
 
 @functools.lru_cache(maxsize=256)
 def convolve_channels_first(
-    arch: Arch, layer: Layer, convolve: Convolve, has_bias: bool
+    arch: Arch, layer: ConvShape, convolve: Convolve, has_bias: bool
 ) -> list[Launch]:
     """The ports are the input, the output, the weights and the bias."""
     shapes = layer.input_shape, layer.output_shape, layer.filter_shape, layer.filter_shape[:1]
@@ -38,7 +38,7 @@ def convolve_channels_first(
             launches += maps.copy(arch, inputs, source)
         if not target.pixel_step:
             outputs = View.channels_last(arch.scratch("outputs", target.size), target.shape)
-        launches += convolve(arch, part.layer, inputs, filters, Result(outputs))
+        launches += convolve(arch, part.layer, inputs, filters, Epilogue(outputs))
         if outputs is not target:
             launches += maps.copy(arch, target, outputs)
     return launches

@@ -9,13 +9,13 @@ from typing import Any
 from ...plan.tasks import Launch, Source
 from ...plan.tiles import ceiling, round_up
 from ...plan.views import View
-from ...plan.windows import Layer, Window
+from ...plan.windows import ConvShape, Window1D
 from ..gemm import Variant
 from ..gemm.cpu import GROUPS_PER_CORE, MOST_GROUPS, CpuVariant
 from ..gemm.gpu import GpuVariant
 from .activations import IDENTITY, examples
 from .answers import known_convolution
-from .arch import Arch, Result, image_parameters, window_parameters
+from .arch import Arch, Epilogue, image_parameters, window_parameters
 from .filters import Filters, packed
 
 _BLOCK_BYTES = 256 << 10  # of the panels that a CPU keeps in cache
@@ -39,11 +39,15 @@ def panel_width(arch: Arch, outputs: int) -> int:
     return narrowed(arch, outputs).variant.tile_multiple[1]
 
 
-def convolve(arch: Arch, layer: Layer, x: View, filters: Filters, result: Result) -> list[Launch]:
+def convolve(
+    arch: Arch, layer: ConvShape, x: View, filters: Filters, result: Epilogue
+) -> list[Launch]:
     return [_convolve(narrowed(arch, layer.outputs), layer, x, filters, result)]
 
 
-def convolve_packed(arch: Arch, layer: Layer, x: View, weights: Any, result: Result) -> Launch:
+def convolve_packed(
+    arch: Arch, layer: ConvShape, x: View, weights: Any, result: Epilogue
+) -> Launch:
     """`weights` is already in panels of `panel_width`."""
     arch = narrowed(arch, layer.outputs)
     return _launch(arch, _source(arch, result.activation.curve), layer, x, weights, result)
@@ -51,10 +55,10 @@ def convolve_packed(arch: Arch, layer: Layer, x: View, weights: Any, result: Res
 
 def _convolve(
     arch: Arch,
-    layer: Layer,
+    layer: ConvShape,
     x: View,
     filters: Filters,
-    result: Result,
+    result: Epilogue,
     source: Source | None = None,
 ) -> Launch:
     source = source or _source(arch, result.activation.curve)
@@ -63,7 +67,7 @@ def _convolve(
 
 
 def _launch(
-    arch: Arch, source: Source, layer: Layer, x: View, weights: Any, result: Result
+    arch: Arch, source: Source, layer: ConvShape, x: View, weights: Any, result: Epilogue
 ) -> Launch:
     variant, pixels = arch.variant, layer.pixels
     rows, columns = variant.tile_multiple
@@ -109,13 +113,13 @@ def _source(arch: Arch, curve: str | None) -> Source:
 
 def _check(arch: Arch, curve: str | None) -> list[Launch]:
     """Tiles that are whole and partial, and inside and outside the image; each activation."""
-    panel, point = arch.variant.tile_multiple[1], (Window(), Window())
-    padded = Window(3, 1, 1, 1, 1), Window(2, 1, 1, 0, 1)
-    strided = Window(2, 2, 1, 0, 0), Window(2, 1, 2, 1, 0)
+    panel, point = arch.variant.tile_multiple[1], (Window1D(), Window1D())
+    padded = Window1D(3, 1, 1, 1, 1), Window1D(2, 1, 1, 0, 1)
+    strided = Window1D(2, 2, 1, 0, 0), Window1D(2, 1, 2, 1, 0)
     cases = [
-        (Layer(1, 3, 13, 1, 3, panel + 1, padded), examples(None)[1], True),
-        (Layer(2, 4, 3, 2, 4, 3, strided), IDENTITY, False),
-        *((Layer(1, 1, 2, 1, 5, panel, point), each, True) for each in examples(curve)[2:]),
+        (ConvShape(1, 3, 13, 1, 3, panel + 1, padded), examples(None)[1], True),
+        (ConvShape(2, 4, 3, 2, 4, 3, strided), IDENTITY, False),
+        *((ConvShape(1, 1, 2, 1, 5, panel, point), each, True) for each in examples(curve)[2:]),
     ]
     return [
         _convolve(arch, case[0], *known_convolution(arch, *case), _source(arch, curve))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...plan.tasks import OUTPUT, Derived, Source
 from ...plan.tiles import ceiling
-from ...plan.windows import Layer
+from ...plan.windows import ConvShape
 from .arch import Arch
 
 
@@ -19,7 +19,7 @@ class Filters(NamedTuple):
     steps: tuple[int, int, int] | None = None  # between filters, inputs and taps, if not OIHW
     bias_start: int = 0
 
-    def parameters(self, layer: Layer) -> tuple[Any, ...]:
+    def parameters(self, layer: ConvShape) -> tuple[Any, ...]:
         """FILTER_PARAMETERS."""
         return self.weights, self.start, *(self.steps or (layer.depth, layer.taps, 1))
 
@@ -28,7 +28,7 @@ class Filters(NamedTuple):
         return self.bias or stand_in, self.bias_start, self.bias is not None
 
 
-def packed(arch: Arch, source: Source, layer: Layer, filters: Filters, panel: int) -> Derived:
+def packed(arch: Arch, source: Source, layer: ConvShape, filters: Filters, panel: int) -> Derived:
     """`source` is a program that includes conv_pack.cl."""
     rows = layer.groups * ceiling(layer.outputs, panel) * (layer.depth + 1)
     rows += ceiling(layer.windows[1].taps * layer.inputs, panel)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from ...plan.tasks import Launch
 from ...plan.tiles import round_up
 from ...plan.views import View
-from ...plan.windows import Layer
+from ...plan.windows import ConvShape
 from . import direct, thin, winograd
-from .arch import Arch, Result
+from .arch import Arch, Epilogue
 from .filters import Filters
 
 # What each of these takes for one element, as the operations that a product does in that time.
@@ -25,7 +25,9 @@ _NEW_WEIGHT_COST = 120  # packing or transforming
 _WINOGRAD_MARGIN = 1.1
 
 
-Convolve = Callable[[Arch, Layer, View, Filters, Result], list[Launch]]  # of channels-last images
+Convolve = Callable[
+    [Arch, ConvShape, View, Filters, Epilogue], list[Launch]
+]  # of channels-last images
 
 
 class Method(NamedTuple):
@@ -34,7 +36,9 @@ class Method(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_method(arch: Arch, layer: Layer, keeps_weights: bool, may_grow: bool = True) -> Method:
+def choose_method(
+    arch: Arch, layer: ConvShape, keeps_weights: bool, may_grow: bool = True
+) -> Method:
     """`may_grow` allows weights that take up to four times the room."""
     moving = MOVE_COST * (math.prod(layer.input_shape) + math.prod(layer.output_shape))
     if layer.inputs == layer.outputs == 1:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...plan.tasks import Launch, Source
 from ...plan.views import View
-from ...plan.windows import Window, Windows
+from ...plan.windows import Window1D, Windows
 from .answers import known_images, numbers, seen_by_windows
 from .arch import Arch, image_parameters, window_parameters
 
@@ -32,7 +32,10 @@ def pool(arch: Arch, kind: str, y: View, x: View, windows: Windows) -> Launch:
 @functools.cache
 def _source(arch: Arch) -> Source:
     def check() -> list[Launch]:
-        x, windows = numbers(2, arch.ragged, 3, 3), (Window(2, 2, 1, 1, 0), Window(2, 1, 2, 0, 1))
+        x, windows = (
+            numbers(2, arch.ragged, 3, 3),
+            (Window1D(2, 2, 1, 1, 0), Window1D(2, 1, 2, 0, 1)),
+        )
         seen = seen_by_windows(x, windows, np.nan)
         answers = [reduce(seen, (4, 5)) for reduce in (np.nanmax, np.nansum, np.nanmean)]
         return [

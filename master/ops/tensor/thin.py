@@ -7,10 +7,10 @@ from typing import Any
 
 from ...plan.tasks import Launch, Source
 from ...plan.views import View
-from ...plan.windows import Layer, Window
+from ...plan.windows import ConvShape, Window1D
 from .activations import IDENTITY, examples
 from .answers import convolved, known_convolution, numbers
-from .arch import Arch, Result, image_parameters, window_parameters
+from .arch import Arch, Epilogue, image_parameters, window_parameters
 from .filters import Filters, packed
 
 _FEW_OUTPUTS = 4
@@ -19,10 +19,10 @@ _LONG_ROW_VECTORS = 8
 
 def convolve_depthwise(
     arch: Arch,
-    layer: Layer,
+    layer: ConvShape,
     x: View,
     filters: Filters,
-    result: Result,
+    result: Epilogue,
     source: Source | None = None,
 ) -> list[Launch]:
     source = source or _depthwise_source(arch, result.activation.curve)
@@ -37,12 +37,12 @@ def convolve_depthwise(
     return [arch.over_table(source, "convolve_depthwise", table, *parameters, weight=layer.depth)]
 
 
-def suits_planes(arch: Arch, layer: Layer) -> bool:
+def suits_planes(arch: Arch, layer: ConvShape) -> bool:
     is_long = layer.output_shape[3] >= _LONG_ROW_VECTORS * arch.width
     return is_long and layer.outputs <= _FEW_OUTPUTS and layer.windows[1].stride == 1
 
 
-def convolve_planes(arch: Arch, layer: Layer, x: Any, filters: Filters, y: Any) -> Launch:
+def convolve_planes(arch: Arch, layer: ConvShape, x: Any, filters: Filters, y: Any) -> Launch:
     """`x` and `y` are buffers of dense NCHW images, and the filters are OIHW."""
     images, channels, height, width = layer.output_shape
     return arch.over_table(
@@ -58,9 +58,9 @@ def convolve_planes(arch: Arch, layer: Layer, x: Any, filters: Filters, y: Any) 
 @functools.cache
 def _depthwise_source(arch: Arch, curve: str | None) -> Source:
     def check() -> list[Launch]:
-        windows = Window(2, 1, 2, 1, 0), Window(2, 2, 1, 0, 1)
-        wide = Layer(1, 3, 3, 5 * arch.width + 1, 1, 1, windows)
-        narrow = Layer(2, 2, 1, 3, 1, 1, windows)
+        windows = Window1D(2, 1, 2, 1, 0), Window1D(2, 2, 1, 0, 1)
+        wide = ConvShape(1, 3, 3, 5 * arch.width + 1, 1, 1, windows)
+        narrow = ConvShape(2, 2, 1, 3, 1, 1, windows)
         cases = [(wide, IDENTITY, False), *((narrow, each, True) for each in examples(curve))]
         return [
             convolve_depthwise(arch, case[0], *known_convolution(arch, *case), source)[0]
@@ -74,8 +74,8 @@ def _depthwise_source(arch: Arch, curve: str | None) -> Source:
 @functools.cache
 def _planes_source(arch: Arch) -> Source:
     def check() -> list[Launch]:
-        windows = Window(2, 2, 1, 1, 0), Window(2, 1, 2, 1, 1)
-        layer = Layer(1, 3, 6 * arch.width + 1, 2, 2, 1, windows)
+        windows = Window1D(2, 2, 1, 1, 0), Window1D(2, 1, 2, 1, 1)
+        layer = ConvShape(1, 3, 6 * arch.width + 1, 2, 2, 1, windows)
         x, weights, bias = numbers(*layer.input_shape), numbers(*layer.filter_shape), numbers(2)
         y = arch.expected(convolved(layer, x, weights, bias))
         filters = Filters(arch.known(weights), arch.known(bias))

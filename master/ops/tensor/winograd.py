@@ -10,29 +10,31 @@ import numpy as np
 from ...plan.tasks import OUTPUT, Derived, Launch, Source
 from ...plan.tiles import ceiling, even_parts
 from ...plan.views import View
-from ...plan.windows import Layer, Window
+from ...plan.windows import ConvShape, Window1D
 from . import direct
 from .activations import examples
 from .answers import known_images, numbers, seen_by_windows
-from .arch import Arch, Result, image_parameters, window_parameters
+from .arch import Arch, Epilogue, image_parameters, window_parameters
 from .filters import Filters
 
 POINTS = 36
 _FINITE_POINTS = 0, 0.625, -0.625, 1.5, -1.5
 
 
-def applies_to(arch: Arch, layer: Layer) -> bool:
+def applies_to(arch: Arch, layer: ConvShape) -> bool:
     """VC4CL cannot be trusted with the 36 vectors of a patch."""
     down, across = layer.windows
     return down[:3] == across[:3] in ((3, 1, 1), (5, 1, 1)) and not arch.is_videocore
 
 
-def patch_count(layer: Layer) -> int:
+def patch_count(layer: ConvShape) -> int:
     side, (images, _, height, width) = 7 - layer.windows[0].taps, layer.output_shape
     return images * ceiling(height, side) * ceiling(width, side)
 
 
-def convolve(arch: Arch, layer: Layer, x: View, filters: Filters, result: Result) -> list[Launch]:
+def convolve(
+    arch: Arch, layer: ConvShape, x: View, filters: Filters, result: Epilogue
+) -> list[Launch]:
     source = _source(arch, layer.windows[0].taps, result.activation.curve)
     panel = direct.panel_width(arch, layer.outputs)
     rows = layer.groups * ceiling(layer.outputs, panel) * (layer.inputs + 1)
@@ -48,9 +50,11 @@ def convolve(arch: Arch, layer: Layer, x: View, filters: Filters, result: Result
     after = arch.scratch("products", len(rounds[0]) * outputs)
     launches = []
     for part in rounds:
-        points = Layer(len(part), 1, 1, POINTS * layer.groups, *layer[4:6], (Window(), Window()))
+        points = ConvShape(
+            len(part), 1, 1, POINTS * layer.groups, *layer[4:6], (Window1D(), Window1D())
+        )
         factors = View.channels_last(before, points.input_shape)
-        products = Result(View.channels_last(after, points.output_shape))
+        products = Epilogue(View.channels_last(after, points.output_shape))
         launches += [
             _transform_patches(arch, source, layer, x, before, part),
             direct.convolve_packed(arch, points, factors, weights, products),
@@ -60,7 +64,7 @@ def convolve(arch: Arch, layer: Layer, x: View, filters: Filters, result: Result
 
 
 def _transform_filters(
-    arch: Arch, source: Source, layer: Layer, filters: Filters, target: Any, panel: int
+    arch: Arch, source: Source, layer: ConvShape, filters: Filters, target: Any, panel: int
 ) -> Launch:
     table = layer.groups * ceiling(layer.outputs, panel) * (layer.inputs + 1), panel
     parameters = *filters.parameters(layer), target, layer.inputs, layer.outputs
@@ -68,7 +72,7 @@ def _transform_filters(
 
 
 def _transform_patches(
-    arch: Arch, source: Source, layer: Layer, x: View, target: Any, part: range
+    arch: Arch, source: Source, layer: ConvShape, x: View, target: Any, part: range
 ) -> Launch:
     window = window_parameters(layer.input_shape, layer.output_shape, layer.windows)
     parameters = *image_parameters(x), target, part.start, *window
@@ -79,10 +83,10 @@ def _transform_patches(
 def _restore_patches(
     arch: Arch,
     source: Source,
-    layer: Layer,
+    layer: ConvShape,
     products: Any,
     filters: Filters,
-    result: Result,
+    result: Epilogue,
     part: range,
 ) -> Launch:
     _, channels, height, width = layer.output_shape
@@ -112,8 +116,8 @@ def _matrices(taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _check(arch: Arch, taps: int, curve: str | None) -> list[Launch]:
     """Two patches, one of them cut short, with more channels than a vector holds."""
     source, side, channels = _source(arch, taps, curve), 7 - taps, arch.ragged
-    windows = Window(taps), Window(taps, before=1)
-    layer = Layer(1, 6, 6, 1, channels, channels, windows)
+    windows = Window1D(taps), Window1D(taps, before=1)
+    layer = ConvShape(1, 6, 6, 1, channels, channels, windows)
     of_inputs, of_taps, of_products = _matrices(taps)
 
     weights = numbers(channels, 1, taps, taps)
@@ -123,7 +127,7 @@ def _check(arch: Arch, taps: int, curve: str | None) -> list[Launch]:
     launches = [_transform_filters(arch, source, layer._replace(inputs=1), *filters)]
 
     x = numbers(*layer.input_shape)
-    seen = seen_by_windows(x, (Window(6), Window(6, side, 1, 1, side - 1)))[0, :, 0]
+    seen = seen_by_windows(x, (Window1D(6), Window1D(6, side, 1, 1, side - 1)))[0, :, 0]
     patches = arch.expected(np.einsum("au,cjuv,bv->jabc", of_inputs, seen, of_inputs))
     launches.append(
         _transform_patches(arch, source, layer, known_images(arch, x), patches, range(2))
@@ -135,7 +139,7 @@ def _check(arch: Arch, taps: int, curve: str | None) -> list[Launch]:
     for activation in examples(curve):
         residual = numbers(*layer.output_shape) + 3 * bool(activation.curve)
         y = known_images(arch, activation.of(sums + residual), is_expected=True)
-        result = Result(y, known_images(arch, residual), activation)
+        result = Epilogue(y, known_images(arch, residual), activation)
         given = arch.known(products), Filters(None, arch.known(bias))
         launches.append(_restore_patches(arch, source, layer, *given, result, range(2)))
     return launches

@@ -12,7 +12,7 @@ from ..tensor.answers import numbers
 from ..tensor.arch import Arch
 
 
-class Order(NamedTuple):
+class RowOrder(NamedTuple):
     """ORDER_PARAMETERS."""
 
     buffer: Any
@@ -22,12 +22,12 @@ class Order(NamedTuple):
     first_row: int
 
 
-def take_rows(arch: Arch, order: Order, x: Any, batch: Any, table: tuple[int, int]) -> Launch:
+def take_rows(arch: Arch, order: RowOrder, x: Any, batch: Any, table: tuple[int, int]) -> Launch:
     return arch.over_table(_source(arch), "take_rows", table, *order, x, batch)
 
 
 def take_sparse_rows(
-    arch: Arch, order: Order, x: tuple[Any, ...], batch: Any, table: tuple[int, int]
+    arch: Arch, order: RowOrder, x: tuple[Any, ...], batch: Any, table: tuple[int, int]
 ) -> Launch:
     """`x` is the rows' starts, and their indices and values. `batch` holds zeros."""
     slots, features = table
@@ -43,7 +43,7 @@ def _source(arch: Arch) -> Source:
         return Known(np.array(values, "<i4").tobytes())
 
     def check() -> list[Launch]:
-        order = Order(integers(5, 5, 5, 7, 5, 6), 2, 1, 1, 5)
+        order = RowOrder(integers(5, 5, 5, 7, 5, 6), 2, 1, 1, 5)
         x = numbers(3, arch.ragged)
         sparse = integers(4, 5, 5, 7), integers(1, 0, 2), arch.known([1, 2, 3])
         batch = arch.expected([2, 0, 3, 0, 0, 0], np.zeros(6))

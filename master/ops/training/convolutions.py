@@ -15,18 +15,18 @@ import numpy as np
 from ...plan.tasks import OUTPUT, Launch, Source
 from ...plan.tiles import ceiling, round_up
 from ...plan.views import View
-from ...plan.windows import Layer, Window
+from ...plan.windows import ConvShape, Window1D
 from ..gemm import Matrices
 from ..gemm.cpu import MOST_GROUPS, CpuVariant
 from ..tensor.answers import known_images, numbers, seen_by_windows
-from ..tensor.arch import Arch, Result, image_parameters, window_parameters
+from ..tensor.arch import Arch, Epilogue, image_parameters, window_parameters
 from ..tensor.direct import narrowed
 from ..tensor.filters import Filters
 from ..tensor.methods import MOVE_COST, choose_method
 from . import folds, sums
 from .sums import Total
 
-POINT = Window(), Window()
+POINT = Window1D(), Window1D()
 _MOST_ROWS = 9  # each takes a general register
 _CHUNK_BYTES = 16 << 10
 _LEAST_SLICE = 256  # pixels; a shorter one costs more to add up than to make
@@ -38,20 +38,24 @@ class Weights(NamedTuple):
     start: int
 
 
-def forward(arch: Arch, layer: Layer, x: View, weights: Weights, result: Result) -> list[Launch]:
+def forward(
+    arch: Arch, layer: ConvShape, x: View, weights: Weights, result: Epilogue
+) -> list[Launch]:
     (buffer, start), outputs = weights, layer.outputs
     steps, bias = (1, outputs, layer.inputs * outputs), start + layer.depth * outputs
     filters = Filters(buffer, buffer, start, steps, bias)
     return choose_method(arch, layer, False).convolve(arch, layer, x, filters, result)
 
 
-def input_gradient(arch: Arch, layer: Layer, dy: View, weights: Weights, dx: View) -> list[Launch]:
+def input_gradient(
+    arch: Arch, layer: ConvShape, dy: View, weights: Weights, dx: View
+) -> list[Launch]:
     """By a convolution with the filters turned round, or by a product whose rows are folded."""
     images, _, height, width = layer.output_shape
-    spread = Layer(images, height, width, 1, layer.outputs, layer.depth, POINT)
+    spread = ConvShape(images, height, width, 1, layer.outputs, layer.depth, POINT)
     method = choose_method(arch, spread, False)
     turned = tuple(
-        Window(n, 1, 1, n - 1 - before, n - 1 - after) for n, _, _, before, after in layer.windows
+        Window1D(n, 1, 1, n - 1 - before, n - 1 - after) for n, _, _, before, after in layer.windows
     )
     if all(each.stride == 1 for each in layer.windows) and min(map(min, turned)) >= 0:
         back = spread._replace(outputs=layer.inputs, windows=(turned[0], turned[1]))
@@ -62,21 +66,21 @@ def input_gradient(arch: Arch, layer: Layer, dy: View, weights: Weights, dx: Vie
             tap = layer.inputs * layer.outputs
             last = weights.start + (layer.taps - 1) * tap
             filters = Filters(weights.buffer, None, last, (layer.outputs, 1, -tap))
-            return direct.convolve(arch, back, dy, filters, Result(dx))
+            return direct.convolve(arch, back, dy, filters, Epilogue(dx))
     filters = Filters(weights.buffer, None, weights.start, (layer.outputs, 1, 0))
     rows = View.channels_last(arch.scratch("rows", layer.pixels * layer.depth), spread.output_shape)
-    launches = method.convolve(arch, spread, dy, filters, Result(rows))
+    launches = method.convolve(arch, spread, dy, filters, Epilogue(rows))
     return [*launches, folds.fold(arch, rows.buffer, layer.windows, dx)]
 
 
-def reads_windows_in_place(arch: Arch, layer: Layer) -> bool:
+def reads_windows_in_place(arch: Arch, layer: ConvShape) -> bool:
     """If so, `weight_gradient` takes only images that need no padding."""
     is_product = layer.windows == POINT and layer.outputs > arch.variant.tile_multiple[1]
     return arch.is_cpu and not is_product
 
 
 def weight_gradient(
-    arch: Arch, layer: Layer, x: View, dy: Any, total: Total, zeros: Any
+    arch: Arch, layer: ConvShape, x: View, dy: Any, total: Total, zeros: Any
 ) -> list[Launch]:
     """`zeros` is a buffer of two integers."""
     if reads_windows_in_place(arch, layer):
@@ -105,7 +109,7 @@ def _tiled(arch: Arch, outputs: int) -> Arch:
     return dataclasses.replace(arch, variant=dataclasses.replace(narrow, rows=rows))
 
 
-def _on_cpu(arch: Arch, layer: Layer, x: View, dy: Any, total: Total) -> Launch:
+def _on_cpu(arch: Arch, layer: ConvShape, x: View, dy: Any, total: Total) -> Launch:
     tiled = _tiled(arch, layer.outputs)
     count, launch = _slices(tiled, layer, x, dy, OUTPUT)
     table = layer.depth + 1, layer.outputs
@@ -114,7 +118,7 @@ def _on_cpu(arch: Arch, layer: Layer, x: View, dy: Any, total: Total) -> Launch:
     return sums.add_parts(arch, parts, count, table, total, step)
 
 
-def _slices(arch: Arch, layer: Layer, x: View, dy: Any, parts: Any) -> tuple[int, Launch]:
+def _slices(arch: Arch, layer: ConvShape, x: View, dy: Any, parts: Any) -> tuple[int, Launch]:
     variant = arch.variant
     assert isinstance(variant, CpuVariant)
     wanted = 1 if variant.cores == 1 else _GROUPS_PER_CORE * variant.cores
@@ -136,7 +140,7 @@ def _source(arch: Arch) -> Source:
     columns = arch.variant.tile_multiple[1]
 
     def check() -> list[Launch]:
-        layer = Layer(2, 5, 3, 1, 3, columns + 1, (Window(2, 2), Window(2)))
+        layer = ConvShape(2, 5, 3, 1, 3, columns + 1, (Window1D(2, 2), Window1D(2)))
         x, dy = numbers(*layer.input_shape), numbers(*layer.output_shape)
         answer = np.zeros((layer.depth + 1, 2 * columns))
         seen = seen_by_windows(x, layer.windows)

@@ -10,7 +10,7 @@ import numpy as np
 from ...plan.tasks import Launch, Source
 from ...plan.tiles import ceiling
 from ...plan.views import Shape, View
-from ...plan.windows import Window, Windows
+from ...plan.windows import Window1D, Windows
 from ..tensor.answers import known_images, numbers, seen_by_windows
 from ..tensor.arch import Arch, image_parameters, window_parameters
 
@@ -36,7 +36,7 @@ def padded_shape(shape: Shape, windows: Windows) -> Shape:
 def pad(arch: Arch, x: View, windows: Windows, y: View) -> Launch:
     """Each padded line is one window."""
     down, across = windows
-    lines = Window(1, 1, 1, *down[3:]), Window(y.shape[3], 1, 1, *across[3:])
+    lines = Window1D(1, 1, 1, *down[3:]), Window1D(y.shape[3], 1, 1, *across[3:])
     return unfold(arch, x, lines, y.buffer)
 
 
@@ -77,7 +77,10 @@ def _lines(arch: Arch, view: View) -> tuple[int, int]:
 @functools.cache
 def _source(arch: Arch) -> Source:
     def check() -> list[Launch]:
-        x, windows = numbers(2, arch.ragged, 3, 3), (Window(2, 2, 1, 1, 0), Window(2, 1, 1, 0, 1))
+        x, windows = (
+            numbers(2, arch.ragged, 3, 3),
+            (Window1D(2, 2, 1, 1, 0), Window1D(2, 1, 1, 0, 1)),
+        )
         rows = seen_by_windows(x, windows).transpose(0, 2, 3, 4, 5, 1)
         seen = seen_by_windows(x, windows, -np.inf)
         largest = seen.max((4, 5))

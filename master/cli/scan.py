@@ -30,7 +30,7 @@ NO_NODES = (
 )
 
 
-class Absentee(NamedTuple):
+class UnusableNode(NamedTuple):
     """A node that was listed or announced, and cannot be used."""
 
     node: str
@@ -38,7 +38,7 @@ class Absentee(NamedTuple):
     problem: str
 
 
-def stranger_key() -> ClusterKey:
+def random_key() -> ClusterKey:
     """A key that no node holds, which is enough to learn that they are there."""
     return ClusterKey.from_pem(generate_pem().decode())
 
@@ -48,17 +48,17 @@ def existing_key() -> ClusterKey | None:
     return ClusterKey() if key_path().exists() else None
 
 
-def absentee(label: str, problem: BaseException | None, has_key: bool = True) -> Absentee:
+def unusable_node(label: str, problem: BaseException | None, has_key: bool = True) -> UnusableNode:
     if isinstance(problem, AuthError):
         lack = "it needs the cluster key, and this machine has no usable one"
-        return Absentee(label, "key", str(problem) if has_key else lack)
+        return UnusableNode(label, "key", str(problem) if has_key else lack)
     if isinstance(problem, VersionError):
-        return Absentee(label, "protocol", str(problem))
+        return UnusableNode(label, "protocol", str(problem))
     if isinstance(problem, socket.gaierror):
-        return Absentee(label, "name", f"its name is not known ({problem.strerror})")
+        return UnusableNode(label, "name", f"its name is not known ({problem.strerror})")
     if problem is None or isinstance(problem, socket.timeout):
-        return Absentee(label, "connection", "it does not answer")
-    return Absentee(label, "connection", getattr(problem, "strerror", None) or str(problem))
+        return UnusableNode(label, "connection", "it does not answer")
+    return UnusableNode(label, "connection", getattr(problem, "strerror", None) or str(problem))
 
 
 def only_on(context: Context, names: Container[str]) -> Context:
@@ -67,15 +67,15 @@ def only_on(context: Context, names: Container[str]) -> Context:
     return dataclasses.replace(context, scope=scope)
 
 
-class Roll:
+class NodeScan:
     """While it is open, nodes go on joining and leaving."""
 
     def __init__(self, addresses: list[Address], key: ClusterKey | None) -> None:
         self.browse_problem = ""
         self._addresses = addresses
-        self._key, self._has_key = key or stranger_key(), bool(key)
+        self._key, self._has_key = key or random_key(), bool(key)
 
-    def __enter__(self) -> Roll:
+    def __enter__(self) -> NodeScan:
         fleet, scope = Fleet(), Scope(lambda _: True, False, None, 0)
         self.context = Context(Engine(Journal(fleet, scope)), fleet, scope)
         self._members = fleet.members
@@ -90,9 +90,9 @@ class Roll:
         self.context.engine.shut_down(self.context.fleet.close)
         self.context.engine.join()
 
-    def absentees(self) -> list[Absentee]:
+    def unusable(self) -> list[UnusableNode]:
         return sorted(
-            absentee(contact.label, contact.problem, self._has_key)
+            unusable_node(contact.label, contact.problem, self._has_key)
             for contact in list(self._members.contacts.values())
             if contact.wanted and not contact.is_live
         )
