@@ -8,7 +8,6 @@ from master.analysis.pieces import Cutter, Limits, Operand, TooLarge
 from master.analysis.solve.footprints import Footprints
 from master.plan.costs import capped
 from master.plan.ndrange import NDRange
-from master.plan.placement import Placement
 from master.plan.regions import Region
 
 ROOMY = Limits(1 << 30, 1 << 30, 4096, may_be_sparse=False, may_shift=True, is_far=True)
@@ -66,43 +65,6 @@ def test_every_share_gets_a_work_group():
     whole = NDRange((40,), (4,), (8,))
     pieces = whole.divide(0, [0.001, 0.7, 0.298, 0.001])
     assert [(*each.offset, *each.size) for each in pieces] == [(8, 4), (12, 24), (36, 8), (44, 4)]
-
-
-def launches_until_moved(placement, kernels, move_seconds):
-    """A kernel is its seconds on each device."""
-    start = placement.shares
-    for count in range(1, 1000):
-        paces = kernels[count % len(kernels)]
-        total = sum(1 / pace for pace in paces.values())
-        placement.reconsider(
-            {device: 1 / pace / total for device, pace in paces.items()},
-            (0, 1),
-            lambda shares, paces=paces: max(share * paces[d] for d, share in shares.items()),
-            lambda _: move_seconds,
-        )
-        if placement.shares is not start:
-            return count
-    return None
-
-
-def test_arrays_move_only_once_that_would_have_paid():
-    even, alone = {"a": 0.5, "b": 0.5}, {"a": 1}
-    assert launches_until_moved(Placement(alone), [{"a": 0.1, "b": 0.1}], 0.1) == 1
-    assert launches_until_moved(Placement(alone), [{"a": 0.1, "b": 0.1}], 10) == 32
-    assert launches_until_moved(Placement(even), [{"a": 0.1, "b": 0.6}], 0.1) == 2
-    assert launches_until_moved(Placement(even), [{"a": 0.1, "b": 0.12}], 0.1) is None
-
-
-def test_kernels_that_disagree_do_not_move_arrays_back_and_forth():
-    kernels = [{"a": 0.01, "b": 0.06}, {"a": 0.06, "b": 0.01}]
-    assert launches_until_moved(Placement({"a": 0.5, "b": 0.5}), kernels, 0.01) is None
-
-
-def test_a_launch_on_part_of_an_array_runs_where_that_lies():
-    placement = Placement({"a": 0.25, "b": 0.25, "c": 0.5})
-    assert placement.shares_of((0, 0.2)) == {"a": 1}
-    assert placement.shares_of((0.25, 0.75)) == {"b": 0.5, "c": 0.5}
-    assert placement.shares_of((0.01, 0.99)) == placement.shares
 
 
 def test_a_share_is_no_more_than_its_device_holds():

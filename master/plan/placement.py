@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 D = TypeVar("D", bound=Hashable)
@@ -11,7 +12,8 @@ D = TypeVar("D", bound=Hashable)
 _CLEAR_GAIN = 0.9  # measured rates are noisy
 _EXPECTED_REPEATS = 8  # what has been launched n times is likely to be launched several n more
 _PATIENCE_SECONDS = 0.25  # a split that works is left alone until it has lost this much
-
+# Each move makes the next wait this much longer. The extra wears off by a part of the time run.
+_BACKOFF, _CALMING = 4, 0.02
 _SAME_PART = 0.9
 
 Part = tuple[float, float]  # of an array: its start and stop, as fractions
@@ -19,23 +21,25 @@ Part = tuple[float, float]  # of an array: its start and stop, as fractions
 _numbers = itertools.count()
 
 
-class Placement(Generic[D]):
+@dataclass(frozen=True)
+class Split(Generic[D]):
     """Each device's share of the part of the arrays that is in use, in order.
 
-    Other shares are taken up once keeping these has cost about as much as the move would. All
-    kernels on the arrays have a say, so a brief one cannot undo what a long one needs.
+    Other shares are taken up once keeping these has lost about as much time as the move would
+    take. All kernels on the arrays have a say, so a brief one cannot undo what a long one needs.
     """
 
-    def __init__(self, shares: dict[D, float], part: Part = (0, 1)) -> None:
-        self.shares, self._part = self._wish = shares, part
-        self.number = next(_numbers)
-        self._regret = 0.0
+    shares: dict[D, float]
+    part: Part = (0, 1)
+    rival: Split[D] | None = None  # one that has lately been better
+    lost: float = 0.0  # seconds, beside the rival
+    patience: float = _PATIENCE_SECONDS
 
     def shares_of(self, part: Part) -> dict[D, float]:
-        """A launch on less than the arrays' usual part runs where its bytes lie."""
-        if not _is_less(part, self._part):
+        """The shares of a launch. One on less than the usual part runs where its bytes lie."""
+        if not _is_less(part, self.part):
             return self.shares
-        (start, stop), found = self._part, {}
+        (start, stop), found = self.part, {}
         length = stop - start
         for device, share in self.shares.items():
             inside = min(start + share * length, part[1]) - max(start, part[0])
@@ -45,25 +49,45 @@ class Placement(Generic[D]):
         total = sum(found.values())
         return {device: inside / total for device, inside in found.items()} or self.shares
 
-    def reconsider(
+    def reviewed(
         self,
-        ideal: dict[D, float],
-        part: Part,
+        ideal: Split[D],
+        launches: float,
         seconds: Callable[[dict[D, float]], float],
         move_seconds: Callable[[dict[D, float]], float],
-    ) -> None:
-        """`ideal` suits this launch best. It would take `seconds`, which may be infinite."""
-        if _is_less(self._part, part):
-            self._part = part
-        if not self._regret or _is_less(self._wish[1], part):
-            self._wish, self._regret = (ideal, part), 0
-        wished = Placement(*self._wish).shares_of(part)
-        loss = _CLEAR_GAIN * seconds(self.shares_of(part)) - seconds(wished)
-        self._regret = max(self._regret + loss, 0)
-        if self._regret:
-            patience = _PATIENCE_SECONDS if len(self.shares) > 1 else 0
-            if self._regret > patience + move_seconds(wished) / _EXPECTED_REPEATS:
-                (self.shares, self._part), self._regret = self._wish, 0
+    ) -> Split[D]:
+        """The split to go on with, now that `launches` more launches of a kernel have been timed.
+
+        At the rates that they showed, `ideal` is best, and a launch takes `seconds`, which may be
+        infinite. The launches may be reviewed one by one or many at once, with the same effect.
+        """
+        kept = replace(self, part=ideal.part) if _is_less(self.part, ideal.part) else self
+        if not launches:
+            return kept
+        rival = self.rival if self.rival and not _is_less(self.rival.part, ideal.part) else ideal
+        shares = rival.shares_of(ideal.part)
+        ours, theirs = seconds(kept.shares_of(ideal.part)), seconds(shares)
+        loss = _CLEAR_GAIN * ours - theirs
+        if is_among_same := shares.keys() <= self.shares.keys():
+            loss = min(loss, seconds(ideal.shares))  # or one stall would count as a lasting change
+        lost = max(self.lost + launches * loss, 0)
+        patience = max(self.patience - _CALMING * launches * ours, _PATIENCE_SECONDS)
+        if not lost:
+            return Split(kept.shares, kept.part, patience=patience)
+        if lost > patience * (len(self.shares) > 1) + move_seconds(shares) / _EXPECTED_REPEATS:
+            return replace(rival, patience=patience * (_BACKOFF if is_among_same else 1))
+        return Split(kept.shares, kept.part, rival, lost, patience)
+
+
+class Placement(Generic[D]):
+    """The split of some cluster arrays that are used together. They all refer to this object."""
+
+    def __init__(self, split: Split[D]) -> None:
+        self.split = split
+        self.number = next(_numbers)  # older ones have lower numbers
+
+    def change_to(self, split: Split[D]) -> None:
+        self.split = split
 
 
 def _is_less(part: Part, other: Part) -> bool:

@@ -21,3 +21,18 @@ class Rate:
     def current(self, otherwise: float, now: float) -> float:
         """The rate, if it was measured lately."""
         return self.value if self.value and now - self._at < _STALE_SECONDS else otherwise
+
+
+class KernelRate(Rate):
+    """A device's work-items a second in a user's kernel, with the totals that are not used yet."""
+
+    work = seconds = 0.0
+
+    def add(self, work: float, seconds: float, now: float) -> None:
+        """Takes in one launch, or the sums of many."""
+        seconds = max(seconds, 1e-6)
+        self.observe(work / seconds, 0.75, now)  # arguments change it quickly
+        self.work, self.seconds = self.work + work, self.seconds + seconds
+
+    def clear_totals(self) -> None:
+        self.work = self.seconds = 0.0

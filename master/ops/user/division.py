@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...analysis.pieces import Cutter, Limits, Load, Piece, TooLarge
 from ...plan.costs import Choice, Offer, apportion, capped, interleave, seconds_with
-from ...plan.placement import Part, Placement
+from ...plan.placement import Part, Placement, Split
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Restrictions, offer
 from .arguments import Array
@@ -40,6 +41,8 @@ class Division(NamedTuple):
 
 
 class Divider:
+    """Divides one launch. It changes nothing until `keep_placement`, so it can also explain."""
+
     def __init__(
         self,
         kernel: KernelState,
@@ -60,7 +63,7 @@ class Divider:
         self._whole, self._arrays = fit.range, arrays
         self._buffers = [array.buffer for array in arrays]
         self._resident = [buffer for buffer in self._buffers if buffer.home is None]
-        self._placement: Placement[RemoteDevice] | None = None
+        self._split: Split[RemoteDevice] | None = None
 
     async def divide(self) -> Division:
         devices, cramped = list(self._fit.kernels), {}
@@ -78,12 +81,14 @@ class Divider:
         return Division({}, cramped)
 
     def keep_placement(self) -> None:
-        """Later launches on these cluster arrays will be divided as this one is."""
-        if self._placement:
-            placement = self._former or self._placement
-            vars(placement).update(vars(self._placement))
+        """Has later launches on these cluster arrays divided as this one is."""
+        for rate in self._kernel.rates.values():
+            rate.clear_totals()
+        if self._split:
+            placement = self._former or Placement(self._split)
+            placement.change_to(self._split)
             for buffer in self._resident:
-                buffer.placement = placement
+                buffer.follow(placement)
 
     async def _shares(self, devices: list[RemoteDevice]) -> tuple[Shares, dict[str, str]]:
         parts = max(len(devices), 2)
@@ -95,41 +100,54 @@ class Divider:
         resident_bytes = sum(buffer.nbytes for buffer in self._resident)
         must_split = self._always_split or resident_bytes > max(map(self._memory, devices))
         former = self._former = self._former_placement(devices)
-        self._placement, part = None, self._part()
-        if former and len(former.shares) <= most and not self._why_whole:
-            choice = Choice(self._offers, most, must_split)
-            self._placement = placement = copy.copy(former)
-            ideal = self._by_speed(choice.chosen)
-            if must_split and ideal.keys() != placement.shares.keys():
-                placement.shares = ideal
-            elif self._kernel.rates:
-                placement.reconsider(ideal, part, self._seconds, self._move_seconds)
-            shares = placement.shares if self._always_split else placement.shares_of(part)
+        self._split, part = None, self._part()
+        if former and len(former.split.shares) <= most and not self._why_whole:
+            split = self._split = self._reviewed(former.split, part, most, must_split)
+            shares = split.shares if self._always_split else split.shares_of(part)
         else:
             offers = {device: self._first_offer(device, len(devices)) for device in devices}
-            shares = self._by_speed(Choice(offers, most, must_split).chosen)
+            shares = self._by_speed(Choice(offers, most, must_split).chosen, self._offers)
             if self._resident and not (former or self._why_whole):
-                self._placement = Placement(shares, part)
+                self._split = Split(shares, part)
         why = "it would cost more time than it saves"
         if len(shares) == most:
             why = self._why_whole or "the job cannot be cut into more parts"
         return shares, {device.name: why for device in devices if device not in shares}
 
+    def _reviewed(
+        self, split: Split[RemoteDevice], part: Part, most: int, must_split: bool
+    ) -> Split[RemoteDevice]:
+        """Weighs the split against what the kernel's launches have taken since its last plan."""
+        work, offers, launches = math.prod(self._whole.size), dict(self._offers), 0.0
+        for device, rate in self._kernel.rates.items():
+            if rate.work and device in offers:
+                offers[device] = offers[device]._replace(compute=work * rate.seconds / rate.work)
+                launches += rate.work / work
+        if len(split.shares) == 1 and self._kernel.rates:
+            launches = max(launches, 1)  # this one, or many would be queued before any is timed
+        ideal = self._by_speed(Choice(offers, most, must_split).chosen, offers)
+        if must_split and ideal.keys() != split.shares.keys():
+            return replace(split, shares=ideal)
+        seconds = functools.partial(seconds_with, offers=offers)
+        return split.reviewed(Split(ideal, part), launches, seconds, self._move_seconds)
+
     def _former_placement(self, devices: list[RemoteDevice]) -> Placement[RemoteDevice] | None:
-        """The oldest among the larger arrays, so that arrays that are used together agree."""
+        """The oldest placement among the larger arrays, so that arrays used together agree."""
         placed = [
             (buffer.nbytes, buffer.placement)
             for buffer in self._resident
-            if buffer.placement and buffer.placement.shares.keys() <= set(devices)
+            if buffer.placement and buffer.placement.split.shares.keys() <= set(devices)
         ]
         largest = max((nbytes for nbytes, _ in placed), default=0)
         large = (placement for nbytes, placement in placed if 4 * nbytes >= largest)
         return min(large, key=lambda placement: placement.number, default=None)
 
-    def _by_speed(self, chosen: Iterable[RemoteDevice]) -> Shares:
-        """In the fleet's order, so that neighbours stay neighbours."""
+    def _by_speed(
+        self, chosen: Iterable[RemoteDevice], offers: dict[RemoteDevice, Offer]
+    ) -> Shares:
+        """Shares by speed, within memory. They keep the fleet's order, and so their neighbours."""
         taken = set(chosen)
-        speeds = {d: 1 / each.pace for d, each in self._offers.items() if d in taken}
+        speeds = {d: 1 / each.pace for d, each in offers.items() if d in taken}
         total = sum(speeds.values())
         shares = {device: speed / total for device, speed in speeds.items()}
         held = [
@@ -162,7 +180,7 @@ class Divider:
         return text
 
     def _offer(self, device: RemoteDevice) -> Offer:
-        """For each launch, once the cluster arrays are in place."""
+        """The device's costs for each launch, once the cluster arrays are in place."""
         setup = sent = received = exchanged = 0.0
         for buffer, (up, down) in zip(self._buffers, self._loads):
             if buffer.home is not None:
@@ -177,6 +195,7 @@ class Divider:
         return offer(device, compute, setup / link, sent / link, received / link, exchanged / link)
 
     def _first_offer(self, device: RemoteDevice, rivals: int) -> Offer:
+        """The device's costs for this launch, with its build and the arrays that it lacks."""
         steady, missing = self._offers[device], self._missing(device)
         return steady._replace(
             stream=steady.stream + missing.divided,
@@ -199,11 +218,8 @@ class Divider:
         is_rebuilt = self._kernel.facts.range_functions or self._largest() > _SHIFT_BYTES
         return _BUILD_SECONDS if is_rebuilt and self._whole not in self._kernel.seen else 0
 
-    def _seconds(self, shares: Shares) -> float:
-        return seconds_with(shares, self._offers)
-
     def _move_seconds(self, shares: Shares) -> float:
-        """All of each array counts, as other kernels may use more of it than this one."""
+        """The time to move to these shares. Whole arrays count, as other kernels may use them."""
         return sum(
             share * buffer.missing_from(device) / device.link.pipe.bytes_per_second
             for device, share in shares.items()
@@ -263,7 +279,7 @@ class Divider:
         return pieces
 
     def _gains_from_pieces(self, device: RemoteDevice) -> bool:
-        """Even one device can send, compute and fetch at once, and another may come to help."""
+        """Whether to cut a launch for one device, so that transfers overlap or others can join."""
         if self._why_whole or len(self._resident) == len(self._buffers):
             return False
         steady, link = self._offers[device], device.link.pipe.bytes_per_second
@@ -282,11 +298,17 @@ class Divider:
             return any(up.divided for up, _ in loads)
         link = min(device.link.pipe.bytes_per_second for device in shares)
         moving = sum(up.divided + down.divided for up, down in loads) / link / len(shares)
+        # Work-items cost alike without loops, and in stencils. Then a device is behind by chance,
+        # which is not worth moving arrays for, or for good, which the placement follows.
+        is_even = not self._kernel.facts.has_loops or any(
+            0 < up.fixed < up.divided for up, _ in loads
+        )
+        least = LONG_SECONDS if is_even else _BALANCE_SECONDS
         is_queued = len(loads) == len(self._buffers)
-        return self._seconds(shares) < max(_BALANCE_RATIO * moving, _BALANCE_SECONDS * is_queued)
+        return seconds_with(shares, self._offers) < max(_BALANCE_RATIO * moving, least * is_queued)
 
     def _tasks_for_each(self, shares: Shares) -> int:
-        """A power of two, so that a launch's cut can be used again though the rates drift."""
+        """How many tasks a device gets: a power of two, so that the cut outlasts drifting rates."""
         seconds = 1 / sum(1 / self._offers[device].pace for device in shares)
         wanted = max(seconds / _TASK_SECONDS, _FEWEST_TASKS) if self._kernel.rates else _MOST_TASKS
         allowance = max(_ANALYSIS_SECONDS, _ANALYSIS_SHARE * seconds)

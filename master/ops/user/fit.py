@@ -14,7 +14,7 @@ from ...analysis.program import Analysis, Facts
 from ...errors import BuildError, ClusterError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes, choose_local_size
-from ...plan.rates import Rate
+from ...plan.rates import KernelRate
 from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Repeat
@@ -53,7 +53,7 @@ class KernelState:
     name: str
     analysis: Analysis
     facts: Facts  # joined over every device that has been asked
-    rates: WeakKeyDictionary[RemoteDevice, Rate] = field(default_factory=WeakKeyDictionary)
+    rates: WeakKeyDictionary[RemoteDevice, KernelRate] = field(default_factory=WeakKeyDictionary)
     fits: dict[Any, Fit] = field(default_factory=dict)
     seen: dict[Any, str | None] = field(default_factory=dict)  # ranges; why one was rerun whole
     repeats: dict[Any, Repeat] = field(default_factory=dict)  # launches that ran whole

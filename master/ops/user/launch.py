@@ -12,7 +12,7 @@ from ...analysis.pieces import Operand, Piece
 from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes
-from ...plan.rates import Rate
+from ...plan.rates import KernelRate
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Frame, Launch, Local, Origin, Source, Task, Window
 from ...runtime.device import RemoteDevice
@@ -119,8 +119,7 @@ class LaunchJob(Job):
         return Repeat(update, last.left_out, last.why_whole)
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
-        rate = self._kernel.rates.get(device) or self._kernel.rates.setdefault(device, Rate())
-        rate.observe(work / max(seconds, 1e-6), 0.75, time.monotonic())  # arguments change it fast
+        self._kernel.rates.setdefault(device, KernelRate()).add(work, seconds, time.monotonic())
 
     async def explain(self, devices: list[RemoteDevice]) -> Plan | dict[str, str]:
         """The plan, or why no device can run the launch."""

@@ -174,6 +174,10 @@ class Buffer:
         """What the copies cover, which is not everything in a store of partial results."""
         return functools.reduce(operator.or_, (copy.valid for copy in self.copies), EMPTY)
 
+    def follow(self, placement: Placement[RemoteDevice] | None) -> None:
+        """Has launches on it divided as they are on the other arrays that have this placement."""
+        self.placement = placement
+
     def clear(self) -> None:
         self._change()
         for copy in self.copies[:]:
