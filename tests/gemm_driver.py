@@ -18,6 +18,8 @@ import pyopencl as cl
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from gemm_variants import families
+
 from master.ops import gemm
 from master.plan.tasks import OUTPUT, Derived, Known
 from node.drivers import find_devices, usable_cores
@@ -193,7 +195,7 @@ def main():
     runner = Runner(device)
     emulated = any(name in device.platform.name for name in ("Oclgrind", "VideoCore"))
     special_values = bool(device.single_fp_config & cl.device_fp_config.INF_NAN)
-    for family, variants in gemm.families(options.dtype).items():
+    for family, variants in families(options.dtype).items():
         for variant in variants:
             if {family, variant.name} & set(options.variants) and can_run(device, family, variant):
                 check_variant(runner, variant, emulated, special_values)

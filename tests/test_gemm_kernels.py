@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gemm_variants import families
 
 from master.ops import gemm
 from master.plan.hardware import Traits
@@ -44,7 +45,7 @@ VIDEOCORE = dataclasses.replace(
 
 
 def every_variant(dtype):
-    return [variant for variants in gemm.families(dtype).values() for variant in variants]
+    return [variant for variants in families(dtype).values() for variant in variants]
 
 
 def names(variants):
@@ -99,7 +100,7 @@ def oclgrind(oclgrind_environment):
 @pytest.mark.parametrize("family", ["cpu", "gpu", "videocore"])
 @pytest.mark.slow
 def test_oclgrind_finds_no_fault(oclgrind, family):
-    oclgrind(gemm.families(FLOAT32)[family], OCLGRIND_LOCAL_MEM_SIZE=str(48 * 1024))
+    oclgrind(families(FLOAT32)[family], OCLGRIND_LOCAL_MEM_SIZE=str(48 * 1024))
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)

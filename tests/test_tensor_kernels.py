@@ -5,14 +5,15 @@ import re
 import numpy as np
 import pytest
 import torch
+from gemm_variants import families
 from networks import Classic, assert_close, export, numbers
 
 from master import Cluster
 from master.nn import load_onnx
-from master.ops import gemm, tuning
+from master.ops import tuning
 from master.ops.tensor import methods
 
-VARIANTS = {v.name: v for family in gemm.families(np.dtype("f")).values() for v in family}
+VARIANTS = {v.name: v for family in families(np.dtype("f")).values() for v in family}
 # As (images, filters, groups, options).
 LAYERS = [
     ((2, 5, 5, 4), (19, 5, 3, 2), 1, {"stride": (2, 1), "padding": 1}),

@@ -13,13 +13,6 @@ from ..errors import ClusterError
 from . import bench, deploy, doctor, key, nodes
 from .terminal import escape_log, escape_unencodable, printable_lines
 
-_COMMANDS = [
-    deploy,
-    key,
-    nodes,
-    doctor,
-    bench,
-]
 _EXIT_CODES = "exit codes: 0 all is well, 1 something failed, 2 bad arguments, 130 interrupted"
 _CLOSED_PIPE = 141  # as the shell reports SIGPIPE, for `clspan nodes | head`
 
@@ -30,7 +23,7 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=f"clspan {VERSION}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in _COMMANDS:
+    for command in deploy, key, nodes, doctor, bench:
         command.add_to(commands)
     options = parser.parse_args()
     escape_log()

@@ -6,6 +6,7 @@ import argparse
 import sys
 from typing import Any
 
+from ..display.markup import printable
 from ..errors import ClusterError
 from ..runtime.context import Context
 from ..runtime.report import Run, format_size
@@ -52,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
         _note("compiling, and sizing the jobs")
         names = _fastest_first(scan.context, names, loads[0], options.seconds)
         if not options.json:
-            print(terminal.printable(f"nodes, fastest first: {', '.join(names)}"), flush=True)
+            print(printable(f"nodes, fastest first: {', '.join(names)}"), flush=True)
         links = {
             count: link_rate(only_on(scan.context, names[:count]), options.seconds / 2)
             for count in node_counts(len(names))
@@ -74,7 +75,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _note(text: str) -> None:
-    print(terminal.printable(f"clspan: {text}"), file=sys.stderr, flush=True)
+    print(printable(f"clspan: {text}"), file=sys.stderr, flush=True)
 
 
 def _present(context: Context) -> list[str]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from node import wire
 
+from ..display.markup import printable
 from ..errors import ClusterError
 from ..net.link import Link
 from ..net.outcome import Outcome, spawn, together
@@ -177,5 +178,5 @@ def _render(report: Record, width: int | None = None) -> str:
                 problems.append((device["name"], device["problem"]))
     table = terminal.table(rows, numeric=(3, 4, 5, 7, 8)) if report["nodes"] else ""
     lines = [line[:width] for line in table.splitlines()]
-    lines += (terminal.printable(f"cannot use {who}: {why}") for who, why in problems)
+    lines += (printable(f"cannot use {who}: {why}") for who, why in problems)
     return "\n".join(lines)

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Container, Sequence
 from typing import Any
 
+from ..display.markup import printable
 from ..net.addresses import Address, parse_addresses
 
 _WINDOWS_STANDARD_OUTPUT, _WINDOWS_ESCAPE_CODES = -11, 0x4
@@ -65,11 +66,6 @@ def seconds(word: str) -> float:
     return value
 
 
-def printable(text: object) -> str:
-    """Nodes choose their own names, and those must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
-
-
 def printable_lines(text: object) -> str:
     return "\n".join(map(printable, str(text).split("\n")))
 
@@ -104,7 +100,7 @@ def allow_escape_codes() -> None:
 
 def table(rows: Sequence[Sequence[object]], numeric: Container[int] = ()) -> str:
     """The columns that are `numeric` are set to the right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join(
         "  ".join(

@@ -46,18 +46,7 @@ class StackedAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Perc
         verbose: bool = False,
         cluster: Cluster | None = None,
     ) -> None:
-        self.hidden_layer_sizes = hidden_layer_sizes
-        self.activation = activation
-        self.solver = solver
-        self.alpha = alpha
-        self.batch_size = batch_size
-        self.learning_rate_init = learning_rate_init
-        self.max_iter = max_iter
-        self.shuffle = shuffle
-        self.random_state = random_state
-        self.tol = tol
-        self.verbose = verbose
-        self.cluster = cluster
+        self._keep_parameters(locals())
 
     def fit(
         self,
@@ -130,7 +119,8 @@ class StackedAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Perc
         def schedule() -> Stochastic | None:
             if history.judged < len(history.losses):
                 history.judge(-history.losses[-1], self.tol)
-                history.has_converged = history.stalls > _PATIENCE
+                if history.stalls > _PATIENCE:
+                    history.end_plateau(may_slow=False)
             if history.has_converged:
                 return None
             rate = self.learning_rate_init

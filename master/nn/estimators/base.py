@@ -122,6 +122,12 @@ class Estimator(BaseEstimator):
         """This class, or the one of ours that a user's class derives from."""
         return next(each for each in cls.__mro__ if each.__module__ == PUBLIC_MODULE)
 
+    def _keep_parameters(self, arguments: dict[str, Any]) -> None:
+        """Stores each argument of `__init__` unchanged under its name, as scikit-learn requires."""
+        for name, value in arguments.items():
+            if name != "self":
+                setattr(self, name, value)
+
     def _context(self) -> Context:
         cluster = self.cluster or recall(getattr(self, "_last_cluster", None)) or _shared_cluster()
         if not isinstance(cluster, Cluster):
@@ -171,9 +177,8 @@ class Estimator(BaseEstimator):
 
             check_writable(path)  # now, rather than after the first epoch
             if os.path.exists(path):
-                learners[:] = _resumed(
-                    path, self._checkpoint(learners, facts, mark), self._public_class()
-                )
+                ours = self._checkpoint(learners, facts, mark)
+                learners[:] = _resumed(path, ours, self._public_class())
         with contextlib.closing(Fitting(context, bool(self.verbose), save)) as fitting:
             yield fitting
         self._adopt(learners, facts)
@@ -193,6 +198,13 @@ class Estimator(BaseEstimator):
 
 def new_history(random: np.random.RandomState) -> History:
     return History(int(random.randint(2**31 - 1)))
+
+
+def class_numbers(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Returns each label's index among the sorted `classes`."""
+    if len(unknown := y[~np.isin(y, classes)]):
+        raise ValueError(f"y has the label {unknown[0]}, but the classes are {classes}")
+    return np.searchsorted(classes, y)
 
 
 def importance_of(weights: Any, *shapes: tuple[int, ...]) -> np.ndarray | None:

@@ -27,7 +27,7 @@ from ..training.optimizers import LBFGS, SGD, Adam, Stochastic
 from ..training.records import expect, expect_keys, to_json
 from ..training.samples import Data
 from .autoencoder import StackedAutoencoder
-from .base import importance_of, stored_classes
+from .base import class_numbers, importance_of, stored_classes
 from .perceptron import Perceptron, matrices, stored_sizes
 
 _LEAST_RATE, _RATE_DIVISOR = 1e-6, 5  # of learning_rate="adaptive"
@@ -64,30 +64,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         max_fun: int = 15000,
         cluster: Cluster | None = None,
     ) -> None:
-        self.hidden_layer_sizes = hidden_layer_sizes
-        self.activation = activation
-        self.solver = solver
-        self.alpha = alpha
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.learning_rate_init = learning_rate_init
-        self.power_t = power_t
-        self.max_iter = max_iter
-        self.shuffle = shuffle
-        self.random_state = random_state
-        self.tol = tol
-        self.verbose = verbose
-        self.warm_start = warm_start
-        self.momentum = momentum
-        self.nesterovs_momentum = nesterovs_momentum
-        self.early_stopping = early_stopping
-        self.validation_fraction = validation_fraction
-        self.beta_1 = beta_1
-        self.beta_2 = beta_2
-        self.epsilon = epsilon
-        self.n_iter_no_change = n_iter_no_change
-        self.max_fun = max_fun
-        self.cluster = cluster
+        self._keep_parameters(locals())
 
     def fit(
         self,
@@ -107,7 +84,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         if not is_new and not np.array_equal(given := unique_labels(y), self.classes_):
             raise ValueError(f"warm_start needs the classes {self.classes_}, but y has {given}")
         learner = self._first_learner(hidden, data, facts) if is_new else self._current()[0]
-        learner.moments = learner.moments[:0]
+        learner.reset_moments(0)
         learner.history.forget_scores()
         learner.history.begin_fit()
         if start is not None:
@@ -221,9 +198,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
             facts, known = self._facts, self.classes_
         if y.shape[1:] != ((len(known),) if facts["_is_multilabel"] else ()):
             raise ValueError(f"y's shape, {y.shape}, does not suit the classes {known}")
-        if y.ndim == 1 and len(unknown := y[~np.isin(y, known)]):
-            raise ValueError(f"y has the label {unknown[0]}, but the classes are {known}")
-        targets = y == y.max(initial=1) if y.ndim > 1 else np.searchsorted(known, y)
+        targets = y == y.max(initial=1) if y.ndim > 1 else class_numbers(y, known)
         return Data(x, targets, importance_of(weights, y.shape[:1])), facts
 
     def _first_learner(self, hidden: list[int], data: Data, facts: dict[str, Any]) -> Learner:
@@ -272,21 +247,17 @@ class MLPClassifier(ClassifierMixin, Perceptron):
                 score = float(accuracy_score(targets, decided, sample_weight=importance))
                 history.validation_scores.append(score)
             if history.judge(score, self.tol) and held_out:
-                learner.best = learner.weights
+                learner.keep_as_best()
             if history.stalls > self.n_iter_no_change:
                 is_adaptive = self.solver == "sgd" and self.learning_rate == "adaptive"
-                if is_adaptive and self._optimizer(history).learning_rate > _LEAST_RATE:
-                    history.slowdowns, history.stalls = history.slowdowns + 1, 0
-                else:
-                    history.has_converged = True
+                may_slow = is_adaptive and self._optimizer(history).learning_rate > _LEAST_RATE
+                history.end_plateau(may_slow)
         return None if history.has_converged else self._optimizer(history)
 
     def _current(self) -> list[Learner]:
-        (last,), learner = self._learners, self._rebuilt(self.coefs_, self.intercepts_)
-        learner.history = copy.deepcopy(last.history)
-        if learner.chain == last.chain:
-            learner.moments = last.moments
-        return [learner]
+        (last,), edited = self._learners, self._rebuilt(self.coefs_, self.intercepts_)
+        moments = last.moments if edited.chain == last.chain else None
+        return [Learner(edited.chain, edited.weights, copy.deepcopy(last.history), moments)]
 
     def _adopt(self, learners: list[Learner], facts: dict[str, Any]) -> None:
         super()._adopt(learners, facts)

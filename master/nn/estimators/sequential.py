@@ -30,7 +30,7 @@ from ..training.learner import Learner, Objective
 from ..training.optimizers import LBFGS, SGD, Adam
 from ..training.records import expect, expect_count, expect_dtype, expect_keys, to_json
 from ..training.samples import Data, TrainingSet
-from .base import FLOATS, Estimator, importance_of, new_history, stored_classes
+from .base import FLOATS, Estimator, class_numbers, importance_of, new_history, stored_classes
 
 
 class Sequential(Estimator):
@@ -51,20 +51,10 @@ class Sequential(Estimator):
         dtype: Any = "float32",
         cluster: Cluster | None = None,
     ) -> None:
-        self.layers = layers
-        self.loss = loss
-        self.optimizer = optimizer
-        self.epochs = epochs
-        self.batch_size = batch_size
-        self.shuffle = shuffle
-        self.random_state = random_state
-        self.warm_start = warm_start
-        self.verbose = verbose
-        self.dtype = dtype
-        self.cluster = cluster
+        self._keep_parameters(locals())
 
     def _classifies(self) -> bool:
-        return self.loss != "squared_error"
+        return bool(self.loss != "squared_error")
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, checkpoint: FilePath | None = None
@@ -156,7 +146,7 @@ class Sequential(Estimator):
             raise ValueError(f"the network has no weights named {', '.join(sorted(unknown))}")
         if not np.isfinite(vector).all():
             raise ValueError("the weights have values that are not finite")
-        learner.weights = vector
+        learner.set_weights(vector)
         return self
 
     def export_onnx(self, path: FilePath) -> None:
@@ -221,11 +211,9 @@ class Sequential(Estimator):
         return self.optimizer or Adam()
 
     def _objective(self, chain: Chain) -> Objective:
-        return (
-            Objective("softmax")
-            if self._classifies()
-            else Objective("squared", 1 / chain.output_size)
-        )
+        if self._classifies():
+            return Objective("softmax")
+        return Objective("squared", 1 / chain.output_size)
 
     def _learner(self) -> Learner:
         check_is_fitted(self)
@@ -279,9 +267,8 @@ class Sequential(Estimator):
         learner, facts, data = self._prepared(X, y, weights, is_new)
         if is_new:
             self._adopt([learner], facts)
-        return learner, TrainingSet(
-            data, data.x.shape[0], learner.chain.dtype, self._context(), stays=False
-        )
+        batch, dtype = data.x.shape[0], learner.chain.dtype
+        return learner, TrainingSet(data, batch, dtype, self._context(), stays=False)
 
     def _prepared(
         self, X: Any, y: Any, weights: Any, is_new: bool
@@ -306,14 +293,8 @@ class Sequential(Estimator):
         chain = learner.chain
         _check_samples(x, chain)
         if self._classifies():
-            classes = facts["classes_"]
-            if len(unknown := y[~np.isin(y, classes)]):
-                raise ValueError(f"y has the label {unknown[0]}, but the classes are {classes}")
-            return (
-                learner,
-                facts,
-                Data(x, np.searchsorted(classes, y), importance_of(weights, y.shape)),
-            )
+            targets = class_numbers(y, facts["classes_"])
+            return learner, facts, Data(x, targets, importance_of(weights, y.shape))
         if y[0].size != chain.output_size or (y.ndim > 2 and y.shape[1:] != chain.shapes[-1]):
             raise ValueError(f"the network gives shape {chain.shapes[-1]}, but y has {y.shape[1:]}")
         return learner, facts, Data(x, y, importance_of(weights, y.shape[:1], y.shape))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -111,10 +110,6 @@ def _fold(maker: Node, affine: Affine) -> bool:
     if scale.size != scale.shape[maker.channel_axis]:
         return False
     scale, shift = (np.broadcast_to(each.ravel(), len(maker.weights)) for each in (scale, shift))
-    maker.scale = scale * _or(maker.scale, 1)
-    maker.bias = scale * _or(maker.bias, 0) + shift
+    maker.scale = scale if maker.scale is None else scale * maker.scale
+    maker.bias = shift if maker.bias is None else scale * maker.bias + shift
     return True
-
-
-def _or(values: np.ndarray | None, default: float) -> Any:
-    return default if values is None else values

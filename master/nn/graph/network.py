@@ -11,6 +11,7 @@ from ...ops.tensor import maps, pools
 from ...ops.tensor.arch import Arch, Epilogue
 from ...ops.tensor.filters import Filters
 from ...ops.tensor.methods import MOVE_COST, Method, choose_method
+from ...plan.caching import cached
 from ...plan.tasks import Launch, Port
 from ...plan.views import View
 from ...plan.windows import ConvShape
@@ -20,7 +21,7 @@ from .constants import Constant, Constants
 from .fusion import fuse
 from .nodes import Affine, Convolution, Map, Node, Pool, Value, as_images
 
-_FORMS_KEPT = 16
+FORMS_KEPT = 16
 
 
 class Form(NamedTuple):
@@ -76,12 +77,8 @@ class Network:
 
     def launches(self, form: Form, samples: int) -> list[list[Launch]]:
         """For each node. Their arguments include ports."""
-        if (form, samples) not in self._launches:
-            if len(self._launches) >= _FORMS_KEPT:
-                del self._launches[next(iter(self._launches))]
-            made = [self._node_launches(form, samples, node) for node in self._nodes]
-            self._launches[form, samples] = made
-        return self._launches[form, samples]
+        made = (self._node_launches(form, samples, node) for node in self._nodes)
+        return cached(self._launches, (form, samples), FORMS_KEPT, lambda: list(made))
 
     def _node_launches(self, form: Form, samples: int, node: Node) -> list[Launch]:
         arch, constants = form.arch, (each.read for each in self._constants[node])
@@ -102,9 +99,8 @@ class Network:
         if isinstance(node, Pool):
             return [pools.pool(arch, node.kind, y, x, node.windows)]
         if isinstance(node, Map):
-            return maps.apply(
-                arch, node.operation, y, x, others[0] if others else x, node.activation
-            )
+            other = others[0] if others else x
+            return maps.apply(arch, node.operation, y, x, other, node.activation)
         if isinstance(node, Affine):
             factors = View.dense(next(constants), node.scale.shape)
             return maps.apply(arch, "affine", y, x, factors, node.activation)

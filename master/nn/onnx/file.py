@@ -167,8 +167,8 @@ class OnnxFile:
         if not (operator := OPERATORS.get(kind)) or not schema:
             yield "this operator"
             return
-        if unknown := [a.name for a in node.attribute if a.name not in schema.attributes]:
-            yield from (f"the attribute {name}" for name in unknown)
+        unknown = [a.name for a in node.attribute if a.name not in schema.attributes]
+        yield from (f"the attribute {name}" for name in unknown)
         yield from operator.problems_with(self._attributes(node, unknown))
         for number, name in filter(lambda pair: pair[1], enumerate(node.input)):
             if name in computed and number in operator.constant_inputs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -86,7 +87,6 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-    broadcast: int = 0,
     opset: int,
 ) -> View:
     a = a if isinstance(a, View) else graph.copy(a)
@@ -110,37 +110,7 @@ def matmul(graph: Graph, a: View, b: np.ndarray) -> View:
 
 
 def _pool(
-    graph: Graph, kind: str, x: View, windows: list[Window1D], ceil_mode: int, auto_pad: str
-) -> View:
-    lengths = []
-    for window, length in zip(windows, x.shape[2:]):
-        count = window.outputs(length)
-        if ceil_mode and auto_pad in ("", "NOTSET"):
-            count = ceiling(length + window.before + window.after - window.reach, window.stride) + 1
-            count -= (count - 1) * window.stride >= length + window.before  # it is all padding
-        lengths.append(count)
-    return graph.pool(kind, x, windows, lengths)
-
-
-@operator("MaxPool", **_WINDOW_LIMITS)
-def max_pool(
-    graph: Graph,
-    x: View,
-    *,
-    kernel_shape: Any,
-    auto_pad: str = "",
-    ceil_mode: int = 0,
-    dilations: Any = None,
-    pads: Any = None,
-    storage_order: int = 0,
-    strides: Any = None,
-) -> View:
-    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return _pool(graph, "maximum", x, windows, ceil_mode, auto_pad)
-
-
-@operator("AveragePool", **_WINDOW_LIMITS)
-def average_pool(
+    kind: str,
     graph: Graph,
     x: View,
     *,
@@ -153,18 +123,23 @@ def average_pool(
     strides: Any = None,
 ) -> View:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
-    kind = "padded_mean" if count_include_pad else "mean"
-    return _pool(graph, kind, x, windows, ceil_mode, auto_pad)
+    lengths = []
+    for window, length in zip(windows, x.shape[2:]):
+        count = window.outputs(length)
+        if ceil_mode and auto_pad in ("", "NOTSET"):
+            count = ceiling(length + window.before + window.after - window.reach, window.stride) + 1
+            count -= (count - 1) * window.stride >= length + window.before  # it is all padding
+        lengths.append(count)
+    return graph.pool("padded_mean" if count_include_pad else kind, x, windows, lengths)
 
 
-@operator("GlobalAveragePool")
-def global_average_pool(graph: Graph, x: View) -> View:
-    return graph.reduce("mean", x, range(2, len(x.shape)))
+def _global_pool(kind: str, graph: Graph, x: View) -> View:
+    return graph.reduce(kind, x, range(2, len(x.shape)))
 
 
-@operator("GlobalMaxPool")
-def global_max_pool(graph: Graph, x: View) -> View:
-    return graph.reduce("maximum", x, range(2, len(x.shape)))
+for _name, _kind in ("MaxPool", "maximum"), ("AveragePool", "mean"):
+    operator(_name, **_WINDOW_LIMITS)(functools.partial(_pool, _kind))
+    operator(f"Global{_name}")(functools.partial(_global_pool, _kind))
 
 
 @operator("BatchNormalization", constants=(1, 2, 3, 4), training_mode=lambda mode: not mode)
@@ -177,10 +152,6 @@ def batch_normalization(
     variance: np.ndarray,
     *,
     epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
-    spatial: int = 1,
-    is_test: int = 1,
 ) -> View:
     shapes = [each.shape for each in (scale, bias, mean, variance)]
     if len(set(shapes)) > 1 or scale.shape != (x.shape[1:] or (1,))[: max(scale.ndim, 1)]:
@@ -198,7 +169,6 @@ def layer_normalization(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: int = 1,
     outputs: int,
 ) -> list[View]:
     x = x if isinstance(x, View) else graph.copy(x)

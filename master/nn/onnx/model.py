@@ -7,11 +7,13 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ...cluster import Cluster
 from ...ops.arrays import ClusterArray, new_result
+from ...plan.caching import cached
 from ...plan.views import Shape
 from ...runtime.context import Context
 from ..forward import run_forward
@@ -19,9 +21,6 @@ from ..graph.builder import MOST_ELEMENTS, Graph
 from ..graph.constants import Constants
 from ..graph.network import Network
 from .file import OnnxFile, Signature, UnsupportedModelError
-
-if TYPE_CHECKING:
-    from ...cluster import Cluster
 
 _NETWORKS_KEPT = 16  # each for one size of input
 
@@ -135,15 +134,13 @@ class Model:
             raise
 
     def _trace(self, shapes: list[Shape]) -> Network:
+        def trace() -> Network:
+            graph = Graph(min(max(shapes[0][:1], default=1), MOST_ELEMENTS))
+            inputs = [graph.new(shape) for shape in shapes]
+            return Network(graph, inputs, self._file.trace(graph, inputs), self._constants)
+
         with self._lock:
-            if not (network := self._networks.pop(tuple(shapes), None)):
-                graph = Graph(min(max(shapes[0][:1], default=1), MOST_ELEMENTS))
-                inputs = [graph.new(shape) for shape in shapes]
-                network = Network(graph, inputs, self._file.trace(graph, inputs), self._constants)
-            self._networks[tuple(shapes)] = network
-            if len(self._networks) > _NETWORKS_KEPT:
-                del self._networks[next(iter(self._networks))]
-            return network
+            return cached(self._networks, tuple(shapes), _NETWORKS_KEPT, trace)
 
 
 def _repeated(shape: Shape, rows: int, passes: int) -> Shape:

@@ -18,25 +18,9 @@ _MOST_PARTS = 1 << 17  # of a Split or a Gather, each of which becomes a view or
 
 
 @operator("Identity", only_moves=True)
-def identity(graph: Graph, x: View) -> View:
-    return x
-
-
 @operator("Cast", to=lambda to: to in _FLOAT_TYPES)
-def cast(graph: Graph, x: View, *, to: Any, saturate: int = 1, round_mode: str = "") -> View:
-    return x
-
-
 @operator("Dropout", constants=(1, 2), training_mode=lambda mode: not mode.any())
-def dropout(
-    graph: Graph,
-    x: View,
-    ratio: Any = None,
-    training_mode: Any = None,
-    *,
-    seed: int = 0,
-    is_test: int = 1,
-) -> View:
+def identity(graph: Graph, x: View, ratio: Any = None, training_mode: Any = None) -> View:
     return x
 
 
@@ -100,8 +84,7 @@ def split(
         raise ValueError(f"parts of {sizes} do not make up {length}")
     if (parts := len(sizes) or num_outputs or outputs) != outputs:
         raise ValueError(f"it makes {parts} parts, but has {outputs} outputs")
-    ends = itertools.accumulate(sizes or [ceiling(length, outputs)] * outputs, initial=0)
-    edges = list(ends)
+    edges = [0, *itertools.accumulate(sizes or [ceiling(length, outputs)] * outputs)]
     return [x.sliced(axis, range(length)[start:end]) for start, end in zip(edges, edges[1:])]
 
 
@@ -109,13 +92,8 @@ def split(
 def slice_(
     graph: Graph, x: View, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 ) -> View:
-    count = len(integers(starts))
-    lists = (
-        integers(starts),
-        integers(ends),
-        integers(axes) or range(count),
-        integers(steps) or [1] * count,
-    )
+    count = len(starts := integers(starts))
+    lists = starts, integers(ends), integers(axes) or range(count), integers(steps) or [1] * count
     if {*map(len, lists)} != {count}:
         raise ValueError("its starts, ends, axes and steps differ in number")
     for start, end, axis, step in zip(*lists):
@@ -123,9 +101,8 @@ def slice_(
         start = max(start, -x.shape[axis])  # where Python would give nothing, going backwards
         picks = range(x.shape[axis])[start:end:step]
         # With one pick the step means nothing, but a huge one would not fit a kernel's int.
-        x = x.sliced(
-            axis, picks if len(picks) > 1 else range(picks.start, picks.start + len(picks))
-        )
+        picks = picks if len(picks) > 1 else range(picks.start, picks.start + len(picks))
+        x = x.sliced(axis, picks)
     return x
 
 

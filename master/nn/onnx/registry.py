@@ -14,8 +14,9 @@ from ..graph.builder import MOST_AXES, Graph
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Attributes of old opsets that never affect a result.
-_IGNORED = "consumed_inputs"
+# Attributes that never affect a result in inference. The schemas say which operators may have them.
+_IGNORED = {"consumed_inputs", "broadcast", "is_test", "momentum", "round_mode", "saturate", "seed"}
+_IGNORED |= {"spatial", "stash_type", "storage_order"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Operator:
 
     def problems_with(self, attributes: dict[str, Any]) -> Iterator[str]:
         for name, value in attributes.items():
-            if name not in (*self._parameters, _IGNORED):
+            if name not in (*self._parameters, *self.limits, *_IGNORED):
                 yield f"the attribute {name}"
             elif name in self.limits and not self.limits[name](value):
                 yield f"{name}={value!r:.80}"
@@ -104,10 +105,8 @@ def integers(values: Any, most: int = 2 * MOST_AXES) -> list[int]:
     """From an attribute or a constant input, which may be absent."""
     if values is None:
         return []
-    if np.size(values) > most:
-        raise ValueError(
-            f"a list of {np.size(values):,} integers is too long; the most is {most:,}"
-        )
+    if (size := np.size(values)) > most:
+        raise ValueError(f"a list of {size:,} integers is too long; the most is {most:,}")
     return [int(each) for each in np.ravel(values)]
 
 

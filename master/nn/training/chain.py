@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -81,12 +82,8 @@ class Chain:
     def _edges(self) -> tuple[list[int], list[int]]:
         """Where each layer's learnt weights start, and its running ones, and where the last end."""
         sizes = [layer._sizes(shape) for layer, shape in zip(self.layers, self.shapes)]
-        learnt = [0]
-        for size, _ in sizes:
-            learnt.append(learnt[-1] + size)
-        running = learnt[-1:]
-        for _, size in sizes:
-            running.append(running[-1] + size)
+        learnt = list(itertools.accumulate((size for size, _ in sizes), initial=0))
+        running = list(itertools.accumulate((size for _, size in sizes), initial=learnt[-1]))
         return learnt, running
 
     @property
@@ -180,7 +177,7 @@ class Chain:
         """Returns the result, which may be in `target`, and what writes the backward pass."""
         passed = []
         for each in self.passes:
-            tape.target = target if each is self.passes[-1] else None
+            tape.direct_result_to(target if each is self.passes[-1] else None)
             x, backward = each.layer._forward(tape, each.place, x, each.activation)
             passed.append((each, x, backward))
 

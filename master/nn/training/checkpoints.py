@@ -61,12 +61,8 @@ def write(path: FilePath, checkpoint: Checkpoint) -> None:
         for prefix, vector in vectors.items():
             for name, view in chain.tensors(vector).items() if vector is not None else ():
                 tensors[_prefix(number) + prefix + name] = np.ascontiguousarray(view)
-        shape = {
-            "layers": chain.layers,
-            "input_shape": chain.input_shape,
-            "dtype": chain.dtype.name,
-        }
-        networks.append({**shape, **dataclasses.asdict(learner.history)})
+        shape = {"layers": chain.layers, "input_shape": chain.input_shape}
+        networks.append({**shape, "dtype": chain.dtype.name, **dataclasses.asdict(learner.history)})
     contents = dict(zip(Checkpoint._fields[:4], checkpoint), networks=networks)
     metadata = {"format": FORMAT, "format_version": str(VERSION), "contents": to_json(contents)}
     write_atomically(path, safetensors.numpy.save(tensors, metadata))

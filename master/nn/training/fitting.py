@@ -63,8 +63,7 @@ class Fitting:
                 # The same slots fill the short batch in each epoch, so it must not count for more.
                 method = (objective, optimizer), self._watch, shuffle
                 losses = learner.descend(context, samples, picks, batches, *method)
-                history.loss_so_far += float(losses @ batches)
-                history.turn = turns.stop
+                history.add_steps(len(turns), float(losses @ batches))
                 pace = (time.perf_counter() - job_started) / len(turns)
                 length = max(min(int(_JOB_SECONDS / pace), 4 * length, most), 1)
                 seen = min(history.turn * layout.slots, total)
@@ -78,8 +77,7 @@ class Fitting:
             if objective.penalty:
                 given = total if data.importance is None else float(np.sum(data.importance))
                 loss += _penalty(learner, learner.weights, objective) * layout.turns / given
-            history.losses.append(loss)
-            history.turn, history.loss_so_far, history.seen = 0, 0.0, history.seen + total
+            history.end_epoch(loss, total)
             self._checkpoint(0)
         self._finish(learner)
 
@@ -89,12 +87,8 @@ class Fitting:
         """Goes on until the learner's course has `iterations`. Says why, if it did not converge."""
         from scipy.optimize import minimize
 
-        chain, history, context, total = (
-            learner.chain,
-            learner.history,
-            self.context,
-            data.x.shape[0],
-        )
+        chain, history = learner.chain, learner.history
+        context, total = self.context, data.x.shape[0]
         if any(isinstance(layer, Dropout) for layer in chain.layers):
             raise ValueError(
                 "L-BFGS needs the same loss at each evaluation, so it takes no Dropout"
@@ -112,14 +106,13 @@ class Fitting:
             loss, result = learner.gradient(context, samples, objective, weights, self._watch)
             weights[learnt:], gradient = result[learnt:], result[:learnt].astype(float)
             for part in chain.penalised if objective.penalty else ():
-                gradient[part.start : part.stop] += (
-                    objective.penalty * share * point[part.start : part.stop]
-                )
+                span = slice(part.start, part.stop)
+                gradient[span] += objective.penalty * share * point[span]
             return loss + _penalty(learner, point, objective) * share, gradient
 
         def note(intermediate_result: Any) -> None:  # SciPy goes by the parameter's name
             weights[:learnt] = intermediate_result.x
-            learner.weights = weights.copy()
+            learner.set_weights(weights.copy())
             history.losses.append(loss := float(intermediate_result.fun))
             rate, done = evaluations * total / (time.perf_counter() - started), len(history.losses)
             text = f"iteration {done}/{iterations}, loss {loss:.4g}, {rate:,.0f} samples/s"
@@ -131,7 +124,8 @@ class Fitting:
         with _ONE_BLAS_THREAD:
             start = weights[:learnt].astype(float)
             result = minimize(evaluate, start, (), "L-BFGS-B", True, callback=note, options=options)
-        history.losses = history.losses or [float(result.fun)]
+        if not history.losses:
+            history.losses.append(float(result.fun))
         self._finish(learner)
         return str(result.message) if result.status else None
 

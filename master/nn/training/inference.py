@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from ...ops.tensor import maps
+from ...plan.caching import cached
 from ...plan.tasks import Launch, Port, Read
 from ...plan.views import View
 from ...runtime.memory.buffer import Buffer
-from ..graph.network import Form
+from ..graph.network import FORMS_KEPT, Form
 from .chain import Chain
 from .layers import Batch
 from .tape import Tape
-
-_FORMS_KEPT = 16
 
 
 class Inference:
@@ -27,11 +26,8 @@ class Inference:
         return self._chain.work
 
     def launches(self, form: Form, samples: int) -> list[list[Launch]]:
-        if (form, samples) not in self._launches:
-            if len(self._launches) >= _FORMS_KEPT:
-                del self._launches[next(iter(self._launches))]
-            self._launches[form, samples] = [self._make(form, samples)]
-        return self._launches[form, samples]
+        key = form, samples
+        return cached(self._launches, key, FORMS_KEPT, lambda: [self._make(*key)])
 
     def _make(self, form: Form, samples: int) -> list[Launch]:
         arch, sizes = form.arch, [samples * size for size in self.port_sizes]
@@ -39,7 +35,6 @@ class Inference:
         tape = Tape(arch, self._read, samples)
         result, _ = self._chain.forward(tape, Batch(x), y)
         if result.buffer is not y:  # the last layer had nothing to do
-            tape.add(
-                maps.copy(arch, View.dense(y, sizes[1:]), View.dense(result.buffer, sizes[1:]))
-            )
+            shape = sizes[1:]
+            tape.add(maps.copy(arch, View.dense(y, shape), View.dense(result.buffer, shape)))
         return [entry for entry in tape.entries if isinstance(entry, Launch)]

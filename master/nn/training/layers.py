@@ -224,9 +224,8 @@ class _Pool(_Sliding, Layer):
         if winners:
             tape.add(folds.pool_winners(arch, images, windows, y, winners))
         else:
-            tape.add(
-                pools.pool(arch, "maximum" if is_maximum else "padded_mean", y, images, windows)
-            )
+            kind = "maximum" if is_maximum else "padded_mean"
+            tape.add(pools.pool(arch, kind, y, images, windows))
 
         def backward(dy: Scratch) -> Scratch:
             dx = tape.delta(place.shape, dy)

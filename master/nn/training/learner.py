@@ -61,6 +61,21 @@ class History:
         """A further call starts at the beginning of an epoch, and counts its epochs from there."""
         self.turn, self.loss_so_far, self.before = 0, 0.0, len(self.losses)
 
+    def add_steps(self, count: int, loss: float) -> None:
+        """Records steps within an epoch. `loss` is the sum of their losses times their batches."""
+        self.turn, self.loss_so_far = self.turn + count, self.loss_so_far + loss
+
+    def end_epoch(self, loss: float, samples: int) -> None:
+        self.losses.append(loss)
+        self.turn, self.loss_so_far, self.seen = 0, 0.0, self.seen + samples
+
+    def end_plateau(self, may_slow: bool) -> None:
+        """Responds to scores that have stopped rising: lowers the rate, or else ends training."""
+        if may_slow:
+            self.slowdowns, self.stalls = self.slowdowns + 1, 0
+        else:
+            self.has_converged = True
+
     def forget_scores(self) -> None:
         self.judged, self.best_score, self.has_converged = len(self.losses), None, False
         self.stalls = self.slowdowns = 0
@@ -104,10 +119,8 @@ class Learner:
     ) -> None:
         self.chain, self.history = chain, history
         self.best = best  # the weights that early stopping would go back to
-        self._weights = weights
-        self._moments = (
-            np.zeros((0, chain.learnt_size), chain.dtype) if moments is None else moments
-        )
+        none = np.zeros((0, chain.learnt_size), chain.dtype)
+        self._weights, self._moments = weights, none if moments is None else moments
         self._resident: _Resident | None = None
         self._last_team: Slots = {}
 
@@ -139,8 +152,7 @@ class Learner:
         resident = self._resident
         return resident.weights.get() if resident and resident.is_ahead else self._weights
 
-    @weights.setter
-    def weights(self, values: np.ndarray) -> None:
+    def set_weights(self, values: np.ndarray) -> None:
         if self._resident and self._resident.context.engine.closed:
             self._resident = None
         if self._resident:
@@ -152,10 +164,14 @@ class Learner:
         self._fetch()
         return self._moments
 
-    @moments.setter
-    def moments(self, values: np.ndarray) -> None:
+    def reset_moments(self, count: int) -> None:
+        """Gives each weight `count` moments of zero, as a new optimiser starts with."""
         self.withdraw()
-        self._moments = values
+        self._moments = np.zeros((count, self.chain.learnt_size), self.chain.dtype)
+
+    def keep_as_best(self) -> None:
+        """Remembers the present weights, for early stopping to go back to."""
+        self.best = self.weights
 
     def check_finite(self) -> None:
         if not np.isfinite(self.weights).all():
@@ -189,7 +205,7 @@ class Learner:
         """
         (objective, optimizer), chain, history = method, self.chain, self.history
         if len(self._moments) != optimizer._moments:
-            self.moments = np.zeros((optimizer._moments, chain.learnt_size), chain.dtype)
+            self.reset_moments(optimizer._moments)
             history.steps = 0
         resident = self._on(context)
         if resident.moments is None:

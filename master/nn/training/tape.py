@@ -58,7 +58,7 @@ class Tape:
     ) -> None:
         self.arch, self.weights, self.samples, self.backprop = arch, weights, samples, backprop
         self.entries: list[Launch | Mark] = []
-        self.target: Any = None  # if set, the buffer for the next result
+        self._target: Any = None
         self._kept = 0
 
     def add(self, *entries: Launch | Mark | Iterable[Launch]) -> None:
@@ -70,10 +70,13 @@ class Tape:
         assert self.backprop
         if idle := place.idle_biases:
             buffer, start, _ = self.backprop.gradients[place.number]
-            self.add(
-                add_parts(self.arch, buffer, 0, (1, len(idle)), Total(buffer, start + idle.start))
-            )
+            biases = Total(buffer, start + idle.start)
+            self.add(add_parts(self.arch, buffer, 0, (1, len(idle)), biases))
         self.add(Finished(place.start))
+
+    def direct_result_to(self, buffer: Any) -> None:
+        """Makes `result` give this buffer. None undoes that."""
+        self._target = buffer
 
     def keep(self, size: int) -> Scratch:
         """A buffer that lasts through the pass."""
@@ -87,7 +90,7 @@ class Tape:
     def result(self, shape: Shape, x: Any) -> Any:
         """For samples of that shape, which are made from the buffer `x`."""
         size = self.samples * math.prod(shape)
-        return self.target or (self.keep(size) if self.backprop else self._other(size, x))
+        return self._target or (self.keep(size) if self.backprop else self._other(size, x))
 
     def delta(self, shape: Shape, dy: Scratch | None) -> Scratch:
         return self._other(self.samples * math.prod(shape), dy)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from ...ops.builtin import Room
 from ...ops.tensor.methods import MOVE_COST
+from ...plan.caching import cached
 from ...plan.costs import apportion, capped
 from ...plan.rates import Rate
 from ...plan.routines import Routine
@@ -25,10 +26,8 @@ _STATE_COPIES = 10  # of the weights: two versions, moments, gradient, inbox and
 # Dealing again moves data, so it must save this part of each step, and pay for itself this soon.
 _LEAST_GAIN, _PAYBACK_SECONDS = 0.08, 20.0
 _WEIGHT = 0.3  # of a new measurement
-_TIMINGS, _STALE_SECONDS = (
-    4,
-    120.0,
-)  # of a team's steps: how many are needed, and how long they hold
+# How many timings of a team's steps are needed, and how long they hold.
+_TIMINGS, _STALE_SECONDS = 4, 120.0
 
 Slots = dict[RemoteDevice, range]
 
@@ -44,19 +43,14 @@ class TeamPlanner:
 
     @classmethod
     def of(cls, context: Context, recipe: Recipe) -> TeamPlanner:
-        planners: dict[object, TeamPlanner | None] = context.memos.setdefault(cls, {})
-        key = recipe, context.scope
-        planner = planners[key] = planners.pop(key, None) or cls(recipe)
-        for oldest in list(planners)[:-_PLANNERS_KEPT]:
-            planners.pop(oldest, None)
-        return planner
+        planners: dict[object, TeamPlanner] = context.memos.setdefault(cls, {})
+        return cached(planners, (recipe, context.scope), _PLANNERS_KEPT, lambda: cls(recipe))
 
     def routine(self, lineup: Lineup, batch: int) -> Routine:
-        routine = self._routines.pop((lineup, batch), None)
-        self._routines[lineup, batch] = routine or StepBuilder(self.recipe, lineup).build(batch)
-        if len(self._routines) > _ROUTINES_KEPT:
-            del self._routines[next(iter(self._routines))]
-        return self._routines[lineup, batch]
+        def build() -> Routine:
+            return StepBuilder(self.recipe, lineup).build(batch)
+
+        return cached(self._routines, (lineup, batch), _ROUTINES_KEPT, build)
 
     def speed(self, device: RemoteDevice) -> float:
         """As a share of the device's rate on matmul."""

@@ -10,17 +10,19 @@ from typing import Any
 import numpy as np
 
 from ...plan.hardware import Traits
-from .cpu import cpu_candidates, cpu_variants
-from .gpu import gpu_candidates, gpu_variants
+from .cpu import cpu_candidates
+from .gpu import gpu_candidates
 from .variant import Matrices, Variant
 from .videocore import videocore_variants
 
-__all__ = ["Matrices", "Variant", "candidates", "families"]
+__all__ = ["Matrices", "Variant", "candidates"]
 
 
 def candidates(traits: Traits, dtype: np.dtype[Any]) -> list[Variant]:
     """The variants worth timing on a device, likeliest winner first; none if it lacks `dtype`."""
-    dtype = _supported(dtype)
+    if dtype not in (np.float32, np.float64):
+        raise TypeError(f"matrix products take float32 or float64, not {dtype}")
+    dtype = np.dtype(dtype)
     if dtype == np.float64 and not traits.has_double:
         return []
     group_limit = min(traits.max_work_group_size, traits.max_work_item_sizes[0])
@@ -29,19 +31,3 @@ def candidates(traits: Traits, dtype: np.dtype[Any]) -> list[Variant]:
     if traits.type == "cpu":
         return [*cpu_candidates(dtype, traits.vector_width, traits.compute_units)]
     return [*gpu_candidates(dtype, group_limit, traits.local_memory)]
-
-
-def families(dtype: np.dtype[Any]) -> dict[str, list[Variant]]:
-    """Every variant by family, whatever device it is meant for."""
-    dtype = _supported(dtype)
-    return {
-        "cpu": [*cpu_variants(dtype)],
-        "gpu": [*gpu_variants(dtype)],
-        "videocore": [*videocore_variants(dtype)],
-    }
-
-
-def _supported(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype not in (np.float32, np.float64):
-        raise TypeError(f"matrix products take float32 or float64, not {dtype}")
-    return np.dtype(dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 from typing import Any
@@ -60,6 +59,7 @@ class CpuVariant(Variant):
     width: int
     block_kib: int
     cores: int
+    _FILES = "cpu_tiles.cl", "gemm_slices.cl", "gemm_cpu.cl", "gemm_cpu_thin.cl"
 
     @property
     def columns(self) -> int:
@@ -73,9 +73,6 @@ class CpuVariant(Variant):
     @property
     def tile_multiple(self) -> tuple[int, int]:
         return self.rows, self.columns
-
-    def _files(self) -> Sequence[str]:
-        return "cpu_tiles.cl", "gemm_slices.cl", "gemm_cpu.cl", "gemm_cpu_thin.cl"
 
     def tunables(self) -> dict[str, int]:
         return {
@@ -215,29 +212,16 @@ class CpuVariant(Variant):
 def cpu_candidates(dtype: np.dtype[Any], float_lanes: int, cores: int) -> list[CpuVariant]:
     # A driver's compiler may use other registers than the device reports, so lists reach into their
     # neighbours', though never up to AVX-512, on which some hang. Every further tile costs a build.
+    blocks: dict[tuple[int, int, int], tuple[int, ...]]  # to try with each tile
     if float_lanes >= 16:
-        choices = [
-            (AVX512, LARGE_BLOCK),
-            (AVX512, MEDIUM_BLOCK),
-            (AVX2, LARGE_BLOCK),
-            (AVX2, SMALL_BLOCK),
-        ]
+        blocks = {AVX512: (LARGE_BLOCK, MEDIUM_BLOCK), AVX2: (LARGE_BLOCK, SMALL_BLOCK)}
     elif float_lanes >= 8:
-        choices = [(AVX2, LARGE_BLOCK), (AVX2, SMALL_BLOCK)]
+        blocks = {AVX2: (LARGE_BLOCK, SMALL_BLOCK)}
     else:
-        choices = [
-            (NEON, SMALL_BLOCK),
-            (NEON, LARGE_BLOCK),
-            (AVX2, SMALL_BLOCK),
-            (AVX2, LARGE_BLOCK),
-            (SIXTEEN_NARROW_REGISTERS, SMALL_BLOCK),
-        ]
+        both = SMALL_BLOCK, LARGE_BLOCK
+        blocks = {NEON: both, AVX2: both, SIXTEEN_NARROW_REGISTERS: (SMALL_BLOCK,)}
     return [
         CpuVariant(dtype, rows, vectors, vector_bytes // dtype.itemsize, block, max(cores, 1))
-        for (rows, vectors, vector_bytes), block in choices
+        for (rows, vectors, vector_bytes), sizes in blocks.items()
+        for block in sizes
     ]
-
-
-def cpu_variants(dtype: np.dtype[Any]) -> list[CpuVariant]:
-    lists = (cpu_candidates(dtype, float_lanes, cores=2) for float_lanes in (8, 16, 4))
-    return list(dict.fromkeys(variant for variants in lists for variant in variants))

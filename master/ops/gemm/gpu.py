@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +31,7 @@ class GpuVariant(Variant):
     group: tuple[int, int]
     item: tuple[int, int]
     depth: int
+    _FILES = "gpu_tiles.cl", "gemm_slices.cl", "gemm_gpu.cl"
 
     @property
     def name(self) -> str:
@@ -50,9 +50,6 @@ class GpuVariant(Variant):
     def local_memory(self) -> int:
         """Two slabs of each operand, with a spare quad in every row."""
         return 2 * self.depth * (sum(self.tile_multiple) + 8) * self.dtype.itemsize
-
-    def _files(self) -> Sequence[str]:
-        return "gpu_tiles.cl", "gemm_slices.cl", "gemm_gpu.cl"
 
     def tunables(self) -> dict[str, int]:
         return {
@@ -109,14 +106,10 @@ class GpuVariant(Variant):
             Case(3, 1, 4 * TERMS_PER_MEMBER + 1, batch=2, accumulate=True),
             Case(3, 2, 2 * TERMS_PER_MEMBER, a_transposed=True, b_transposed=True, accumulate=True),
         ]
+        slicing = 2 * TERMS_PER_MEMBER, self.group_size, self._thin
         return [
             *(self._tiles(self._known(case)) for case in tiled),
-            *(
-                self._in_slices(
-                    self._known(case), 2 * TERMS_PER_MEMBER, self.group_size, self._thin
-                )
-                for case in sliced
-            ),
+            *(self._in_slices(self._known(case), *slicing) for case in sliced),
         ]
 
 

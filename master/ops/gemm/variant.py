@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Union
+from typing import Any, ClassVar, NamedTuple, Union
 
 import numpy as np
 
@@ -92,6 +92,7 @@ class Variant(ABC):
     """One program, and the way to multiply with it."""
 
     dtype: np.dtype[Any]
+    _FILES: ClassVar[tuple[str, ...]]  # in kernels/
 
     @property
     @abstractmethod
@@ -105,7 +106,7 @@ class Variant(ABC):
 
     @cached_property
     def source(self) -> Source:
-        files = "gemm_common.cl", *self._files()
+        files = "gemm_common.cl", *self._FILES
         return builtin_source(files, self.dtype, self.tunables(), self._check)
 
     def multiply(
@@ -122,9 +123,6 @@ class Variant(ABC):
         `pairs` holds int32, and `c` holds `batch` row-major matrices.
         """
         return [self._multiply(Product(a, b, c, pairs, batch, accumulate))]
-
-    @abstractmethod
-    def _files(self) -> Sequence[str]: ...
 
     @abstractmethod
     def tunables(self) -> dict[str, int]: ...

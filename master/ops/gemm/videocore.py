@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +21,7 @@ class VideoCoreVariant(Variant):
 
     rows: int
     group_size: int
+    _FILES = ("gemm_videocore.cl",)
 
     @property
     def name(self) -> str:
@@ -30,9 +30,6 @@ class VideoCoreVariant(Variant):
     @property
     def tile_multiple(self) -> tuple[int, int]:
         return self.rows * self.group_size, LANES
-
-    def _files(self) -> Sequence[str]:
-        return ("gemm_videocore.cl",)
 
     def tunables(self) -> dict[str, int]:
         return {"ROWS": self.rows, "WIDTH": LANES}

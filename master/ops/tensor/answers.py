@@ -39,7 +39,7 @@ def known_images(arch: Arch, values: np.ndarray, is_expected: bool = False) -> V
 
 
 def known_convolution(
-    arch: Arch, layer: ConvShape, activation: Activation, is_full: bool
+    arch: Arch, layer: ConvShape, activation: Activation, is_full: bool, curve: str | None
 ) -> tuple[View, Filters, Epilogue]:
     """If `is_full`, it has a bias and a residual."""
     x, weights = numbers(*layer.input_shape), numbers(*layer.filter_shape) / layer.depth**0.5
@@ -49,4 +49,5 @@ def known_convolution(
     y = activation.of(convolved(layer, x, weights, bias) + residual)
     filters = Filters(arch.known(weights), arch.known(bias) if is_full else None)
     added = known_images(arch, residual) if is_full else None
-    return known_images(arch, x), filters, Epilogue(known_images(arch, y, True), added, activation)
+    result = Epilogue(known_images(arch, y, True), added, activation, curve)
+    return known_images(arch, x), filters, result

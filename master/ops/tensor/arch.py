@@ -34,10 +34,16 @@ class Epilogue(NamedTuple):
     y: View
     residual: View | None = None
     activation: Activation = IDENTITY
+    program_curve: str | None = None  # lets a check run plain activations in a curve's program
+
+    @property
+    def curve(self) -> str | None:
+        """Which build of a program to launch. See `Activation.curve`."""
+        return self.program_curve or self.activation.curve
 
     def parameters(self, stand_in: Any) -> tuple[Any, ...]:
         """RESULT_PARAMETERS. VC4CL takes no null pointer, so `stand_in` is passed for none."""
-        y, residual, activation = self
+        y, residual, activation, _ = self
         assert y.pixel_step and (not residual or residual.pixel_step)
         added = (residual.buffer, residual.start, residual.pixel_step) if residual else None
         return y.buffer, y.start, y.pixel_step, *(added or (stand_in, 0, 0)), *activation.parameters

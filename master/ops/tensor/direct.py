@@ -49,26 +49,15 @@ def convolve_packed(
     arch: Arch, layer: ConvShape, x: View, weights: Any, result: Epilogue
 ) -> Launch:
     """`weights` is already in panels of `panel_width`."""
-    arch = narrowed(arch, layer.outputs)
-    return _launch(arch, _source(arch, result.activation.curve), layer, x, weights, result)
+    return _launch(narrowed(arch, layer.outputs), layer, x, weights, result)
 
 
-def _convolve(
-    arch: Arch,
-    layer: ConvShape,
-    x: View,
-    filters: Filters,
-    result: Epilogue,
-    source: Source | None = None,
-) -> Launch:
-    source = source or _source(arch, result.activation.curve)
-    weights = packed(arch, source, layer, filters, arch.variant.tile_multiple[1])
-    return _launch(arch, source, layer, x, weights, result)
+def _convolve(arch: Arch, layer: ConvShape, x: View, filters: Filters, result: Epilogue) -> Launch:
+    source, panel = _source(arch, result.curve), arch.variant.tile_multiple[1]
+    return _launch(arch, layer, x, packed(arch, source, layer, filters, panel), result)
 
 
-def _launch(
-    arch: Arch, source: Source, layer: ConvShape, x: View, weights: Any, result: Epilogue
-) -> Launch:
+def _launch(arch: Arch, layer: ConvShape, x: View, weights: Any, result: Epilogue) -> Launch:
     variant, pixels = arch.variant, layer.pixels
     rows, columns = variant.tile_multiple
     panels, tiles = ceiling(layer.outputs, columns), ceiling(pixels, rows)
@@ -88,7 +77,7 @@ def _launch(
         groups = ceiling(pixels, arch.group_limit), panels, layer.groups
         local_size = arch.group_limit, 1, 1
     return arch.launch(
-        source,
+        _source(arch, result.curve),
         "convolve",
         groups,
         local_size,
@@ -105,10 +94,8 @@ def _source(arch: Arch, curve: str | None) -> Source:
         files = ["cpu_tiles.cl", "conv_cpu.cl"]
     else:
         files = ["conv_videocore.cl"] if arch.is_videocore else ["gpu_tiles.cl", "conv_gpu.cl"]
-    check = functools.partial(_check, arch, curve)
-    return arch.source(
-        ["conv_common.cl", "conv_pack.cl", *files], check, **variant.tunables(), curve=curve
-    )
+    files = ["conv_common.cl", "conv_pack.cl", *files]
+    return arch.source(files, lambda: _check(arch, curve), curve, **variant.tunables())
 
 
 def _check(arch: Arch, curve: str | None) -> list[Launch]:
@@ -121,7 +108,4 @@ def _check(arch: Arch, curve: str | None) -> list[Launch]:
         (ConvShape(2, 4, 3, 2, 4, 3, strided), IDENTITY, False),
         *((ConvShape(1, 1, 2, 1, 5, panel, point), each, True) for each in examples(curve)[2:]),
     ]
-    return [
-        _convolve(arch, case[0], *known_convolution(arch, *case), _source(arch, curve))
-        for case in cases
-    ]
+    return [_convolve(arch, case[0], *known_convolution(arch, *case, curve)) for case in cases]

@@ -67,9 +67,8 @@ def _map(
             start = view.start + sum(i * steps[n] for i, (_, steps) in zip(index, outer))
             operands += view.buffer, start, *(steps[n] for _, steps in reversed(inner))
         table = math.prod(lengths[1:]), lengths[0]
-        launches.append(
-            arch.over_table(source, "map", table, *operands, *lengths[1:3], *parameters)
-        )
+        operands += *lengths[1:3], *parameters
+        launches.append(arch.over_table(source, "map", table, *operands))
     return launches
 
 
@@ -99,10 +98,9 @@ def _source(arch: Arch, curve: str | None) -> Source:
     def check() -> list[Launch]:
         launches = []
         shape = 2, 2, 2, arch.ragged
-        cases = zip(
-            itertools.cycle(OPERATIONS), [*examples(None), IDENTITY, *examples(curve)[::-5]]
-        )
-        for number, (operation, activation) in enumerate([*cases]):
+        activations = *examples(None), IDENTITY, *examples(curve)[::-5]
+        cases = zip(itertools.cycle(OPERATIONS), activations)
+        for number, (operation, activation) in enumerate(cases):
             a = numbers(*shape[::-1]).T if number % 2 else numbers(*shape)
             a = abs(a) + 1 if activation.curve else a
             b, c = abs(numbers(2, 1, 2, 1, 1 if number % 3 else shape[3])) + 1
@@ -115,11 +113,10 @@ def _source(arch: Arch, curve: str | None) -> Source:
             ]
             axes = merged_axes(shape, [view.steps for view in views])
             parameters = list(OPERATIONS).index(operation), b.size, *activation.parameters
-            launches += _map(arch, source, views, axes, parameters)
+            launches += _map(arch, _source(arch, curve), views, axes, parameters)
         return launches
 
-    source = arch.source(["tensor_map.cl"], check, curve=curve)
-    return source
+    return arch.source(["tensor_map.cl"], check, curve)
 
 
 @functools.cache

@@ -18,14 +18,9 @@ _LONG_ROW_VECTORS = 8
 
 
 def convolve_depthwise(
-    arch: Arch,
-    layer: ConvShape,
-    x: View,
-    filters: Filters,
-    result: Epilogue,
-    source: Source | None = None,
+    arch: Arch, layer: ConvShape, x: View, filters: Filters, result: Epilogue
 ) -> list[Launch]:
-    source = source or _depthwise_source(arch, result.activation.curve)
+    source = _depthwise_source(arch, result.curve)
     together = layer._replace(groups=1, outputs=layer.groups)
     parameters = (
         *image_parameters(x),
@@ -63,12 +58,11 @@ def _depthwise_source(arch: Arch, curve: str | None) -> Source:
         narrow = ConvShape(2, 2, 1, 3, 1, 1, windows)
         cases = [(wide, IDENTITY, False), *((narrow, each, True) for each in examples(curve))]
         return [
-            convolve_depthwise(arch, case[0], *known_convolution(arch, *case), source)[0]
+            convolve_depthwise(arch, case[0], *known_convolution(arch, *case, curve))[0]
             for case in cases
         ]
 
-    source = arch.source(["conv_pack.cl", "conv_depthwise.cl"], check, curve=curve)
-    return source
+    return arch.source(["conv_pack.cl", "conv_depthwise.cl"], check, curve)
 
 
 @functools.cache

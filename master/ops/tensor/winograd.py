@@ -35,7 +35,7 @@ def patch_count(layer: ConvShape) -> int:
 def convolve(
     arch: Arch, layer: ConvShape, x: View, filters: Filters, result: Epilogue
 ) -> list[Launch]:
-    source = _source(arch, layer.windows[0].taps, result.activation.curve)
+    source = _source(arch, layer.windows[0].taps, result.curve)
     panel = direct.panel_width(arch, layer.outputs)
     rows = layer.groups * ceiling(layer.outputs, panel) * (layer.inputs + 1)
     transform = _transform_filters(arch, source, layer, filters, OUTPUT, panel)
@@ -98,8 +98,7 @@ def _restore_patches(
 
 @functools.cache
 def _source(arch: Arch, taps: int, curve: str | None) -> Source:
-    check = functools.partial(_check, arch, taps, curve)
-    return arch.source(["conv_winograd.cl"], check, TAPS=taps, curve=curve)
+    return arch.source(["conv_winograd.cl"], lambda: _check(arch, taps, curve), curve, TAPS=taps)
 
 
 def _matrices(taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -85,9 +85,8 @@ def _source(arch: Arch) -> Source:
         return [
             moments(arch, view, arch.expected(summary)),
             factors(arch, norm, arch.expected(answer), batch),
-            arch.over_table(source, "slice_norm_sums", (1, channels), *one_slice),
+            arch.over_table(_source(arch), "slice_norm_sums", (1, channels), *one_slice),
             pass_back(arch, view, arch.expected(dx, dy), arch.known(answer), arch.known(sums), 19),
         ]
 
-    source = arch.source(["train_norm.cl"], check)
-    return source
+    return arch.source(["train_norm.cl"], check)

@@ -28,9 +28,8 @@ def slicing(arch: Arch, pixels: int, channels: int) -> tuple[int, int]:
     """How many slices the pixels are summed in, and the length of each."""
     each = math.isqrt(pixels)
     if arch.is_cpu:
-        each = max(
-            min(_CPU_SLICE_BYTES // (channels * arch.dtype.itemsize), 8 * each), each // 2, 16
-        )
+        in_cache = _CPU_SLICE_BYTES // (channels * arch.dtype.itemsize)
+        each = max(min(in_cache, 8 * each), each // 2, 16)
     return ceiling(pixels, each), each
 
 
@@ -65,11 +64,10 @@ def _source(arch: Arch) -> Source:
         x, parts = numbers(19, arch.ragged), numbers(2, 3, 4)
         before = numbers(7)
         after = before + np.append(0, parts[..., :2].sum(0))
+        total = Total(arch.expected(after, before), 1, True)
         return [
             sum_rows(arch, arch.known(x), x.shape, Total(arch.expected(x.sum(0)))),
-            add_parts(
-                arch, arch.known(parts), 2, (3, 2), Total(arch.expected(after, before), 1, True), 4
-            ),
+            add_parts(arch, arch.known(parts), 2, (3, 2), total, 4),
             clear(arch, arch.expected([0, 0, 0]), 3),
         ]
 

@@ -26,9 +26,7 @@ class Settings(NamedTuple):
 
 
 class Learnt(NamedTuple):
-    buffers: Sequence[
-        Any
-    ]  # of weights and moments, and of their next values, which may be the same
+    buffers: Sequence[Any]  # weights, moments, and their next values, which may be the same
     size: int  # of the learnt weights
 
 
@@ -60,17 +58,10 @@ def _source(arch: Arch) -> Source:
             ((first + slope) / 2 / (np.sqrt(squares) + 1), (first + slope) / 2, squares),
         ]
         for rule, (step, *moments) in zip(RULES, answers):
-            state = (
-                arch.expected(weights - 2 * step, weights),
-                arch.expected(moments, [first, second]),
-            )
-            given = (
-                range(size),
-                (arch.known(gradient), 0),
-                0.25,
-                Settings(2.0, 0.5, 0.75, 0.25, 1.0),
-            )
-            launches.append(update(arch, rule, Learnt(state * 2, size), *given))
+            new_weights = arch.expected(weights - 2 * step, weights)
+            learnt = Learnt([new_weights, arch.expected(moments, [first, second])] * 2, size)
+            given = (arch.known(gradient), 0), 0.25, Settings(2.0, 0.5, 0.75, 0.25, 1.0)
+            launches.append(update(arch, rule, learnt, range(size), *given))
         return launches
 
     return arch.source(["train_update.cl"], check)
