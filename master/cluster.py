@@ -1,4 +1,4 @@
-"""The front door."""
+"""`Cluster`, the object through which users reach everything else."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Cluster:
         key: str | os.PathLike[str] | None = None,
         kernel_timeout: float | None = None,
     ) -> None:
-        """Uses `nodes`, else those in CLSPAN_NODES, else those that zeroconf finds."""
+        """Connects to `nodes`, else to those in CLSPAN_NODES, else to those that zeroconf finds."""
         addresses = parse_addresses(os.environ.get("CLSPAN_NODES", "") if nodes is None else nodes)
         if nodes is not None and not addresses:
             raise ValueError("the list of nodes is empty; leave it out to find nodes by zeroconf")
@@ -125,17 +125,19 @@ class Cluster:
 
     @property
     def nodes(self) -> list[Node]:
+        """The nodes that are connected now."""
         self._context.engine.check_open()
         return self._context.fleet.nodes(self._context.scope)
 
     @property
     def devices(self) -> list[Device]:
+        """The devices that are connected now, and that this cluster or view may use."""
         self._context.engine.check_open()
         return [device.record for device in self._context.fleet.within(self._context.scope)]
 
     @property
     def last_run(self) -> Run | None:
-        """This thread's latest launch or product."""
+        """The report of this thread's latest launch or product."""
         return getattr(self._context.per_thread, "last_run", None)
 
     def on(self, *places: Node | Device | str | Iterable[Node | Device | str]) -> Cluster:
@@ -196,10 +198,11 @@ class Cluster:
         return array
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> ClusterArray:
+        """Makes a cluster array of zeros."""
         return ClusterArray(self._context, shape, dtype)
 
     def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        """Makes the call in another thread."""
+        """Makes the call in another thread, and returns its future."""
         self._context.engine.check_open()
         if not callable(call):
             raise TypeError(f"submit() takes a function and its arguments, not {call!r:.80}")
@@ -211,7 +214,7 @@ class Cluster:
         self._context.engine.finish()
 
     def close(self) -> None:
-        """Finishes, then disconnects. Closing a view only finishes."""
+        """Waits for queued work, then disconnects. Closing a view only waits."""
         try:
             if not self._context.engine.closed:
                 self.finish()
@@ -246,19 +249,21 @@ class Cluster:
         return twin
 
     def __deepcopy__(self, memo: object) -> Cluster:
-        """Connections cannot be copied, so whatever holds a cluster shares it with its copies."""
+        """Returns the same cluster, since connections cannot be copied."""
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only as a reference, which is enough for those that pickle in order to hash."""
+        """Pickles a reference that works only in this process, which is enough for hashing."""
         return _unpickle, (self._token(),)
 
     def _token(self) -> Token:
+        """Returns a name by which `recall` finds this cluster while it is alive."""
         token = os.getpid(), self._name
         _PICKLED[token] = self
         return token
 
     def _open(self, scope: Scope, connect: Callable[[Connector, Context], None]) -> Cluster:
+        """Starts the runtime, and then calls `connect` to bring in the first nodes."""
         fleet = Fleet()
         engine = Engine(Journal(fleet, scope))
         connector = Connector(fleet, scope)
@@ -303,6 +308,7 @@ def _check_count(min_nodes: int | None) -> None:
 def _scope(
     devices: DeviceFilter, split: str, kernel_timeout: float | None, timeout: float
 ) -> Scope:
+    """Checks the options that all the constructors take, and gathers them."""
     if split not in ("auto", "always"):
         raise ValueError(f"split must be 'auto' or 'always', not {split!r}")
     for name, seconds in ("timeout", timeout), ("kernel_timeout", kernel_timeout or 0):

@@ -1,4 +1,4 @@
-"""`clspan bench`."""
+"""`clspan bench`: times two jobs on 1 to n nodes, and says what limits them."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def _present(context: Context) -> list[str]:
 
 
 def _fastest_first(context: Context, names: list[str], load: Workload, seconds: float) -> list[str]:
-    """Otherwise a slow first node would flatter the speed-up."""
+    """Sorts the nodes by speed, since a slow first node would flatter the speed-up."""
 
     def rate(name: str) -> float:
         alone = only_on(context, [name])
@@ -94,7 +94,7 @@ def _fastest_first(context: Context, names: list[str], load: Workload, seconds: 
 
 
 def node_counts(most: int) -> list[int]:
-    """Each count for a small cluster, and doublings for a large one."""
+    """The cluster sizes to time: each one for a small cluster, and doublings for a large one."""
     if most <= _EVERY_COUNT_UP_TO:
         return list(range(1, most + 1))
     return [1 << power for power in range((most - 1).bit_length())] + [most]
@@ -103,7 +103,7 @@ def node_counts(most: int) -> list[int]:
 def _scale(
     context: Context, names: list[str], links: dict[int, float], load: Workload, seconds: float
 ) -> Record:
-    """`links` has the network's rate for each count of nodes."""
+    """Times one job on each count of nodes. `links` has the network's rate for each count."""
     for name in names:  # so that no timed run compiles or tunes
         load.run(only_on(context, [name]), load.smallest)
     size = load.size_for(only_on(context, names[:1]), seconds)

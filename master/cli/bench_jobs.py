@@ -24,6 +24,8 @@ _BUSY = 0.5  # the part of a run's time that kernels and transfers must explain
 
 
 class Workload(NamedTuple):
+    """A job that can be run at any size."""
+
     name: str
     run: Callable[[Context, int], Run]  # at a size, checking the result
     cost: Callable[[Run], float]  # the seconds that the size is chosen by
@@ -32,7 +34,7 @@ class Workload(NamedTuple):
     largest: int
 
     def size_for(self, context: Context, seconds: float) -> int:
-        """Devices and links differ a thousandfold, so the size grows to suit."""
+        """Finds the size that takes about `seconds`, by growing it from the smallest."""
         size = self.smallest
         while size < self.largest:
             # The faster of two, since a new size may need compiling.
@@ -69,7 +71,7 @@ def workloads(context: Context) -> list[Workload]:
 
 
 def _room() -> int:
-    """For one operand. The master may be a Pi too."""
+    """The most bytes for one operand. The master may have as little memory as a Pi."""
     if not hasattr(os, "sysconf"):
         return _MOST_BYTES // 2
     return min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 16, _MOST_BYTES)
@@ -90,7 +92,7 @@ def _multiply(context: Context, rows: int) -> Run:
 
 
 def limit(seconds: float, in_kernels: float, in_transfers: float) -> str:
-    """Kernels and transfers overlap, so the longer one sets the pace."""
+    """Names what limited a run. Kernels and transfers overlap, so the longer sets the pace."""
     if in_kernels + in_transfers < _BUSY * seconds:
         return "overhead"
     return "devices" if in_kernels >= in_transfers else "network"

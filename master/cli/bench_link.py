@@ -49,7 +49,10 @@ async def _measure(context: Context, seconds: float) -> float:
 
 
 async def _stream(link: Link, buffer: tuple[int, int], kind: str, seconds: float) -> int:
-    """Transfers grow to hide the round trips, but not so far that a slow link overruns the time."""
+    """Moves bytes to or from a node for about `seconds`, and returns how many.
+
+    Transfers grow to hide the round trips, but not so far that a slow link overruns the time.
+    """
     move = link.pipe.upload if kind == wire.UPLOAD else link.pipe.download
     memory = np.zeros(buffer[1], np.uint8)
     size, moved, deadline = _FIRST_BYTES, 0, time.perf_counter() + seconds

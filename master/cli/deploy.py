@@ -1,4 +1,4 @@
-"""`clspan deploy`."""
+"""`clspan deploy`: installs, upgrades or removes nodes over SSH."""
 
 from __future__ import annotations
 
@@ -121,6 +121,7 @@ def _ssh_options(options: argparse.Namespace) -> list[str]:
 
 
 def _check(address: Address, key: ClusterKey) -> list[str]:
+    """Runs a kernel on each device of a new node, and returns the devices' models."""
     with Cluster([str(address)], key=key.path, kernel_timeout=180) as cluster:
         for device in cluster.devices:
             squares = np.zeros(96, np.int32)
@@ -145,5 +146,5 @@ def _log(subject: object, text: str) -> None:
 
 
 def _printable(text: str) -> str:
-    """A host's words must not steer the terminal."""
+    """Blanks control characters, so that a host's output cannot steer the terminal."""
     return "".join(each if each.isprintable() else " " for each in text)

@@ -1,4 +1,4 @@
-"""`clspan doctor`."""
+"""`clspan doctor`: checks this machine and the nodes, and gives the fix for each failure."""
 
 from __future__ import annotations
 
@@ -97,6 +97,7 @@ def _show(finding: Finding) -> None:
 
 
 def _examine(options: argparse.Namespace) -> Iterator[Finding]:
+    """Runs every check, and yields the findings as they come."""
     versions = f"clspan {VERSION}, protocol {wire.PROTOCOL}, Python {platform.python_version()}"
     yield Finding("version", OK, versions)
     drivers = Check("driver", _drivers, _LISTING_SECONDS, _driver_fix())

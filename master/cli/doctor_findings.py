@@ -11,6 +11,8 @@ OK, WARNING, FAILED = "ok", "warning", "failed"
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's report."""
+
     check: str
     status: str
     detail: str
@@ -18,7 +20,10 @@ class Finding(NamedTuple):
 
 
 class Check:
-    """Starts at once, in a thread that can be left behind: a driver or a mount may never answer."""
+    """Runs one check, and turns an error or a timeout into a failed finding.
+
+    It starts at once, in a thread that can be left behind: a driver or a mount may never answer.
+    """
 
     def __init__(
         self,
@@ -36,6 +41,7 @@ class Check:
         self._thread.start()
 
     def findings(self) -> list[Finding]:
+        """Waits for the check, until its deadline at most, and returns what it found."""
         self._thread.join(max(self._deadline - time.monotonic(), 0))
         if self._thread.is_alive():
             return [*self._findings, self._failure(f"no answer in {self._seconds:g} s")]

@@ -35,7 +35,7 @@ def encryption() -> Finding:
 
 
 def _finding(check: str, status: str, message: str) -> Finding:
-    """The message's last sentence is the fix."""
+    """Makes a finding from a message whose last sentence is the fix."""
     problem, _, fix = message.rpartition(". ")
     return Finding(check, status, problem, _as_fix(fix))
 
@@ -45,7 +45,7 @@ def _as_fix(sentence: str) -> str:
 
 
 def key_file(keys: list[ClusterKey]) -> Iterator[Finding]:
-    """Adds the key to `keys` if it can be used."""
+    """Checks the key file, and adds the key to `keys` if it can be used."""
     path = key_path()
     try:
         mode = path.stat().st_mode
@@ -97,7 +97,7 @@ def multicast() -> Iterator[Finding]:
 
 
 def port(number: int, key: ClusterKey | None, instances: list[str]) -> Iterator[Finding]:
-    """If a node of this cluster has the port, adds it to `instances`."""
+    """Checks that the port is free or held by a node of ours, which it adds to `instances`."""
     another = "give the node another with --port"
     for address in network.allowed_addresses() or [""]:
         try:
@@ -113,6 +113,7 @@ def port(number: int, key: ClusterKey | None, instances: list[str]) -> Iterator[
 
 
 def _holder(address: Address, key: ClusterKey | None, instances: list[str]) -> Finding:
+    """Finds out what is listening at a port that is taken."""
     number = address.port
     try:
         session = dial([address], key or random_key())

@@ -1,4 +1,4 @@
-"""`clspan key`."""
+"""`clspan key`: shows the cluster key's path and fingerprint."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A kernel that takes as long as one likes, and whose answer NumPy finds at once."""
+"""A test kernel that runs for as long as asked, and whose answer NumPy can check at once."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def generate(context: Context, count: int, steps: int) -> Run:
 
 
 def _jump(states: NDArray[np.uint32], steps: int) -> NDArray[np.uint32]:
-    """Many steps are one step, whose term is a geometric series."""
+    """Computes the states after `steps` steps in closed form, from a geometric series."""
     power = pow(_FACTOR, steps, _MODULUS * (_FACTOR - 1))
     term = (power - 1) // (_FACTOR - 1) * _TERM
     return states * np.uint32(power % _MODULUS) + np.uint32(term % _MODULUS)

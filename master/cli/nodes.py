@@ -1,4 +1,4 @@
-"""`clspan nodes`."""
+"""`clspan nodes`: lists the nodes, with their devices, memory, speed, load and temperature."""
 
 from __future__ import annotations
 
@@ -92,13 +92,15 @@ def _watch(lister: _Lister, options: argparse.Namespace) -> None:
 
 
 class _Lister:
+    """Asks the nodes about themselves, and measures each device's speed once."""
+
     def __init__(self, scan: NodeScan, measures: bool) -> None:
         self._scan, self._measures = scan, measures
         self._speeds = weakref.WeakKeyDictionary[RemoteDevice, Outcome]()
         self._tasks: set[asyncio.Future[None]] = set()
 
     def take(self, patience: float) -> Record:
-        """Speeds that are not known after `patience` seconds are left for the next time."""
+        """Returns the report. Speeds not known after `patience` seconds wait for the next one."""
         report: Record = self._scan.context.engine.call(lambda _: self._take(patience))
         return report
 
@@ -157,7 +159,7 @@ async def _describe(link: Link) -> Record:
 
 
 def _render(report: Record, width: int | None = None) -> str:
-    """The table is cut to `width`, but the problems are not."""
+    """Formats a report as a table cut to `width`, followed by the problems in full."""
     rows: list[tuple[str, ...]] = [(*_HEADINGS, *_DEVICE_HEADINGS)]
     problems = [(each["node"], each["problem"]) for each in report["unusable"]]
     for node in report["nodes"]:

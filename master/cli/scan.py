@@ -1,4 +1,4 @@
-"""A roll call: connects to the nodes that there are, and keeps the reasons for the others.
+"""Connects to the nodes that can be used, and records why the others cannot.
 
 Unlike `Cluster()`, it makes no key, starts no node, and waits for none that is absent.
 """
@@ -39,16 +39,17 @@ class UnusableNode(NamedTuple):
 
 
 def random_key() -> ClusterKey:
-    """A key that no node holds, which is enough to learn that they are there."""
+    """Makes a key that no node holds, which is enough to learn that nodes are there."""
     return ClusterKey.from_pem(generate_pem().decode())
 
 
 def existing_key() -> ClusterKey | None:
-    """A key made now would only stand in the way of the cluster's own."""
+    """Loads the key if there is one. Making one would get in the way of the cluster's own."""
     return ClusterKey() if key_path().exists() else None
 
 
 def unusable_node(label: str, problem: BaseException | None, has_key: bool = True) -> UnusableNode:
+    """Classifies and describes the error that kept a node out."""
     if isinstance(problem, AuthError):
         lack = "it needs the cluster key, and this machine has no usable one"
         return UnusableNode(label, "key", str(problem) if has_key else lack)
@@ -62,13 +63,16 @@ def unusable_node(label: str, problem: BaseException | None, has_key: bool = Tru
 
 
 def only_on(context: Context, names: Container[str]) -> Context:
-    """For work on these nodes or devices, which fails at once if they are lost."""
+    """Limits a context to these nodes or devices. Its work fails at once if they are lost."""
     scope = Scope(lambda device: device.name in names or device.node in names, False, None, 0)
     return dataclasses.replace(context, scope=scope)
 
 
 class NodeScan:
-    """While it is open, nodes go on joining and leaving."""
+    """A context manager that connects to the nodes.
+
+    They go on joining and leaving while it is open.
+    """
 
     def __init__(self, addresses: list[Address], key: ClusterKey | None) -> None:
         self.browse_problem = ""
@@ -91,6 +95,7 @@ class NodeScan:
         self.context.engine.join()
 
     def unusable(self) -> list[UnusableNode]:
+        """The nodes that were listed or announced, and are not connected now."""
         return sorted(
             unusable_node(contact.label, contact.problem, self._has_key)
             for contact in list(self._members.contacts.values())

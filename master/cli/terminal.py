@@ -20,7 +20,7 @@ _WINDOWS_STANDARD_OUTPUT, _WINDOWS_ESCAPE_CODES = -11, 0x4
 
 
 def add_command(commands: Any, name: str, about: str, details: str) -> argparse.ArgumentParser:
-    """A subcommand that takes nodes and `--json`."""
+    """Adds a subcommand that takes nodes and `--json`."""
     parser: argparse.ArgumentParser = commands.add_parser(
         name, help=about, description=f"{about[0].upper()}{about[1:]}.", epilog=details
     )
@@ -36,7 +36,7 @@ def add_command(commands: Any, name: str, about: str, details: str) -> argparse.
 
 
 def listed_nodes(options: argparse.Namespace) -> list[Address]:
-    """None listed means discovery."""
+    """The nodes named as arguments, or else in CLSPAN_NODES. An empty list means discovery."""
     if options.nodes:
         return list(dict.fromkeys(address for word in options.nodes for address in word))
     try:
@@ -56,7 +56,7 @@ def _addresses(word: str) -> list[Address]:
 
 
 def seconds(word: str) -> float:
-    """The type of an option."""
+    """Parses an option that is a number of seconds."""
     try:
         value = float(word)
     except ValueError:
@@ -76,20 +76,23 @@ class _Escaping(logging.Formatter):
 
 
 def escape_log() -> None:
-    """The library's warnings name nodes too."""
+    """Escapes control characters in the library's warnings, which hold nodes' own names."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Escaping())
     logging.getLogger("clspan").handlers[:] = [handler]
 
 
 def escape_unencodable() -> None:
-    """On Windows, output to a file or pipe is in a code page that lacks most letters."""
+    """Makes standard output escape the letters that its encoding lacks.
+
+    On Windows, output to a file or pipe is in a code page that lacks most letters.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def allow_escape_codes() -> None:
-    """Windows's console obeys them only when asked to."""
+    """Turns on ANSI escape codes in Windows's console, which ignores them by default."""
     if sys.platform == "win32":
         kernel32, mode = ctypes.WinDLL("kernel32"), ctypes.c_ulong()
         kernel32.GetStdHandle.restype = ctypes.c_void_p
@@ -99,7 +102,7 @@ def allow_escape_codes() -> None:
 
 
 def table(rows: Sequence[Sequence[object]], numeric: Container[int] = ()) -> str:
-    """The columns that are `numeric` are set to the right."""
+    """Formats rows as aligned text. The columns that are `numeric` are set to the right."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join(

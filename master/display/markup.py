@@ -18,11 +18,12 @@ class Markup(str):
 
 
 def printable(text: str) -> str:
-    """Nodes choose their own names, and these reach terminals and XML."""
+    """Escapes control characters. Nodes choose their own names, which reach terminals and XML."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def card(title: str, summary: str, *parts: str) -> str:
+    """Makes the outer box of a report, with a heading."""
     heading = _tag("div", "margin:4px 0 6px", _tag("b", "margin-right:0.6em", title), " ", summary)
     # Without these classes, MathJax would typeset whatever lies between two dollar signs.
     return (
@@ -32,7 +33,7 @@ def card(title: str, summary: str, *parts: str) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:
-    """With no rows, it is left out."""
+    """Makes a table, or nothing if there are no rows."""
 
     def line(kind: str, cells: Sequence[str]) -> Markup:
         style = f"text-align:left;padding:3px 14px 3px 6px;border-bottom:1px solid {_GREY}"
@@ -45,6 +46,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:
 
 
 def share(fraction: float) -> Markup:
+    """Draws a fraction as a small bar and a percentage."""
     bar = "display:inline-block;height:0.7em"
     filled = round(80 * fraction)
     return _tag(
@@ -62,7 +64,7 @@ def notes(lines: Iterable[str]) -> Markup:
 
 
 def failure(message: str) -> Markup:
-    """Its lines are kept, since it may hold a compiler's log."""
+    """Shows an error with its line breaks, since it may hold a compiler's log."""
     style = f"border-left:3px solid {_RED};padding-left:8px;margin-bottom:6px;white-space:pre-wrap"
     lines = (_tag("div", "", line) for line in message.expandtabs().splitlines())
     return _tag("div", f"{style};font-family:monospace", *lines)

@@ -33,7 +33,7 @@ _PACKAGE = __name__.partition(".")[0] + "."
 
 @dataclass(eq=False)
 class _Watched:
-    """Nothing here may hold the lifeline."""
+    """A cluster that may have to be closed. It holds nothing that would keep the cluster alive."""
 
     lifeline: weakref.ref[Lifeline]
     engine: Engine
@@ -43,6 +43,7 @@ class _Watched:
     cell: int
 
     def close(self) -> None:
+        """Fetches the estimators' weights from the nodes, and shuts the cluster down."""
         if self.fleet.devices:  # or fetching would wait for a node
             with contextlib.suppress(ClusterError):
                 for tenant in list(self.tenants):
@@ -52,6 +53,8 @@ class _Watched:
 
 
 class _Watcher:
+    """Looks for replaced clusters after each cell."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._clusters: list[_Watched] = []
@@ -78,7 +81,10 @@ class _Watcher:
                 each.close()
 
     def _are_named(self, clusters: list[_Watched]) -> bool:
-        """The usual case with several clusters, which should not cost a collection in each cell."""
+        """Whether the user's variables plainly hold all these clusters.
+
+        That is the usual case with several clusters, and should not cost a collection in each cell.
+        """
         ours = [
             value
             for name, value in list(self._shell.user_ns.items())
@@ -88,7 +94,10 @@ class _Watcher:
         return all(id(each.lifeline()) in reached for each in clusters)
 
     def _is_result(self, name: object) -> bool:
-        """A `_` that the user has assigned is a name like any other."""
+        """Whether IPython set this variable to a result.
+
+        A `_` that the user assigned is not one.
+        """
         names, hidden = self._shell.user_ns, self._shell.user_ns_hidden
         return bool(_RESULT_NAME.fullmatch(str(name))) and names.get(name) is hidden.get(name)
 
@@ -127,7 +136,10 @@ def watch(context: Context, *endings: Callable[[], object]) -> None:
 
 
 def _reached(roots: Iterable[object], shell: Any) -> dict[int, object]:
-    """By id, what the roots lead to, short of the things that lead everywhere."""
+    """Finds the objects that the roots refer to, by id.
+
+    It stops at modules, classes and the shell.
+    """
     modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
     walls = {id(shell), id(shell.user_ns), *(id(vars(module)) for module in modules)}
     found: dict[int, object] = {}
@@ -149,7 +161,7 @@ def _reached(roots: Iterable[object], shell: Any) -> dict[int, object]:
 
 
 def _is_bulky(thing: Any) -> bool:
-    """Its items would use up the room, and hide a cluster that is shown beside it."""
+    """Whether it is a container too large to follow. Its items could hide a cluster beside it."""
     return type(thing) in (list, tuple, dict, set) and len(thing) > _MOST_OBJECTS // 10
 
 

@@ -8,7 +8,7 @@ from . import markup
 
 
 def cluster_html(context: Context) -> str:
-    """Made from what the master already knows, so it waits for no node."""
+    """Describes a cluster from what the master already knows, without waiting for any node."""
     title = "View of a cluster" if context.scope.outer else "Cluster"
     if context.engine.closed:
         return markup.card(title, "closed")

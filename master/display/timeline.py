@@ -77,7 +77,10 @@ class Timeline:
         return Markup(self._svg(inline=True) if self._rows else "")
 
     def _svg(self, inline: bool) -> str:
-        """Inside a page it takes the page's colours. A file needs a title and a background."""
+        """Draws it.
+
+        An `inline` picture takes the page's colours; a file gets a title and background.
+        """
         longest = max((len(_shortened(device)) for device in self._rows), default=0)
         left, top = round(2 * _MARGIN + longest * _LETTER_WIDTH), 56
         pitch, scale = len(_LOOKS) * _BAR_HEIGHT + _GAP, _PLOT_WIDTH / self._seconds
@@ -155,7 +158,10 @@ class Timeline:
 
 
 def _merged(events: list[Interval], scale: float, grain: float) -> list[Span]:
-    """Scaled, at least `grain` long, and joined where they touch, which bounds a picture's size."""
+    """Scales events into spans at least `grain` long, and joins those that touch.
+
+    Joining bounds the size of a picture.
+    """
     spans: list[Span] = []
     for event in events:
         start = event.start * scale
@@ -168,7 +174,7 @@ def _merged(events: list[Interval], scale: float, grain: float) -> list[Span]:
 
 
 def _tracks(events: list[Interval]) -> list[list[Interval]]:
-    """Viewers drop events that partly overlap on one thread."""
+    """Deals events to tracks on which none overlap, since trace viewers drop those that do."""
     tracks: list[list[Interval]] = []
     for event in events:
         if track := next((each for each in tracks if each[-1].end <= event.start), None):

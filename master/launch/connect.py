@@ -28,7 +28,10 @@ _STRAGGLER_SECONDS = 0.5  # once there are enough nodes, others can join later
 
 
 class Connector:
-    """Owns whatever brings nodes to the fleet. Its coroutines run in the event loop."""
+    """Brings a cluster its nodes, and owns any that it starts.
+
+    Its coroutines run in the event loop.
+    """
 
     def __init__(self, fleet: Fleet, scope: Scope) -> None:
         self._fleet, self._scope, self._members = fleet, scope, fleet.members
@@ -43,6 +46,7 @@ class Connector:
         key: str | os.PathLike[str] | None,
         min_nodes: int | None,
     ) -> None:
+        """Connects to `addresses`, else to the nodes that zeroconf finds, else starts one here."""
         try:
             self._key = ClusterKey(key)
         except (KeyFileError, tls.NoTlsError) as error:
@@ -72,6 +76,7 @@ class Connector:
             )
 
     def start_local(self, context: Context, count: int) -> None:
+        """Starts `count` nodes on this machine, and connects to them."""
         if not bootstrap.can_run_nodes():
             raise NoNodesError(
                 f"cannot start a node on this machine: {bootstrap.NEEDS_UNIX}. Use remote ones"
@@ -80,6 +85,7 @@ class Connector:
         context.engine.call(lambda _: self._start(nodes))
 
     def start_hosted(self, context: Context, workers: Workers, min_nodes: int | None) -> None:
+        """Starts a node on each worker of Dask or Spark, and connects to them."""
         try:
             tls.check()
         except tls.NoTlsError as error:
@@ -110,7 +116,10 @@ class Connector:
         await self._conclude(needed, patience=4 * _STRAGGLER_SECONDS)
 
     async def _discover(self, min_nodes: int | None) -> bool:
-        """Returns False if the network has no node, and the caller did not insist on one."""
+        """Connects to the nodes that zeroconf finds.
+
+        Returns False if the network has no node, and the caller did not insist on one.
+        """
         assert self._key
         try:
             self._members.browse(self._key)
@@ -164,6 +173,7 @@ class Connector:
         await self._conclude(needed, patience=0)
 
     async def _conclude(self, needed: int, patience: float) -> None:
+        """Waits `patience` seconds for slow nodes, and raises an error if there are too few."""
         await self._members.until(self._members.all_tried, patience)
         self._fleet.keep_names()
         count, devices = self._count(), self._fleet.devices

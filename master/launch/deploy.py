@@ -51,7 +51,10 @@ class HostReport:
 
 @dataclass
 class Deployment:
-    """`check` computes on a node from this machine, and returns its devices."""
+    """Runs the installer over SSH.
+
+    `check` computes on a node from here, and returns its devices.
+    """
 
     ssh: Ssh
     jobs: int
@@ -61,6 +64,7 @@ class Deployment:
     def run(
         self, hosts: Sequence[HostEntry], action: str, key: ClusterKey | None
     ) -> list[HostReport]:
+        """Does the installer's `action` on every host, `jobs` at a time."""
         pem = key.path.read_text(encoding="utf-8") if key else None
         keys = {"key": pem, "known_keys": _known_keys(key) if key else []}
         request = json.dumps({"action": action, "files": _node_files(), **keys}).encode()
@@ -104,6 +108,7 @@ class Deployment:
         return answer["result"]
 
     def _verify(self, host: HostEntry, key: ClusterKey, result: Any, report: HostReport) -> None:
+        """Checks from this machine that a newly installed node computes, if it can be reached."""
         address = Address(self.ssh.host_name(host), result["port"])
         report.address, report.devices = str(address), result["devices"]
         report.checked = "on the host"

@@ -16,7 +16,10 @@ from .deploy import Deployment, HostReport
 def replace_key(
     deployment: Deployment, hosts: Sequence[HostEntry], old: ClusterKey
 ) -> tuple[list[HostReport], Path | None]:
-    """Also returns where the old key is kept, or None if no host took the new one."""
+    """Moves the hosts, and then this machine, to a new key.
+
+    Returns the hosts' reports, and where the old key is kept, or None if no host took the new one.
+    """
     path = old.path.resolve()
     # One that an interrupted run left is used again, since some nodes may hold it.
     new = ClusterKey(f"{path}.new")

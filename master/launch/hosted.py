@@ -25,15 +25,20 @@ _STOP_SECONDS = 3
 
 
 class Workers(Protocol):
-    """Both methods block. `tag` is unique to the cluster, and `pem` is its key."""
+    """The workers of Dask or Spark.
+
+    Both methods block. `tag` names the cluster, and `pem` is its key.
+    """
 
     def current(self, tag: str, pem: str) -> Collection[str]: ...
 
     def start_node(self, worker: str, tag: str, pem: str) -> dict[str, Any]:
-        """As `node.hosted.ensure`."""
+        """Starts a node on a worker if it has none. Returns what `node.hosted.ensure` does."""
 
 
 class HostedNodes:
+    """Polls for the workers, and makes each one's node a member of the cluster."""
+
     def __init__(self, workers: Workers, members: Members) -> None:
         self.has_looked = False
         self.problem: BaseException | None = None  # of the last look
@@ -45,7 +50,7 @@ class HostedNodes:
         self._follower = spawn(self._follow(), set())
 
     async def close(self) -> None:
-        """Called once the links are closed, which ends the nodes. It waits for that."""
+        """Waits for the nodes to end. Close their links first, which is what ends them."""
         self._follower.cancel()
         addresses = [address for _, address in list(self._sessions.values())]
         waits = (start_thread(functools.partial(_await_end, each)) for each in addresses)
@@ -87,7 +92,7 @@ class HostedNodes:
 
 
 def _await_end(address: str) -> None:
-    """A node closes its port last."""
+    """Waits for a node's port to close, which is the last thing that a node does."""
     (place,) = parse_addresses(address)
     deadline = time.monotonic() + _STOP_SECONDS
     with contextlib.suppress(OSError):

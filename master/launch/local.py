@@ -27,6 +27,7 @@ class LocalNodes:
         self._lock = threading.Lock()
 
     def start(self, number: int) -> SessionSockets:
+        """Starts one node, and returns the session with it."""
         ours, theirs = socket.socketpair()
         try:
             with theirs:

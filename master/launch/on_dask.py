@@ -33,7 +33,7 @@ class DaskWorkers:
 
 
 async def _start_here(tag: str, pem: str, dask_worker: Any) -> dict[str, Any]:
-    """It runs in the worker's event loop, which must not be held up."""
+    """Starts a node on this Dask worker, in a thread, so as not to hold up its event loop."""
     from node.hosted import Request, ensure
 
     limit = dask_worker.memory_manager.memory_limit

@@ -56,11 +56,15 @@ class SparkExecutors:
             return place
 
     def _cores(self) -> list[int]:
-        """Of each executor. Spark lists the driver too, which has cores only in local mode."""
+        """Lists each executor's cores.
+
+        Spark lists the driver too, which has some only in local mode.
+        """
         listed = self._spark._jsc.sc().statusStore().executorList(True)
         return [cores for n in range(listed.size()) if (cores := listed.apply(n).totalCores())]
 
     def _sweep(self, tag: str, pem: str) -> None:
+        """Runs a Spark job whose tasks start a node on each executor that they land on."""
         if not (cores := self._cores()):
             return
         spark, tasks = self._spark, 2 * sum(cores)
@@ -68,7 +72,7 @@ class SparkExecutors:
         module, pause = __name__, _TASK_SECONDS
 
         def start(_: int) -> tuple[str, dict[str, Any]]:
-            """Being nested, it is pickled whole, and so also runs where clspan is missing."""
+            """Runs as a task. Being nested, it is pickled whole, so it runs without clspan."""
             try:
                 place = importlib.import_module(module).start_here(tag, pem, min(cores))
             except ImportError as error:
@@ -82,6 +86,7 @@ class SparkExecutors:
 
 
 def start_here(tag: str, pem: str, cores: int) -> dict[str, Any]:
+    """Starts a node beside this executor if it has none, and says where it listens."""
     from pyspark import SparkFiles, TaskContext
 
     from node.hosted import Request, ensure

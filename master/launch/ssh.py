@@ -37,7 +37,7 @@ _FIXES = {
 
 
 class Ssh:
-    """Threads may share one."""
+    """Runs `ssh` without prompts, and explains its failures. Threads may share one."""
 
     def __init__(self, options: Sequence[str] = ()) -> None:
         """`options` are ssh's own arguments."""
@@ -53,7 +53,7 @@ class Ssh:
         self._is_closed = False
 
     def host_name(self, host: HostEntry) -> str:
-        """What an alias in the user's configuration stands for."""
+        """Resolves an alias in the user's SSH configuration to the host's real name."""
         lines: list[str] = []
         self._run(self._arguments(host, "-G"), b"", lines.append)
         names = (line.split()[1] for line in lines if line.startswith("hostname "))
@@ -62,10 +62,14 @@ class Ssh:
     def run(
         self, host: HostEntry, command: str, data: bytes, on_line: Callable[[str], None]
     ) -> None:
-        """The remote shell reads `command`, so whatever varies belongs in `data`, its input."""
+        """Runs a command with `data` as its input, and passes each line of its output to `on_line`.
+
+        The remote shell reads `command`, so whatever varies belongs in `data`.
+        """
         self._run([*self._arguments(host), command], data, on_line)
 
     def close(self) -> None:
+        """Ends the commands that are running, and any that start later."""
         self._is_closed = True
         for process in list(self._running):
             process.terminate()

@@ -20,6 +20,8 @@ _ENTRY = re.compile(
 
 
 class Address(NamedTuple):
+    """Where a node listens."""
+
     host: str
     port: int
 
@@ -28,7 +30,7 @@ class Address(NamedTuple):
 
 
 class HostEntry(NamedTuple):
-    """An entry as it was written. Whoever dials it decides what its port is for."""
+    """A `user@host:port` as the user wrote it. The port may be SSH's or the node's."""
 
     user: str | None
     name: str
@@ -41,7 +43,7 @@ class HostEntry(NamedTuple):
 
 
 def parse_hosts(entries: str | Iterable[str]) -> list[HostEntry]:
-    """Entries are separated by commas or white space; `#` starts a comment."""
+    """Parses entries that are separated by commas or white space. `#` starts a comment."""
     words = []
     for text in [entries] if isinstance(entries, str) else entries:
         if not isinstance(text, str):
@@ -53,7 +55,7 @@ def parse_hosts(entries: str | Iterable[str]) -> list[HostEntry]:
 
 
 def parse_addresses(nodes: str | Iterable[str]) -> list[Address]:
-    """Ignores `user@`, so that a list of SSH targets serves too."""
+    """Parses nodes' addresses. It ignores `user@`, so that a list of SSH targets serves too."""
     addresses = (Address(host.name, host.port or DEFAULT_PORT) for host in parse_hosts(nodes))
     return list(dict.fromkeys(addresses))
 

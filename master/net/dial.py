@@ -26,6 +26,8 @@ class VersionError(ClusterError):
 
 
 class SessionSockets(NamedTuple):
+    """The connections of a session that has just opened, and the node's description of itself."""
+
     address: str
     description: dict[str, Any]
     control: socket.socket
@@ -35,9 +37,10 @@ class SessionSockets(NamedTuple):
 def dial(
     addresses: Sequence[Address], key: ClusterKey, instance: str | None = None
 ) -> SessionSockets:
-    """Tries all the addresses at once, since a host advertises some that cannot be reached.
+    """Opens a session at the first of a node's addresses that answers.
 
-    A stale address may lead to another node, so `instance`, if known, must match.
+    It tries them all at once, since a host advertises some that cannot be reached. A stale address
+    may lead to another node, so `instance`, if known, must match.
     """
     targets = dict.fromkeys(
         (family, target)
@@ -93,6 +96,7 @@ def _connect(family: int, target: Any, key: ClusterKey) -> ssl.SSLSocket:
 
 
 def _greet(connection: socket.socket, **greeting: str | None) -> dict[str, Any]:
+    """Exchanges greetings on a new connection, and checks the protocol's number."""
     wire.send_message(connection, {"protocol": wire.PROTOCOL, **greeting})
     reply: dict[str, Any] = wire.receive_message(connection)
     if reply["protocol"] != wire.PROTOCOL:

@@ -29,7 +29,10 @@ _LONGEST_PAUSE_SECONDS = 1.5
 
 
 class Discovery:
-    """Calls `found(instance, name, addresses)` and `gone(instance)` in the event loop."""
+    """Reports nodes as they announce themselves and leave.
+
+    Calls `found(instance, name, addresses)` and `gone(instance)` in the event loop.
+    """
 
     def __init__(
         self,
@@ -74,10 +77,10 @@ class Discovery:
         network.hear_own_interfaces_only(zeroconf)
 
     async def _ask(self, zeroconf: Zeroconf) -> None:
-        """A node ignores a packet that it saw in the last second, and browsers' are all alike.
+        """Asks for nodes again and again, which also finds those whose announcement was lost.
 
-        So each of these has an id of its own. They also find nodes whose announcement was lost.
-        They list the members as known answers, so those stay quiet.
+        A node ignores a packet that it saw in the last second, and browsers' are all alike, so each
+        of these has an id of its own. They list the members as known answers, so those stay quiet.
         """
         await zeroconf.async_wait_for_start()
         pause = _FIRST_PAUSE_SECONDS

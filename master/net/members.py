@@ -48,6 +48,8 @@ class Contact:
 
 
 class Members:
+    """The nodes that the cluster knows of, and the links to those that are connected."""
+
     def __init__(self, on_join: Callable[[Link], None]) -> None:
         self.contacts: dict[str, Contact] = {}
         self.links: dict[str, Link] = {}  # by instance
@@ -57,6 +59,7 @@ class Members:
         self._discovery: Discovery | None = None
 
     def add(self, key: str, label: str, connect: Callable[[], SessionSockets]) -> None:
+        """Starts keeping a link open with `connect`, or updates the contact that has this `key`."""
         if contact := self.contacts.get(key):
             contact.label, contact.connect, contact.wanted = label, connect, True
             return
@@ -85,6 +88,7 @@ class Members:
         return all(contact.tried for contact in self.contacts.values())
 
     async def until(self, condition: Callable[[], bool], seconds: float) -> None:
+        """Waits until `condition` holds, for `seconds` at most."""
         deadline = time.monotonic() + seconds
         while not condition() and (remaining := deadline - time.monotonic()) > 0:
             await self.changed.wait(min(remaining, _LOOK_SECONDS))
@@ -103,6 +107,7 @@ class Members:
             await self._discovery.close()
 
     async def _keep(self, key: str) -> None:
+        """Dials one contact, and dials again whenever its link ends, until it is withdrawn."""
         contact, pause = self.contacts[key], _FIRST_RETRY_SECONDS
         while contact.wanted and not self._is_replaced(contact):
             try:
@@ -127,7 +132,10 @@ class Members:
         self.changed.notify()
 
     def _is_replaced(self, contact: Contact) -> bool:
-        """A node that was killed said no goodbye, so its record outlives its restart."""
+        """Whether this contact's node has restarted and is connected through another contact.
+
+        A node that was killed said no goodbye, so its record outlives its restart.
+        """
         others = (other for other in self.contacts.values() if other is not contact)
         return bool(contact.identity) and any(
             other.identity == contact.identity and other.is_live for other in others
@@ -143,6 +151,7 @@ class Members:
         return link
 
     async def _serve(self, link: Link) -> None:
+        """Admits a new link to the cluster, and waits for it to end."""
         instance = link.description["instance"]
         if twin := self.links.get(instance):
             link.close("it is connected at another address")

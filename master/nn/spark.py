@@ -56,7 +56,7 @@ class _Stage(HasFeaturesCol, DefaultParamsReadable, DefaultParamsWritable):
 
 
 class _Trainer(_Stage, Estimator):
-    """It has a Spark parameter for each of its scikit-learn estimator's."""
+    """The base of the stages to be fitted. Each has its scikit-learn estimator's parameters."""
 
     _trains: Any
     _makes: Any
@@ -88,11 +88,13 @@ class _Trainer(_Stage, Estimator):
 
 
 class _Network(_Stage, Model):
+    """The base of the fitted stages. Their weights are Spark parameters, so Spark can save them."""
+
     layers = _param("layers", "each layer's matrix of weights, and its biases")
     activation = _param("activation", "of the hidden layers")
 
     def _forward(self) -> tuple[Callable[[Any], np.ndarray], Callable[[Any], Any]]:
-        """From a vector to the last layer's sums, and the activation."""
+        """Returns a function from a vector to the last layer's sums, and the activation."""
         layers = [tuple(map(np.array, layer)) for layer in self.getOrDefault("layers")]
         activate = _ACTIVATIONS[self.getOrDefault("activation")]
 
@@ -160,7 +162,7 @@ class StackedAutoencoder(_Trainer, HasOutputCol):
 
 
 def _collected(dataset: Any, features: str, *others: str) -> list[Any]:
-    """A float32 matrix, sparse if that is smaller, and then the values of each other column."""
+    """Collects the features as a float32 matrix, sparse if that is smaller, then other columns."""
     if not isinstance(kind := dataset.select(features).schema[0].dataType, VectorUDT):
         raise TypeError(f"the column {features} must hold vectors, not {kind.simpleString()}")
     if not (rows := dataset.select(features, *others).collect()):

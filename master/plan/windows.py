@@ -14,7 +14,7 @@ _SHARE_OF_READING_AGAIN = 0.05
 
 
 class Window1D(NamedTuple):
-    """Along one axis of an image."""
+    """A sliding window along one axis of an image."""
 
     taps: int = 1
     stride: int = 1
@@ -30,7 +30,7 @@ class Window1D(NamedTuple):
         return (length + self.before + self.after - self.reach) // self.stride + 1
 
     def padded_to_same(self, length: int, odd_one_first: bool = False) -> Window1D:
-        """So that there is an output for each stride of the input."""
+        """Pads it so that there is an output for each stride of the input."""
         needed = max((ceiling(length, self.stride) - 1) * self.stride + self.reach - length, 0)
         before = (needed + odd_one_first) // 2
         return self._replace(before=before, after=needed - before)
@@ -74,7 +74,7 @@ class ConvShape(NamedTuple):
 
     @property
     def pixels(self) -> int:
-        """Of the output."""
+        """The number of pixels in the output."""
         return self.images * math.prod(self.output_shape[2:])
 
     @property
@@ -83,7 +83,7 @@ class ConvShape(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """The terms in each sum."""
+        """The number of terms in each sum."""
         return math.prod(self.filter_shape[1:])
 
 
@@ -106,7 +106,7 @@ class Cuts(NamedTuple):
 
 
 def cut_layer(layer: ConvShape, cuts: Cuts, unit: int) -> list[ConvPiece]:
-    """Ordered by channels, so that a run of pieces needs few filters."""
+    """Cuts a layer into pieces, ordered by channels so that a run of them needs few filters."""
     down, across = layer.windows
     pieces = []
     for channels in _channel_parts(layer, cuts.channels, unit):
@@ -149,7 +149,7 @@ def choose_cuts(
 
 
 def elements_sent(layer: ConvShape, cuts: Cuts, devices: int) -> float:
-    """If each device takes an equal run of the pieces."""
+    """Estimates the elements sent to the devices, if each takes an equal run of the pieces."""
     bands = ceiling(cuts.space, layer.images)
     down, rows = layer.windows[0], layer.output_shape[2]
     seen = sum(len(down.inputs_for(band, layer.height)[0]) for band in even_parts(rows, bands))
@@ -160,13 +160,16 @@ def elements_sent(layer: ConvShape, cuts: Cuts, devices: int) -> float:
 
 
 def _space_parts(layer: ConvShape, count: int) -> list[tuple[range, range]]:
-    """Images are cut into bands of rows only when there are too few of them."""
+    """Cuts the images into parts, and into bands of rows only when there are too few images."""
     bands = even_parts(layer.output_shape[2], ceiling(count, layer.images))
     return list(itertools.product(even_parts(layer.images, count), bands))
 
 
 def _channel_parts(layer: ConvShape, count: int, unit: int) -> Sequence[range]:
-    """Each is whole groups or lies within one, and none is longer than the first."""
+    """Cuts the output channels into parts that are whole groups or lie within one.
+
+    None is longer than the first.
+    """
     if count <= layer.groups:
         return even_parts(layer.groups * layer.outputs, count, layer.outputs)
     each = ceiling(count, layer.groups)

@@ -25,7 +25,9 @@ _PATIENCE, _MOMENTUM = 10, 0.9  # as MLPClassifier's defaults
 
 
 class StackedAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Perceptron):
-    """Each layer learns to encode the codes of the one before, for a linear decoder to restore.
+    """An autoencoder that is trained one layer at a time.
+
+    Each layer learns to encode the codes of the one before, for a linear decoder to restore.
 
     Its parameters mean what those of `MLPClassifier` do, and `max_iter` is for each layer.
     """
@@ -56,7 +58,10 @@ class StackedAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Perc
         *,
         checkpoint: FilePath | None = None,
     ) -> StackedAutoencoder:
-        """With a `checkpoint`, it writes that file as it goes, and resumes from it if it exists."""
+        """Trains each layer in turn.
+
+        With a `checkpoint`, it writes that file as it goes, and resumes from it if it exists.
+        """
         if not (hidden := self._check_settings()):
             raise ValueError("hidden_layer_sizes must name at least one layer")
         x, facts = self._validated(X)
@@ -76,11 +81,13 @@ class StackedAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Perc
         return self
 
     def transform(self, X: Any) -> np.ndarray:
+        """Encodes the samples."""
         check_is_fitted(self)
         x, _ = self._validated(X, reset=False)
         return self._run(x, self.coefs_, self.intercepts_, True)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
+        """Restores samples from their codes."""
         check_is_fitted(self)
         codes: np.ndarray = check_array(X)
         if codes.shape[1] != self._n_features_out:
@@ -95,7 +102,7 @@ class StackedAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Perc
         return -float(np.square(np.asarray(x - self.inverse_transform(self.transform(X)))).mean())
 
     def export_onnx(self, path: FilePath) -> None:
-        """The model gives what `transform` does."""
+        """Writes an ONNX model that gives what `transform` does."""
         check_is_fitted(self)
         encoder = self._rebuilt(self.coefs_, self.intercepts_, True)
         export(path, encoder.chain, encoder.weights, "Identity", {})

@@ -55,6 +55,8 @@ def stored_classes(facts: dict[str, Any]) -> int:
 
 
 class Estimator(BaseEstimator):
+    """The base of the estimators. A fitted one has a `Learner` for each of its networks."""
+
     cluster: Cluster | None
     verbose: Any
     random_state: Any
@@ -129,6 +131,7 @@ class Estimator(BaseEstimator):
                 setattr(self, name, value)
 
     def _context(self) -> Context:
+        """Finds the cluster: the given one, else the one before pickling, else a shared one."""
         cluster = self.cluster or recall(getattr(self, "_last_cluster", None)) or _shared_cluster()
         if not isinstance(cluster, Cluster):
             raise TypeError(f"cluster must be a Cluster or None, not {cluster!r:.80}")
@@ -144,15 +147,19 @@ class Estimator(BaseEstimator):
         raise NotImplementedError
 
     def _current(self) -> list[Learner]:
-        """With any changes that the user has made to the weights."""
+        """Returns the learners, with any changes that the user has made to the weights."""
         return self._learners
 
     def _adopt(self, learners: list[Learner], facts: dict[str, Any]) -> None:
+        """Becomes fitted, with these learners and these attributes of the training set."""
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(facts, _learners=learners, _facts=facts)
 
     def _validated(self, *given: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
-        """What `validate_data` returns, and what it would note: a failed fit changes nothing."""
+        """Runs `validate_data` on a copy, so that a failed fit changes nothing.
+
+        Returns its result, and the attributes that it set.
+        """
         twin = self.__copy__()
         checked = validate_data(twin, *given, accept_sparse="csr", **options)
         return checked, {x: getattr(twin, x) for x in _FEATURE_FACTS if hasattr(twin, x)}
@@ -161,7 +168,10 @@ class Estimator(BaseEstimator):
     def _fitting(
         self, learners: list[Learner], facts: dict[str, Any], data: Data, path: FilePath | None
     ) -> Iterator[Fitting]:
-        """If there is a checkpoint at `path`, its learners take the place of those given."""
+        """Wraps one fit: it writes checkpoints to `path`, and adopts the learners on success.
+
+        If there is a checkpoint at `path`, its learners take the place of those given.
+        """
         context, save = self._context(), None
         if not self.cluster and hasattr(self, "_last_cluster") and not recall(self._last_cluster):
             warnings.warn(
@@ -232,13 +242,16 @@ def _shared_cluster() -> Cluster:
 
 
 def _fixed(parameter: Any) -> str:
-    """A run that diverged may go on at a lower rate."""
+    """Describes a parameter, for comparing with a checkpoint's.
+
+    It leaves out the learning rate, since a run that diverged may go on at a lower one.
+    """
     is_optimizer = isinstance(parameter, (SGD, Adam))
     return to_json(dataclasses.replace(parameter, learning_rate=0) if is_optimizer else parameter)
 
 
 def _architectures(checkpoint: Checkpoint) -> list[Any]:
-    """Without the dtype, which depends on the cluster."""
+    """Lists a checkpoint's networks without their dtype, which depends on the cluster."""
     return [(each.chain.layers, each.chain.input_shape) for each in checkpoint.learners]
 
 

@@ -34,7 +34,7 @@ _LEAST_RATE, _RATE_DIVISOR = 1e-6, 5  # of learning_rate="adaptive"
 
 
 class MLPClassifier(ClassifierMixin, Perceptron):
-    """It takes the parameters of `sklearn.neural_network.MLPClassifier`, and a `cluster`."""
+    """A multi-layer perceptron. It takes the parameters of scikit-learn's, and a `cluster`."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         start: StackedAutoencoder | None = None,
         checkpoint: FilePath | None = None,
     ) -> MLPClassifier:
-        """The first hidden layers begin as those of `start`.
+        """Trains the network. Its first hidden layers begin as those of `start`, if given.
 
         With a `checkpoint`, it writes that file as it goes, and resumes from it if it exists.
         """
@@ -110,7 +110,10 @@ class MLPClassifier(ClassifierMixin, Perceptron):
     def partial_fit(
         self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None
     ) -> MLPClassifier:
-        """One more epoch over these samples. The first call must list all the `classes`."""
+        """Trains for one more epoch on these samples.
+
+        The first call must list all the `classes`.
+        """
         hidden, is_new = self._check_settings(), not hasattr(self, "coefs_")
         if self.early_stopping:
             raise ValueError("partial_fit does not support early_stopping=True")
@@ -147,7 +150,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
             return np.asarray(np.log(self.predict_proba(X)))
 
     def export_onnx(self, path: FilePath) -> None:
-        """The model gives what `predict_proba` does."""
+        """Writes an ONNX model that gives what `predict_proba` does."""
         check_is_fitted(self)
         coefs, intercepts = list(self.coefs_), list(self.intercepts_)
         if self.n_outputs_ == 1:
@@ -185,6 +188,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
     def _prepared(
         self, X: Any, y: Any, weights: Any, is_new: bool, classes: Any = None
     ) -> tuple[Data, dict[str, Any]]:
+        """Checks the training set. Returns it, and the fitted attributes that come from it."""
         (x, y), facts = self._validated(X, y, multi_output=True, reset=is_new)
         y = y.toarray() if sparse.issparse(y) else y
         y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
@@ -206,6 +210,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         return self._new_learner(sizes, self._dtype_for(data.x), self._random())
 
     def _take_over(self, learner: Learner, start: StackedAutoencoder, hidden: list[int]) -> None:
+        """Copies an autoencoder's weights into the learner's first layers."""
         if not isinstance(start, StackedAutoencoder):
             raise TypeError(f"start must be a fitted StackedAutoencoder, not {start!r:.80}")
         check_is_fitted(start)
@@ -238,6 +243,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
     def _next_optimizer(
         self, context: Context, learner: Learner, held_out: Data | None
     ) -> Stochastic | None:
+        """Scores the last epoch, and returns the next one's optimiser, or None to stop."""
         history = learner.history
         if history.judged < len(history.losses):
             score = -history.losses[-1]
@@ -287,7 +293,7 @@ def _outputs_for(facts: dict[str, Any]) -> int:
 
 
 def _decided(outputs: np.ndarray, is_multilabel: bool) -> np.ndarray:
-    """Each sample's class by number, or its 0 or 1 for each label."""
+    """Turns outputs into each sample's class number, or its 0 or 1 for each label."""
     if is_multilabel:
         return (outputs > 0).astype(int)
     return np.asarray(outputs.argmax(1) if outputs.shape[1] > 1 else (outputs[:, 0] > 0) * 1)

@@ -32,6 +32,8 @@ _RUNNING: weakref.WeakKeyDictionary[Perceptron, Learner] = weakref.WeakKeyDictio
 
 
 class Perceptron(Estimator):
+    """The base of the estimators that have dense layers and keep their weights in `coefs_`."""
+
     hidden_layer_sizes: Any
     activation: str
     solver: str
@@ -43,7 +45,7 @@ class Perceptron(Estimator):
     tol: float
 
     def _check_settings(self) -> list[int]:
-        """Returns the hidden layers' sizes."""
+        """Checks the parameters, and returns the hidden layers' sizes."""
         one_of("activation", self.activation, *_ACTIVATIONS)
         one_of("solver", self.solver, "lbfgs", "sgd", "adam")
         number("alpha", self.alpha)
@@ -61,7 +63,7 @@ class Perceptron(Estimator):
         return _AUTO_BATCH if self.batch_size == "auto" else whole("batch_size", self.batch_size)
 
     def _dtype_for(self, x: Any) -> np.dtype[Any]:
-        """Like scikit-learn it keeps float32, and otherwise takes float64, if every device can."""
+        """Chooses the type to compute in: float64, unless `x` is float32 or a device lacks it."""
         context = self._context()
         has_double = all(d.traits.has_double for d in context.fleet.within(context.scope))
         return np.dtype(np.float64 if x.dtype != np.float32 and has_double else np.float32)
@@ -73,7 +75,7 @@ class Perceptron(Estimator):
         return Chain(tuple(layers[:kept]), (sizes[0],), np.dtype(dtype))
 
     def _new_learner(self, sizes: Sequence[int], dtype: Any, random: Any) -> Learner:
-        """It draws as scikit-learn does, so that one seed gives both the same start."""
+        """Draws first weights as scikit-learn does, so that one seed gives both the same start."""
         chain, drawn = self._chain(sizes, dtype), []
         for inputs, outputs in zip(sizes, sizes[1:]):
             bound = math.sqrt((2 if self.activation == "logistic" else 6) / (inputs + outputs))
@@ -87,6 +89,7 @@ class Perceptron(Estimator):
         activates_last: bool = False,
         dtype: Any = None,
     ) -> Learner:
+        """Makes a learner from matrices in the form of `coefs_` and `intercepts_`."""
         sizes = [len(coefs[0]), *(len(each) for each in intercepts)]
         if [np.shape(each) for each in coefs] != list(zip(sizes, sizes[1:])):
             raise ValueError("the shapes of coefs_ and intercepts_ do not fit one another")
@@ -98,6 +101,7 @@ class Perceptron(Estimator):
     def _run(
         self, x: Any, coefs: Sequence[Any], intercepts: Sequence[Any], activates_last: bool = False
     ) -> np.ndarray:
+        """Applies the network with these matrices to the samples."""
         dtype, last = self._dtype_for(np.asarray(coefs[0])), _RUNNING.get(self)
         learner = self._rebuilt(coefs, intercepts, activates_last, dtype)
         if last and last.chain == learner.chain and np.array_equal(last.weights, learner.weights):
@@ -114,6 +118,7 @@ class Perceptron(Estimator):
         method: LBFGS | Schedule,
         iterations: int,
     ) -> None:
+        """Trains the learner, and warns if it does not converge."""
         history = learner.history
         if isinstance(method, LBFGS):
             problem = fitting.minimise(learner, data, objective, method, iterations)
@@ -135,7 +140,7 @@ def stored_sizes(chain: Chain) -> list[int]:
 
 
 def matrices(learner: Learner) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """As `coefs_` and `intercepts_`. They are the best so far, if it stops early."""
+    """Returns the weights as `coefs_` and `intercepts_`: the best so far, with early stopping."""
     weights = learner.weights if learner.best is None else learner.best
     tensors = list(learner.chain.tensors(weights).values())
     return [each.T.copy() for each in tensors[::2]], [each.copy() for each in tensors[1::2]]

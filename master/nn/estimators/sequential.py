@@ -59,7 +59,10 @@ class Sequential(Estimator):
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, checkpoint: FilePath | None = None
     ) -> Sequential:
-        """With a `checkpoint`, it writes that file as it goes, and resumes from it if it exists."""
+        """Trains the network for `epochs`.
+
+        With a `checkpoint`, it writes that file as it goes, and resumes from it if it exists.
+        """
         epochs, batch = whole("epochs", self.epochs), whole("batch_size", self.batch_size)
         optimizer, is_new = self._optimizer(), not (self.warm_start and hasattr(self, "_learners"))
         learner, facts, data = self._prepared(X, y, sample_weight, is_new)
@@ -87,7 +90,7 @@ class Sequential(Estimator):
         return self
 
     def train_step(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """One step of the optimiser on this batch. Returns the loss from before it."""
+        """Takes one step of the optimiser on this batch. Returns the loss from before it."""
         if isinstance(optimizer := self._optimizer(), LBFGS):
             raise ValueError("train_step takes SGD or Adam: L-BFGS needs one fixed training set")
         learner, samples = self._batch(X, y, sample_weight)
@@ -104,7 +107,7 @@ class Sequential(Estimator):
         return loss, _copies(chain.tensors(vector[: chain.learnt_size]))
 
     def outputs(self, X: Any) -> np.ndarray:
-        """What the last layer gives."""
+        """Runs the network on the samples, and returns what its last layer gives."""
         learner = self._learner()
         x, _ = self._validated(X, reset=False, allow_nd=True)
         _check_samples(x, learner.chain)
@@ -131,12 +134,13 @@ class Sequential(Estimator):
         return float(r2_score(*tables, sample_weight=sample_weight))
 
     def get_weights(self) -> Tensors:
-        """Named and shaped as in the `state_dict` of PyTorch's Sequential."""
+        """Returns the weights, named and shaped as in the `state_dict` of PyTorch's Sequential."""
         check_is_fitted(self)
         (learner,) = self._learners
         return _copies(learner.chain.tensors(learner.weights))
 
     def set_weights(self, weights: Mapping[str, Any]) -> Sequential:
+        """Replaces the weights with ones in the form that `get_weights` gives."""
         check_is_fitted(self, msg="%(name)s has no weights yet: call build() or fit() first")
         (learner,) = self._learners
         chain = learner.chain
@@ -150,14 +154,14 @@ class Sequential(Estimator):
         return self
 
     def export_onnx(self, path: FilePath) -> None:
-        """The model gives what `predict_proba` does, or for a regressor what `outputs` does."""
+        """Writes an ONNX model that gives what `predict_proba` does, or a regressor's `outputs`."""
         learner = self._learner()
         notes = {"classes": to_json(self.classes_.tolist())} if self._classifies() else {}
         last = "Softmax" if self._classifies() else "Identity"
         export(path, learner.chain, learner.weights, last, notes)
 
     def set_params(self, **parameters: Any) -> Sequential:
-        """It also takes the optimiser's, such as `optimizer__learning_rate`."""
+        """Sets parameters, including the optimiser's, such as `optimizer__learning_rate`."""
         inner = [name for name in parameters if name.startswith("optimizer__")]
         changes = {name.partition("__")[2]: parameters.pop(name) for name in inner}
         super().set_params(**parameters)
@@ -182,13 +186,16 @@ class Sequential(Estimator):
         self.n_iter_ = len(self.loss_curve_)
 
     def _check_stored_settings(self) -> None:
-        """Only those that make the network: `build` and `save` work whatever the others are."""
+        """Checks only those that make the network, since `save` works whatever the others are."""
         if self.dtype is not None:
             expect_dtype(self.dtype)
         self._layers(None)
 
     def _check_stored_fit(self, chains: list[Chain], facts: dict[str, Any]) -> None:
-        """The parameters may have been changed since the fit, which `_learner` reports."""
+        """Checks a checkpoint's network against its targets, but not against its parameters.
+
+        The parameters may have been changed since the fit, which `_learner` reports.
+        """
         if len(chains) != 1:
             raise ValueError(f"it must hold one network, not {len(chains)}")
         name = "_target_shape" if "_target_shape" in facts else "classes_"
@@ -216,6 +223,7 @@ class Sequential(Estimator):
         return Objective("squared", 1 / chain.output_size)
 
     def _learner(self) -> Learner:
+        """Returns the fitted learner, if the parameters still describe it."""
         check_is_fitted(self)
         (learner,) = self._learners
         chain = learner.chain
@@ -273,6 +281,10 @@ class Sequential(Estimator):
     def _prepared(
         self, X: Any, y: Any, weights: Any, is_new: bool
     ) -> tuple[Learner, dict[str, Any], Data]:
+        """Checks a training set.
+
+        Returns the learner for it, its fitted attributes, and its data.
+        """
         if y is None:
             raise ValueError("Sequential requires y to be passed, but the target y is None")
         x, facts = self._validated(X, reset=is_new, allow_nd=True)

@@ -19,7 +19,7 @@ MOST_ELEMENTS = 2**31 - 1  # in one sample of a value, since kernels index with 
 
 
 class Graph:
-    """Shapes that do not suit an operation raise ValueError."""
+    """A list of nodes, with a method to add each operation. Unsuitable shapes raise ValueError."""
 
     def __init__(self, samples: int = 1) -> None:
         self.nodes: list[Node] = []
@@ -58,7 +58,10 @@ class Graph:
         )
 
     def combine(self, operation: str, a: Operand, b: Operand) -> View:
-        """Those with a constant become affine where they can, to be folded into a layer."""
+        """Adds an element-wise operation on two operands.
+
+        One with a constant becomes affine where it can, so that it may be folded into a layer.
+        """
         if isinstance(b, View) and not isinstance(a, View):
             if operation == "subtract":
                 return self.affine(b, -1, a)
@@ -87,7 +90,7 @@ class Graph:
         return y
 
     def pad(self, x: View, pads: Sequence[tuple[int, int]], value: float) -> View:
-        """Negative amounts crop."""
+        """Surrounds `x` with a constant. Negative amounts crop."""
         for axis, (before, after) in enumerate(pads):
             kept = range(max(-before, 0), x.shape[axis] - max(-after, 0))
             if kept.stop < kept.start:
@@ -109,7 +112,7 @@ class Graph:
     def convolve(
         self, x: View, weights: np.ndarray, groups: int, windows: Sequence[Window1D]
     ) -> View:
-        """Over one or two axes."""
+        """Adds a convolution over one or two axes."""
         if len(x.shape) != weights.ndim or not 0 < x.shape[1] == weights.shape[1] * groups:
             raise ValueError(f"shape {x.shape} does not suit weights {weights.shape}")
         if not len(weights) or len(weights) % groups:
@@ -120,7 +123,7 @@ class Graph:
         return self._add(Convolution(y, self._inner(x, 1), 1, filters, groups, _pair(windows)))
 
     def dense(self, x: View, weights: np.ndarray) -> View:
-        """x @ weights.T, for a matrix of weights."""
+        """Adds x @ weights.T, for a matrix of weights."""
         if x.shape[-1:] != weights.shape[1:] or not weights.size:
             raise ValueError(f"shape {x.shape} does not suit weights of {weights.shape[1]} inputs")
         rows = x if len(x.shape) > 1 else self.reshape(x, (1, x.size))
@@ -130,7 +133,7 @@ class Graph:
         return self.reshape(y, (*x.shape[:-1], len(weights)))
 
     def pool(self, kind: str, x: View, windows: Sequence[Window1D], lengths: Sequence[int]) -> View:
-        """Over one or two axes, with `lengths` outputs along them."""
+        """Adds pooling over one or two axes, with `lengths` outputs along them."""
         if not x.size:
             raise ValueError(f"shape {x.shape} is empty")
         y = self._images((*x.shape[:2], *lengths))
@@ -140,7 +143,7 @@ class Graph:
         return y
 
     def reduce(self, kind: str, x: View, axes: Sequence[int]) -> View:
-        """The reduced axes stay, with length 1."""
+        """Adds a sum, mean or maximum over some axes, which stay with length 1."""
         if not x.size:
             raise ValueError(f"shape {x.shape} is empty")
         kept = [axis for axis in range(len(x.shape)) if axis not in axes]
@@ -188,13 +191,14 @@ class Graph:
         return View.channels_last(self._value(shape), shape)
 
     def _inner(self, x: View, channel_axis: int) -> View:
+        """Returns `x` with its channels innermost in memory, copying it if need be."""
         if as_images(x, channel_axis):
             return x
         others = (axis for axis in range(len(x.shape)) if axis != channel_axis)
         return self.copy(x, [*others, channel_axis])
 
     def _like(self, shape: Sequence[int], *operands: View) -> View:
-        """Laid out as the first computed operand of that shape is."""
+        """Makes a value that is laid out as the first computed operand of that shape is."""
         computed = (x for x in operands if x.shape == shape and isinstance(x.buffer, Value))
         return self.new(shape, next((x.order for x in computed), None))
 

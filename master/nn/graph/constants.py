@@ -14,7 +14,7 @@ from ...runtime.queue.engine import Engine
 
 
 class Constant:
-    """Its copies leave the nodes when it is garbage collected."""
+    """A read-only array for the nodes. Its copies leave them when it is garbage collected."""
 
     def __init__(self, values: np.ndarray, engine: Engine, origin: object = None) -> None:
         contents = values.reshape(-1).view(np.uint8)
@@ -33,12 +33,16 @@ class Constants:
         self._alive: weakref.WeakValueDictionary[Any, Constant] = weakref.WeakValueDictionary()
 
     def of(self, values: np.ndarray) -> Constant:
+        """Returns the constant with these values, which it finds by their hash."""
         values = np.ascontiguousarray(values, self._dtype)
         key = hashlib.sha256(values.reshape(-1).data).digest()
         return self._alive.get(key) or self._alive.setdefault(key, Constant(values, self._engine))
 
     def of_filters(self, weights: np.ndarray, scale: np.ndarray | None) -> Constant:
-        """Known by their address, since reading them all would make each trace slow."""
+        """Returns the constant for scaled filters.
+
+        They are found by their address, since reading them all would make each trace slow.
+        """
         factors = None if scale is None or (scale == 1).all() else scale.astype(self._dtype)
         place = weights.ctypes.data, weights.shape, weights.strides, weights.dtype
         key = place, None if factors is None else factors.tobytes()

@@ -16,7 +16,7 @@ _GATED = {"hard_sigmoid": "hard_swish", "sigmoid": "swish"}
 
 
 def fuse(nodes: Sequence[Node], outputs: Sequence[View]) -> list[Node]:
-    """Changes the nodes, and returns those that are still needed."""
+    """Fuses nodes in place, and returns those that are still needed."""
     _join_gates(nodes)
     nodes = _needed(nodes, outputs)
     readers = Counter(_values([*outputs, *(view for node in nodes for view in node.reads)]))
@@ -50,6 +50,7 @@ def _needed(nodes: Sequence[Node], outputs: Sequence[View]) -> list[Node]:
 
 
 def _join_gates(nodes: Sequence[Node]) -> None:
+    """Turns each x * sigmoid(x), and its hard form, into one activation."""
     gates = {
         id(node.y.buffer): node
         for node in nodes
@@ -91,6 +92,7 @@ def _absorb(maker: Node, node: Node, view: View) -> bool:
 
 
 def _can_write(maker: Node, y: View) -> bool:
+    """Whether the node's kernel can write to a view that is laid out as `y`."""
     if isinstance(maker, Convolution):
         if y.shape[0] == 1:  # its pixels must stay evenly spaced when there are more samples
             step = y.buffer.size if isinstance(y.buffer, Value) else 0
@@ -101,6 +103,7 @@ def _can_write(maker: Node, y: View) -> bool:
 
 
 def _fold(maker: Node, affine: Affine) -> bool:
+    """Folds a scale and shift into the node before, if it can."""
     scale, shift = affine.scale, affine.shift
     if isinstance(maker, Affine):
         maker.scale, maker.shift = maker.scale * scale, maker.shift * scale + shift

@@ -25,7 +25,7 @@ FORMS_KEPT = 16
 
 
 class Form(NamedTuple):
-    """How a pass is done."""
+    """The choices that decide a forward pass's launches."""
 
     arch: Arch
     usual_samples: int  # methods are chosen for this many, so that all passes share their weights
@@ -33,7 +33,9 @@ class Form(NamedTuple):
 
 
 class Network:
-    """One pass takes any number of *samples* if `scales`, and otherwise one.
+    """A fused graph, with buffers assigned, that can give the launches of a forward pass.
+
+    One pass takes any number of *samples* if `scales`, and otherwise one.
 
     A sample is an index of axis 0 if the graph keeps those apart, and else all that was traced.
     """
@@ -61,11 +63,11 @@ class Network:
 
     @property
     def working_size(self) -> int:
-        """Elements for each sample."""
+        """The elements of memory that each sample needs."""
         return sum(self._slot_sizes) + sum(self.port_sizes)
 
     def work(self, form: Form) -> float:
-        """For each sample, in floating-point operations or their like."""
+        """Estimates the cost of one sample, in floating-point operations or their like."""
         samples, total = form.usual_samples, 0.0
         for node in self._nodes:
             if isinstance(node, Convolution):
@@ -76,7 +78,7 @@ class Network:
         return max(total / samples, 1)
 
     def launches(self, form: Form, samples: int) -> list[list[Launch]]:
-        """For each node. Their arguments include ports."""
+        """Returns each node's launches. Their inputs and outputs are ports, still to be bound."""
         made = (self._node_launches(form, samples, node) for node in self._nodes)
         return cached(self._launches, (form, samples), FORMS_KEPT, lambda: list(made))
 
@@ -118,6 +120,7 @@ class Network:
         return value.size // self._traced if self.scales else value.size
 
     def _scaled(self, view: View, samples: int) -> View:
+        """Resizes a traced view to this many samples."""
         if not self.scales:
             return view
         rows = view.shape[0] // self._traced  # of each sample
@@ -137,7 +140,10 @@ class Network:
         return all(len(node.scale) == 1 for node in self._nodes if isinstance(node, Affine))
 
     def _assign_slots(self) -> tuple[dict[Value, int], list[int]]:
-        """Values that are never needed at the same time share a slot."""
+        """Assigns values to scratch buffers, shared by those never needed at the same time.
+
+        Returns each value's slot, and each slot's size.
+        """
         last_reader = {id(view.buffer): node for node in self._nodes for view in node.reads}
         slots: dict[Value, int] = {}
         sizes: list[int] = []
@@ -158,12 +164,12 @@ class Network:
 
 
 def _misfit(sizes: list[int], size: int) -> Callable[[int], tuple[bool, int, int]]:
-    """Prefers the smallest slot that is large enough, and else the largest."""
+    """Makes a sort key that prefers the smallest slot that is large enough, else the largest."""
     return lambda slot: (sizes[slot] < size, abs(sizes[slot] - size), slot)
 
 
 def _constants_of(node: Node, constants: Constants) -> list[Constant]:
-    """Those that it reads as views, in order, and then its own."""
+    """Lists a node's constants: those that it reads as views, in order, and then its own."""
     found = [constants.of(view.buffer) for view in node.reads if not isinstance(view.buffer, Value)]
     if isinstance(node, Affine):
         found.append(constants.of(np.stack([node.scale, node.shift])))

@@ -72,7 +72,7 @@ class Affine:
 
 @dataclass(eq=False)
 class Pool:
-    """Both views are NCHW."""
+    """y = the maximum, sum or mean of each window of x. Both views are NCHW."""
 
     y: View
     x: View
@@ -88,7 +88,7 @@ Node = Union[Convolution, Map, Affine, Pool]
 
 
 def as_images(view: View, channel_axis: int) -> View | None:
-    """As NCHW with inner channels, if it can be seen so. Other ranks become a single column."""
+    """Views it as NCHW with inner channels, or returns None. Other ranks become a single column."""
     images: View | None = view
     if (len(view.shape), channel_axis) != (4, 1):
         rest = [axis for axis in range(1, len(view.shape)) if axis != channel_axis]

@@ -12,7 +12,7 @@ _SHARED_STORE_MARKER = "blobs/.huggingface-shared-blobs"
 
 
 class ExternalData:
-    """A model must not read just any file. Its folders are those that its own links lead to."""
+    """Loads external weights, but only from the folders that the model's own path leads through."""
 
     def __init__(self, model_path: str) -> None:
         path = Path(model_path)

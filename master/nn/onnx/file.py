@@ -37,6 +37,8 @@ class Signature(NamedTuple):
 
 
 class OnnxFile:
+    """A checked ONNX model with its constants folded, which can be traced at any input size."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
         self._onnx = onnx = _import_onnx()
@@ -58,6 +60,7 @@ class OnnxFile:
         self._refuse("uses what clspan does not support", self._problems)
 
     def trace(self, graph: Graph, inputs: Sequence[View]) -> list[Operand]:
+        """Adds the model's operators to the graph, and returns its outputs."""
         values: dict[str, Any] = {**self._constants, "": None}
         values.update(zip((each.name for each in self.inputs), inputs))
         folder = Folder(self._opsets, self._stored_bytes)
@@ -164,6 +167,7 @@ class OnnxFile:
         integers: set[str],
         needed: set[str],
     ) -> Iterator[str]:
+        """Says what of a node is not supported, and adds its integer outputs to `integers`."""
         if not (operator := OPERATORS.get(kind)) or not schema:
             yield "this operator"
             return

@@ -35,7 +35,10 @@ def load_onnx(path: str | os.PathLike[str], cluster: Cluster) -> Model:
 
 
 class Model:
-    """Made by `load_onnx`. Its weights leave the nodes when it is garbage collected."""
+    """A network that `load_onnx` has read.
+
+    Its weights leave the nodes when it is garbage collected.
+    """
 
     def __init__(self, context: Context, file: OnnxFile) -> None:
         self._context, self._file = context, file
@@ -60,7 +63,7 @@ class Model:
         return list(self._file.outputs)
 
     def predict(self, *inputs: Any) -> Any:
-        """Takes an array for each input, with any number of samples along axis 0.
+        """Runs the model on an array for each input, with any number of samples along axis 0.
 
         Returns a NumPy array, or a list of them if the model has several outputs.
         """
@@ -144,5 +147,8 @@ class Model:
 
 
 def _repeated(shape: Shape, rows: int, passes: int) -> Shape:
-    """Outputs that have a row for each sample are joined, and any others are stacked."""
+    """The shape of an output over several passes.
+
+    Outputs that have a row for each sample are joined, and any others are stacked.
+    """
     return (passes * rows, *shape[1:]) if shape[:1] == (rows,) else (passes, *shape)

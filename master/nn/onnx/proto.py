@@ -15,7 +15,7 @@ _MOST_ELEMENTS_PER_BYTE = 4  # of the 2-bit types
 
 
 def read_model(name: str) -> Any:
-    """Raises ValueError if the file is damaged."""
+    """Returns the file's `ModelProto`. Raises ValueError if the file is damaged."""
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -47,7 +47,7 @@ def read_model(name: str) -> Any:
 
 
 def _messages(root: Any) -> Iterator[Any]:
-    """It and all the protobuf messages inside it."""
+    """Yields a protobuf message and all those inside it."""
     waiting = [root]
     while waiting:
         message = waiting.pop()
@@ -77,6 +77,7 @@ def _mend_text(message: Any) -> None:
 
 
 def _inlined(model: Any) -> Any:
+    """Expands the model's own functions where they are called."""
     import onnx
     from onnx.inliner import inline_local_functions
 
@@ -105,7 +106,7 @@ def _function_key(message: Any, name: str) -> tuple[str, str, str]:
 
 
 def _problem_of_tensor(tensor: Any) -> str | None:
-    """What would make onnx's own decoding fail obscurely, or trust a shape that it should not."""
+    """Finds damage on which onnx's decoding would fail obscurely, or trust a wrong shape."""
     from onnx import helper
 
     if tensor.data_type not in helper.get_all_tensor_dtypes():

@@ -21,10 +21,11 @@ _IGNORED |= {"spatial", "stash_type", "storage_order"}
 
 @dataclass(frozen=True)
 class Operator:
-    """`trace` takes the graph, the inputs in order, and the attributes by name.
+    """A supported ONNX operator.
 
-    So one parameter serves for what is an attribute in old opsets and an input in new ones. It may
-    also take `opset`, and the number of `outputs` if it can give several.
+    `trace` takes the graph, the inputs in order, and the attributes by name. So one parameter
+    serves for what is an attribute in old opsets and an input in new ones. It may also take
+    `opset`, and the number of `outputs` if it can give several.
     """
 
     trace: Callable[..., Any]
@@ -86,7 +87,11 @@ def operator(
     only_moves: bool = False,
     **limits: Callable[[Any], bool],
 ) -> Callable[[F], F]:
-    """`limits` say which values of those attributes and constant inputs are supported."""
+    """Makes a decorator that registers a function as the operator `name`.
+
+    `constants` are the inputs that must be constant. `limits` say which values of those attributes
+    and constant inputs are supported.
+    """
 
     def register(trace: F) -> F:
         OPERATORS[name] = Operator(trace, constants, only_moves, limits)
@@ -102,7 +107,7 @@ def axis_of(axis: Any, rank: int) -> int:
 
 
 def integers(values: Any, most: int = 2 * MOST_AXES) -> list[int]:
-    """From an attribute or a constant input, which may be absent."""
+    """Reads a list of integers from an attribute or a constant input, which may be absent."""
     if values is None:
         return []
     if (size := np.size(values)) > most:
@@ -111,7 +116,7 @@ def integers(values: Any, most: int = 2 * MOST_AXES) -> list[int]:
 
 
 def scalar(name: str, value: Any, default: float) -> float:
-    """From an attribute or a constant input, which may be absent."""
+    """Reads one number from an attribute or a constant input, which may be absent."""
     if value is not None and np.size(value) != 1:
         raise ValueError(f"its {name} has shape {np.shape(value)}, and should be one number")
     return default if value is None else float(np.asarray(value, float).item())

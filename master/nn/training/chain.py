@@ -44,6 +44,8 @@ class _Reorder(Layer):
 
 
 class LayerPass(NamedTuple):
+    """A layer's pass over the samples, with the activation that it applies to its results."""
+
     layer: Layer
     place: Place
     activation: Activation = IDENTITY
@@ -54,7 +56,11 @@ Link = LayerPass  # its name in the first release's pickles
 
 @dataclass(frozen=True)
 class Chain:
-    """The vector holds each layer's learnt weights in turn, and then the running ones."""
+    """A list of layers for a given input shape.
+
+    All the weights lie in one vector: each layer's learnt weights in turn, and then the running
+    ones, such as a batch norm's statistics.
+    """
 
     layers: tuple[Layer, ...]
     input_shape: Shape
@@ -68,7 +74,7 @@ class Chain:
 
     @functools.cached_property
     def shapes(self) -> list[Shape]:
-        """What each layer takes, and then what the last gives."""
+        """The shape that each layer takes, and then the one that the last gives."""
         shapes = [self.input_shape]
         for number, layer in enumerate(self.layers):
             try:
@@ -104,13 +110,13 @@ class Chain:
 
     @functools.cached_property
     def learnt(self) -> dict[int, range]:
-        """By the layer's number."""
+        """Where each layer's learnt weights lie in the vector, by the layer's number."""
         edges = self._edges[0]
         return {n: range(*ends) for n, ends in enumerate(zip(edges, edges[1:])) if range(*ends)}
 
     @functools.cached_property
     def penalised(self) -> list[range]:
-        """The weights of products, without their biases."""
+        """The weights that an L2 penalty applies to: those of products, without their biases."""
         return [
             part[: -self.shapes[n + 1][0]]
             for n, part in self.learnt.items()
@@ -129,7 +135,7 @@ class Chain:
 
     @functools.cached_property
     def work(self) -> int:
-        """Of a sample's forward pass, in floating-point operations or their like."""
+        """The cost of a sample's forward pass, in floating-point operations or their like."""
         return sum(
             each.layer._work(each.place.shape) + 2 * MOVE_COST * math.prod(each.place.shape)
             for each in self.passes
@@ -174,7 +180,10 @@ class Chain:
         return range(size)[-self.shapes[number + 1][0] :]
 
     def forward(self, tape: Tape, x: Batch, target: Any = None) -> tuple[Batch, Any]:
-        """Returns the result, which may be in `target`, and what writes the backward pass."""
+        """Writes the forward pass on the tape.
+
+        Returns the result, which may be in `target`, and a function that writes the backward pass.
+        """
         passed = []
         for each in self.passes:
             tape.direct_result_to(target if each is self.passes[-1] else None)
@@ -193,7 +202,10 @@ class Chain:
         return x, pass_back
 
     def tensors(self, weights: np.ndarray) -> Tensors:
-        """Views by name. A vector of only the learnt weights gives only those."""
+        """Splits a vector into named views.
+
+        A vector of only the learnt weights gives only those.
+        """
         (learnt, running), found = self._edges, {}
         for n, (layer, shape) in enumerate(zip(self.layers, self.shapes)):
             parts = weights[learnt[n] : learnt[n + 1]], weights[running[n] : running[n + 1]]
@@ -202,7 +214,10 @@ class Chain:
         return found
 
     def vector(self, tensors: Mapping[str, Any], size: int) -> np.ndarray:
-        """The reverse of `tensors`."""
+        """Joins named tensors into a vector, checking their shapes.
+
+        It is the reverse of `tensors`.
+        """
         # Shapes are checked on views of one element, before any memory is taken.
         for name, view in self.tensors(np.broadcast_to(False, size)).items():
             if name not in tensors:
@@ -215,7 +230,7 @@ class Chain:
         return weights
 
     def initial_weights(self, random: np.random.RandomState) -> np.ndarray:
-        """Uniform: He's range before a ReLU, and otherwise Glorot's."""
+        """Draws uniform weights, in He's range before a ReLU and otherwise in Glorot's."""
         weights = np.zeros(self.size, self.dtype)
         for name, view in self.tensors(weights).items():
             if view.ndim > 1:

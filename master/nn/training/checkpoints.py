@@ -1,4 +1,4 @@
-"""Checkpoints, as docs/training.md describes them."""
+"""Reads and writes checkpoints, in the format that docs/training.md describes."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _HASHED_BYTES = 16 << 20
 
 
 class Checkpoint(NamedTuple):
+    """The contents of a checkpoint file."""
+
     estimator: str
     parameters: dict[str, Any]
     fitted: dict[str, Any]  # what the estimator knows of its data
@@ -43,6 +45,7 @@ class Checkpoint(NamedTuple):
 
 
 def fingerprint(data: Data) -> str:
+    """Hashes a training set, so that a run resumes only on the same data."""
     x, digest = data.x, hashlib.sha256(repr(data.x.shape).encode())
     given = [x] if isinstance(x, np.ndarray) else [x.data, x.indices, x.indptr]
     for array in (each for each in (*given, *data[1:]) if each is not None and each.size):

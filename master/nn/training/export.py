@@ -16,7 +16,10 @@ _OPSET, _IR_VERSION = 13, 7  # old enough for any runtime in use
 def export(
     path: FilePath, chain: Chain, weights: np.ndarray, last: str, notes: dict[str, str]
 ) -> None:
-    """`last` is the operator that turns the last layer's results into the outputs."""
+    """Writes the file.
+
+    `last` is the operator that turns the last layer's results into the outputs.
+    """
     from onnx import TensorProto, helper, numpy_helper
 
     tensors, nodes, value = chain.tensors(weights), [], "input"

@@ -27,7 +27,7 @@ Schedule = Callable[[], Optional[Stochastic]]
 
 
 class Fitting:
-    """One call of `fit`. It shows progress, and calls `save` for each checkpoint."""
+    """Runs one call of `fit`. It shows progress, and calls `save` for each checkpoint."""
 
     def __init__(self, context: Context, verbose: bool, save: Callable[[], None] | None) -> None:
         self.context = context
@@ -48,7 +48,7 @@ class Fitting:
         epochs: int,
         shuffle: bool,
     ) -> None:
-        """Goes on until the learner's course has `epochs`, or the schedule ends it."""
+        """Trains by gradient descent until the history has `epochs`, or the schedule ends it."""
         history, context, dtype = learner.history, self.context, learner.chain.dtype
         samples = TrainingSet(data, batch, dtype, context)
         layout, total, most = samples.layout, samples.layout.total, samples.most_turns
@@ -84,7 +84,7 @@ class Fitting:
     def minimise(
         self, learner: Learner, data: Data, objective: Objective, optimizer: LBFGS, iterations: int
     ) -> str | None:
-        """Goes on until the learner's course has `iterations`. Says why, if it did not converge."""
+        """Trains by L-BFGS until the history has `iterations`. Says why if it did not converge."""
         from scipy.optimize import minimize
 
         chain, history = learner.chain, learner.history
@@ -153,7 +153,9 @@ class Fitting:
 
 
 class _OneBlasThread:
-    """Idle BLAS threads spin, which would take the cores of nodes on this machine.
+    """A context manager that limits BLAS to one thread.
+
+    Idle BLAS threads spin, which would take the cores of nodes on this machine.
 
     The limit is the process's, so only the last of several fits at once may lift it.
     """

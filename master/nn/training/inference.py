@@ -14,6 +14,8 @@ from .tape import Tape
 
 
 class Inference:
+    """Gives the launches of a chain's forward pass, as `Network` does for an ONNX model."""
+
     scales = True
 
     def __init__(self, chain: Chain, weights: Buffer) -> None:

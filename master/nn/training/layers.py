@@ -28,7 +28,7 @@ Tensors = dict[str, np.ndarray]
 
 
 class Batch(NamedTuple):
-    """Dense samples, from an element of a buffer on."""
+    """Densely packed samples, which start at an element of a buffer."""
 
     buffer: Any
     start: int = 0
@@ -40,6 +40,8 @@ Forward = tuple[Batch, Backward]
 
 @dataclass(frozen=True)
 class Layer:
+    """The base of the layers. By default a layer has no weights and changes nothing."""
+
     _channels_last: ClassVar[bool | None] = None  # how it takes images, if it minds
     _activates: ClassVar[bool] = False  # its kernel can apply the activation that follows
 
@@ -60,18 +62,22 @@ class Layer:
         return False
 
     def _work(self, shape: Shape) -> int:
-        """The multiplications and additions of its products."""
+        """Counts the multiplications and additions of its products, for one sample."""
         return 0
 
     def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
+        """Writes its forward launches. Returns its result, and what writes its backward ones."""
         return x, lambda dy: dy
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
+        """Its ONNX operator, and that operator's attributes."""
         return "Identity", {}
 
 
 @dataclass(frozen=True)
 class _Product(Layer):
+    """The base of Dense and Conv, which both run as convolutions."""
+
     _activates = True
 
     def _convolution(self, shape: Shape, samples: int = 1) -> ConvShape:
@@ -121,7 +127,10 @@ class _Product(Layer):
 
 @dataclass(frozen=True)
 class Dense(_Product):
-    """It flattens its input. As the last, `Dense()` has as many units as the targets need."""
+    """A fully connected layer, which flattens its input.
+
+    As the last layer, `Dense()` has as many units as the targets need.
+    """
 
     units: int | None = None
     _channels_last, _keeps_shifts = False, True
@@ -142,6 +151,8 @@ class Dense(_Product):
 
 
 class _Sliding:
+    """What the layers that slide a window share."""
+
     size: Any
     stride: Any
     padding: Any
@@ -181,6 +192,8 @@ class _Sliding:
 
 @dataclass(frozen=True)
 class Conv(_Sliding, _Product):
+    """A two-dimensional convolution, with a bias."""
+
     filters: int
     size: Size
     stride: Size = 1
@@ -237,6 +250,8 @@ class _Pool(_Sliding, Layer):
 
 @dataclass(frozen=True)
 class MaxPool(_Pool):
+    """The maximum of each window."""
+
     _keeps_shifts = True
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
@@ -245,7 +260,7 @@ class MaxPool(_Pool):
 
 @dataclass(frozen=True)
 class AveragePool(_Pool):
-    """The padding counts towards the mean, as in PyTorch."""
+    """The mean of each window. The padding counts towards it, as in PyTorch."""
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
         return "AveragePool", {**self._onnx_window(), "count_include_pad": 1}
@@ -253,7 +268,7 @@ class AveragePool(_Pool):
 
 @dataclass(frozen=True)
 class _Activating(Layer):
-    """Its own pass is only a copy, for when the layer before cannot apply it."""
+    """The base of the activations. One gets a pass only if the layer before cannot apply it."""
 
     _activation: ClassVar[Activation]
     _operator: ClassVar[str]
@@ -293,6 +308,8 @@ class Flatten(Layer):
 
 @dataclass(frozen=True)
 class Dropout(Layer):
+    """In training, zeroes each element with probability `rate`, and scales up the others."""
+
     rate: float = 0.5
 
     def __post_init__(self) -> None:
@@ -313,7 +330,7 @@ class Dropout(Layer):
 
 @dataclass(frozen=True)
 class BatchNorm(Layer):
-    """Over each channel of images, or each element of vectors."""
+    """Normalises each channel of images, or each element of vectors, over the batch."""
 
     momentum: float = 0.1
     epsilon: float = 1e-5

@@ -30,8 +30,11 @@ Watch = tuple[Tally, Progress]
 
 
 class Objective(NamedTuple):
-    """`factor` times the samples' weighted mean loss, plus half `penalty` times the products'
-    squared weights, shared among the batch's samples as in scikit-learn."""
+    """The function that training minimises.
+
+    It is `factor` times the samples' weighted mean loss, plus half `penalty` times the products'
+    squared weights, shared among the batch's samples as in scikit-learn.
+    """
 
     loss: str
     factor: float = 1.0
@@ -58,7 +61,7 @@ class History:
     validation_scores: list[float] = field(default_factory=list)
 
     def begin_fit(self) -> None:
-        """A further call starts at the beginning of an epoch, and counts its epochs from there."""
+        """Starts a new call of `fit`: at the beginning of an epoch, counting epochs from here."""
         self.turn, self.loss_so_far, self.before = 0, 0.0, len(self.losses)
 
     def add_steps(self, count: int, loss: float) -> None:
@@ -92,6 +95,8 @@ Course = History  # its name in the first release's pickles
 
 
 class _Resident:
+    """A learner's weights and moments on one cluster."""
+
     def __init__(self, context: Context, chain: Chain, weights: np.ndarray) -> None:
         self.context = context
         self.weights = _uploaded(context, weights)
@@ -109,6 +114,11 @@ def _uploaded(context: Context, values: np.ndarray) -> ClusterArray:
 
 
 class Learner:
+    """A network with its weights, its optimiser's moments and its history.
+
+    Training keeps the weights on the cluster. They are fetched when they are asked for.
+    """
+
     def __init__(
         self,
         chain: Chain,
@@ -183,6 +193,7 @@ class Learner:
         self._resident, self._last_team = None, {}
 
     def outputs(self, context: Context, x: Any) -> np.ndarray:
+        """Runs the network on the samples."""
         resident, chain = self._on(context), self.chain
         y, _ = new_result(context, (x.shape[0], chain.output_size), chain.dtype, False)
         if len(y):
@@ -236,7 +247,7 @@ class Learner:
         weights: np.ndarray,
         watch: Watch | None = None,
     ) -> tuple[float, np.ndarray]:
-        """The loss of all samples at once, and its gradient followed by the next running weights.
+        """Returns the loss of all samples, and its gradient followed by the next running weights.
 
         Both are without the penalty.
         """
@@ -252,6 +263,7 @@ class Learner:
     def _values(
         self, step: int, turn: int, turns: int, reals: dict[str, float]
     ) -> dict[str, bytes]:
+        """Encodes the scalars that change with each step, by their variables' names."""
         key = (self.history.seed * 0x9E3779B1 + step * 0x85EBCA77) % 2**32
         with np.errstate(over="ignore"):
             values = {name: self.chain.dtype.type(value).tobytes() for name, value in reals.items()}
@@ -276,6 +288,7 @@ class Learner:
         return job.losses
 
     def _on(self, context: Context) -> _Resident:
+        """Returns its state on this cluster, moving it there if need be."""
         context.engine.check_open()
         if not (resident := self._resident) or resident.context is not context:
             self.withdraw()
@@ -283,6 +296,7 @@ class Learner:
         return resident
 
     def _fetch(self) -> None:
+        """Brings the master's copy of the weights and moments up to date."""
         if (resident := self._resident) and resident.is_ahead and resident.moments is not None:
             if resident.context.engine.closed:
                 raise ClusterError("the latest weights were on a cluster that an error closed")

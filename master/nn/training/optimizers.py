@@ -12,6 +12,8 @@ from .arguments import number, settle, whole
 
 @dataclass(frozen=True)
 class SGD:
+    """Stochastic gradient descent, with optional momentum."""
+
     learning_rate: float = 0.01
     momentum: float = 0.0
     weight_decay: float = 0.0
@@ -37,6 +39,8 @@ class SGD:
 
 @dataclass(frozen=True)
 class Adam:
+    """The Adam optimiser. `weight_decay` is added to the gradient, as in PyTorch's Adam."""
+
     learning_rate: float = 0.001
     beta_1: float = 0.9
     beta_2: float = 0.999
@@ -55,7 +59,7 @@ class Adam:
         )
 
     def _settings(self, step: int) -> Settings:
-        """`step` counts from 1. The corrections for moments that start at zero are folded in."""
+        """Returns the kernel's settings for a step, counted from 1, with bias correction."""
         root = math.sqrt(1 - self.beta_2**step)
         rate = self.learning_rate * root / (1 - self.beta_1**step)
         return Settings(rate, self.beta_1, self.beta_2, 1 - self.beta_2, self.epsilon * root)
@@ -63,7 +67,7 @@ class Adam:
 
 @dataclass(frozen=True)
 class LBFGS:
-    """Each iteration uses the whole training set. It ends once no gradient exceeds `tolerance`."""
+    """L-BFGS, over the whole training set. It ends once no gradient exceeds `tolerance`."""
 
     tolerance: float = 1e-4
     history: int = 10

@@ -33,7 +33,7 @@ class Recipe:
 
     @functools.cached_property
     def buckets(self) -> list[range]:
-        """Of learnt weights, last first: the order in which their gradients are ready."""
+        """The ranges of weights whose gradients are summed together, the last layers' first."""
         buckets, end = [], self.chain.learnt_size
         for part in reversed(self.chain.learnt.values()):
             if (end - part.start) * self.chain.dtype.itemsize >= _BUCKET_BYTES or not part.start:
@@ -43,6 +43,8 @@ class Recipe:
 
 
 class Share(NamedTuple):
+    """One device's part of each batch."""
+
     arch: Arch
     slots: range
     most: int  # samples in one pass
@@ -53,7 +55,10 @@ def gradient_of(arch: Arch, bucket: range) -> Scratch:
 
 
 def member_step(recipe: Recipe, share: Share, batch: int) -> list[Launch | Mark]:
-    """Every member's has the same marks. Those of gradients are for whole buckets."""
+    """Lists one device's launches for a step, with marks where the devices must exchange sums.
+
+    Every device has the same marks. Those of gradients are for whole buckets.
+    """
     arch, slots = share.arch, range(share.slots.start, min(share.slots.stop, batch))
     if not slots:
         return _idle(recipe, share, batch)
@@ -70,7 +75,7 @@ def member_step(recipe: Recipe, share: Share, batch: int) -> list[Launch | Mark]
 
 
 def _idle(recipe: Recipe, share: Share, batch: int) -> list[Launch | Mark]:
-    """A short batch may leave a member no sample. It then adds zeros to each sum."""
+    """Lists the step of a device that a short batch leaves no sample: it adds zeros to each sum."""
     arch, buckets = share.arch, iter(recipe.buckets)
     entries: list[Launch | Mark] = [
         sums.add_parts(arch, PORTS[Part.ZEROS], 0, (1, 1), _loss(False))
@@ -89,7 +94,10 @@ def _loss(accumulate: bool) -> Total:
 
 
 def _pass(recipe: Recipe, share: Share, batch: int, part: range) -> list[Launch | Mark]:
-    """`part` counts from the member's first slot. Passes after the first add to its results."""
+    """Lists the forward and backward launches for some of a device's samples.
+
+    `part` counts from the member's first slot. Passes after the first add to its results.
+    """
     arch, chain, layout, is_later = share.arch, recipe.chain, recipe.layout, part.start > 0
     gradients = {
         number: Total(gradient_of(arch, bucket), learnt.start - bucket.start, is_later)

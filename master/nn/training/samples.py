@@ -34,6 +34,8 @@ class Part(enum.IntEnum):
 
 
 class Layout(NamedTuple):
+    """How a training set's samples are arranged in slots and rows."""
+
     total: int
     slots: int
     is_sparse: bool
@@ -42,7 +44,7 @@ class Layout(NamedTuple):
 
     @property
     def turns(self) -> int:
-        """The batches of an epoch."""
+        """How many batches an epoch has."""
         return ceiling(self.total, self.slots)
 
     def batch(self, turn: int) -> int:
@@ -57,7 +59,10 @@ class Layout(NamedTuple):
         return np.argsort(np.arange(self.total) % self.slots, kind="stable")
 
     def order(self, random: np.random.Generator | None) -> np.ndarray:
-        """The row for each slot and turn. Slots past a short batch's end repeat their first."""
+        """Draws the row for each slot and turn.
+
+        Slots past a short batch's end repeat their first.
+        """
         edges = self.first_row(np.arange(self.slots + 1))[:, None]
         picks = np.broadcast_to(np.arange(self.turns), (self.slots, self.turns))
         exists = picks < np.diff(edges, axis=0)
@@ -67,7 +72,10 @@ class Layout(NamedTuple):
 
 
 class Data(NamedTuple):
-    """A row of each for each sample. `x` is an array or a CSR matrix."""
+    """A training set as the user gave it, with a row for each sample.
+
+    `x` is an array or CSR matrix.
+    """
 
     x: Any
     targets: np.ndarray | None
@@ -82,13 +90,16 @@ class Data(NamedTuple):
         return Layout(total, min(batch, total), not isinstance(self.x, np.ndarray), *widths)
 
     def nbytes(self, dtype: np.dtype[Any]) -> int:
-        """A sparse matrix's size is that of its entries, each of which also has an index."""
+        """Its size on the nodes. Each entry of a sparse matrix also has an index."""
         indices = 0 if isinstance(self.x, np.ndarray) else 4 * (self.x.size + self.x.shape[0])
         return int(indices + dtype.itemsize * sum(part.size for part in self if part is not None))
 
 
 class Samples:
-    """Given an engine, their copies stay on the nodes until this is garbage collected."""
+    """Samples converted into buffers, slot by slot.
+
+    Given an engine, their copies stay on the nodes until this is garbage collected.
+    """
 
     def __init__(self, data: Data, batch: int, dtype: np.dtype[Any], engine: Engine | None) -> None:
         x, targets, importance = data
@@ -118,6 +129,7 @@ class Samples:
         }
 
     def reads(self, slots: range) -> dict[int, Read]:
+        """Says which bytes a device with these slots reads, by port."""
         first, end = (int(self.layout.first_row(slot)) for slot in (slots.start, slots.stop))
         spans = dict.fromkeys(self.buffers, (first, end))
         if self.layout.is_sparse:
@@ -142,7 +154,10 @@ class Samples:
 
 
 class TrainingSet:
-    """A job uses the whole set where the nodes can hold it, and otherwise is sent its own part."""
+    """The samples of a fit.
+
+    A job uses them all if the nodes can hold them, or else only its part.
+    """
 
     def __init__(
         self, data: Data, batch: int, dtype: np.dtype[Any], context: Context, stays: bool = True
@@ -158,12 +173,12 @@ class TrainingSet:
         self.most_turns = max(int(min(turns, _MOST_TURNS)), 1)
 
     def part(self, order: np.ndarray, count: int) -> Samples:
-        """The first `count` samples of those turns, in the same slots."""
+        """Takes the first `count` samples of those turns, in the same slots."""
         taken = self._data.take(self._stored[order.T.ravel()[:count]])
         return Samples(taken, self.layout.slots, self._dtype, None)
 
     def importance(self, rows: np.ndarray) -> float:
-        """What those rows count for together."""
+        """Adds up the sample weights of those rows."""
         if (given := self._data.importance) is None:
             return len(rows)
         return float(given[self._stored[rows]].reshape(len(rows), -1).mean(1).sum())

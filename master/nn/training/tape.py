@@ -1,4 +1,4 @@
-"""What layers write their launches on: one device's pass over some samples."""
+"""The tape on which layers record their launches, for one device's pass over some samples."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 class AllReduce(NamedTuple):
-    """The pass goes on when the buffer holds the total of all devices' contents."""
+    """A mark on the tape: here the devices add up their contents of the buffer, for all to use."""
 
     buffer: Scratch
     size: int
@@ -32,7 +32,7 @@ class AllReduce(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """This device's gradient is complete for the weights from `start` on."""
+    """A mark on the tape: this device's gradient is complete for the weights from `start` on."""
 
     start: int
 
@@ -41,7 +41,7 @@ Mark = Union[AllReduce, Finished]
 
 
 class Backprop(NamedTuple):
-    """What a pass needs in order to learn."""
+    """What a pass needs in training, and not in inference."""
 
     batch: int  # the samples of all devices
     first_slot: int  # of this pass
@@ -53,6 +53,8 @@ class Backprop(NamedTuple):
 
 
 class Tape:
+    """Collects the launches and marks of one pass, and hands out its scratch buffers."""
+
     def __init__(
         self, arch: Arch, weights: Any, samples: int, backprop: Backprop | None = None
     ) -> None:
@@ -66,7 +68,10 @@ class Tape:
             self.entries += [entry] if isinstance(entry, (Launch, AllReduce, Finished)) else entry
 
     def finish(self, place: Place) -> None:
-        """Idle biases' gradient is only rounding, which Adam would make into whole steps."""
+        """Marks a layer's gradient as complete, first zeroing that of any idle biases.
+
+        Idle biases' gradient is only rounding, which Adam would make into whole steps.
+        """
         assert self.backprop
         if idle := place.idle_biases:
             buffer, start, _ = self.backprop.gradients[place.number]
@@ -79,28 +84,29 @@ class Tape:
         self._target = buffer
 
     def keep(self, size: int) -> Scratch:
-        """A buffer that lasts through the pass."""
+        """Returns a new buffer that lasts through the pass."""
         self._kept += 1
         return self.arch.scratch(f"kept {self._kept}", size)
 
     def summed(self, what: str, place: Place, size: int) -> Scratch:
-        """For a `Sum`. Unlike devices keep different things, but must all give this one name."""
+        """Returns a buffer for an `AllReduce`, whose name is the same on devices of every kind."""
         return self.arch.scratch(f"{what} {place.number}", size)
 
     def result(self, shape: Shape, x: Any) -> Any:
-        """For samples of that shape, which are made from the buffer `x`."""
+        """Returns a buffer for a layer's results, which it makes from the buffer `x`."""
         size = self.samples * math.prod(shape)
         return self._target or (self.keep(size) if self.backprop else self._other(size, x))
 
     def delta(self, shape: Shape, dy: Scratch | None) -> Scratch:
+        """Returns a buffer for the gradient that a layer works out from `dy`."""
         return self._other(self.samples * math.prod(shape), dy)
 
     def images(self, buffer: Any, shape: Shape, start: int = 0) -> View:
-        """Channels-last. A vector is an image of one pixel."""
+        """Views a buffer as channels-last images. A vector is an image of one pixel."""
         view = View.channels_last(buffer, (self.samples, *shape, 1, 1)[:4])
         return view._replace(start=start)
 
     def _other(self, size: int, source: Any) -> Scratch:
-        """What only the next layer needs goes to and fro between two buffers."""
+        """Returns whichever of two alternating buffers `source` is not."""
         is_first = getattr(source, "name", None) != "to"
         return self.arch.scratch("to" if is_first else "fro", size)

@@ -1,4 +1,4 @@
-"""Who takes part in the steps of one recipe, and with how many slots. It lasts between jobs."""
+"""Chooses the devices that train a network, and how many samples of each batch they take."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ Slots = dict[RemoteDevice, range]
 
 
 class TeamPlanner:
+    """Plans the steps of one recipe. It keeps its measurements and routines between jobs."""
+
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.sample_work = _PASSES * recipe.chain.work
@@ -53,7 +55,7 @@ class TeamPlanner:
         return cached(self._routines, (lineup, batch), _ROUTINES_KEPT, build)
 
     def speed(self, device: RemoteDevice) -> float:
-        """As a share of the device's rate on matmul."""
+        """The device's speed in training, as a share of its rate on matmul."""
         usual = max((rate.value for rate in self._speeds.values()), default=0.5)
         return self._speeds.get(device, Rate()).current(usual, time.monotonic())
 
@@ -68,7 +70,10 @@ class TeamPlanner:
         }
 
     def _step_seconds(self, team: frozenset[RemoteDevice]) -> float:
-        """The best of several, since a compile or a busy moment must not condemn a team."""
+        """The time that a team's step takes, or 0 if it is not yet known.
+
+        It is the best of several, since a compile or a busy moment must not condemn a team.
+        """
         timings = self._timings.get(team, ())
         return min(seconds for _, seconds in timings) if len(timings) >= _TIMINGS else 0
 
@@ -79,6 +84,7 @@ class TeamPlanner:
         data_bytes: int,
         always_split: bool,
     ) -> Slots:
+        """Chooses the team and its slots. The last choice stays unless a change would pay."""
         chain, slots = self.recipe.chain, self.recipe.layout.slots
         state = _STATE_COPIES * chain.size * chain.dtype.itemsize
         held = data_bytes + bool(chain.norms) * slots * chain.working_size * chain.dtype.itemsize

@@ -91,6 +91,7 @@ class CpuVariant(Variant):
         return self._in_slices(product, SLICE_DEPTH if m * n <= FEW_RESULTS else k, 1, self._thin)
 
     def _panels(self, product: Product) -> Launch:
+        """Multiplies by packing both operands into panels, as large products are done."""
         m, n, k = product.shape
         a_panels, b_panels = ceiling(m, self.rows), ceiling(n, self.columns)
         panel_bytes = min(k, DEPTH) * self.columns * self.dtype.itemsize
@@ -110,7 +111,7 @@ class CpuVariant(Variant):
         return self._launch("multiply_panels", groups, 1, *packed.parameters, product.batch)
 
     def _packed(self, operand: Matrices, width: int) -> Matrices:
-        """Its rows in panels of `width`."""
+        """Packs an operand's rows into panels of `width`."""
         buffer, count, lines, k, _ = operand
         deep = min(count, MOST_GROUPS)
         panels, blocks = ceiling(lines, width), ceiling(k, DEPTH)

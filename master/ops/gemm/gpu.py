@@ -48,7 +48,7 @@ class GpuVariant(Variant):
 
     @property
     def local_memory(self) -> int:
-        """Two slabs of each operand, with a spare quad in every row."""
+        """The bytes that it needs: two slabs of each operand, with a spare quad in every row."""
         return 2 * self.depth * (sum(self.tile_multiple) + 8) * self.dtype.itemsize
 
     def tunables(self) -> dict[str, int]:
@@ -114,7 +114,7 @@ class GpuVariant(Variant):
 
 
 def gpu_variants(dtype: np.dtype[Any]) -> list[GpuVariant]:
-    """From the fastest on a large GPU down to one that any device can run."""
+    """Lists the variants, from the fastest on a large GPU down to one that any device can run."""
     shapes = [
         ((16, 16), (8, 8), 16),
         ((16, 16), (8, 8), 8),

@@ -39,7 +39,7 @@ class Matrices(NamedTuple):
 
     @property
     def is_row_major(self) -> bool:
-        """A single row or column is both row-major and column-major."""
+        """Whether it can be read as row-major. A single row or column can be read either way."""
         return not self.transposed or 1 in (self.rows, self.columns)
 
     @property
@@ -97,7 +97,7 @@ class Variant(ABC):
     @property
     @abstractmethod
     def name(self) -> str:
-        """Unique among the variants of one dtype, and stable enough to cache."""
+        """A name that is unique among the variants of one dtype, and stable enough to cache."""
 
     @property
     @abstractmethod
@@ -118,7 +118,7 @@ class Variant(ABC):
         batch: int,
         accumulate: bool,
     ) -> list[Launch]:
-        """For z < batch, C[z] (+)= A[pairs[2z]] @ B[pairs[2z + 1]].
+        """Returns the launches that do C[z] (+)= A[pairs[2z]] @ B[pairs[2z + 1]] for z < batch.
 
         `pairs` holds int32, and `c` holds `batch` row-major matrices.
         """
@@ -137,7 +137,7 @@ class Variant(ABC):
     def _launch(
         self, kernel: str, groups: tuple[int, ...], group_size: int, *parameters: Parameter
     ) -> Launch:
-        """Work-groups lie along the first dimension."""
+        """Makes a launch whose work-groups lie along the first dimension."""
         arguments = tuple(
             struct.pack("<i", value) if isinstance(value, (int, np.integer)) else value
             for value in parameters
@@ -167,7 +167,10 @@ class Variant(ABC):
         return self._launch("sum_slices", (ceiling(total, group_size),), group_size, *parameters)
 
     def _known(self, case: Case) -> Product:
-        """Positive integers make every sum exact however a device rounds, and never -0.0."""
+        """Makes the operands and the answer of a check.
+
+        Positive integers make every sum exact however a device rounds, and never -0.0.
+        """
         m, n, k, a_transposed, b_transposed, batch, accumulate = case
         random = np.random.RandomState(m + n + k)
         a = random.randint(1, 8, (batch, m, k))

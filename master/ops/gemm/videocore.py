@@ -17,7 +17,7 @@ CORES = 12
 
 @dataclass(frozen=True)
 class VideoCoreVariant(Variant):
-    """Each work-item sums `rows` vectors of C."""
+    """The variant for VC4CL, in which each work-item sums `rows` vectors of C."""
 
     rows: int
     group_size: int

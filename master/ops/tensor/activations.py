@@ -35,13 +35,15 @@ _PLAIN = list(FORMULAS)[:5]
 
 
 class Activation(NamedTuple):
+    """One of FORMULAS, with its two constants."""
+
     name: str = "identity"
     alpha: float = -math.inf
     beta: float = math.inf
 
     @property
     def curve(self) -> str | None:
-        """The name of a function that only a program built for it has."""
+        """Its name if it needs a program built for it, or None if every program has it."""
         return None if self.name in _PLAIN else self.name
 
     @property
@@ -58,6 +60,6 @@ RELU = Activation("clamp", 0)
 
 
 def examples(curve: str | None) -> list[Activation]:
-    """One of each kind that a program holds."""
+    """Lists one activation of each kind that a program holds."""
     plain = [IDENTITY, *(Activation(name, 0.25, 0.75) for name in _PLAIN[1:])]
     return [*plain, Activation(curve, 0.5)] if curve else plain

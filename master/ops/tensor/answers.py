@@ -18,7 +18,10 @@ def numbers(*shape: int) -> np.ndarray:
 
 
 def seen_by_windows(x: np.ndarray, windows: Windows, padding: float = 0) -> np.ndarray:
-    """Indexed by image, channel, output row and column, and tap down and across."""
+    """Lists each window's elements.
+
+    They are indexed by image, channel, output row and column, and tap down and across.
+    """
     down, across = windows
     padded = np.pad(x, [(0, 0), (0, 0), down[3:], across[3:]], constant_values=padding)
     seen = np.lib.stride_tricks.sliding_window_view(padded, (down.reach, across.reach), (2, 3))
@@ -41,7 +44,7 @@ def known_images(arch: Arch, values: np.ndarray, is_expected: bool = False) -> V
 def known_convolution(
     arch: Arch, layer: ConvShape, activation: Activation, is_full: bool, curve: str | None
 ) -> tuple[View, Filters, Epilogue]:
-    """If `is_full`, it has a bias and a residual."""
+    """Makes the operands and the answer of a check. If `is_full`, it has a bias and a residual."""
     x, weights = numbers(*layer.input_shape), numbers(*layer.filter_shape) / layer.depth**0.5
     bias, residual = numbers(len(weights)) * is_full, numbers(*layer.output_shape) * is_full
     if activation.curve:  # some take only positive numbers

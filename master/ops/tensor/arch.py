@@ -1,4 +1,4 @@
-"""What one kind of device needs to have launches made for it."""
+"""Builds the sources and launches of the tensor kernels, to suit one kind of device."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ class Epilogue(NamedTuple):
         return self.program_curve or self.activation.curve
 
     def parameters(self, stand_in: Any) -> tuple[Any, ...]:
-        """RESULT_PARAMETERS. VC4CL takes no null pointer, so `stand_in` is passed for none."""
+        """The kernels' RESULT_PARAMETERS.
+
+        VC4CL takes no null pointer, so `stand_in` replaces one.
+        """
         y, residual, activation, _ = self
         assert y.pixel_step and (not residual or residual.pixel_step)
         added = (residual.buffer, residual.start, residual.pixel_step) if residual else None
@@ -51,7 +54,10 @@ class Epilogue(NamedTuple):
 
 @dataclass(frozen=True)
 class Arch:
-    """The register tile and vector width are those that won matmul's tuning."""
+    """A device's architecture as the tensor kernels see it, with methods to make their launches.
+
+    The register tile and vector width are those that won matmul's tuning.
+    """
 
     variant: Variant
     group_limit: int
@@ -80,7 +86,7 @@ class Arch:
 
     @property
     def width(self) -> int:
-        """Elements in a vector."""
+        """The number of elements in a vector."""
         if isinstance(self.variant, CpuVariant):
             return self.variant.width
         return LANES if self.is_videocore else 4
@@ -91,7 +97,10 @@ class Arch:
         return self.width + min(self.width - 1, 3)
 
     def round_for(self, weight_bytes: int) -> int:
-        """Each round reads all of the weights, so it should not be much smaller than they are."""
+        """The scratch bytes for a round of work.
+
+        Each round reads all the weights, so it grows with them.
+        """
         return min(max(self.round_bytes, 2 * weight_bytes), 4 * self.round_bytes)
 
     def scratch(self, name: str, elements: int) -> Scratch:
@@ -104,6 +113,7 @@ class Arch:
         curve: str | None = None,
         **tunables: object,
     ) -> Source:
+        """Makes a program from files in kernels/. `check` gives the launches that test a build."""
         family = "IS_CPU" if self.is_cpu else "IS_VIDEOCORE" if self.is_videocore else "IS_GPU"
         given = {family: 1, "WIDTH": self.width, **tunables}
         if curve:
@@ -130,7 +140,10 @@ class Arch:
         weight: int = 1,
         width: int | None = None,
     ) -> Launch:
-        """Adds TABLE_PARAMETERS. Each entry of the table stands for `weight` elements of work."""
+        """Makes a launch that covers a table of (rows, columns), adding TABLE_PARAMETERS.
+
+        Each entry of the table stands for `weight` elements of work.
+        """
         (rows, columns), width = table, width or self.width
         vectors = ceiling(columns, width)
         if isinstance(self.variant, CpuVariant):
@@ -149,10 +162,14 @@ class Arch:
         return self.launch(source, kernel, groups, local_size, *parameters, rows, columns, *each)
 
     def known(self, values: Any) -> Known:
+        """Makes an input buffer for a check."""
         return Known(np.ascontiguousarray(values, self.dtype).tobytes())
 
     def expected(self, values: Any, before: Any = None) -> Known:
-        """A buffer that must end close to `values`. Unless told otherwise, it starts as NaNs."""
+        """Makes a check's output buffer, which must end close to `values`.
+
+        It starts as `before`, or NaNs.
+        """
         contents = self.known(values).before
         start = b"\xff" * len(contents) if before is None else self.known(before).before
         return Known(start, contents, (self.dtype.str, 1e-3))
@@ -178,11 +195,11 @@ def _encode_int(value: int) -> bytes:
 
 
 def image_parameters(x: View) -> tuple[Any, ...]:
-    """IMAGE_PARAMETERS, of an NCHW view with inner channels."""
+    """The kernels' IMAGE_PARAMETERS, for an NCHW view with inner channels."""
     return x.buffer, x.start, x.steps[0], x.steps[2], x.steps[3]
 
 
 def window_parameters(x: Sequence[int], y: Sequence[int], windows: Windows) -> tuple[int, ...]:
-    """WINDOW_PARAMETERS, between NCHW shapes."""
+    """The kernels' WINDOW_PARAMETERS, between two NCHW shapes."""
     down, across = windows
     return x[2], y[2], *down[:4], x[3], y[3], *across[:4]

@@ -19,7 +19,7 @@ from .methods import Convolve
 def convolve_channels_first(
     arch: Arch, layer: ConvShape, convolve: Convolve, has_bias: bool
 ) -> list[Launch]:
-    """The ports are the input, the output, the weights and the bias."""
+    """Returns the launches. Their ports are the input, the output, the weights and the bias."""
     shapes = layer.input_shape, layer.output_shape, layer.filter_shape, layer.filter_shape[:1]
     x, y, weights, bias = (
         Port(number, math.prod(shape) * arch.dtype.itemsize) for number, shape in enumerate(shapes)

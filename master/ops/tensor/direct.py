@@ -22,7 +22,7 @@ _BLOCK_BYTES = 256 << 10  # of the panels that a CPU keeps in cache
 
 
 def narrowed(arch: Arch, outputs: int) -> Arch:
-    """With a narrower tile, if that spends clearly less on the padding of the last panel."""
+    """Narrows the register tile, if that spends clearly less on the padding of the last panel."""
     variant = arch.variant
     options: dict[Variant, float] = {variant: 1}  # and the speed of each
     if isinstance(variant, CpuVariant):
@@ -48,7 +48,7 @@ def convolve(
 def convolve_packed(
     arch: Arch, layer: ConvShape, x: View, weights: Any, result: Epilogue
 ) -> Launch:
-    """`weights` is already in panels of `panel_width`."""
+    """Convolves with weights that are already packed in panels of `panel_width`."""
     return _launch(narrowed(arch, layer.outputs), layer, x, weights, result)
 
 
@@ -99,7 +99,7 @@ def _source(arch: Arch, curve: str | None) -> Source:
 
 
 def _check(arch: Arch, curve: str | None) -> list[Launch]:
-    """Tiles that are whole and partial, and inside and outside the image; each activation."""
+    """Checks each activation, and whole and partial tiles, inside and outside the image."""
     panel, point = arch.variant.tile_multiple[1], (Window1D(), Window1D())
     padded = Window1D(3, 1, 1, 1, 1), Window1D(2, 1, 1, 0, 1)
     strided = Window1D(2, 2, 1, 0, 0), Window1D(2, 1, 2, 1, 0)

@@ -20,16 +20,16 @@ class Filters(NamedTuple):
     bias_start: int = 0
 
     def parameters(self, layer: ConvShape) -> tuple[Any, ...]:
-        """FILTER_PARAMETERS."""
+        """The kernels' FILTER_PARAMETERS."""
         return self.weights, self.start, *(self.steps or (layer.depth, layer.taps, 1))
 
     def bias_parameters(self, stand_in: Any) -> tuple[Any, int, bool]:
-        """BIAS_PARAMETERS."""
+        """The kernels' BIAS_PARAMETERS."""
         return self.bias or stand_in, self.bias_start, self.bias is not None
 
 
 def packed(arch: Arch, source: Source, layer: ConvShape, filters: Filters, panel: int) -> Derived:
-    """`source` is a program that includes conv_pack.cl."""
+    """Packs filters into panels, with a program that includes conv_pack.cl."""
     rows = layer.groups * ceiling(layer.outputs, panel) * (layer.depth + 1)
     rows += ceiling(layer.windows[1].taps * layer.inputs, panel)
     bias = filters.bias_parameters(filters.weights)

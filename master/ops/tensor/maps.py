@@ -41,7 +41,10 @@ def copy(arch: Arch, y: View, x: View) -> list[Launch]:
 def apply(
     arch: Arch, operation: str, y: View, a: View, b: View, activation: Activation = IDENTITY
 ) -> list[Launch]:
-    """`a` and `b` broadcast to `y`. For "affine", b's buffer holds the factors, then the terms."""
+    """Computes y = activation(a operation b), where `a` and `b` broadcast to `y`.
+
+    For "affine", b's buffer holds the factors, and then the terms.
+    """
     shift = b.size
     order = sorted(range(len(y.shape)), key=lambda axis: -abs(y.steps[axis]))
     views = [view.broadcast(y.shape).transposed(order) for view in (y, a, b)]
@@ -73,7 +76,7 @@ def _map(
 
 
 def _transpose(arch: Arch, y: View, x: View, axes: list[Axis]) -> Launch | None:
-    """If the copy is a transposition of a stack of matrices, which has a faster kernel."""
+    """Does the copy with a faster kernel if it transposes a stack of matrices, or returns None."""
     across = [axis for axis in axes[:-1] if axis[1][1] == 1]
     if arch.is_videocore or not across or len(axes) > 3 or axes[-1][1][0] != 1:
         return None

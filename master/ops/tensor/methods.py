@@ -31,6 +31,8 @@ Convolve = Callable[
 
 
 class Method(NamedTuple):
+    """A way to do a convolution, and its estimated cost."""
+
     convolve: Convolve
     work: float
 
@@ -39,7 +41,7 @@ class Method(NamedTuple):
 def choose_method(
     arch: Arch, layer: ConvShape, keeps_weights: bool, may_grow: bool = True
 ) -> Method:
-    """`may_grow` allows weights that take up to four times the room."""
+    """Picks the cheapest method. `may_grow` allows weights that take up to four times the room."""
     moving = MOVE_COST * (math.prod(layer.input_shape) + math.prod(layer.output_shape))
     if layer.inputs == layer.outputs == 1:
         taps = layer.pixels * layer.depth * arch.padded(layer.groups)

@@ -16,7 +16,10 @@ KINDS = "maximum", "sum", "mean", "padded_mean"  # in the order of the enum in t
 
 
 def pool(arch: Arch, kind: str, y: View, x: View, windows: Windows) -> Launch:
-    """`y` is channels-last and fills its buffer. Its last windows may reach past the padding."""
+    """Pools `x` into `y`, which is channels-last and fills its buffer.
+
+    The last windows may reach past the padding.
+    """
     down, across = windows
     return arch.over_table(
         _source(arch),

@@ -38,7 +38,7 @@ def suits_planes(arch: Arch, layer: ConvShape) -> bool:
 
 
 def convolve_planes(arch: Arch, layer: ConvShape, x: Any, filters: Filters, y: Any) -> Launch:
-    """`x` and `y` are buffers of dense NCHW images, and the filters are OIHW."""
+    """Convolves dense NCHW images where they lie. `x` and `y` are buffers; the filters are OIHW."""
     images, channels, height, width = layer.output_shape
     return arch.over_table(
         _planes_source(arch),

@@ -22,7 +22,10 @@ _FINITE_POINTS = 0, 0.625, -0.625, 1.5, -1.5
 
 
 def applies_to(arch: Arch, layer: ConvShape) -> bool:
-    """VC4CL cannot be trusted with the 36 vectors of a patch."""
+    """Whether it can do the layer: 3x3 or 5x5 at stride 1, and not on VC4CL.
+
+    VC4CL cannot be trusted with the 36 vectors of a patch.
+    """
     down, across = layer.windows
     return down[:3] == across[:3] in ((3, 1, 1), (5, 1, 1)) and not arch.is_videocore
 
@@ -113,7 +116,7 @@ def _matrices(taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _check(arch: Arch, taps: int, curve: str | None) -> list[Launch]:
-    """Two patches, one of them cut short, with more channels than a vector holds."""
+    """Checks two patches, one of them cut short, with more channels than a vector holds."""
     source, side, channels = _source(arch, taps, curve), 7 - taps, arch.ragged
     windows = Window1D(taps), Window1D(taps, before=1)
     layer = ConvShape(1, 6, 6, 1, channels, channels, windows)

@@ -13,7 +13,7 @@ from ..tensor.arch import Arch
 
 
 class RowOrder(NamedTuple):
-    """ORDER_PARAMETERS."""
+    """Which row each slot takes at this turn: the kernels' ORDER_PARAMETERS."""
 
     buffer: Any
     turns: Any
@@ -29,7 +29,7 @@ def take_rows(arch: Arch, order: RowOrder, x: Any, batch: Any, table: tuple[int,
 def take_sparse_rows(
     arch: Arch, order: RowOrder, x: tuple[Any, ...], batch: Any, table: tuple[int, int]
 ) -> Launch:
-    """`x` is the rows' starts, and their indices and values. `batch` holds zeros."""
+    """Copies sparse rows into a batch of zeros. `x` is the rows' starts, indices and values."""
     slots, features = table
     parameters = *order, *x, batch, features
     return arch.over_table(

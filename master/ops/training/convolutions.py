@@ -50,7 +50,7 @@ def forward(
 def input_gradient(
     arch: Arch, layer: ConvShape, dy: View, weights: Weights, dx: View
 ) -> list[Launch]:
-    """By a convolution with the filters turned round, or by a product whose rows are folded."""
+    """Computes dx, by a convolution with the filters turned round or by a product and a fold."""
     images, _, height, width = layer.output_shape
     spread = ConvShape(images, height, width, 1, layer.outputs, layer.depth, POINT)
     method = choose_method(arch, spread, False)
@@ -74,7 +74,7 @@ def input_gradient(
 
 
 def reads_windows_in_place(arch: Arch, layer: ConvShape) -> bool:
-    """If so, `weight_gradient` takes only images that need no padding."""
+    """Whether `weight_gradient` skips unfolding. Its images must then be padded already."""
     is_product = layer.windows == POINT and layer.outputs > arch.variant.tile_multiple[1]
     return arch.is_cpu and not is_product
 
@@ -82,7 +82,7 @@ def reads_windows_in_place(arch: Arch, layer: ConvShape) -> bool:
 def weight_gradient(
     arch: Arch, layer: ConvShape, x: View, dy: Any, total: Total, zeros: Any
 ) -> list[Launch]:
-    """`zeros` is a buffer of two integers."""
+    """Computes the gradient of the weights and biases. `zeros` is a buffer of two integers."""
     if reads_windows_in_place(arch, layer):
         return [_on_cpu(arch, layer, x, dy, total)]
     launches, rows, size = [], x.buffer, layer.depth * layer.outputs
@@ -102,7 +102,7 @@ def weight_gradient(
 
 
 def _tiled(arch: Arch, outputs: int) -> Arch:
-    """A narrow tile is made taller, to have enough sums under way."""
+    """Chooses the register tile. A narrow one is made taller, to have enough sums under way."""
     whole, narrow = arch.variant, narrowed(arch, outputs).variant
     assert isinstance(whole, CpuVariant) and isinstance(narrow, CpuVariant)
     rows = min(whole.rows * whole.vectors // narrow.vectors, _MOST_ROWS)

@@ -1,4 +1,7 @@
-"""Between images and the windows on them: kernels/train_windows.cl. Views are NCHW."""
+"""Unfolds images into their windows, and folds gradients back: kernels/train_windows.cl.
+
+Views are NCHW.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ def pooled_shape(shape: Shape, windows: Windows) -> Shape:
 
 
 def unfold(arch: Arch, x: View, windows: Windows, target: Any) -> Launch:
-    """A row for each window, in the order of a filter's weights."""
+    """Writes a row for each window, in the order of a filter's weights (im2col)."""
     (down, across), seen = windows, pooled_shape(x.shape, windows)
     table = seen[0] * seen[2] * seen[3] * down.taps, across.taps * x.shape[1]
     parameters = *image_parameters(x), target, x.shape[1]
@@ -34,13 +37,14 @@ def padded_shape(shape: Shape, windows: Windows) -> Shape:
 
 
 def pad(arch: Arch, x: View, windows: Windows, y: View) -> Launch:
-    """Each padded line is one window."""
+    """Copies images into `y` with their padding, by unfolding each padded line as one window."""
     down, across = windows
     lines = Window1D(1, 1, 1, *down[3:]), Window1D(y.shape[3], 1, 1, *across[3:])
     return unfold(arch, x, lines, y.buffer)
 
 
 def pool_winners(arch: Arch, x: View, windows: Windows, y: View, winners: Any) -> Launch:
+    """Takes each window's maximum, and notes in `winners` which tap it was."""
     window = window_parameters(x.shape, y.shape, windows)
     parameters = *image_parameters(x), y.buffer, winners, x.shape[1], *window
     taps = windows[0].taps * windows[1].taps
@@ -48,7 +52,7 @@ def pool_winners(arch: Arch, x: View, windows: Windows, y: View, winners: Any) -
 
 
 def fold(arch: Arch, rows: Any, windows: Windows, dx: View) -> Launch:
-    """The gradient of `unfold`."""
+    """Adds each row back into its window (col2im), which is the gradient of `unfold`."""
     channels = dx.shape[1]
     steps = windows[0].taps * windows[1].taps * channels, channels
     return _fold(arch, (rows, *steps, rows, False, 1.0), windows, dx)

@@ -19,19 +19,20 @@ _GOLDEN = 0x9E3779B9
 
 
 def pass_back(arch: Arch, activation: Activation, dy: Any, y: View) -> Launch:
+    """Multiplies `dy` in place by the activation's slope, which it finds from the result `y`."""
     parameters = dy, y.buffer, ACTIVATIONS.index(activation)
     return arch.over_table(_source(arch), "pass_back", (1, y.size), *parameters)
 
 
 def drop_out(arch: Arch, rate: float, x: View, y: Any, key: Any, layer: int, slot: int) -> Launch:
-    """`slot` is the place of the first sample in the whole batch."""
+    """Applies dropout. `slot` is the place of the first sample in the whole batch."""
     table = x.shape[0], x.size // x.shape[0]
     parameters = x.buffer, x.start, y, key, layer, slot, float(round(rate * _DRAWS)), 1 / (1 - rate)
     return arch.over_table(_source(arch), "drop_out", table, *parameters, weight=2)
 
 
 def kept(rate: float, key: int, layer: int, slots: range, size: int) -> np.ndarray:
-    """Which elements `drop_out` keeps."""
+    """Works out on the master which elements `drop_out` keeps."""
 
     def mixed(words: np.ndarray) -> np.ndarray:
         for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):

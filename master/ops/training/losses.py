@@ -18,7 +18,10 @@ _WEIGHT = 16  # an output takes as long as copying this many elements
 def loss(
     arch: Arch, kind: str, y: View, targets: View, weights: View | None, scale: Any, *results: Any
 ) -> Launch:
-    """The views are matrices with a row for each sample. `results` are the losses, and dy."""
+    """Computes each sample's loss and its gradient, into the two `results`.
+
+    The views are matrices with a row for each sample.
+    """
     samples, outputs = y.shape
     given = (weights or targets).broadcast(y.shape)
     return arch.over_table(

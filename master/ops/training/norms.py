@@ -40,19 +40,22 @@ def merge_moments(
 
 
 def factors(arch: Arch, norm: Norm, target: Any, batch: tuple[Any, Any] | None) -> Launch:
-    """In training, `batch` is its moments, and the buffer for the next running ones."""
+    """Computes each channel's scale and shift.
+
+    In training, `batch` is its moments, and the buffer for the next running ones.
+    """
     training = batch is not None, *(batch or (norm.weights, norm.weights))
     parameters = *norm[:3], *training, float(norm.momentum), float(norm.epsilon), target
     return arch.over_table(_source(arch), "norm_factors", (1, norm.channels), *parameters)
 
 
 def partial_sums(arch: Arch, x: View, dy: Any, factors: Any) -> tuple[Derived, int]:
-    """The parts, and how many there are."""
+    """Sums the gradients over slices of the pixels. Returns the parts, and their number."""
     return _by_slices(arch, "slice_norm_sums", SUMS, x, dy, factors)
 
 
 def pass_back(arch: Arch, x: View, dy: Any, factors: Any, sums: Any, pixels: int) -> Launch:
-    """`pixels` are those of the whole batch."""
+    """Turns `dy` into dx in place. `pixels` are those of the whole batch."""
     table = x.size // x.shape[1], x.shape[1]
     parameters = x.buffer, x.start, dy, factors, sums, 1 / pixels
     return arch.over_table(_source(arch), "norm_back", table, *parameters, weight=2)

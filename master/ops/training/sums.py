@@ -36,7 +36,7 @@ def slicing(arch: Arch, pixels: int, channels: int) -> tuple[int, int]:
 def add_parts(
     arch: Arch, parts: Any, count: int, table: tuple[int, int], total: Total, row_step: int = 0
 ) -> Launch:
-    """The parts are tables that follow one another. Their rows may be padded to `row_step`."""
+    """Adds up `count` tables that follow one another. Their rows may be padded to `row_step`."""
     rows, columns = table
     if row_step in (0, columns):
         table, row_step = (1, rows * columns), columns

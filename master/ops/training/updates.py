@@ -26,6 +26,8 @@ class Settings(NamedTuple):
 
 
 class Learnt(NamedTuple):
+    """The buffers that a step reads and writes."""
+
     buffers: Sequence[Any]  # weights, moments, and their next values, which may be the same
     size: int  # of the learnt weights
 
@@ -39,7 +41,7 @@ def update(
     decay: Any,
     settings: Settings,
 ) -> Launch:
-    """`gradient` is a buffer, and where in it that of the first weight of `part` is."""
+    """Updates the weights in `part`. `gradient` is a buffer, and where in it theirs starts."""
     places = *learnt.buffers, part.start, learnt.size, *gradient
     parameters = *places, RULES.index(rule), decay, *settings
     return arch.over_table(_source(arch), "update", (1, len(part)), *parameters, weight=3)
