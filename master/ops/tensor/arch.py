@@ -189,6 +189,21 @@ class Arch:
         return _encode_int(parameter) if isinstance(parameter, (int, np.integer)) else parameter
 
 
+def program(
+    files: Sequence[str], check: Callable[..., list[Launch]], **tunables: Any
+) -> Callable[..., Source]:
+    """Returns a cached function from an `Arch`, and a curve if there is one, to a source.
+
+    `check` takes the same arguments, and gives the launches that test a build.
+    """
+
+    @functools.cache
+    def source(arch: Arch, *curve: str | None) -> Source:
+        return arch.source(files, lambda: check(arch, *curve), *curve, **tunables)
+
+    return source
+
+
 @functools.lru_cache(maxsize=4096)
 def _encode_int(value: int) -> bytes:
     return struct.pack("<i", value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from ...plan.tiles import ceiling
 from ...plan.views import Shape, View, merged_axes
 from .activations import IDENTITY, Activation, examples
 from .answers import numbers
-from .arch import Arch
+from .arch import Arch, program
 
 # What each must give, in the order of the enum in tensor_map.cl.
 OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
@@ -96,37 +95,33 @@ def _transpose(arch: Arch, y: View, x: View, axes: list[Axis]) -> Launch | None:
     )
 
 
-@functools.cache
-def _source(arch: Arch, curve: str | None) -> Source:
-    def check() -> list[Launch]:
-        launches = []
-        shape = 2, 2, 2, arch.ragged
-        activations = *examples(None), IDENTITY, *examples(curve)[::-5]
-        cases = zip(itertools.cycle(OPERATIONS), activations)
-        for number, (operation, activation) in enumerate(cases):
-            a = numbers(*shape[::-1]).T if number % 2 else numbers(*shape)
-            a = abs(a) + 1 if activation.curve else a
-            b, c = abs(numbers(2, 1, 2, 1, 1 if number % 3 else shape[3])) + 1
-            y = arch.expected(activation.of(OPERATIONS[operation](a, b, c)))
-            stored = View.dense(arch.known(a.T), shape, [3, 2, 1, 0])
-            views = [
-                View.dense(y, shape),
-                stored if number % 2 else View.dense(arch.known(a), shape),
-                View.dense(arch.known([b, c]), b.shape).broadcast(shape),
-            ]
-            axes = merged_axes(shape, [view.steps for view in views])
-            parameters = list(OPERATIONS).index(operation), b.size, *activation.parameters
-            launches += _map(arch, _source(arch, curve), views, axes, parameters)
-        return launches
-
-    return arch.source(["tensor_map.cl"], check, curve)
+def _check(arch: Arch, curve: str | None) -> list[Launch]:
+    launches = []
+    shape = 2, 2, 2, arch.ragged
+    activations = *examples(None), IDENTITY, *examples(curve)[::-5]
+    cases = zip(itertools.cycle(OPERATIONS), activations)
+    for number, (operation, activation) in enumerate(cases):
+        a = numbers(*shape[::-1]).T if number % 2 else numbers(*shape)
+        a = abs(a) + 1 if activation.curve else a
+        b, c = abs(numbers(2, 1, 2, 1, 1 if number % 3 else shape[3])) + 1
+        y = arch.expected(activation.of(OPERATIONS[operation](a, b, c)))
+        stored = View.dense(arch.known(a.T), shape, [3, 2, 1, 0])
+        views = [
+            View.dense(y, shape),
+            stored if number % 2 else View.dense(arch.known(a), shape),
+            View.dense(arch.known([b, c]), b.shape).broadcast(shape),
+        ]
+        axes = merged_axes(shape, [view.steps for view in views])
+        parameters = list(OPERATIONS).index(operation), b.size, *activation.parameters
+        launches += _map(arch, _source(arch, curve), views, axes, parameters)
+    return launches
 
 
-@functools.cache
-def _transpose_source(arch: Arch) -> Source:
-    def check() -> list[Launch]:
-        x = numbers(2, _BLOCK + 1, 2 * _BLOCK + 3)
-        y = View.dense(arch.expected(x.transpose(0, 2, 1)), x.shape, [0, 2, 1])
-        return copy(arch, y, View.dense(arch.known(x), x.shape))
+def _check_transpose(arch: Arch) -> list[Launch]:
+    x = numbers(2, _BLOCK + 1, 2 * _BLOCK + 3)
+    y = View.dense(arch.expected(x.transpose(0, 2, 1)), x.shape, [0, 2, 1])
+    return copy(arch, y, View.dense(arch.known(x), x.shape))
 
-    return arch.source(["tensor_transpose.cl"], check, WIDTH=_BLOCK)
+
+_source = program(["tensor_map.cl"], _check)
+_transpose_source = program(["tensor_transpose.cl"], _check_transpose, WIDTH=_BLOCK)

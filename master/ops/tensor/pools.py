@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
-from ...plan.tasks import Launch, Source
+from ...plan.tasks import Launch
 from ...plan.views import View
 from ...plan.windows import Window1D, Windows
 from .answers import known_images, numbers, seen_by_windows
-from .arch import Arch, image_parameters, window_parameters
+from .arch import Arch, image_parameters, program, window_parameters
 
 KINDS = "maximum", "sum", "mean", "padded_mean"  # in the order of the enum in tensor_pool.cl
 
@@ -32,18 +30,17 @@ def pool(arch: Arch, kind: str, y: View, x: View, windows: Windows) -> Launch:
     )
 
 
-@functools.cache
-def _source(arch: Arch) -> Source:
-    def check() -> list[Launch]:
-        x, windows = (
-            numbers(2, arch.ragged, 3, 3),
-            (Window1D(2, 2, 1, 1, 0), Window1D(2, 1, 2, 0, 1)),
-        )
-        seen = seen_by_windows(x, windows, np.nan)
-        answers = [reduce(seen, (4, 5)) for reduce in (np.nanmax, np.nansum, np.nanmean)]
-        return [
-            pool(arch, kind, known_images(arch, y, True), known_images(arch, x), windows)
-            for kind, y in zip(KINDS, [*answers, answers[1] / 4])
-        ]
+def _check(arch: Arch) -> list[Launch]:
+    x, windows = (
+        numbers(2, arch.ragged, 3, 3),
+        (Window1D(2, 2, 1, 1, 0), Window1D(2, 1, 2, 0, 1)),
+    )
+    seen = seen_by_windows(x, windows, np.nan)
+    answers = [reduce(seen, (4, 5)) for reduce in (np.nanmax, np.nansum, np.nanmean)]
+    return [
+        pool(arch, kind, known_images(arch, y, True), known_images(arch, x), windows)
+        for kind, y in zip(KINDS, [*answers, answers[1] / 4])
+    ]
 
-    return arch.source(["tensor_pool.cl"], check)
+
+_source = program(["tensor_pool.cl"], _check)

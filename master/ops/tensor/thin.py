@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-from ...plan.tasks import Launch, Source
+from ...plan.tasks import Launch
 from ...plan.views import View
 from ...plan.windows import ConvShape, Window1D
 from .activations import IDENTITY, examples
 from .answers import convolved, known_convolution, numbers
-from .arch import Arch, Epilogue, image_parameters, window_parameters
+from .arch import Arch, Epilogue, image_parameters, program, window_parameters
 from .filters import Filters, packed
 
 _FEW_OUTPUTS = 4
@@ -50,29 +49,25 @@ def convolve_planes(arch: Arch, layer: ConvShape, x: Any, filters: Filters, y: A
     )
 
 
-@functools.cache
-def _depthwise_source(arch: Arch, curve: str | None) -> Source:
-    def check() -> list[Launch]:
-        windows = Window1D(2, 1, 2, 1, 0), Window1D(2, 2, 1, 0, 1)
-        wide = ConvShape(1, 3, 3, 5 * arch.width + 1, 1, 1, windows)
-        narrow = ConvShape(2, 2, 1, 3, 1, 1, windows)
-        cases = [(wide, IDENTITY, False), *((narrow, each, True) for each in examples(curve))]
-        return [
-            convolve_depthwise(arch, case[0], *known_convolution(arch, *case, curve))[0]
-            for case in cases
-        ]
-
-    return arch.source(["conv_pack.cl", "conv_depthwise.cl"], check, curve)
+def _check_depthwise(arch: Arch, curve: str | None) -> list[Launch]:
+    windows = Window1D(2, 1, 2, 1, 0), Window1D(2, 2, 1, 0, 1)
+    wide = ConvShape(1, 3, 3, 5 * arch.width + 1, 1, 1, windows)
+    narrow = ConvShape(2, 2, 1, 3, 1, 1, windows)
+    cases = [(wide, IDENTITY, False), *((narrow, each, True) for each in examples(curve))]
+    return [
+        convolve_depthwise(arch, case[0], *known_convolution(arch, *case, curve))[0]
+        for case in cases
+    ]
 
 
-@functools.cache
-def _planes_source(arch: Arch) -> Source:
-    def check() -> list[Launch]:
-        windows = Window1D(2, 2, 1, 1, 0), Window1D(2, 1, 2, 1, 1)
-        layer = ConvShape(1, 3, 6 * arch.width + 1, 2, 2, 1, windows)
-        x, weights, bias = numbers(*layer.input_shape), numbers(*layer.filter_shape), numbers(2)
-        y = arch.expected(convolved(layer, x, weights, bias))
-        filters = Filters(arch.known(weights), arch.known(bias))
-        return [convolve_planes(arch, layer, arch.known(x), filters, y)]
+def _check_planes(arch: Arch) -> list[Launch]:
+    windows = Window1D(2, 2, 1, 1, 0), Window1D(2, 1, 2, 1, 1)
+    layer = ConvShape(1, 3, 6 * arch.width + 1, 2, 2, 1, windows)
+    x, weights, bias = numbers(*layer.input_shape), numbers(*layer.filter_shape), numbers(2)
+    y = arch.expected(convolved(layer, x, weights, bias))
+    filters = Filters(arch.known(weights), arch.known(bias))
+    return [convolve_planes(arch, layer, arch.known(x), filters, y)]
 
-    return arch.source(["conv_planes.cl"], check)
+
+_depthwise_source = program(["conv_pack.cl", "conv_depthwise.cl"], _check_depthwise)
+_planes_source = program(["conv_planes.cl"], _check_planes)

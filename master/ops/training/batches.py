@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...plan.tasks import Known, Launch, Source
+from ...plan.tasks import Known, Launch
 from ..tensor.answers import numbers
-from ..tensor.arch import Arch
+from ..tensor.arch import Arch, program
 
 
 class RowOrder(NamedTuple):
@@ -37,19 +36,18 @@ def take_sparse_rows(
     )
 
 
-@functools.cache
-def _source(arch: Arch) -> Source:
+def _check(arch: Arch) -> list[Launch]:
     def integers(*values: int) -> Known:
         return Known(np.array(values, "<i4").tobytes())
 
-    def check() -> list[Launch]:
-        order = RowOrder(integers(5, 5, 5, 7, 5, 6), 2, 1, 1, 5)
-        x = numbers(3, arch.ragged)
-        sparse = integers(4, 5, 5, 7), integers(1, 0, 2), arch.known([1, 2, 3])
-        batch = arch.expected([2, 0, 3, 0, 0, 0], np.zeros(6))
-        return [
-            take_rows(arch, order, arch.known(x), arch.expected(x[[2, 1]]), (2, arch.ragged)),
-            take_sparse_rows(arch, order, sparse, batch, (2, 3)),
-        ]
+    order = RowOrder(integers(5, 5, 5, 7, 5, 6), 2, 1, 1, 5)
+    x = numbers(3, arch.ragged)
+    sparse = integers(4, 5, 5, 7), integers(1, 0, 2), arch.known([1, 2, 3])
+    batch = arch.expected([2, 0, 3, 0, 0, 0], np.zeros(6))
+    return [
+        take_rows(arch, order, arch.known(x), arch.expected(x[[2, 1]]), (2, arch.ragged)),
+        take_sparse_rows(arch, order, sparse, batch, (2, 3)),
+    ]
 
-    return arch.source(["train_samples.cl"], check)
+
+_source = program(["train_samples.cl"], _check)

@@ -5,17 +5,16 @@ Views are NCHW.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
 
-from ...plan.tasks import Launch, Source
+from ...plan.tasks import Launch
 from ...plan.tiles import ceiling
 from ...plan.views import Shape, View
 from ...plan.windows import Window1D, Windows
 from ..tensor.answers import known_images, numbers, seen_by_windows
-from ..tensor.arch import Arch, image_parameters, window_parameters
+from ..tensor.arch import Arch, image_parameters, program, window_parameters
 
 
 def pooled_shape(shape: Shape, windows: Windows) -> Shape:
@@ -78,26 +77,25 @@ def _lines(arch: Arch, view: View) -> tuple[int, int]:
     return images * height, width * arch.padded(channels)
 
 
-@functools.cache
-def _source(arch: Arch) -> Source:
-    def check() -> list[Launch]:
-        x, windows = (
-            numbers(2, arch.ragged, 3, 3),
-            (Window1D(2, 2, 1, 1, 0), Window1D(2, 1, 1, 0, 1)),
-        )
-        rows = seen_by_windows(x, windows).transpose(0, 2, 3, 4, 5, 1)
-        seen = seen_by_windows(x, windows, -np.inf)
-        largest = seen.max((4, 5))
-        winners = seen.reshape(*largest.shape, -1).argmax(4)
-        wins = (largest.reshape(2, -1, 1, 1, 6) == x[..., None]).sum(4)
-        image, noted = known_images(arch, x), known_images(arch, winners).buffer
-        results = known_images(arch, largest, True), known_images(arch, winners, True).buffer
-        dy, dx = known_images(arch, largest).buffer, known_images(arch, x * wins, True)
-        return [
-            unfold(arch, image, windows, arch.expected(rows)),
-            fold(arch, arch.known(rows), windows, known_images(arch, x * [1, 2, 2], True)),
-            pool_winners(arch, image, windows, *results),
-            unpool(arch, dy, noted, windows, dx),
-        ]
+def _check(arch: Arch) -> list[Launch]:
+    x, windows = (
+        numbers(2, arch.ragged, 3, 3),
+        (Window1D(2, 2, 1, 1, 0), Window1D(2, 1, 1, 0, 1)),
+    )
+    rows = seen_by_windows(x, windows).transpose(0, 2, 3, 4, 5, 1)
+    seen = seen_by_windows(x, windows, -np.inf)
+    largest = seen.max((4, 5))
+    winners = seen.reshape(*largest.shape, -1).argmax(4)
+    wins = (largest.reshape(2, -1, 1, 1, 6) == x[..., None]).sum(4)
+    image, noted = known_images(arch, x), known_images(arch, winners).buffer
+    results = known_images(arch, largest, True), known_images(arch, winners, True).buffer
+    dy, dx = known_images(arch, largest).buffer, known_images(arch, x * wins, True)
+    return [
+        unfold(arch, image, windows, arch.expected(rows)),
+        fold(arch, arch.known(rows), windows, known_images(arch, x * [1, 2, 2], True)),
+        pool_winners(arch, image, windows, *results),
+        unpool(arch, dy, noted, windows, dx),
+    ]
 
-    return arch.source(["train_windows.cl"], check)
+
+_source = program(["train_windows.cl"], _check)

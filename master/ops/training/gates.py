@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
 
-from ...plan.tasks import Launch, Source
+from ...plan.tasks import Launch
 from ...plan.views import View
 from ..tensor.activations import RELU, Activation
 from ..tensor.answers import numbers
-from ..tensor.arch import Arch
+from ..tensor.arch import Arch, program
 
 ACTIVATIONS = RELU, Activation("sigmoid"), Activation("tanh")  # as the enum in train_gates.cl
 _DRAWS = 1 << 24
@@ -45,16 +44,15 @@ def kept(rate: float, key: int, layer: int, slots: range, size: int) -> np.ndarr
     return np.asarray(draws >> np.uint32(8) >= round(rate * _DRAWS))
 
 
-@functools.cache
-def _source(arch: Arch) -> Source:
-    def check() -> list[Launch]:
-        y, dy = numbers(2, 2, arch.ragged)
-        given = View.dense(arch.known(y), y.shape)
-        launches = [
-            pass_back(arch, activation, arch.expected(dy * slope, dy), given)
-            for activation, slope in zip(ACTIVATIONS, [y > 0, y * (1 - y), 1 - y * y])
-        ]
-        dropped = arch.expected(2 * y * kept(0.5, 7, 3, range(4, 6), y.shape[1]))
-        return [*launches, drop_out(arch, 0.5, given, dropped, 7, 3, 4)]
+def _check(arch: Arch) -> list[Launch]:
+    y, dy = numbers(2, 2, arch.ragged)
+    given = View.dense(arch.known(y), y.shape)
+    launches = [
+        pass_back(arch, activation, arch.expected(dy * slope, dy), given)
+        for activation, slope in zip(ACTIVATIONS, [y > 0, y * (1 - y), 1 - y * y])
+    ]
+    dropped = arch.expected(2 * y * kept(0.5, 7, 3, range(4, 6), y.shape[1]))
+    return [*launches, drop_out(arch, 0.5, given, dropped, 7, 3, 4)]
 
-    return arch.source(["train_gates.cl"], check)
+
+_source = program(["train_gates.cl"], _check)

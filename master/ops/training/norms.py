@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...plan.tasks import OUTPUT, Derived, Launch, Source
+from ...plan.tasks import OUTPUT, Derived, Launch
 from ...plan.views import View
 from ..tensor.answers import numbers
-from ..tensor.arch import Arch
+from ..tensor.arch import Arch, program
 from .sums import slicing
 
 MOMENTS, FACTORS, SUMS = 3, 4, 2  # rows
@@ -69,27 +68,26 @@ def _by_slices(arch: Arch, kernel: str, rows: int, x: View, *others: Any) -> tup
     return arch.derived(count * rows * channels, launch), count
 
 
-@functools.cache
-def _source(arch: Arch) -> Source:
-    def check() -> list[Launch]:
-        channels = arch.ragged
-        (x, dy), weights = numbers(2, 19, channels), abs(numbers(4, channels)) + 0.5
-        view, mean, inverse = View.dense(arch.known(x), x.shape), x.mean(0), (x.var(0) + 1) ** -0.5
-        summary = [np.full(channels, 19), mean, 19 * x.var(0)]
-        answer = [weights[0] * inverse, weights[1] - mean * weights[0] * inverse, mean, inverse]
-        running = [*weights[:2], (weights[2] + mean) / 2, (weights[3] + x.var(0, ddof=1)) / 2]
-        normal = (x - mean) * inverse
-        sums = [(dy * normal).sum(0), dy.sum(0)]
-        dx = (dy - (sums[1] + normal * sums[0]) / 19) * answer[0]
+def _check(arch: Arch) -> list[Launch]:
+    channels = arch.ragged
+    (x, dy), weights = numbers(2, 19, channels), abs(numbers(4, channels)) + 0.5
+    view, mean, inverse = View.dense(arch.known(x), x.shape), x.mean(0), (x.var(0) + 1) ** -0.5
+    summary = [np.full(channels, 19), mean, 19 * x.var(0)]
+    answer = [weights[0] * inverse, weights[1] - mean * weights[0] * inverse, mean, inverse]
+    running = [*weights[:2], (weights[2] + mean) / 2, (weights[3] + x.var(0, ddof=1)) / 2]
+    normal = (x - mean) * inverse
+    sums = [(dy * normal).sum(0), dy.sum(0)]
+    dx = (dy - (sums[1] + normal * sums[0]) / 19) * answer[0]
 
-        norm = Norm(arch.known(weights), 0, 2 * channels, channels, 0.5, 1)
-        batch = arch.known(summary), arch.expected(running, weights)
-        one_slice = view.buffer, 0, arch.known(dy), arch.known(answer), arch.expected(sums), 19, 19
-        return [
-            moments(arch, view, arch.expected(summary)),
-            factors(arch, norm, arch.expected(answer), batch),
-            arch.over_table(_source(arch), "slice_norm_sums", (1, channels), *one_slice),
-            pass_back(arch, view, arch.expected(dx, dy), arch.known(answer), arch.known(sums), 19),
-        ]
+    norm = Norm(arch.known(weights), 0, 2 * channels, channels, 0.5, 1)
+    batch = arch.known(summary), arch.expected(running, weights)
+    one_slice = view.buffer, 0, arch.known(dy), arch.known(answer), arch.expected(sums), 19, 19
+    return [
+        moments(arch, view, arch.expected(summary)),
+        factors(arch, norm, arch.expected(answer), batch),
+        arch.over_table(_source(arch), "slice_norm_sums", (1, channels), *one_slice),
+        pass_back(arch, view, arch.expected(dx, dy), arch.known(answer), arch.known(sums), 19),
+    ]
 
-    return arch.source(["train_norm.cl"], check)
+
+_source = program(["train_norm.cl"], _check)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...plan.tasks import OUTPUT, Launch, Source
+from ...plan.tasks import OUTPUT, Launch
 from ...plan.tiles import ceiling
 from ..tensor.answers import numbers
-from ..tensor.arch import Arch
+from ..tensor.arch import Arch, program
 
 _CPU_SLICE_BYTES = 32 << 10  # it is read once for each vector across, so it should stay in cache
 
@@ -58,17 +57,16 @@ def sum_rows(arch: Arch, x: Any, table: tuple[int, int], total: Total) -> Launch
     return add_parts(arch, arch.derived(count * channels, launch), count, (1, channels), total)
 
 
-@functools.cache
-def _source(arch: Arch) -> Source:
-    def check() -> list[Launch]:
-        x, parts = numbers(19, arch.ragged), numbers(2, 3, 4)
-        before = numbers(7)
-        after = before + np.append(0, parts[..., :2].sum(0))
-        total = Total(arch.expected(after, before), 1, True)
-        return [
-            sum_rows(arch, arch.known(x), x.shape, Total(arch.expected(x.sum(0)))),
-            add_parts(arch, arch.known(parts), 2, (3, 2), total, 4),
-            clear(arch, arch.expected([0, 0, 0]), 3),
-        ]
+def _check(arch: Arch) -> list[Launch]:
+    x, parts = numbers(19, arch.ragged), numbers(2, 3, 4)
+    before = numbers(7)
+    after = before + np.append(0, parts[..., :2].sum(0))
+    total = Total(arch.expected(after, before), 1, True)
+    return [
+        sum_rows(arch, arch.known(x), x.shape, Total(arch.expected(x.sum(0)))),
+        add_parts(arch, arch.known(parts), 2, (3, 2), total, 4),
+        clear(arch, arch.expected([0, 0, 0]), 3),
+    ]
 
-    return arch.source(["train_sums.cl"], check)
+
+_source = program(["train_sums.cl"], _check)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...plan.tasks import Launch, Source
+from ...plan.tasks import Launch
 from ..tensor.answers import numbers
-from ..tensor.arch import Arch
+from ..tensor.arch import Arch, program
 
 RULES = "momentum", "nesterov", "adam"  # in the order of the enum in train_update.cl
 
@@ -47,23 +46,22 @@ def update(
     return arch.over_table(_source(arch), "update", (1, len(part)), *parameters, weight=3)
 
 
-@functools.cache
-def _source(arch: Arch) -> Source:
-    def check() -> list[Launch]:
-        size, launches = arch.ragged, []
-        weights, gradient, first, second = abs(numbers(4, size)) + 0.5
-        slope = gradient + weights / 4
-        velocity, squares = first / 2 + slope, second * 0.75 + slope**2 / 4
-        answers = [
-            (velocity, velocity, second),
-            (slope + velocity / 2, velocity, second),
-            ((first + slope) / 2 / (np.sqrt(squares) + 1), (first + slope) / 2, squares),
-        ]
-        for rule, (step, *moments) in zip(RULES, answers):
-            new_weights = arch.expected(weights - 2 * step, weights)
-            learnt = Learnt([new_weights, arch.expected(moments, [first, second])] * 2, size)
-            given = (arch.known(gradient), 0), 0.25, Settings(2.0, 0.5, 0.75, 0.25, 1.0)
-            launches.append(update(arch, rule, learnt, range(size), *given))
-        return launches
+def _check(arch: Arch) -> list[Launch]:
+    size, launches = arch.ragged, []
+    weights, gradient, first, second = abs(numbers(4, size)) + 0.5
+    slope = gradient + weights / 4
+    velocity, squares = first / 2 + slope, second * 0.75 + slope**2 / 4
+    answers = [
+        (velocity, velocity, second),
+        (slope + velocity / 2, velocity, second),
+        ((first + slope) / 2 / (np.sqrt(squares) + 1), (first + slope) / 2, squares),
+    ]
+    for rule, (step, *moments) in zip(RULES, answers):
+        new_weights = arch.expected(weights - 2 * step, weights)
+        learnt = Learnt([new_weights, arch.expected(moments, [first, second])] * 2, size)
+        given = (arch.known(gradient), 0), 0.25, Settings(2.0, 0.5, 0.75, 0.25, 1.0)
+        launches.append(update(arch, rule, learnt, range(size), *given))
+    return launches
 
-    return arch.source(["train_update.cl"], check)
+
+_source = program(["train_update.cl"], _check)
