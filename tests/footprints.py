@@ -7,8 +7,12 @@ import numpy as np
 
 from master.analysis.compiled import Compiled
 from master.analysis.frontend import parser
+from master.analysis.memo import Memo
 from master.analysis.program import Analysis
 from master.analysis.solve.footprints import Footprints
+from master.analysis.steps import Budget
+from master.analysis.templates import Template, Templates
+from master.analysis.trace.inputs import Inputs
 from master.analysis.trace.kernel import FAULT
 from master.ops.user.source import prepare
 from master.plan.ndrange import NDRange
@@ -27,8 +31,7 @@ def _program(source, options):
     }
 
 
-def traced(source, kernel, size, local, arguments, offset=None, options="", address_bits=64):
-    """The launch's trace and range, and for each array its parameters' names and its size."""
+def launch_of(source, kernel, size, local, arguments, offset=None, options="", address_bits=64):
     analysis, functions = _program(source, options)
     arrays, values, parameters = {}, [], []
     for name, argument in zip(functions[kernel], arguments):
@@ -43,18 +46,76 @@ def traced(source, kernel, size, local, arguments, offset=None, options="", addr
             values.append(argument and Local(argument.size))
     compiled = Compiled(kernel, kernel, tuple(parameters), 1, (), 0, "", address_bits)
     whole = NDRange(tuple(size), tuple(local), tuple(offset or [0] * len(size)))
-    trace = analysis.trace(compiled, whole, values)
+    return analysis, compiled, whole, values, list(arrays.values())
+
+
+def traced(*launch, **settings):
+    """The launch's trace and range, and for each array its parameters' names and its size."""
+    analysis, compiled, whole, values, arrays = launch_of(*launch, **settings)
+    trace = analysis.trace(compiled, Inputs(whole, values))
     assert not [why for _, why in trace.escapes if FAULT in why]
-    return trace, whole, list(arrays.values())
+    return trace, whole, arrays
 
 
-def footprints(source, kernel, size, local, arguments, block, offset=None, options="", **device):
+def solved(trace, whole, arrays, block, memo=None):
     """By parameter. `block` has a range of work-group ids for each dimension."""
-    trace, whole, arrays = traced(source, kernel, size, local, arguments, offset, options, **device)
     piece = NDRange(
         tuple(len(ids) * n for ids, n in zip(block, whole.local)),
         whole.local,
         tuple(start + ids.start * n for ids, n, start in zip(block, whole.local, whole.offset)),
     )
-    found = Footprints(trace, whole, [nbytes for _, nbytes in arrays]).of(piece)
+    found = Footprints(trace, whole, [nbytes for _, nbytes in arrays], memo).of(piece)
     return {name: each for (names, _), each in zip(arrays, found) for name in names}
+
+
+def footprints(source, kernel, size, local, arguments, block, offset=None, options="", **device):
+    launch = source, kernel, size, local, arguments, offset, options
+    return solved(*traced(*launch, **device), block)
+
+
+class Series:
+    """Launches of one kernel, each of which reuses what it can of those before, as on a cluster.
+
+    `classes` has the trace of each class that a launch has fallen into.
+    """
+
+    def __init__(self, source, kernel):
+        self._kernel = source, kernel
+        self.templates = Templates(_program(source, "")[0])
+        self.classes, self._memo = {}, Memo()
+
+    def footprints(self, size, local, arguments, blocks, offset=None):
+        """For each of the blocks."""
+        _, compiled, whole, values, arrays = launch_of(
+            *self._kernel, size, local, arguments, offset
+        )
+        keys = ((whole, each.class_of(values)) for each in self.templates.classifiers)
+        if not (key := next((each for each in keys if each in self.classes), None)):
+            question, sizes = ((compiled,), whole, values), [nbytes for _, nbytes in arrays]
+            with Budget():
+                found = self.templates.instance(*question) or self.templates.trace(*question, sizes)
+            self.classes[key := (whole, found[0])] = found[1][0]
+        self._memo = Memo(self._memo)
+        return [solved(self.classes[key], whole, arrays, block, self._memo) for block in blocks]
+
+
+def symbolic(source, kernel, size, local, arguments, offset=None, follows=False):
+    """Traces a launch with all its numbers left symbolic, whether or not that loses tightness.
+
+    Returns a function that gives another launch's footprints, or None where the trace does not
+    hold. Launches of one class get the footprints of the first.
+    """
+    analysis, compiled, whole, values, _ = launch_of(source, kernel, size, local, arguments, offset)
+    analysis.trace(compiled, exact := Inputs(whole, values))
+    inputs = Inputs(whole, values, exact.symbols, follows)
+    template, classes = Template((compiled,), inputs, [analysis.trace(compiled, inputs)]), {}
+    assert not [why for _, why in template.traces[0].escapes if FAULT in why]
+
+    def instance(size, local, arguments, blocks, offset=None):
+        _, _, whole, values, arrays = launch_of(source, kernel, size, local, arguments, offset)
+        if traces := template.instance(whole, values):
+            trace = classes.setdefault((whole, template.classifier.class_of(values)), traces[0])
+            return [solved(trace, whole, arrays, block) for block in blocks]
+        return None
+
+    return instance

@@ -57,7 +57,7 @@ def test_hard_code_leaves_steps_for_many_pieces():
             assert c.writes == own and not c.needs
 
 
-@pytest.mark.parametrize("allowed", [0, 300, 3000, 30_000, 100_000])
+@pytest.mark.parametrize("allowed", [0, 300, 3000, 30_000, 80_000])
 def test_running_out_at_any_point_only_widens_and_says_why(allowed):
     it = LAUNCHES["lattice_boltzmann"]
     launch = it.source, it.kernel, it.size, it.local, it.arguments
@@ -80,7 +80,7 @@ def test_typical_kernels_are_far_from_running_out():
 def test_cuts_that_memory_requires_earn_more_steps():
     source = "kernel void k(global int *a) { a[get_global_id(0)] += 1; }"
     launch = source, "k", (1 << 16,), (16,), [np.empty(1 << 16, np.int32)]
-    budget, cutter, pieces = planned(*launch, limits=ROOMY._replace(memory=16384), allowed=10_000)
+    budget, cutter, pieces = planned(*launch, limits=ROOMY._replace(memory=16384), allowed=6000)
     assert budget.spent > 2 * budget.size and len(pieces) >= 64
     assert not (budget.ran_out or cutter.doubts)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,8 +11,9 @@ from ..plan.ndrange import NDRange
 from ..plan.regions import EMPTY, Region
 from ..plan.tasks import ALIGNMENT, Frame
 from . import steps
-from .solve.footprints import Footprint
-from .solve.reach import spend_on
+from .memo import Memo
+from .solve.footprints import Footprint, Reductions
+from .solve.spread import spend_on
 
 _SPAN_BYTES = 16  # what it takes to name a span
 _FEW_SPANS, _GAP_BYTES = 4096, 128  # among more spans, such gaps are quicker to send than to skip
@@ -76,7 +78,9 @@ class Cutter:
         whole: NDRange,
         operands: Sequence[Operand],
         footprints: Callable[[NDRange], list[Footprint]],
+        memo: Memo | None = None,
     ) -> None:
+        self._memo = memo or Memo()
         self.whole, self._operands, self._footprints = whole, operands, footprints
         self.overall = footprints(whole)
         self.spans_held = 0
@@ -148,16 +152,18 @@ class Cutter:
         spare = min(spares) // (1 + (is_static and any(o.is_resident for o in self._operands)))
         columns = []
         for number, uses in enumerate(zip(*map(self.uses, ranges))):
-            frames, taken = self._frames(number, uses, limits, margins, spare)
+            array = self._operands[number], self.overall[number].reductions
+            frames, taken = self._memo.call(_frames, *array, uses, limits, tuple(margins), spare)
             columns.append(frames)
             spare -= taken
         framed = (Piece(each, tuple(c[row] for c in columns)) for row, each in enumerate(ranges))
         return [[next(framed) for _ in cut] for cut in cuts]
 
     def _used(self, block: NDRange, footprints: Sequence[Footprint]) -> list[Use]:
-        uses = self._known[block] = list(map(_use, footprints, self.overall, self._operands))
-        for use in uses:  # for what is done with them here, and later to frame them
-            spend_on(*use)
+        uses = self._known[block] = [
+            self._memo.call(_use, footprint, overall.reductions, operand.is_written)
+            for footprint, overall, operand in zip(footprints, self.overall, self._operands)
+        ]
         self.spans_held += sum(
             len(each.reads.spans) + len(each.writes.spans) for each in footprints
         )
@@ -166,8 +172,7 @@ class Cutter:
 
     def _middle(self, axis: int, parts: int) -> tuple[NDRange, float]:
         """A typical piece, and its share of the range."""
-        pieces = self.whole.cut(axis, parts)
-        middle = pieces[len(pieces) // 2]
+        middle = _middle_piece(self.whole, axis, parts)
         return middle, middle.size[axis] / self.whole.size[axis]
 
     def _moved(self, axis: int, parts: int) -> float:
@@ -187,7 +192,7 @@ class Cutter:
         """Endless, if a buffer would be too long."""
         total = 0
         for use, operand in zip(self.uses(block), self._operands):
-            layout, room = _extent(use.touched, operand.nbytes, limits)
+            layout, room = self._memo.call(_extent, use.touched, operand.nbytes, limits)
             total += _paged(room, limits) + _ENDLESS * (layout.nbytes > limits.largest_buffer)
         return total
 
@@ -227,62 +232,77 @@ class Cutter:
             reason = f"a buffer of {max(sizes)} bytes, and its limit is {limits.largest_buffer}"
         return TooLarge(f"{what} needs {reason}", sizes.index(max(sizes)))
 
-    def _frames(
-        self, number: int, uses: Sequence[Use], limits: Limits, margins: list[int], spare: int
-    ) -> tuple[list[Frame], int]:
-        """One array's frame in each piece, and how much of the spare memory they take.
 
-        Only pieces that stay with their devices have `margins`: the most that each may have.
-        """
-        operand, reductions = self._operands[number], self.overall[number].reductions
-        extents = [_extent(use.touched, operand.nbytes, limits) for use in uses]
-        least = size = max(_paged(room, limits) for _, room in extents)
-        touched = Region.union([use.touched for use in uses])
-        overlaps = sum(use.touched.nbytes for use in uses) > _HEAVY_OVERLAP * touched.nbytes
-        is_alone = len(uses) == 1
-        is_shared = not (margins or is_alone) and (overlaps or operand.is_resident)
-        if is_shared:
-            layout, room = _extent(touched, operand.nbytes, limits)
-            is_short = layout.nbytes <= limits.largest_buffer
-            if is_shared := is_short and _paged(room, limits) - least <= spare // 4:
-                extents, size = [(layout, room)] * len(uses), _paged(room, limits)
-        elif margins and operand.is_resident:
-            extents = [
-                _with_margin(*extent, most, operand.nbytes, limits)
-                for extent, most in zip(extents, margins)
-            ]
-        written = Region.union([use.writes for use in uses])
-        collides = sum(use.writes.nbytes for use in uses) > _HEAVY_OVERLAP * written.nbytes
-        compares = (
-            (collides or (limits.is_far and not operand.is_resident))
-            and max(use.unsure.nbytes for use in uses) > _WORTH_COMPARING
-            and 2 * size - least <= spare
-        )
-        frames = [
-            Frame(
-                use.touched or _nominal(operand.nbytes),
-                *extent,
-                use.writes if reductions and is_alone else use.needs,
-                use.writes,
-                use.unsure if compares else EMPTY,
-                tuple((how, use.writes & region) for how, region in reductions if not is_alone),
-                is_shared,
-                not limits.may_shift,
-            )
-            for use, extent in zip(uses, extents)
+@functools.lru_cache(maxsize=64)
+def _middle_piece(whole: NDRange, axis: int, parts: int) -> NDRange:
+    pieces = whole.cut(axis, parts)
+    return pieces[len(pieces) // 2]
+
+
+def _frames(
+    operand: Operand,
+    reductions: Reductions,
+    uses: Sequence[Use],
+    limits: Limits,
+    margins: Sequence[int],
+    spare: int,
+) -> tuple[list[Frame], int]:
+    """One array's frame in each piece, and how much of the spare memory they take.
+
+    Only pieces that stay with their devices have `margins`: the most that each may have.
+    """
+    extents = [_extent(use.touched, operand.nbytes, limits) for use in uses]
+    least = size = max(_paged(room, limits) for _, room in extents)
+    touched = Region.union([use.touched for use in uses])
+    overlaps = sum(use.touched.nbytes for use in uses) > _HEAVY_OVERLAP * touched.nbytes
+    is_alone = len(uses) == 1
+    is_shared = not (margins or is_alone) and (overlaps or operand.is_resident)
+    if is_shared:
+        layout, room = _extent(touched, operand.nbytes, limits)
+        is_short = layout.nbytes <= limits.largest_buffer
+        if is_shared := is_short and _paged(room, limits) - least <= spare // 4:
+            extents, size = [(layout, room)] * len(uses), _paged(room, limits)
+    elif margins and operand.is_resident:
+        extents = [
+            _with_margin(*extent, most, operand.nbytes, limits)
+            for extent, most in zip(extents, margins)
         ]
-        return frames, size * (1 + compares) - least
+    written = Region.union([use.writes for use in uses])
+    collides = sum(use.writes.nbytes for use in uses) > _HEAVY_OVERLAP * written.nbytes
+    compares = (
+        (collides or (limits.is_far and not operand.is_resident))
+        and max(use.unsure.nbytes for use in uses) > _WORTH_COMPARING
+        and 2 * size - least <= spare
+    )
+    frames = [
+        Frame(
+            use.touched or _nominal(operand.nbytes),
+            *extent,
+            use.writes if reductions and is_alone else use.needs,
+            use.writes,
+            use.unsure if compares else EMPTY,
+            tuple((how, use.writes & region) for how, region in reductions if not is_alone),
+            is_shared,
+            not limits.may_shift,
+        )
+        for use, extent in zip(uses, extents)
+    ]
+    return frames, size * (1 + compares) - least
 
 
-def _use(footprint: Footprint, overall: Footprint, operand: Operand) -> Use:
-    if overall.reductions and operand.is_written:
-        parts = ((footprint.writes & r).widened(how.itemsize) & r for how, r in overall.reductions)
+def _use(footprint: Footprint, reductions: Reductions, is_written: bool) -> Use:
+    """Turns a footprint into the bytes to move. `reductions` are those of the whole range."""
+    if reductions and is_written:
+        parts = ((footprint.writes & r).widened(how.itemsize) & r for how, r in reductions)
         reduced = Region.union(list(parts))
-        return Use(EMPTY, reduced, EMPTY, reduced)
-    writes = _bridged(footprint.writes) if operand.is_written else EMPTY
-    needs = _bridged(footprint.reads | (writes - footprint.overwrites))
-    unsure = _bridged(footprint.writes - footprint.overwrites) & writes
-    return Use(needs, writes, unsure, needs | writes)
+        use = Use(EMPTY, reduced, EMPTY, reduced)
+    else:
+        writes = _bridged(footprint.writes) if is_written else EMPTY
+        needs = _bridged(footprint.reads | (writes - footprint.overwrites))
+        unsure = _bridged(footprint.writes - footprint.overwrites) & writes
+        use = Use(needs, writes, unsure, needs | writes)
+    spend_on(*use)  # for what is done with them here, and later to frame them
+    return use
 
 
 def _bridged(region: Region) -> Region:

@@ -6,10 +6,9 @@ import functools
 import re
 import shlex
 import threading
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..plan.ndrange import RANGE_FUNCTIONS, NDRange, with_own_range_functions
+from ..plan.ndrange import RANGE_FUNCTIONS, with_own_range_functions
 from ..plan.tasks import Source
 from .compiled import Compiled
 from .frontend import parser
@@ -23,8 +22,9 @@ from .frontend.parameters import UNKNOWN_SPACE, Parameter, complete
 from .frontend.shifting import shifted
 from .frontend.tree import Tree
 from .frontend.walk import Walk
-from .solve.footprints import Trace
-from .trace.kernel import Argument, trace
+from .solve.accesses import Trace
+from .trace.inputs import Inputs
+from .trace.kernel import trace
 from .trace.values import Unsupported
 
 _UNREADABLE = "the master cannot read the source as the drivers do"
@@ -114,13 +114,13 @@ class Analysis:
         """The program of a kernel that has been studied, as it follows a split's preamble."""
         return self._split_texts[kernel]
 
-    def trace(self, kernel: Compiled, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
+    def trace(self, kernel: Compiled, inputs: Inputs) -> Trace:
         with LOCK:
             why_whole = self.facts(kernel).why_whole
             try:
-                return self._reading(kernel).trace(kernel, whole, arguments)
+                return self._reading(kernel).trace(kernel, inputs)
             except Unsupported as reason:
-                buffers = sorted({each for each in arguments if type(each) is int})
+                buffers = sorted({each for each in inputs.arguments if type(each) is int})
                 return Trace((), tuple((buffer, str(reason)) for buffer in buffers), why_whole)
 
     def _reading(self, kernel: Compiled) -> _Reading:
@@ -170,13 +170,13 @@ class _Reading:
             walk.has_loops,
         )
 
-    def trace(self, kernel: Compiled, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
+    def trace(self, kernel: Compiled, inputs: Inputs) -> Trace:
         """Its facts must have been asked for."""
         if why := self._hidden.get(kernel.name, _UNREADABLE):
             raise Unsupported(why)
         root = self._tree.definition(self._definition(kernel))
         assert root
-        return trace(self._tree, root, whole, arguments)
+        return trace(self._tree, root, inputs)
 
     def shifted(self, program: dict[str, Compiled]) -> tuple[str, set[str]]:
         if not self._shifted:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
 
 USUAL = 700_000  # about a second
 GENEROUS = 10 * USUAL  # for a launch whose widened footprints do not fit in memory
@@ -31,6 +30,11 @@ class Budget:
         self.limit = math.inf  # where the innermost portion ends
         self.ran_out = False  # something was widened for lack of steps
 
+    def swap_limit(self, limit: float) -> float:
+        """Sets where the innermost portion ends. Returns where it did before."""
+        limit, self.limit = self.limit, limit
+        return limit
+
     def __enter__(self) -> Budget:
         _budgets.append(self)
         return self
@@ -50,6 +54,10 @@ def spend(count: int) -> None:
     budget.spent += count
 
 
+def current() -> Budget:
+    return _budgets[-1]
+
+
 def spent() -> int:
     return _budgets[-1].spent
 
@@ -60,23 +68,23 @@ def left() -> int:
     return max(int(min(budget.limit, budget.end)) - budget.spent, 0)
 
 
-@contextlib.contextmanager
-def budgeted() -> Iterator[None]:
+def budgeted() -> contextlib.AbstractContextManager[object]:
     """Gives the work a budget of its own, if its caller has none."""
-    with Budget() if len(_budgets) == 1 else contextlib.nullcontext():
-        yield
+    return Budget() if len(_budgets) == 1 else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def portion(share: float, keep: float = 0) -> Iterator[None]:
+class Portion:
     """Limits the work to a share of the steps that are left, less `keep` times the whole budget."""
-    budget = _budgets[-1]
-    spare = max(left() - keep * budget.size, 0)
-    outer, budget.limit = budget.limit, budget.spent + int(share * spare)
-    try:
-        yield
-    finally:
-        budget.limit = outer
+
+    def __init__(self, share: float, keep: float = 0) -> None:
+        budget = self._budget = _budgets[-1]
+        self._limit: float = budget.spent + int(share * max(left() - keep * budget.size, 0))
+
+    def __enter__(self) -> None:
+        self._limit = self._budget.swap_limit(self._limit)
+
+    def __exit__(self, *_: object) -> None:
+        self._budget.swap_limit(self._limit)
 
 
 def note_shortage() -> None:

@@ -13,6 +13,7 @@ Spans = NDArray[np.int64]
 Pick = Union[Sequence[int], Spans]
 
 _FEW_SPANS = 32
+_EITHER = False, True, True, True
 
 
 class Region:
@@ -26,33 +27,43 @@ class Region:
     def __init__(self, spans: ArrayLike = ()) -> None:
         """Takes sorted spans that do not overlap; they may touch or be empty."""
         pairs = np.asarray(spans, np.int64).reshape(-1, 2)
-        if len(pairs) > 1:
-            pairs = pairs[pairs[:, 0] < pairs[:, 1]]
-            edges = np.ones(pairs.size, bool)
-            edges[1:-1] = np.repeat(pairs[:-1, 1] != pairs[1:, 0], 2)
-            pairs = pairs.ravel()[edges].reshape(-1, 2)
-            self.nbytes = int((pairs[:, 1] - pairs[:, 0]).sum())
-        else:
-            self.nbytes = int(pairs[0, 1] - pairs[0, 0]) if len(pairs) else 0
-        self.spans: Spans = pairs if self.nbytes else pairs[:0]
-        self.start = int(pairs[0, 0]) if self.nbytes else 0
-        self.stop = int(pairs[-1, 1]) if self.nbytes else 0
-        self._key = self.spans.tobytes()
+        pairs = pairs[pairs[:, 0] < pairs[:, 1]]
+        self._take(_merged(pairs[:, 0], pairs[:, 1]) if len(pairs) > 1 else pairs)
 
-    @classmethod
-    def span(cls, start: int, stop: int) -> Region:
-        return cls((start, stop))
+    def _take(self, pairs: Spans, nbytes: int | None = None) -> Region:
+        """Sets the fields from spans that are sorted, and neither empty nor touching."""
+        self.spans: Spans = pairs
+        self.start: int = pairs.item(0) if len(pairs) else 0
+        self.stop: int = pairs.item(-1) if len(pairs) else 0
+        if nbytes is None:
+            is_solid = len(pairs) < 2
+            nbytes = self.stop - self.start if is_solid else int((pairs[:, 1] - pairs[:, 0]).sum())
+        self.nbytes: int = nbytes
+        self._key = pairs.tobytes()
+        return self
 
-    @classmethod
-    def covering(cls, starts: Spans, stops: Spans) -> Region:
+    @staticmethod
+    @functools.lru_cache(256)
+    def span(start: int, stop: int) -> Region:
+        return _region(np.array([(start, stop)], np.int64)) if start < stop else EMPTY
+
+    @staticmethod
+    def strided(start: int, stop: int, length: int, step: int) -> Region:
+        """Runs of `length` bytes, `step` apart. The step is longer than a run."""
+        pairs = np.arange(start, stop, step, dtype=np.int64).repeat(2).reshape(-1, 2)
+        pairs[:, 1] += length
+        return _region(pairs, length * len(pairs))
+
+    @staticmethod
+    def covering(starts: Spans, stops: Spans) -> Region:
         """The union of spans, none empty, that come in any order and may overlap."""
-        order = np.argsort(starts, kind="stable")
-        starts, stops = starts[order], np.maximum.accumulate(stops[order])
-        starts[1:] = np.maximum(starts[1:], stops[:-1])
-        return cls(np.stack([starts, stops], axis=1))
+        if not len(starts):
+            return EMPTY
+        return _region(_merged(np.sort(starts, kind="stable"), np.sort(stops, kind="stable")))
 
     @classmethod
     def union(cls, regions: Sequence[Region]) -> Region:
+        regions = [region for region in regions if region.nbytes]
         if len(regions) <= 2:
             return regions[0] | regions[-1] if regions else EMPTY
         return cls.covering(*np.concatenate([region.spans for region in regions]).T)
@@ -107,6 +118,8 @@ class Region:
             return self
         if self._plainly_covers(other):
             return other
+        if len(self.spans) == len(other.spans) == 1:
+            return Region.span(max(self.start, other.start), min(self.stop, other.stop))
         return self._combine(other, keep=(False, False, False, True))
 
     def __sub__(self, other: Region) -> Region:
@@ -121,7 +134,7 @@ class Region:
             return self
         if not self or other._plainly_covers(self):
             return other
-        return self._combine(other, keep=(False, True, True, True))
+        return self._combine(other, keep=_EITHER)
 
     def within(self, layout: Region) -> Region:
         """Where these bytes lie in a buffer that holds `layout` packed. `layout` covers them."""
@@ -144,6 +157,8 @@ class Region:
 
     def widened(self, unit: int) -> Region:
         """The whole elements, of `unit` bytes, that this region touches."""
+        if len(self.spans) == 1:
+            return Region.span(self.start // unit * unit, -(-self.stop // unit) * unit)
         starts, stops = self.spans[:, 0] // unit * unit, -(-self.spans[:, 1] // unit) * unit
         starts[1:] = np.maximum(starts[1:], stops[:-1])
         return Region(np.stack([starts, stops], axis=1))
@@ -157,7 +172,11 @@ class Region:
         return self if edges.all() else Region(self.spans.ravel()[edges])
 
     def shifted(self, distance: int) -> Region:
-        return Region(self.spans + distance) if distance else self
+        if not (distance and self.nbytes):
+            return self
+        if len(self.spans) == 1:
+            return Region.span(self.start + distance, self.stop + distance)
+        return _region(self.spans + distance, self.nbytes)
 
     def pieces(self, max_bytes: int, max_spans: int) -> Iterator[Region]:
         """This region in order, cut so that each piece is within both limits."""
@@ -189,10 +208,25 @@ class Region:
         return (_recall_combination if is_small else Region._work_out)(self, other, keep)
 
     def _work_out(self, other: Region, keep: tuple[bool, ...]) -> Region:
+        if keep == _EITHER:
+            return Region.covering(*np.concatenate([self.spans, other.spans]).T)
         edges = np.concatenate([self.spans.ravel(), other.spans.ravel()])
         edges.sort(kind="stable")  # merges the two sorted runs in linear time
         membership = self._holds(edges[:-1]) + 2 * other._holds(edges[:-1])
         return Region(np.stack([edges[:-1], edges[1:]], axis=1)[np.array(keep)[membership]])
+
+
+def _region(pairs: Spans, nbytes: int | None = None) -> Region:
+    return Region.__new__(Region)._take(pairs, nbytes)
+
+
+def _merged(starts: Spans, stops: Spans) -> Spans:
+    """Joins the spans that touch or overlap. The starts are sorted, and so are the stops."""
+    (gaps,) = (starts[1:] > stops[:-1]).nonzero()
+    pairs = np.empty((len(gaps) + 1, 2), np.int64)
+    pairs[0, 0], pairs[1:, 0] = starts[0], starts[1:][gaps]
+    pairs[:-1, 1], pairs[-1, 1] = stops[gaps], stops[-1]
+    return pairs
 
 
 EMPTY = Region()

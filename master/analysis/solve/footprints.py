@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, Union
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from ...plan.ndrange import NDRange
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Reduction
 from .. import steps
-from .reach import Solver, spend_on, union
-from .terms import FALSE, Atom, Sum, variable
+from ..memo import Memo
+from .accesses import READ, WRITE, Access, Trace, Use, global_id
+from .boxes import Boxes, Ids, as_boxes
+from .reach import Solver
+from .spread import Reach, spend_on, union
+from .terms import FALSE, Sum
 
-READ, WRITE, UPDATE = "read", "write", "update"  # the last stands for any atomic
 # What one buffer may take in one block: a share of the steps that are left, less a part of the
 # whole budget. That part is kept for cheaper work in later blocks.
 _AT_FIRST, _AFTER_RUNNING_OUT, _FOR_BOUNDS = (
@@ -24,46 +27,20 @@ _AT_FIRST, _AFTER_RUNNING_OUT, _FOR_BOUNDS = (
 )
 _NARROWING_SHARE = 2 / 3  # of the buffer's
 _GROUP_STEPS = 12
+_MOST_BOXED, _HEAVIEST_BOX = 12, 24  # more groups are solved together; heavier ones are no boxes
 
 
-Use = Union[str, Reduction]
-
-
-class Access(NamedTuple):
-    buffer: int
-    use: Use
-    offset: Sum
-    size: int
-    conditions: tuple[Sum, ...]
-    place: str  # file and line
-    guard: str | None = None  # why it is not known which turns of a loop make it, if it is not
-    used: Region | None = None  # of a read's bytes, those that the code uses; None for all
-    has_padding: bool = False  # which a write may skip
-
-    @property
-    def is_sure(self) -> bool:
-        """Whether the ids and arguments alone decide if it is made, and where."""
-        return not (self.offset.doubt or any(each.doubt for each in self.conditions))
-
-    @property
-    def verb(self) -> str:
-        return self.use if isinstance(self.use, str) else UPDATE
-
-
-class Trace(NamedTuple):
-    """What any work-item of one launch does."""
-
-    accesses: tuple[Access, ...]
-    escapes: tuple[tuple[int, str], ...]  # buffers that may have other accesses too, and why
-    signals: str | None  # why work-groups may see each other's work
+Reductions = tuple[tuple[Reduction, Region], ...]
 
 
 class Footprint(NamedTuple):
+    """What a block of work-groups does to one buffer."""
+
     reads: Region = EMPTY  # of what the buffer held before the launch
     writes: Region = EMPTY
-    overwrites: Region = EMPTY
+    overwrites: Region = EMPTY  # the part of `writes` that is sure to be written
     why: str | None = None  # what defeated the analysis, if anything did
-    reductions: tuple[tuple[Reduction, Region], ...] = ()  # if nothing else touches the buffer
+    reductions: Reductions = ()  # if nothing else touches the buffer
     has_atomics: bool = False  # a reduction may reach it, whatever else does
 
     def joined(self, other: Footprint) -> Footprint:
@@ -79,15 +56,7 @@ class Footprint(NamedTuple):
         )
 
 
-def global_id(whole: NDRange, axis: int) -> Sum:
-    """Counted from the launch's offset."""
-    return variable(-1 - axis, 0, whole.size[axis] - 1)
-
-
-def is_global_id(atom: Atom) -> bool:
-    return type(atom.name) is int and atom.name < 0
-
-
+_UNTOUCHED = Footprint()
 Proof = dict[str, Region]  # by verb: the bytes that are sure to be reached, in the buffer or not
 
 
@@ -108,127 +77,165 @@ class _Reached(NamedTuple):
 
 
 class Footprints:
-    def __init__(self, trace: Trace, whole: NDRange, sizes: Sequence[int]) -> None:
-        self._whole, self._escapes, self._accesses = whole, dict(trace.escapes), trace.accesses
-        self._buffers = [Region.span(0, size) for size in sizes]
-        self._reduced = {each.buffer for each in trace.accesses if isinstance(each.use, Reduction)}
-        self._solver = Solver()
-        listed: list[list[_Group]] = [[] for _ in sizes]
-        written = {each.buffer for each in trace.accesses if each.use == WRITE}
+    """Solves a trace for any block of its launch. `sizes` has each buffer's length.
+
+    With the `memo` of an earlier launch, buffers whose accesses are the same are not solved again.
+    """
+
+    def __init__(
+        self, trace: Trace, whole: NDRange, sizes: Sequence[int], memo: Memo | None = None
+    ) -> None:
+        self._memo, self._solver = memo or Memo(), Solver()
+        listed: list[list[Access]] = [[] for _ in sizes]
         for access in trace.accesses:
-            base = _element(access.size)
-            sure = base if access.is_sure else EMPTY
-            if sure and access.used is not None and access.buffer in written:
-                sure = access.used
-            # Those of a buffer that has escaped serve only as proof.
-            if sure or access.buffer not in self._escapes:
-                access = _bounded(access, sizes[access.buffer])
-                listed[access.buffer].append(_Group(access, base, sure))
+            listed[access.buffer].append(access)
+        escapes = dict(trace.escapes)
+        self._buffers = [
+            self._memo.call(_BufferFootprints, tuple(accesses), escapes.get(number), size, whole)
+            for number, (accesses, size) in enumerate(zip(listed, sizes))
+        ]
         # The simplest come first, so that hard ones spoil no others when the steps run out.
-        self._groups = [sorted(_grouped(each), key=_weight) for each in listed]
-        self._order = sorted(range(len(sizes)), key=lambda n: sum(map(_weight, self._groups[n])))
-        # By buffer, for those that have run out: the groups with only their plain conditions, and
-        # for each use a span that holds for every block.
-        self._rough: dict[int, list[_Group]] = {}
-        self._spans: dict[int, dict[Use, Region]] = {}
+        self._order = sorted(self._buffers, key=lambda each: each.weight)
 
     def of(self, block: NDRange) -> list[Footprint]:
         return [footprint for footprint, _ in self.with_proofs(block)]
 
     def with_proofs(self, block: NDRange) -> list[tuple[Footprint, Proof]]:
         with steps.budgeted():
-            inside = self._inside(block)
-            reached = {number: self._reached(number, inside) for number in self._order}
-            if block == self._whole:
-                self._spans = {number: _spans(each) for number, each in reached.items()}
-            return [
-                (self._footprint(number, reached[number]), _proof(reached[number]))
-                for number in range(len(self._buffers))
-            ]
+            found = {each: each.solve(block, self._solver, self._memo) for each in self._order}
+        return [found[each] for each in self._buffers]
+
+    def cost(self, block: NDRange) -> int:
+        """The steps that solving the block took, in this launch or an earlier one."""
+        return sum(each.costs[block] for each in self._buffers)
+
+    def proof(self, block: NDRange, buffer: int) -> Proof:
+        return self._buffers[buffer].solve(block, self._solver, self._memo)[1]
 
     def place_of(self, block: NDRange, buffer: int, verb: str, region: Region) -> str | None:
         """The line of an access that is sure to reach some of the region, if one is found."""
         with steps.budgeted():
-            inside = self._inside(block)
-            with contextlib.suppress(steps.OutOfSteps, RecursionError), steps.portion(*_AT_FIRST):
-                for access in self._accesses:
-                    if (access.buffer, access.verb) == (buffer, verb) and access.is_sure:
+            inside = _inside(self._buffers[buffer].ids_in(block))
+            with contextlib.suppress(steps.OutOfSteps, RecursionError), steps.Portion(*_AT_FIRST):
+                for access in self._buffers[buffer].accesses:
+                    if access.verb == verb and access.is_sure:
                         case = self._solver.narrowed(access.offset, (*access.conditions, *inside))
-                        base = _element(access.size)
+                        base = Region.span(0, access.size)
                         if self._solver.reach(base, *case).proven(base) & region:
                             return access.place
         return None
 
-    def _inside(self, block: NDRange) -> list[Sum]:
-        inside = []
-        for axis, (size, start) in enumerate(zip(block.size, block.offset)):
-            position = global_id(self._whole, axis) - (start - self._whole.offset[axis])
-            inside += [position, ~position + size]
-        return inside
 
-    def _reached(self, number: int, inside: list[Sum]) -> list[_Reached]:
-        """Exact while the steps last. Then by bounds, and failing those as in the whole range."""
+class _BufferFootprints:
+    """Solves the accesses to one buffer. `escape` says why it may have others too, if it may."""
+
+    def __init__(
+        self, accesses: tuple[Access, ...], escape: str | None, size: int, whole: NDRange
+    ) -> None:
+        self.accesses, self._escape, self._whole = accesses, escape, whole
+        self._buffer = Region.span(0, size)
+        self._ids = [global_id(axis, each).atom for axis, each in enumerate(whole.size)]
+        is_written, groups = any(each.use == WRITE for each in accesses), []
+        for access in accesses:
+            base = Region.span(0, access.size)
+            sure = base if access.is_sure else EMPTY
+            if sure and access.used is not None and is_written:
+                sure = access.used
+            if sure or not escape:  # those of a buffer that has escaped serve only as proof
+                groups.append(_Group(_bounded(access, size), base, sure))
+        self._groups = sorted(_grouped(groups), key=_weight)
+        self.weight = sum(map(_weight, self._groups))
+        self._boxes: list[Boxes | None] = []  # of each group, once they are known
+        self.costs: dict[NDRange, int] = {}  # in steps
+        self._solved: dict[NDRange, tuple[Footprint, Proof]] = {}
+        # For when the steps have run out: the groups with only their plain conditions, and for
+        # each use a span that holds for every block.
+        self._rough: list[_Group] = []
+        self._whole_reach: list[_Reached] = []
+
+    def ids_in(self, block: NDRange) -> Ids:
+        sides = zip(self._ids, block.offset, self._whole.offset, block.size)
+        return tuple([(atom, at - zero, at - zero + n - 1) for atom, at, zero, n in sides if atom])
+
+    def solve(self, block: NDRange, solver: Solver, memo: Memo) -> tuple[Footprint, Proof]:
+        if not (found := self._solved.get(block)):
+            before = steps.spent()
+            reached = self._reached(self.ids_in(block), solver, memo)
+            if block == self._whole:
+                self._whole_reach = reached
+            found = self._solved[block] = self._summed_up(reached)
+            self.costs[block] = steps.spent() - before
+        if self._rough:
+            steps.note_shortage()
+        return found
+
+    def _reached(self, ids: Ids, solver: Solver, memo: Memo) -> list[_Reached]:
+        """Solves exactly while the steps last, then by bounds, and then as for the whole range."""
         reached: list[_Reached] = []
-        groups = self._groups[number]
-        with steps.portion(*_AFTER_RUNNING_OUT if number in self._rough else _AT_FIRST):
-            if not (unsolved := self._solve(groups, inside, reached)):
+        with steps.Portion(*_AFTER_RUNNING_OUT if self._rough else _AT_FIRST):
+            others = self._solve_boxes(ids, memo, reached)
+            if not (unsolved := others and _solve(others, ids, solver, reached)):
                 return reached
-        steps.note_shortage()
-        if number not in self._rough:
-            self._rough[number] = _grouped(map(_roughened, groups))
+        self._rough = self._rough or _grouped(map(_roughened, self._groups))
         why = f"{unsolved.place}: {steps.RAN_OUT}"
         try:
-            with steps.portion(*_FOR_BOUNDS):
-                bounds = [self._bounds(group, inside, why) for group in self._rough[number]]
+            with steps.Portion(*_FOR_BOUNDS):
+                inside = _inside(ids)
+                bounds = [self._bounds(group, inside, solver, why) for group in self._rough]
         except steps.OutOfSteps:
-            uses = {group.access.use: group.access for group in self._rough[number]}
-            spans = self._spans.get(number) or dict.fromkeys(uses, self._buffers[number])
+            uses = {group.access.use: group.access for group in self._rough}
+            spans = _spans(self._whole_reach) or dict.fromkeys(uses, self._buffer)
             bounds = [_Reached(uses[use], span, EMPTY, why) for use, span in spans.items()]
         return reached + bounds
 
-    def _solve(
-        self, groups: list[_Group], inside: list[Sum], reached: list[_Reached]
-    ) -> Access | None:
-        """Adds to `reached`. Returns the access at which the steps ran out, if they did."""
-        narrowed, unsolved = [], None
+    def _solve_boxes(self, ids: Ids, memo: Memo, reached: list[_Reached]) -> list[_Group]:
+        """Adds the groups that are boxes to `reached`. Returns the others."""
+        if len(self._groups) > _MOST_BOXED or self._rough:
+            return self._groups
         try:
-            with steps.portion(_NARROWING_SHARE):
-                for access, base, sure in groups:
-                    steps.spend(_GROUP_STEPS)
-                    case = self._solver.narrowed(access.offset, (*access.conditions, *inside))
-                    access = access._replace(offset=case[0], conditions=case[1])
-                    narrowed.append(_Group(access, base, sure))
-        except (steps.OutOfSteps, RecursionError):
-            unsolved = access
-        try:
-            # Within one block most guards always hold, which makes more accesses alike.
-            for access, base, sure in _grouped(narrowed):
-                reach = self._solver.reach(base, access.offset, access.conditions)
-                spend_on(reach.region)
-                flaw = f"{access.place}: {reach.flaw}" if sure and reach.flaw else None
-                proven = reach.proven(base) if sure else EMPTY
-                if sure and sure != base:
-                    proven = self._solver.reach(sure, access.offset, access.conditions).proven(sure)
-                reached.append(_Reached(access, reach.region, proven, access.offset.doubt or flaw))
-        except (steps.OutOfSteps, RecursionError):
-            unsolved = access
-        return unsolved
+            for group in self._groups[len(self._boxes) :]:
+                case, is_light = (
+                    (group.access.offset, group.access.conditions),
+                    _weight(group) <= _HEAVIEST_BOX,
+                )
+                self._boxes.append(memo.call(as_boxes, *case) if is_light else None)
+            for group, boxes in zip(self._groups, self._boxes):
+                if boxes:
+                    reached.append(_reached(group, functools.partial(_moved, memo, boxes, ids)))
+        except steps.OutOfSteps:
+            return self._groups
+        return [group for group, boxes in zip(self._groups, self._boxes) if boxes is None]
 
-    def _bounds(self, group: _Group, inside: list[Sum], why: str) -> _Reached:
-        (access, base, _), size = group, self._buffers[group.access.buffer].stop
+    def _bounds(self, group: _Group, inside: list[Sum], solver: Solver, why: str) -> _Reached:
+        access, base, _ = group
         steps.spend(_GROUP_STEPS)
-        offset, conditions = self._solver.narrowed(access.offset, (*access.conditions, *inside))
-        start, stop = max(offset.low + base.start, 0), min(offset.high + base.stop, size)
+        offset, conditions = solver.narrowed(access.offset, (*access.conditions, *inside))
+        start = max(offset.low + base.start, 0)
+        stop = min(offset.high + base.stop, self._buffer.stop)
         is_reached = start < stop and FALSE not in conditions
         return _Reached(access, Region.span(start, stop) if is_reached else EMPTY, EMPTY, why)
 
-    def _footprint(self, number: int, reached: list[_Reached]) -> Footprint:
-        buffer, why = self._buffers[number], None
-        if number in self._escapes:
-            is_reduced = number in self._reduced
-            return Footprint(buffer, buffer, EMPTY, self._escapes[number], (), is_reduced)
+    def _summed_up(self, reached: list[_Reached]) -> tuple[Footprint, Proof]:
+        if not (self._escape or any(each.region for each in reached)):
+            return _UNTOUCHED, {}
+        unions: dict[tuple[Region, ...], Region] = {}  # the proof is mostly of the same regions
+
+        def united(regions: list[Region]) -> Region:
+            if len(regions) == 1:
+                return regions[0]
+            return unions.get(key := tuple(regions)) or unions.setdefault(key, union(regions))
+
+        proven: dict[str, list[Region]] = {}
+        for each in reached:
+            if each.proven:
+                proven.setdefault(each.access.verb, []).append(each.proven)
+        proof = {verb: united(each) for verb, each in proven.items()}
+        buffer, why = self._buffer, None
+        if self._escape:
+            is_reduced = any(isinstance(each.use, Reduction) for each in self.accesses)
+            return Footprint(buffer, buffer, EMPTY, self._escape, (), is_reduced), proof
         uses: dict[Use | None, list[Region]] = {}
-        for access, region, proven, reason in sorted(reached, key=lambda e: bool(e.access.guard)):
+        for access, region, sure, reason in sorted(reached, key=lambda e: bool(e.access.guard)):
             if not (inside := region & buffer):
                 continue
             why, others = why or reason, uses.setdefault(access.use, [])
@@ -236,14 +243,57 @@ class Footprints:
                 others[:] = [union(others)]
                 why = access.guard if inside - others[0] else None
             others.append(inside)
-            if proven is region and access.use == WRITE and not access.has_padding:
+            if sure is region and access.use == WRITE and not access.has_padding:
                 uses.setdefault(None, []).append(inside)
-        return _footprint({use: union(each) for use, each in uses.items()}, why)
+        return _footprint({use: united(each) for use, each in uses.items()}, why), proof
 
 
-@functools.lru_cache(maxsize=64)
-def _element(size: int) -> Region:
-    return Region.span(0, size)
+def _inside(ids: Ids) -> list[Sum]:
+    """The conditions that the ids are within those bounds."""
+    return [c for atom, low, high in ids for c in (atom.value - low, -atom.value + high)]
+
+
+def _solve(
+    groups: list[_Group], ids: Ids, solver: Solver, reached: list[_Reached]
+) -> Access | None:
+    """Adds to `reached`. Returns the access at which the steps ran out, if they did."""
+    narrowed, access, unsolved = [], groups[0].access, None
+    try:
+        with steps.Portion(_NARROWING_SHARE):
+            inside = _inside(ids)
+            for access, base, sure in groups:
+                steps.spend(_GROUP_STEPS)
+                case = solver.narrowed(access.offset, (*access.conditions, *inside))
+                access = access._replace(offset=case[0], conditions=case[1])
+                narrowed.append(_Group(access, base, sure))
+    except (steps.OutOfSteps, RecursionError):
+        unsolved = access
+    try:
+        # Within one block most guards always hold, which makes more accesses alike.
+        for group in _grouped(narrowed):
+            access = group.access
+            reach = functools.partial(
+                solver.reach, offset=access.offset, conditions=access.conditions
+            )
+            reached.append(_reached(group, reach))
+    except (steps.OutOfSteps, RecursionError):
+        unsolved = access
+    return unsolved
+
+
+def _moved(memo: Memo, boxes: Boxes, ids: Ids, base: Region) -> Reach:
+    """Solves for a base at zero, so that the answer serves launches that only shift an index."""
+    region, flaw = memo.call(Boxes.reach, boxes, ids, base.shifted(-base.start))
+    return Reach(region.shifted(base.start), flaw)
+
+
+def _reached(group: _Group, reach_from: Callable[[Region], Reach]) -> _Reached:
+    access, base, sure = group
+    reach = reach_from(base)
+    spend_on(reach.region)
+    flaw = f"{access.place}: {reach.flaw}" if sure and reach.flaw else None
+    proven = (reach if sure == base else reach_from(sure)).proven(sure) if sure else EMPTY
+    return _Reached(access, reach.region, proven, access.offset.doubt or flaw)
 
 
 def _weight(group: _Group) -> int:
@@ -255,11 +305,6 @@ def _roughened(group: _Group) -> _Group:
     variables = group.access.offset.variables
     plain = tuple(each for each in group.access.conditions if each.atom in variables)
     return _Group(group.access._replace(conditions=plain, guard=None), group.base, EMPTY)
-
-
-def _proof(reached: list[_Reached]) -> Proof:
-    verbs = dict.fromkeys(each.access.verb for each in reached if each.proven)
-    return {v: union([e.proven for e in reached if e.access.verb == v and e.proven]) for v in verbs}
 
 
 def _spans(reached: list[_Reached]) -> dict[Use, Region]:
@@ -306,16 +351,13 @@ def _shift(offset: Sum) -> int:
 
 def _footprint(uses: Mapping[Use | None, Region], why: str | None) -> Footprint:
     """`uses[None]` is what is sure to be written."""
+    reads, writes, overwrites = (uses.get(use, EMPTY) for use in (READ, WRITE, None))
     reductions = sorted((use, each) for use, each in uses.items() if isinstance(use, Reduction))
+    if not reductions:
+        return Footprint(reads, writes, overwrites, why)
     reduced = Region.union([region for _, region in reductions])
     is_pure = len(reductions) == len(uses) and reduced.nbytes == sum(
         r.nbytes for _, r in reductions
     )
-    return Footprint(
-        uses.get(READ, EMPTY) | reduced,
-        uses.get(WRITE, EMPTY) | reduced,
-        uses.get(None, EMPTY),
-        why,
-        tuple(reductions) if is_pure else (),
-        bool(reductions),
-    )
+    pure = tuple(reductions) if is_pure else ()
+    return Footprint(reads | reduced, writes | reduced, overwrites, why, pure, has_atomics=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...plan.regions import Region
 from .footprints import Proof
-from .reach import spend_on
+from .spread import spend_on
 
 
 class Clash(NamedTuple):

@@ -11,61 +11,42 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
 from ...plan.regions import EMPTY, Region
 from ..steps import spend
-from .terms import (
-    FALSE,
-    Atom,
-    Substitution,
-    Sum,
-    atoms_in,
-    conjuncts,
-    linear,
-    number,
-    variable,
+from .logic import conjuncts
+from .spread import (
+    CALL_STEPS,
+    EVERYTHING,
+    FAR,
+    SPANS_PER_STEP,
+    WRAPS,
+    Reach,
+    spread,
+    union,
+    worst_flaw,
 )
+from .substitution import ON_INTEGERS, Substitution, atoms_in, evaluate
+from .terms import FALSE, Atom, Sum, linear, number, variable
 
 Conditions = tuple[Sum, ...]  # as `ordered` gives them
 Case = tuple[Sum, Conditions]
+Bounds = dict[Atom, tuple[int, int]]  # the least and greatest values of variables
 
-_FAR = 1 << 60  # NumPy's integers hold a few of these
 _FEW_POINTS = 1 << 12  # trying these is quicker than cutting into cases
 _MOST_POINTS = 1 << 18
-_MOST_SPANS = 1 << 17
 _MOST_CASES = 64
-_CALL_STEPS = 20  # of each call that NumPy works in
-_INTEGERS_PER_STEP, _SPANS_PER_STEP = 256, 16  # that it operates on, and that it sorts
+_INTEGERS_PER_STEP = 256  # that NumPy operates on
 _MOST_DIVISIONS = 8  # more than this is a hash, whose cases would never end
-_EVERYTHING = Region.span(-_FAR, _FAR)
-_SCATTERED = "it touches too many scattered bytes to list"
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    "times": np.multiply,
-    "div": np.floor_divide,
-    "mod": np.mod,
+_ON_ARRAYS: dict[str, Callable[..., Any]] = {
+    **ON_INTEGERS,
     "min": np.minimum,
     "select": lambda condition, a, b: np.where(condition >= 0, a, b),
-    "power": lambda exponent: np.left_shift(np.int64(1), exponent),
-    "&": np.bitwise_and,
-    "|": np.bitwise_or,
-    "^": np.bitwise_xor,
 }
-
-
-class Reach(NamedTuple):
-    region: Region
-    flaw: str | None = None  # why it may hold bytes that are never reached
-
-    def proven(self, base: Region) -> Region:
-        """The bytes that are sure to be reached. `base` is the one that was solved for."""
-        if self.flaw != _SCATTERED:
-            return EMPTY if self.flaw else self.region
-        start, stop = self.region.start, self.region.stop  # only gaps were filled in
-        return base.shifted(start - base.start) | base.shifted(stop - base.stop)
 
 
 def ordered(conditions: Iterable[Sum]) -> Conditions:
@@ -73,17 +54,6 @@ def ordered(conditions: Iterable[Sum]) -> Conditions:
     found = tuple(sorted(set(conditions), key=operator.attrgetter("order")))
     spend(1 + len(found) // 4)
     return found
-
-
-def spend_on(*regions: Region) -> None:
-    """Charges for sorting or merging their spans."""
-    spend(_CALL_STEPS + sum(len(each.spans) for each in regions) // _SPANS_PER_STEP + len(regions))
-
-
-def union(regions: Sequence[Region]) -> Region:
-    if len(regions) > 1:
-        spend_on(*regions)
-    return Region.union(regions)
 
 
 class Solver:
@@ -113,7 +83,7 @@ class Solver:
     def _reach(self, base: Region, offset: Sum, conditions: Conditions) -> Reach:
         if FALSE in conditions:
             return Reach(EMPTY)
-        spend(_CALL_STEPS + sum(2 + len(each.variables) // 8 for each in conditions))
+        spend(CALL_STEPS + sum(2 + len(each.variables) // 8 for each in conditions))
         known = [
             c for c in conditions if all(v in offset.variables for v in c.variables if v.doubt)
         ]
@@ -126,45 +96,54 @@ class Solver:
             flaws.insert(0, flaw)
             if not base:
                 return Reach(EMPTY)
-        if base == _EVERYTHING or abs(offset.constant) + max(-base.start, base.stop) >= 7 * _FAR:
-            return Reach(_EVERYTHING, _worst([*flaws, "the index may wrap around"]))
-        return Reach(base.shifted(offset.constant), _worst(flaws))
+        if base == EVERYTHING or abs(offset.constant) + max(-base.start, base.stop) >= 7 * FAR:
+            return Reach(EVERYTHING, worst_flaw([*flaws, WRAPS.flaw]))
+        return Reach(base.shifted(offset.constant), worst_flaw(flaws))
 
     def _part(self, base: Region, offset: Sum, conditions: Conditions) -> Reach:
         atom = offset.atom
         if atom and not atom.operands and not conditions:
-            if max(-offset.low, offset.high) > _FAR:
-                return Reach(_EVERYTHING, "the index may wrap around")
+            if max(-offset.low, offset.high) > FAR:
+                return WRAPS
             step = offset.step
-            return _spread(base, step, Region.span(offset.low // step, offset.high // step + 1))
+            return spread(base, step, Region.span(offset.low // step, offset.high // step + 1))
         atoms = atoms_in([offset, *conditions])
-        spend(_CALL_STEPS + 4 * len(atoms))
+        spend(CALL_STEPS + 4 * len(atoms))
         solved = _solvable(offset, atoms)
         tried = [each for each in atoms if not each.operands and each is not solved]
         points = math.prod(each.high - each.low + 1 for each in tried)
         can_try = points <= self._points_left and _fits_numpy([offset, *conditions], atoms)
         may_cut = not (can_try and points <= _FEW_POINTS) and self._cases_left > 0
-        if may_cut and (cases := _cases(offset, conditions, atoms, self._opposites)):
+        if may_cut and (cases := simpler_cases(offset, conditions, atoms, self._opposites)):
             self._cases_left -= len(cases)
             found = [self._reach(base, *self.narrowed(*case)) for case in cases]
-            return Reach(union([each.region for each in found]), _worst(e.flaw for e in found))
+            return Reach(union([each.region for each in found]), worst_flaw(e.flaw for e in found))
         if can_try:
             operations = len(conditions) + sum(
                 len(each.terms) + 1 for atom in atoms for each in atom.operands
             )
             each_takes = 4 + points // _INTEGERS_PER_STEP
-            spend(4 * _CALL_STEPS + operations * each_takes + points // _SPANS_PER_STEP)
+            spend(4 * CALL_STEPS + operations * each_takes + points // SPANS_PER_STEP)
             self._points_left -= points
-            return _spread(base, offset.step or 1, _try_all(offset, conditions, tried, solved))
+            return spread(base, offset.step or 1, _try_all(offset, conditions, tried, solved))
         overflows = any(each.op == "checked" for each in atoms)
         flaw = "the index may overflow" if overflows else "the index is too intricate to follow"
         region = self._reach(base, *self.narrowed(*_widened(offset, conditions))).region
         return Reach(region, flaw)
 
 
-def _worst(flaws: Iterable[str | None]) -> str | None:
-    """The first, except that gaps which were filled in are the least of them."""
-    return max(filter(None, flaws), key=lambda flaw: flaw != _SCATTERED, default=None)
+def take_bounds(conditions: Iterable[Sum], bounds: Bounds) -> Conditions:
+    """Tightens `bounds` with each condition that is on a single variable. Returns the others."""
+    others: dict[Sum, None] = {}
+    for each in conditions:
+        spend(1)
+        if (atom := each.atom) and not atom.operands:
+            (low, high), factor = bounds.get(atom, (atom.low, atom.high)), each.terms[0][1]
+            limit = each.constant // abs(factor)
+            bounds[atom] = (max(low, -limit), high) if factor > 0 else (low, min(high, limit))
+        else:
+            others[each] = None
+    return (FALSE,) if any(low > high for low, high in bounds.values()) else tuple(others)
 
 
 def _narrow(
@@ -173,17 +152,9 @@ def _narrow(
     conditions: Iterable[Sum] = given
     substitutions: list[Substitution] = []
     while True:
-        bounds: dict[Atom, tuple[int, int]] = {}
-        others: dict[Sum, None] = {}
-        for each in (part for condition in conditions for part in parts_of(condition)):
-            spend(1)
-            if (atom := each.atom) and not atom.operands:
-                (low, high), factor = bounds.get(atom, (atom.low, atom.high)), each.terms[0][1]
-                limit = each.constant // abs(factor)
-                bounds[atom] = (max(low, -limit), high) if factor > 0 else (low, min(high, limit))
-            else:
-                others[each] = None
-        if FALSE in others or any(low > high for low, high in bounds.values()):
+        bounds: Bounds = {}
+        others = take_bounds((part for each in conditions for part in parts_of(each)), bounds)
+        if FALSE in others:
             return (FALSE,), []
         if not bounds:
             return ordered(others), substitutions
@@ -213,41 +184,6 @@ def _independent_parts(offset: Sum, conditions: list[Sum]) -> list[Case]:
     return sorted(cases, key=lambda case: (case[0].step, case[0].low))
 
 
-def _spread(base: Region, step: int, multiples: Region) -> Reach:
-    """`base`, moved by `step` times each of `multiples`."""
-    if not multiples:
-        return Reach(EMPTY)
-    start = base.start + multiples.start * step
-    stop = base.stop + (multiples.stop - 1) * step
-    if base == _EVERYTHING or max(-start, stop, step) > _FAR:
-        return Reach(_EVERYTHING, "the index may wrap around")
-    firsts, lasts = multiples.spans[:, 0], multiples.spans[:, 1] - 1
-    is_solid = bool((base.spans[:, 1] - base.spans[:, 0] >= step).all())
-    count = len(base.spans) * (len(firsts) if is_solid else multiples.nbytes)
-    spend(2 * _CALL_STEPS + min(count, _MOST_SPANS) // _SPANS_PER_STEP)
-    if count > _MOST_SPANS and len(base.spans) > 1:
-        # The narrow gaps go first, so that a block of a checkerboard keeps to its columns.
-        coarse = _coarsened(base, max(_MOST_SPANS * len(base.spans) // count, 1))
-        return Reach(_spread(coarse, step, multiples).region, _SCATTERED)
-    if count > _MOST_SPANS:
-        runs = _coarsened(multiples, _MOST_SPANS).spans
-        ends = base.start + runs[:, 0] * step, base.stop + (runs[:, 1] - 1) * step
-        return Reach(Region.covering(*ends), _SCATTERED)
-    if count == 1 and is_solid:
-        return Reach(Region.span(start, stop))
-    if not is_solid:
-        lengths = lasts - firsts + 1
-        firsts = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths)
-        firsts = lasts = firsts + np.arange(len(firsts))
-    starts = np.add.outer(base.spans[:, 0], firsts * step).ravel()
-    return Reach(Region.covering(starts, np.add.outer(base.spans[:, 1], lasts * step).ravel()))
-
-
-def _coarsened(region: Region, most_spans: int) -> Region:
-    gaps = np.sort(region.spans[1:, 0] - region.spans[:-1, 1])
-    return region.bridged(gaps[-most_spans]) if len(gaps) >= most_spans else region
-
-
 def _solvable(offset: Sum, atoms: list[Atom]) -> Atom | None:
     """The widest variable for whose values the conditions allow one run of the offset's."""
     nested = frozenset().union(*(atom.variables for atom in atoms if atom.operands))
@@ -264,7 +200,7 @@ def _fits_numpy(sums: list[Sum], atoms: list[Atom]) -> bool:
     if any(atom.op == "checked" for atom in atoms):
         return False
     return all(
-        abs(a.constant) + sum(abs(k) * max(-atom.low, atom.high) for atom, k in a.terms) < _FAR
+        abs(a.constant) + sum(abs(k) * max(-atom.low, atom.high) for atom, k in a.terms) < FAR
         for a in [*sums, *(operand for atom in atoms for operand in atom.operands)]
     )
 
@@ -272,20 +208,13 @@ def _fits_numpy(sums: list[Sum], atoms: list[Atom]) -> bool:
 def _try_all(offset: Sum, conditions: Conditions, tried: list[Atom], solved: Atom | None) -> Region:
     """The offset's values, in units of its step."""
     ranges = (np.arange(atom.low, atom.high + 1, dtype=np.int64) for atom in tried)
-    values: dict[Atom | None, Any] = {solved: 0, **dict(zip(tried, np.ix_(*ranges)))}
+    values: dict[Any, Any] = {solved: 0, **dict(zip(tried, np.ix_(*ranges)))}
 
-    def evaluate(a: Sum) -> Any:
-        total = np.int64(a.constant)
-        for atom, factor in a.terms:
-            if atom not in values:
-                values[atom] = _OPERATIONS[atom.op](*map(evaluate, atom.operands))
-            total = total + values[atom] * np.int64(factor)
-        return total
-
+    value_of = functools.partial(evaluate, values=values, operations=_ON_ARRAYS)
     low, high = (np.int64(solved.low), np.int64(solved.high)) if solved else (0, 0)
     holds: Any = True
     for condition in conditions:
-        rest, factor = evaluate(condition), dict(condition.terms).get(solved, 0)  # type: ignore[arg-type]
+        rest, factor = value_of(condition), dict(condition.terms).get(solved, 0)  # type: ignore[arg-type]
         if factor > 0:
             low = np.maximum(low, -(rest // factor))
         elif factor < 0:
@@ -293,19 +222,23 @@ def _try_all(offset: Sum, conditions: Conditions, tried: list[Atom], solved: Ato
         else:
             holds = holds & (rest >= 0)
     step = offset.step or 1
-    rest, sign = evaluate(offset) // step, ((solved and offset.factor_of(solved)) or 0) // step
+    rest, sign = value_of(offset) // step, ((solved and offset.factor_of(solved)) or 0) // step
     first, last = (rest + sign * end for end in ((low, high) if sign >= 0 else (high, low)))
     first, last, holds = map(np.ravel, np.broadcast_arrays(first, last, holds & (low <= high)))
     return Region.covering(first[holds], last[holds] + 1)
 
 
-def _cases(
+def simpler_cases(
     offset: Sum,
     conditions: Conditions,
     atoms: list[Atom],
     opposites_of: Callable[[Sum], Conditions],
+    by_rows: bool = True,
 ) -> list[Case]:
-    """Simpler cases that together reach the same bytes, if there are any."""
+    """Splits an access into simpler cases that together reach the same bytes, if it can.
+
+    Only `by_rows` may it replace a variable with two others.
+    """
 
     def case(atom: Atom, value: Sum, *provided: Sum) -> Case:
         substitute = Substitution({atom: value})
@@ -333,7 +266,8 @@ def _cases(
                 ]
             # The one that takes the longest strides, so that the finer ones still make runs.
             wide = [v for v, _ in dividend.terms if not v.operands and v.high - v.low >= m]
-            if inner := max(wide, key=lambda v: abs(offset.factor_of(v) or 0), default=None):
+            inner = max(wide, key=lambda v: abs(offset.factor_of(v) or 0), default=None)
+            if inner and by_rows:
                 return [case(inner, value) for value in _as_rows(inner, m)]
     return []
 

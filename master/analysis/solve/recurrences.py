@@ -6,15 +6,14 @@ import functools
 import math
 from typing import NamedTuple
 
+from .logic import conjuncts, either
+from .substitution import Substitution
 from .terms import (
     ZERO,
     Atom,
-    Substitution,
     Sum,
     checked,
-    conjuncts,
     divide,
-    either,
     linear,
     maximum,
     minimum,

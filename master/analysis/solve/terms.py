@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import math
 import zlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -20,8 +20,6 @@ from ..steps import spend
 
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 _SUM_STEPS, _ATOM_STEPS = 3, 6
-_MOST_CONJUNCTS = 32
-_MOST_BIT_FIELDS = 4
 
 
 class Atom:
@@ -90,7 +88,7 @@ class Sum:
         if not self.terms or not other.terms:
             return other * self.constant if other.terms else self * other.constant
         corners = [a * b for a in (self.low, self.high) for b in (other.low, other.high)]
-        return _atom("times", (self, other), min(corners), max(corners))
+        return operation("times", (self, other), min(corners), max(corners))
 
     @property
     def atom(self) -> Atom | None:
@@ -118,7 +116,7 @@ def _sum(terms: tuple[tuple[Atom, int], ...], constant: int) -> Sum:
     return found
 
 
-def _atom(op: str, operands: tuple[Sum, ...], low: int, high: int) -> Sum:
+def operation(op: str, operands: tuple[Sum, ...], low: int, high: int) -> Sum:
     if low == high:
         return number(low)
     spend(_ATOM_STEPS)
@@ -171,7 +169,7 @@ def divide(a: Sum, by: Sum) -> Sum:
     """Rounds down. `by` is positive."""
     if by.terms:
         corners = [n // d for n in (a.low, a.high) for d in (by.low, by.high)]
-        return _atom("div", (a, by), min(corners), max(corners))
+        return operation("div", (a, by), min(corners), max(corners))
     m = by.constant
     whole = _sum(tuple([(atom, k // m) for atom, k in a.terms if not k % m]), a.constant // m)
     rest = _sum(tuple([(atom, k) for atom, k in a.terms if k % m]), a.constant % m)
@@ -180,7 +178,7 @@ def divide(a: Sum, by: Sum) -> Sum:
     inner = rest.atom
     if inner and inner.op == "div" and rest is inner.value and not inner.operands[1].terms:
         return whole + divide(inner.operands[0], inner.operands[1] * m)
-    return whole + _atom("div", (rest, by), rest.low // m, rest.high // m)
+    return whole + operation("div", (rest, by), rest.low // m, rest.high // m)
 
 
 def modulo(a: Sum, by: Sum) -> Sum:
@@ -188,7 +186,7 @@ def modulo(a: Sum, by: Sum) -> Sum:
     if by.terms:
         if a.low >= 0 and a.high < by.low:
             return a
-        return _atom("mod", (a, by), 0, min(by.high - 1, a.high) if a.low >= 0 else by.high - 1)
+        return operation("mod", (a, by), 0, min(by.high - 1, a.high) if a.low >= 0 else by.high - 1)
     m = by.constant
     if a.low // m == a.high // m:
         return a - a.low // m * m
@@ -200,7 +198,7 @@ def modulo(a: Sum, by: Sum) -> Sum:
     rest = linear(factors, rest.constant % m)
     if rest.low // m == rest.high // m:
         return rest - rest.low // m * m
-    return _atom("mod", (rest, by), 0, m - 1)
+    return operation("mod", (rest, by), 0, m - 1)
 
 
 def wrapped(a: Sum, low: int, high: int) -> Sum:
@@ -214,7 +212,7 @@ def checked(a: Sum, low: int, high: int) -> Sum:
     """`a` where it is within the range, and anything in the range where it overflows."""
     if not (low <= a.low and a.high <= high):
         a = without_wraps(a, high - low + 1, ("checked",))
-    return a if low <= a.low and a.high <= high else _atom("checked", (a,), low, high)
+    return a if low <= a.low and a.high <= high else operation("checked", (a,), low, high)
 
 
 def without_wraps(a: Sum, modulus: int, ops: tuple[str, ...] = ("checked", "mod")) -> Sum:
@@ -231,7 +229,7 @@ def minimum(a: Sum, b: Sum) -> Sum:
     difference = a - b
     if difference.high <= 0 or difference.low >= 0:
         return shared + (a if difference.high <= 0 else b)
-    return shared + _atom("min", (a, b), min(a.low, b.low), min(a.high, b.high))
+    return shared + operation("min", (a, b), min(a.low, b.low), min(a.high, b.high))
 
 
 def maximum(a: Sum, b: Sum) -> Sum:
@@ -247,7 +245,7 @@ def select(condition: Sum, a: Sum, b: Sum) -> Sum:
         if lead is ZERO or lead is ONE:
             return choose(a, b)
     shared, a, b = _factored(a, b)
-    return shared + _atom("select", (condition, a, b), min(a.low, b.low), max(a.high, b.high))
+    return shared + operation("select", (condition, a, b), min(a.low, b.low), max(a.high, b.high))
 
 
 def _factored(a: Sum, b: Sum) -> tuple[Sum, Sum, Sum]:
@@ -258,146 +256,4 @@ def _factored(a: Sum, b: Sum) -> tuple[Sum, Sum, Sum]:
 
 
 def power_of_two(exponent: Sum) -> Sum:
-    return _atom("power", (exponent,), 1 << exponent.low, 1 << exponent.high)
-
-
-def bitwise(op: str, a: Sum, b: Sum) -> Sum:
-    """`op` is "&", "|" or "^"."""
-    for first, second in (a, b), (b, a):
-        if (shared := _shared_bits(first, second)) is not None:
-            return shared if op == "&" else a + b - shared * (1 if op == "|" else 2)
-    if min(a.low, b.low) >= 0 and max(a.high, b.high) <= 1 and op != "^":
-        return truth((both if op == "&" else either)(nonzero(a), nonzero(b)))
-    top = 1 << max(each.bit_length() for each in (a.low, a.high, b.low, b.high))
-    if op == "&" and max(a.low, b.low) >= 0:
-        return _atom(op, (a, b), 0, min(each.high for each in (a, b) if each.low >= 0))
-    return _atom(op, (a, b), 0 if min(a.low, b.low) >= 0 else -top, top - 1)
-
-
-def _shared_bits(a: Sum, b: Sum) -> Sum | None:
-    """`a & b`, where arithmetic can say it."""
-    if not b.terms:
-        mask, fields = b.constant if b.constant >= 0 else ~b.constant, []
-        while mask:
-            start = mask & -mask
-            stop = (mask + start) & ~mask
-            fields.append((start, stop // start))
-            mask -= stop - start
-        if a.terms and len(fields) > _MOST_BIT_FIELDS:
-            return None
-        parts = (modulo(divide(a, number(start)), number(size)) * start for start, size in fields)
-        total = sum(parts, ZERO)
-        return total if b.constant >= 0 else a - total
-    unit = math.gcd(a.step, a.constant)
-    return ZERO if b.low >= 0 and b.high < unit & -unit else None
-
-
-def both(a: Sum, b: Sum) -> Sum:
-    if a.high < 0 or b.high < 0 or a is ~b:
-        return FALSE
-    return b if a.low >= 0 else a if b.low >= 0 else minimum(a, b)
-
-
-def either(a: Sum, b: Sum) -> Sum:
-    return ~both(~a, ~b)
-
-
-def equal(a: Sum, b: Sum) -> Sum:
-    return ~nonzero(a - b)
-
-
-def nonzero(a: Sum) -> Sum:
-    if (atom := a.atom) and atom.op == "select":
-        condition, *arms = atom.operands
-        if not any(arm.terms for arm in arms):
-            first, second = (arm.constant * a.terms[0][1] + a.constant != 0 for arm in arms)
-            return (TRUE if first else FALSE) if first == second else (~condition, condition)[first]
-    return either(a - 1, ~a)
-
-
-def truth(condition: Sum) -> Sum:
-    """1 or 0."""
-    return select(condition, ONE, ZERO)
-
-
-def conjuncts(condition: Sum) -> tuple[Sum, ...]:
-    """Simpler conditions that all hold exactly when this one does."""
-    pending, found = [condition], []
-    for _ in range(_MOST_CONJUNCTS):
-        if not pending:
-            break
-        each = pending.pop()
-        if each.high < 0:
-            return (FALSE,)
-        if each.low >= 0:
-            continue
-        for atom, factor in each.terms:
-            if atom.op == "min" and factor > 0:
-                pending += (each + (side - atom.value) * factor for side in atom.operands)
-                break
-        else:
-            found.append(divide(each, number(each.step)))
-    return (*found, *pending)
-
-
-_REBUILD: dict[str, Callable[..., Sum]] = {
-    "times": Sum.__mul__,
-    "div": divide,
-    "mod": modulo,
-    "min": minimum,
-    "select": select,
-    "power": power_of_two,
-    **{op: functools.partial(bitwise, op) for op in "&|^"},
-}
-
-
-class Substitution:
-    """Replaces atoms in terms, and simplifies what results.
-
-    A replacement may make terms wrong only where some condition that goes with it is false.
-    """
-
-    def __init__(self, replacements: dict[Atom, Sum]) -> None:
-        self._known = dict(replacements)
-        self._affected = frozenset().union(*(atom.variables for atom in replacements))
-        self._is_total = any(not atom.variables for atom in replacements)
-
-    def __call__(self, a: Sum) -> Sum:
-        if not self._is_total and self._affected.isdisjoint(a.variables):
-            return a
-        terms, constant = [], a.constant
-        for atom, factor in a.terms:
-            new = self._known.get(atom) or self._known.setdefault(atom, self._rebuilt(atom))
-            terms += [(inner, k * factor) for inner, k in new.terms]
-            constant += new.constant * factor
-        return linear(terms, constant)
-
-    def _rebuilt(self, atom: Atom) -> Sum:
-        operands = tuple([self(each) for each in atom.operands])
-        if operands == atom.operands:
-            return atom.value
-        if atom.op == "checked":
-            return checked(operands[0], atom.low, atom.high)
-        # The new bounds may be looser than those which showed the operation to be defined.
-        if atom.op in ("div", "mod"):
-            operands = operands[0], maximum(operands[1], ONE)
-        elif atom.op == "power":
-            operands = (minimum(maximum(operands[0], ZERO), number(atom.operands[0].high)),)
-        return _REBUILD[atom.op](*operands)
-
-
-def atoms_in(sums: Iterable[Sum]) -> list[Atom]:
-    """At any depth, each after those within it."""
-    found: dict[Atom, None] = {}
-
-    def visit(a: Sum) -> None:
-        for atom, _ in a.terms:
-            if atom not in found:
-                for operand in atom.operands:
-                    visit(operand)
-                found[atom] = None
-
-    for each in sums:
-        visit(each)
-    spend(len(found))
-    return list(found)
+    return operation("power", (exponent,), 1 << exponent.low, 1 << exponent.high)

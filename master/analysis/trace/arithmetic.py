@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..frontend.tree import Node, Type
-from ..solve import terms
-from ..solve.terms import ONE, TRUE, ZERO, Sum, divide, maximum, modulo, number, select, truth
+from ..solve import logic, terms
+from ..solve.logic import truth
+from ..solve.terms import ONE, TRUE, ZERO, Sum, divide, maximum, modulo, number, select
 from ..steps import spend
 from . import reals
 from .machine import FROM_MEMORY, FROM_REAL, Machine
@@ -18,8 +19,8 @@ COMPARISONS: dict[str, Callable[[Sum], Sum]] = {  # of the left operand less the
     ">": lambda d: d - 1,
     "<=": lambda d: -d,
     ">=": lambda d: d,
-    "==": lambda d: ~terms.nonzero(d),
-    "!=": terms.nonzero,
+    "==": lambda d: ~logic.nonzero(d),
+    "!=": logic.nonzero,
 }
 _BY_REALS = "a condition is on floating-point values"
 
@@ -47,9 +48,9 @@ class Arithmetic(Machine):
 
     def condition(self, value: Value, node: Node) -> Sum:
         if type(value) is Sum:
-            return terms.nonzero(value)
+            return logic.nonzero(value)
         if type(value) is Pointer and ELSEWHERE not in value.targets:
-            return terms.nonzero(value.which - NOWHERE)
+            return logic.nonzero(value.which - NOWHERE)
         return TRUE if type(value) is Address else self.maybe(node, _BY_REALS)
 
     def converted(self, value: Value, source: Type, target: Type, node: Node) -> Value:
@@ -95,7 +96,7 @@ class Arithmetic(Machine):
     def _in_range(self, value: Sum, target: Type, node: Node) -> Sum:
         """A real that is out of an integer's range may wrap, saturate or give anything else."""
         low, high = target.bounds
-        if (fits := terms.both(value - low, -value + high)).low >= 0:
+        if (fits := logic.both(value - low, -value + high)).low >= 0:
             return value
         clamped = terms.minimum(maximum(value, number(low)), number(high))
         return select(fits, clamped, self.unknown(target, node, FROM_REAL))
@@ -125,7 +126,7 @@ class Arithmetic(Machine):
 
         def operate(to: Type, a: Value, _: Type, b: Value, __: Type) -> Value:
             if op in ("&&", "||"):
-                combine = terms.both if op == "&&" else terms.either
+                combine = logic.both if op == "&&" else logic.either
                 return truth(combine(self.condition(a, node), self.condition(b, node))) * yes
             if type(a) is Sum and type(b) is Sum:
                 if op in COMPARISONS:
@@ -146,13 +147,13 @@ class Arithmetic(Machine):
             power = terms.power_of_two(modulo(b, number(8 * result.size)))
             return terms.wrapped(a * power, *result.bounds) if op == "<<" else divide(a, power)
         if op in ("&", "|", "^"):
-            return terms.wrapped(terms.bitwise(op, a, b), *result.bounds)
+            return terms.wrapped(logic.bitwise(op, a, b), *result.bounds)
         by, operate = maximum(maximum(b, -b), ONE), divide if op == "/" else modulo
         value = operate(a, by) if a.low >= 0 else select(a, operate(a, by), -operate(-a, by))
         value = fitted(select(b, value, -value), result) if op == "/" else value
         if b.low <= 0 <= b.high:
             anything = self.unknown(result, node, "a divisor may be zero")
-            value = select(terms.nonzero(b), value, anything)
+            value = select(logic.nonzero(b), value, anything)
         return value
 
     def _relate(self, op: str, a: Value, b: Value, size: int, result: Type, node: Node) -> Value:

@@ -11,11 +11,11 @@ import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from ...plan.ndrange import NDRange
 from .. import steps
 from ..frontend.libclang import CAST
 from ..frontend.tree import Node, Tree
 from ..frontend.walk import Walk
+from .inputs import Inputs
 from .machine import VariableUse
 from .order import Order
 from .values import Address, Pointer, Unsupported, Value
@@ -27,8 +27,8 @@ _JUMPS = "GOTO_STMT", "INDIRECT_GOTO_STMT", "StmtExpr"
 
 
 class Effort(Order):
-    def __init__(self, tree: Tree, whole: NDRange, with_reals: bool) -> None:
-        super().__init__(tree, whole, with_reals)
+    def __init__(self, tree: Tree, inputs: Inputs, with_reals: bool) -> None:
+        super().__init__(tree, inputs, with_reals)
         self.allowance = steps.left()
         self.latest: Node | None = None
         self.level = 0  # in the tree, counted through calls

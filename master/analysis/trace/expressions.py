@@ -8,7 +8,8 @@ from functools import partial
 
 from ..frontend.libclang import AS_TYPE, CAST, COMPONENT, UNEXPOSED, kind_of
 from ..frontend.tree import CONSTANT, GLOBAL, INT, LOCAL, Node, Type
-from ..solve.terms import ONE, ZERO, Sum, both, either, number, select, truth, wrapped
+from ..solve.logic import both, either, truth
+from ..solve.terms import ONE, ZERO, Sum, number, select, wrapped
 from . import reals
 from .effort import Effort
 from .reals import Real

@@ -3,41 +3,31 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
-from typing import Union
 
-from ...plan.ndrange import NDRange
-from ...plan.tasks import Local, Reduction
+from ...plan.tasks import Reduction
 from .. import steps
 from ..frontend.tree import Node, Tree
 from ..frontend.walk import Walk
-from ..solve.footprints import Trace
-from ..solve.terms import variable
+from ..solve.accesses import Trace
+from .inputs import Inputs
 from .loops import Loops
 from .machine import FROM_REAL
-from .values import NULL, Pointer, Unsupported, Value, decoded
+from .values import Unsupported
 
-
-class Varying:
-    """Stands for an argument that is passed by value, whatever that value is."""
-
-
-VARYING = Varying()
 FAULT = "the analysis met a fault of its own"
 _SHARE = 0.6  # of the steps that are left; the rest are for solving
-Argument = Union[int, bytes, Local, Varying, None]  # a number is a buffer's
 
 
-def trace(tree: Tree, kernel: Node, whole: NDRange, arguments: Sequence[Argument]) -> Trace:
+def trace(tree: Tree, kernel: Node, inputs: Inputs) -> Trace:
     """If the kernel cannot be followed to its end, every buffer escapes."""
-    with steps.budgeted(), steps.portion(_SHARE):
-        machine = Loops(tree, whole, with_reals=False)
+    with steps.budgeted(), steps.Portion(_SHARE):
+        machine = Loops(tree, inputs, with_reals=False)
         try:
-            found = _trace(machine, kernel, arguments)
+            found = _trace(machine, kernel)
         except Unsupported as reason:
             # The statements before the one that failed can still prove a race or an overrun.
             sure = dict.fromkeys(e for e in machine.accesses[: machine.settled] if e.is_sure)
-            buffers = sorted({each for each in arguments if type(each) is int})
+            buffers = sorted({each for each in inputs.arguments if type(each) is int})
             escapes = tuple((buffer, str(reason)) for buffer in buffers)
             return Trace(tuple(sure), escapes, Walk(tree, kernel).why_whole)
         offsets = dict.fromkeys(access.offset for access in found.accesses)
@@ -45,26 +35,18 @@ def trace(tree: Tree, kernel: Node, whole: NDRange, arguments: Sequence[Argument
         if not any(doubt.endswith(FROM_REAL) for doubt in doubts):
             return found
         try:
-            better = _trace(Loops(tree, whole, with_reals=True), kernel, arguments)
+            better = _trace(Loops(tree, inputs, with_reals=True), kernel)
         except Unsupported:  # the steps may have run out
             return found
         return better if len(better.escapes) <= len(found.escapes) else found
 
 
-def _trace(machine: Loops, kernel: Node, arguments: Sequence[Argument]) -> Trace:
-    def value(parameter: Node, argument: Argument) -> Value:
-        if type(argument) is bytes:
-            return decoded(argument, parameter.type, machine.with_reals)
-        if argument is VARYING and parameter.type.is_integer:
-            why = f"{parameter.place}: {parameter.name} changes from launch to launch"
-            return variable(parameter.name, *parameter.type.bounds, why)
-        if type(argument) is int:
-            return Pointer.to(argument)
-        return NULL if argument is None else None
-
+def _trace(machine: Loops, kernel: Node) -> Trace:
+    inputs, arguments = machine.inputs, machine.inputs.arguments
     machine.aliased = {n for n in arguments if type(n) is int and arguments.count(n) > 1}
     try:
-        machine.run(kernel, [value(*pair) for pair in zip(kernel.parameters, arguments)])
+        kinds = enumerate(each.type for each in kernel.parameters)
+        machine.run(kernel, [inputs.argument(*each, machine.with_reals) for each in kinds])
     except steps.OutOfSteps:
         steps.note_shortage()
         raise Unsupported(f"{(machine.latest or kernel).place}: {steps.RAN_OUT}") from None

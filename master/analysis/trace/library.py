@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 from collections.abc import Callable
 
+from ...plan.ndrange import NDRange
 from ...plan.tasks import Reduction
 from ..frontend.libclang import CAST
 from ..frontend.tree import LOCAL, Node, Type
-from ..solve.footprints import READ, UPDATE, WRITE, global_id
+from ..solve.accesses import READ, UPDATE, WRITE
+from ..solve.logic import both, either, equal, nonzero, truth
 from ..solve.terms import (
     FALSE,
     ONE,
     TRUE,
     ZERO,
     Sum,
-    both,
     divide,
-    either,
-    equal,
     maximum,
     minimum,
     modulo,
-    nonzero,
     number,
     select,
-    truth,
     wrapped,
 )
 from . import reals
@@ -90,31 +86,35 @@ class Library(Expressions):
         return self.by_lane(operate, node.type, node, *typed)
 
     def _work_item(self, name: str, values: list[Value]) -> Sum | None:
-        whole = self.whole
-        ids = [global_id(whole, axis) for axis in range(len(whole.size))]
-        inner = [modulo(each, number(n)) for each, n in zip(ids, whole.local)]
+        """Asks only for the numbers of the range that it needs, as the others may change."""
+        inputs, axes = self.inputs, range(len(self.inputs.whole.size))
+        size, local, offset = (functools.partial(inputs.extent, part) for part in NDRange._fields)
+        answers: dict[str, Callable[[int], Sum]] = {
+            "get_global_id": lambda axis: inputs.global_id(axis) + offset(axis),
+            "get_local_id": lambda axis: modulo(inputs.global_id(axis), local(axis)),
+            "get_group_id": lambda axis: divide(inputs.global_id(axis), local(axis)),
+            "get_global_offset": offset,
+            "get_global_size": size,
+            "get_num_groups": lambda axis: divide(size(axis), local(axis)),
+            "get_local_size": local,
+            "get_enqueued_local_size": local,
+        }
         if name == "get_work_dim":
-            return number(len(ids))
+            return number(len(axes))
         if name in ("get_global_linear_id", "get_local_linear_id"):
-            parts, sizes = (ids, whole.size) if "global" in name else (inner, whole.local)
-            return sum((each * math.prod(sizes[:axis]) for axis, each in enumerate(parts)), ZERO)
-        answers = {
-            "get_global_id": [each + start for each, start in zip(ids, whole.offset)],
-            "get_local_id": inner,
-            "get_group_id": [divide(each, number(n)) for each, n in zip(ids, whole.local)],
-            "get_global_offset": map(number, whole.offset),
-            "get_global_size": map(number, whole.size),
-            "get_num_groups": map(number, whole.groups),
-            "get_local_size": map(number, whole.local),
-            "get_enqueued_local_size": map(number, whole.local),
-        }.get(name)
-        if answers is None:
-            return None
-        if values[0].high > 2:  # drivers differ there, whatever the standard says
+            is_global, total = "global" in name, ZERO
+            part, length = (
+                (inputs.global_id, size) if is_global else (answers["get_local_id"], local)
+            )
+            for axis in reversed(axes):
+                total = total * length(axis) + part(axis)
+            return total
+        if name not in answers or values[0].high > 2:  # drivers differ there, despite the standard
             return None
         answer = ONE if name.endswith(("size", "groups")) else ZERO
-        for axis, each in enumerate(answers):
-            answer = select(equal(values[0], number(axis)), each, answer)
+        for axis in axes:
+            if (is_meant := equal(values[0], number(axis))).high >= 0:
+                answer = select(is_meant, answers[name](axis), answer)
         return answer
 
     def _scalar_function(

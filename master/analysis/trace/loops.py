@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 from .. import steps
 from ..frontend.tree import Node, Type
-from ..solve.footprints import UPDATE, Access
+from ..solve.accesses import UPDATE, Access
+from ..solve.logic import conjuncts
 from ..solve.recurrences import Carried, Recurrence
-from ..solve.terms import ONE, Atom, Substitution, Sum, conjuncts, minimum
+from ..solve.substitution import Substitution
+from ..solve.terms import ONE, Atom, Sum, minimum
 from .machine import Path, State, all_of
 from .statements import Statements
 from .values import ELSEWHERE, Address, Pointer, Unsupported, Value

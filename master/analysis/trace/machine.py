@@ -6,11 +6,12 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ...plan.ndrange import NDRange
 from ..frontend.tree import Node, Tree, Type
-from ..solve.footprints import READ, WRITE, Access, Use, is_global_id
-from ..solve.terms import TRUE, Sum, both, either, equal, number, select, variable, wrapped
+from ..solve.accesses import READ, WRITE, Access, Use, is_from_launch
+from ..solve.logic import both, either, equal
+from ..solve.terms import TRUE, Sum, number, select, variable, wrapped
 from ..steps import RAN_OUT, spend
+from .inputs import Inputs
 from .reals import Real
 from .usage import used_bytes
 from .values import ELSEWHERE, Address, Lanes, Pointer, Value, is_followed
@@ -43,8 +44,8 @@ class VariableUse(NamedTuple):
 
 
 class Machine:
-    def __init__(self, tree: Tree, whole: NDRange, with_reals: bool) -> None:
-        self.tree, self.whole, self.with_reals = tree, whole, with_reals
+    def __init__(self, tree: Tree, inputs: Inputs, with_reals: bool) -> None:
+        self.tree, self.inputs, self.with_reals = tree, inputs, with_reals
         self.state = State({}, (), {})
         self.is_live = True  # or else no work-item gets here
         self.accesses: list[Access] = []
@@ -113,7 +114,7 @@ class Machine:
 
     def _guard(self, offset: Sum) -> str | None:
         """Blames a condition that is not known, if it lets one work-item touch many places."""
-        turns = {each for each in offset.variables if not is_global_id(each)}
+        turns = {each for each in offset.variables if not is_from_launch(each)}
         unknown = [each for each in self.state.path if each.doubt]
         if not (turns and unknown):
             return None
@@ -124,7 +125,7 @@ class Machine:
 
     def split(self, condition: Sum, node: Node) -> State | None:
         """Goes on where the condition holds. Returns the state in which it does not, if any."""
-        state = self.state
+        state, condition = self.state, self.inputs.decided(condition)
         if condition.low >= 0 or condition in state.path:
             return None
         if condition.high < 0 or ~condition in state.path:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from abc import abstractmethod
 from functools import partial
 
-from ...plan.ndrange import NDRange
 from ..frontend.libclang import kind_of
 from ..frontend.tree import Node, Tree
-from ..solve.footprints import READ
-from ..solve.terms import FALSE, ZERO, either, equal
-from ..steps import RAN_OUT, OutOfSteps, portion, spend
+from ..solve.accesses import READ
+from ..solve.logic import either, equal
+from ..solve.terms import FALSE, ZERO
+from ..steps import RAN_OUT, OutOfSteps, Portion, spend
+from .inputs import Inputs
 from .library import Library
 from .machine import UNORDERED, State
 from .values import Unsupported, Value
@@ -25,8 +26,8 @@ _LABEL = 1  # the one that holds where a `goto` leads. Until there, its state is
 
 
 class Statements(Library):
-    def __init__(self, tree: Tree, whole: NDRange, with_reals: bool) -> None:
-        super().__init__(tree, whole, with_reals)
+    def __init__(self, tree: Tree, inputs: Inputs, with_reals: bool) -> None:
+        super().__init__(tree, inputs, with_reals)
         self.breaks: list[State] = []
         self.continues: list[State] = []
         self.returns: list[State] = []
@@ -183,7 +184,7 @@ class Statements(Library):
         state, accesses, level = self.state.fork(), len(self.accesses), self.level
         returns = [*self.returns]
         try:
-            with portion(1 / 2) if self._has_run_out else portion(1, keep=_FOR_LATER):
+            with Portion(1 / 2) if self._has_run_out else Portion(1, keep=_FOR_LATER):
                 self.execute(statement)
         except OutOfSteps:
             self.state, self.is_live, self.level, self.hidden = state, True, level, set()
@@ -227,7 +228,7 @@ class Statements(Library):
                 values = (
                     self.scalar(ZERO + int(e.constant or 0), subject.type, node) for e in label
                 )
-                matches.append(next((equal(chosen, value) for value in values), None))
+                matches.append(next((self.inputs.decided(equal(chosen, v)) for v in values), None))
             if _has_label(statement):
                 raise Unsupported(f"{statement.place}: a `case` is inside another statement")
             statements.append((matches, statement))

@@ -7,12 +7,10 @@ escaped.
 
 from __future__ import annotations
 
-import struct
 from typing import Any, NamedTuple
 
 from ..frontend.tree import Type
 from ..solve.terms import ZERO, Sum, checked, number, wrapped
-from . import reals
 
 NOWHERE, ELSEWHERE = -1, -2  # the targets of a null pointer, and of None
 MOST_MEMBERS = 64
@@ -67,20 +65,6 @@ def is_followed(kind: Type, with_reals: bool) -> bool:
 def fitted(value: Sum, kind: Type) -> Sum:
     """The result of arithmetic. Where a signed one overflows, a compiler may give anything."""
     return (checked if kind.is_signed and kind.size >= 4 else wrapped)(value, *kind.bounds)
-
-
-def decoded(content: bytes, kind: Type, with_reals: bool) -> Value:
-    """An argument that is passed by value."""
-    if not is_followed(kind, with_reals) or len(content) < kind.size or kind.kind == "pointer":
-        return None
-    if kind.is_integer:
-        return number(int.from_bytes(content[: kind.size], "little", signed=kind.is_signed))
-    if kind.kind == "float":
-        return reals.of_constant(*struct.unpack_from("<d" if kind.size == 8 else "<f", content))
-    return tuple(
-        decoded(content[start:], member, with_reals)
-        for start, member in zip(kind.offsets, kind.members)
-    )
 
 
 def zeros(kind: Type) -> Value:
