@@ -40,7 +40,7 @@ BENCHMARKS = {
     "lab-growth": "growth.more_nodes",
     "lab-recovery": "survival.recovery",
     "lab-leaks": "leaks.long_use",
-    "lab-faults": "survival.seeded_runs",
+    "lab-faults": "faults.seeded_runs",
 }
 
 
