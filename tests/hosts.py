@@ -47,9 +47,10 @@ umount -l /.old
 # Packages must not start their daemons, which would listen on every address.
 printf '#!/bin/sh\nexit 101\n' > /usr/sbin/policy-rc.d
 chmod 755 /usr/sbin/policy-rc.d
-if ! [ -x /usr/sbin/sshd ]; then
+if ! [ -x /usr/sbin/sshd ] || ! [ -x /usr/bin/sudo ]; then
     apt-get -qq update
-    DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends openssh-server
+    DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends \
+        openssh-server sudo
 fi
 for user in pi guest; do useradd -m -p '*' $user; done
 echo 'pi ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/pi
@@ -80,6 +81,11 @@ def free_port():
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         return holder.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
 
 
 def cgroup_root():
@@ -143,5 +149,4 @@ class Host:
 
     def _is_up(self):
         assert self._process.poll() is None, self._log.read_text()
-        with socket.socket() as probe:
-            return not probe.connect_ex(("127.0.0.1", self.port))
+        return is_listening(self.port)

@@ -15,10 +15,12 @@ from pathlib import Path
 import faulty_pocl
 import numpy as np
 import pytest
-from hosts import Host, cgroup_root, free_port
-from services import ROOT
+from history import FIRST_RELEASE, checkout
+from hosts import Host, cgroup_root, free_port, is_listening
+from services import ROOT, wait_until
 
-from master import AuthError, Cluster
+from master import AuthError, Cluster, NoNodesError
+from node import wire
 from node.keys import ClusterKey
 
 pytestmark = [pytest.mark.systems, pytest.mark.timeout(900)]
@@ -50,11 +52,11 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def deploy(host, site):
-    def deploy(*arguments):
+    def deploy(*arguments, source=site):
         command = [sys.executable, "-m", "master.cli", "deploy", "--json"]
         result = subprocess.run(
             [*command, "-F", host.config, "-i", host.identity, *arguments],
-            cwd=site,
+            cwd=source,
             env={**os.environ, "CLSPAN_KEY": str(site / "cluster.pem")},
             stdout=subprocess.PIPE,
         )
@@ -224,3 +226,41 @@ def test_removing(host, deploy):
     assert not host.run("find /opt /etc /var/cache -maxdepth 4 -name 'clspan*'")
     assert not host.run("getent passwd clspan || true")
     assert deploy("--remove", "board")[0]["status"] == "absent"
+
+
+def test_a_node_of_the_first_release_is_upgraded_with_its_key_and_settings(host, site, deploy):
+    def assert_is_of_the_first_release():
+        with pytest.raises(NoNodesError, match=f"protocol 3 and this master {wire.PROTOCOL}"):
+            computes(host, key)
+
+    key, unit = site / "cluster.pem", "/etc/systemd/system/clspan.service.d"
+    options = f"--port {host.node_port} --threads 1 --name kitchen --memory 512M"
+    host.run(f"""
+        mkdir -p /etc/clspan {unit}
+        printf 'CLSPAN_INTERFACES=127.0.0.1\\nCLSPAN_OPTIONS={options}\\n' > /etc/clspan/environment
+        printf '[Service]\\nNice=7\\n' > {unit}/nice.conf
+    """)
+    with checkout(FIRST_RELEASE) as release:
+        [outcome] = deploy("board", source=release)
+    assert (outcome["status"], outcome["checked"]) == ("installed", "from here"), outcome
+    assert_is_of_the_first_release()
+
+    [outcome] = deploy("--replace-key", "board")
+    assert (outcome["status"], outcome["ok"]) == ("key replaced", True), outcome
+    assert "upgrades the node" in outcome["notes"][-1] and "firewall" not in outcome["notes"][-1]
+
+    settings = f"cd /etc/clspan; stat -c '%n %U %G %a' *; sha256sum * {unit}/nice.conf"
+    before, pem = host.run(settings), key.read_text()
+    with edited(site / "node/service.py", " serve(options, wakeup)", " sys.exit('broken')"):
+        [outcome] = deploy("board")
+    assert "put back" in outcome["error"]
+    wait_until(lambda: is_listening(host.node_port))
+    assert_is_of_the_first_release()
+
+    [outcome] = deploy("board")
+    assert (outcome["status"], outcome["checked"]) == ("upgraded", "from here"), outcome
+    assert host.run(settings) == before and key.read_text() == pem
+    assert host.run("systemctl show -P Nice clspan; ls /opt/clspan-releases | wc -l") == "7\n1"
+    assert computes(host, key)
+    with Cluster([f"127.0.0.1:{host.node_port}"], key=key) as cluster:
+        assert [(node.name, node.memory) for node in cluster.nodes] == [("kitchen", 512 << 20)]

@@ -15,7 +15,7 @@ from node.keys import ClusterKey
 
 from ..errors import ClusterError
 from ..net.addresses import Address, HostEntry
-from ..net.dial import dial
+from ..net.dial import VersionError, dial
 from .ssh import Ssh
 
 # Imports the installer from a zip file of the node's files, which is deleted at the end.
@@ -115,6 +115,9 @@ class Deployment:
         try:
             # Behind a forwarded port or a jump host, the address may lead to another node.
             session = dial([address], key, result["instance"])
+        except VersionError as error:  # replacing a key leaves the node's release as it was
+            report.notes.append(f"This machine cannot use the node at {address}: {error}.")
+            return
         except (ClusterError, OSError) as error:
             report.notes.append(
                 f"This machine cannot reach the node at {address} ({error}). Open TCP port "

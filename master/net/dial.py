@@ -100,9 +100,11 @@ def _greet(connection: socket.socket, **greeting: str | None) -> dict[str, Any]:
     wire.send_message(connection, {"protocol": wire.PROTOCOL, **greeting})
     reply: dict[str, Any] = wire.receive_message(connection)
     if reply["protocol"] != wire.PROTOCOL:
+        is_newer = reply["protocol"] > wire.PROTOCOL  # then deploying would take the node back
+        how = "upgrade it on this machine" if is_newer else "`clspan deploy HOST` upgrades the node"
         raise VersionError(
             f"it speaks protocol {reply['protocol']} and this master {wire.PROTOCOL}; "
-            "install the same release of clspan on both"
+            f"install the same release of clspan on both: {how}"
         )
     return reply
 
