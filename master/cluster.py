@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from .display import reports
 from .display.notebook import watch
 from .display.overview import cluster_html
+from .display.progress import Progress
 from .errors import ClusterError
 from .launch.connect import Connector
 from .launch.hosted import Workers
@@ -32,10 +33,8 @@ from .ops.matmul import matmul
 from .ops.user.program import Program
 from .plan.hardware import Device, Node
 from .runtime.context import Context
-from .runtime.fleet import Fleet, Scope
-from .runtime.queue.engine import Engine
+from .runtime.fleet import Scope
 from .runtime.queue.submissions import Submissions
-from .runtime.recovery.journal import Journal
 from .runtime.report import Run, set_renderer
 
 T = TypeVar("T")
@@ -218,8 +217,8 @@ class Cluster:
         try:
             if not self._context.engine.closed:
                 self.finish()
-                for tenant in () if self._is_view else list(self._context.tenants):
-                    tenant.withdraw()
+                for holder in () if self._is_view else list(self._context.state_holders):
+                    holder.withdraw()
         finally:
             self._shut_down()
 
@@ -264,14 +263,12 @@ class Cluster:
 
     def _open(self, scope: Scope, connect: Callable[[Connector, Context], None]) -> Cluster:
         """Starts the runtime, and then calls `connect` to bring in the first nodes."""
-        fleet = Fleet()
-        engine = Engine(Journal(fleet, scope))
-        connector = Connector(fleet, scope)
-        self._context = Context(engine, fleet, scope)
+        self._context = Context.start(scope, Progress)
+        connector = Connector(self._context.fleet, scope)
         self._is_view, self._name = False, secrets.token_hex(8)
         self._submissions = Submissions()
         self._disconnect = weakref.finalize(
-            self._context.lifeline, engine.shut_down, connector.close
+            self._context.keep_alive, self._context.engine.shut_down, connector.close
         )
         try:
             connect(connector, self._context)

@@ -12,7 +12,7 @@ from master.net import members
 from master.net.addresses import parse_addresses
 from master.runtime import fleet
 from master.runtime.device import RemoteDevice
-from master.runtime.queue import engine
+from master.runtime.queue import sequencer
 from master.runtime.recovery import journal
 from node.keys import ClusterKey
 
@@ -40,7 +40,7 @@ class NoException(BaseException):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [ZeroDivisionError, NoException, SystemExit])
+@pytest.mark.parametrize("kind", [ZeroDivisionError, NoException, SystemExit, GeneratorExit])
 def test_a_predicate_that_raises_for_a_newcomer_fails_the_calls(services, kind):
     first, second = (each.address for each in services)
     with Cluster(
@@ -84,19 +84,19 @@ def test_a_callbacks_bug_is_no_lost_node_and_strands_nobody(alone, monkeypatch, 
 
 
 def test_a_bug_while_no_call_runs_is_raised_by_finish(alone, caplog):
-    alone._context.engine._post(faulty)
+    alone._context.engine._loop.post(faulty, None)
     wait_until(lambda: "internal error" in caplog.text)
     assert_raises_the_bug(alone.finish)
     alone.finish()
 
 
 def test_a_bug_in_ending_an_operation_stops_the_cluster(services, monkeypatch):
-    monkeypatch.setattr(engine, "_CANCEL_SECONDS", 0.1)
+    monkeypatch.setattr(sequencer, "CANCEL_SECONDS", 0.1)
     with pytest.raises(ClusterError, match="stopped by") as caught:  # noqa: SIM117
         with Cluster([services[0].address]) as cluster:
             monkeypatch.setattr(journal.Journal, "leave", faulty)
             assert_raises_the_bug(cluster.zeros(8).get)
-            wait_until(lambda: cluster._context.engine._fatal)
+            wait_until(lambda: cluster._context.engine._sequencer.failure)
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 

@@ -14,7 +14,7 @@ from services import wait_until
 
 from master import Cluster, ClusterError, KernelError, NoNodesError
 from master.net.link import NodeLost
-from master.runtime.recovery import deeds, journal, spool
+from master.runtime.recovery import computations, journal, spool
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
@@ -53,7 +53,7 @@ def view(cluster):
 
 
 def logs(cluster):
-    return list(cluster._context.engine._journal._logs)
+    return list(cluster._context.journal._logs)
 
 
 def entries(cluster):
@@ -240,7 +240,7 @@ def test_a_race_that_cannot_be_saved_is_taken_back(view, monkeypatch):
         monkeypatch.undo()
         raise NodeLost("the test lost it")
 
-    monkeypatch.setattr(deeds, "fetch_unsaved", lose_once)
+    monkeypatch.setattr(computations, "fetch_unsaved", lose_once)
     x, counter = view.zeros(64, np.uint32), view.zeros(1, np.uint32)
     host = np.zeros(64, np.uint32)
     assert view.program(SOURCE).draw((64,), (1,), x, host, counter).retries
@@ -263,10 +263,10 @@ def test_the_log_is_bounded(view, monkeypatch):
     for _ in range(24):
         twin, other = other + 1, other + twin
     monkeypatch.setattr(journal, "_SECONDS", 0.01)
-    view._context.engine._journal._seconds = 0.01
+    view._context.journal._seconds = 0.01
     program.stir((1,), (1,), x, SLOW // 10).wait()
     twin[:1] = twin[:1] * 5 + 1
-    wait_until(lambda: not x._buffer.log)
+    wait_until(lambda: x._buffer not in view._context.journal._log_of)
     cut(view, "n0")
     assert_array_equal(x, twin)
 
@@ -276,7 +276,8 @@ def test_freed_arrays_leave_nothing(view):
     view.program(SOURCE).stir((64,), (16,), x, 0).wait()
     store = x._buffer
     del x
-    wait_until(lambda: store.base is None and not (store.log or store.copies))
+    wait_until(lambda: store.base is None and not store.copies)
+    wait_until(lambda: store not in view._context.journal._log_of)
 
 
 @pytest.mark.parametrize("is_writable", [True, False])

@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 from node.keys import ClusterKey, generate_pem, key_path
 
+from ..display.progress import Progress
 from ..errors import AuthError
 from ..net.addresses import Address
 from ..net.dial import VersionError
 from ..runtime.context import Context
-from ..runtime.fleet import Fleet, Scope
-from ..runtime.queue.engine import Engine
-from ..runtime.recovery.journal import Journal
+from ..runtime.fleet import Scope
 
 _BROWSE_SECONDS = 1.5  # where a firewall drops direct answers, multicast ones take over a second
 _ANSWER_SECONDS = 8  # longer than a dial may take, but for looking up a name
@@ -80,9 +79,8 @@ class NodeScan:
         self._key, self._has_key = key or random_key(), bool(key)
 
     def __enter__(self) -> NodeScan:
-        fleet, scope = Fleet(), Scope(lambda _: True, False, None, 0)
-        self.context = Context(Engine(Journal(fleet, scope)), fleet, scope)
-        self._members = fleet.members
+        self.context = Context.start(Scope(lambda _: True, False, None, 0), Progress)
+        self._members = self.context.fleet.members
         try:
             self.context.engine.call(lambda _: self._call())
         except BaseException:

@@ -22,9 +22,10 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import ClusterError
-from ..runtime.context import Context, Lifeline
+from ..runtime.context import Context, KeepAlive
 from ..runtime.fleet import Fleet
 from ..runtime.queue.engine import Engine
+from ..runtime.recovery.journal import Journal
 
 _RESULT_NAME = re.compile(r"_{1,3}|_\d+")
 _MOST_OBJECTS = 20_000  # followed from one result, which may be any size
@@ -35,10 +36,10 @@ _PACKAGE = __name__.partition(".")[0] + "."
 class _Watched:
     """A cluster that may have to be closed. It holds nothing that would keep the cluster alive."""
 
-    lifeline: weakref.ref[Lifeline]
+    keep_alive: weakref.ref[KeepAlive]
     engine: Engine
     fleet: Fleet
-    tenants: weakref.WeakSet[Any]
+    state_holders: weakref.WeakSet[Any]
     endings: tuple[Callable[[], object], ...]
     cell: int
 
@@ -46,8 +47,8 @@ class _Watched:
         """Fetches the estimators' weights from the nodes, and shuts the cluster down."""
         if self.fleet.devices:  # or fetching would wait for a node
             with contextlib.suppress(ClusterError):
-                for tenant in list(self.tenants):
-                    tenant.withdraw()
+                for holder in list(self.state_holders):
+                    holder.withdraw()
         for end in self.endings:
             end()
 
@@ -62,9 +63,16 @@ class _Watcher:
         shell.events.register("post_run_cell", self._after_cell)
 
     def add(self, context: Context, endings: tuple[Callable[[], object], ...]) -> None:
-        lifeline, self._latest = weakref.ref(context.lifeline), self._cell
+        keep_alive, self._latest = weakref.ref(context.keep_alive), self._cell
         self._clusters.append(
-            _Watched(lifeline, context.engine, context.fleet, context.tenants, endings, self._cell)
+            _Watched(
+                keep_alive,
+                context.engine,
+                context.fleet,
+                context.state_holders,
+                endings,
+                self._cell,
+            )
         )
 
     def _after_cell(self, _: object = None) -> None:
@@ -77,7 +85,7 @@ class _Watcher:
         gc.collect()  # references from garbage would count too
         forsaken = _held_only_by(self._history, self._shell)
         for each in replaced:
-            if id(each.lifeline()) in forsaken and each.engine.is_idle:
+            if id(each.keep_alive()) in forsaken and each.engine.is_idle:
                 each.close()
 
     def _are_named(self, clusters: list[_Watched]) -> bool:
@@ -91,7 +99,7 @@ class _Watcher:
             if str(type(value).__module__).startswith(_PACKAGE) and not self._is_result(name)
         ]
         reached = _reached(ours, self._shell)
-        return all(id(each.lifeline()) in reached for each in clusters)
+        return all(id(each.keep_alive()) in reached for each in clusters)
 
     def _is_result(self, name: object) -> bool:
         """Whether IPython set this variable to a result.
@@ -152,7 +160,7 @@ def _reached(roots: Iterable[object], shell: Any) -> dict[int, object]:
                 if gc.is_tracked(each)
                 and id(each) not in found
                 and id(each) not in walls
-                and not issubclass(type(each), (type, ModuleType, Engine, Fleet))
+                and not issubclass(type(each), (type, ModuleType, Engine, Fleet, Journal))
                 and not _is_bulky(each)
             }
             found.update(fresh)

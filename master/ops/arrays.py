@@ -18,9 +18,9 @@ from ..runtime.execute.assign import assign
 from ..runtime.memory.buffer import Buffer, Copy
 from ..runtime.queue.operation import Operation
 from ..runtime.recovery import spool
-from ..runtime.recovery.deeds import Copying
+from ..runtime.recovery.computations import ArrayCopy
 from ..runtime.recovery.durable import DurableBuffer
-from ..runtime.recovery.log import Patch
+from ..runtime.recovery.entries import Patch
 from ..runtime.tally import Traffic
 
 
@@ -109,8 +109,8 @@ class ClusterArray:
         """Queues a copy, which is made on the nodes."""
         context, source = self._context, self._buffer_for(self._context)
         twin = ClusterArray(context, self._shape, self._dtype)
-        deed = Copying(source, twin._buffer, context.fleet, context.lasting_scope)
-        context.engine.submit(deed.operation())
+        copy = ArrayCopy(source, twin._buffer, context.fleet, context.lasting_scope)
+        context.engine.submit(copy.operation())
         return twin
 
     def free(self) -> None:
@@ -123,10 +123,11 @@ class ClusterArray:
         region = selection.region
         packed = self._context.fleet.results.take(region.nbytes)
 
-        async def read(operation: Operation) -> None:
+        async def read(_: Operation) -> None:
             await buffer.fill(packed, region, region, Traffic())
             if news := region & buffer.unsaved:  # no replay may contradict it
-                operation.patches = [Patch(buffer, news, await _kept(packed, region, news))]
+                kept = await _kept(packed, region, news)
+                self._context.journal.record_patch(Patch(buffer, news, kept))
 
         self._context.engine.call(read, reads=[buffer], reveals=True)
         if not region:
@@ -145,7 +146,7 @@ class ClusterArray:
             spread[...] = given
             given = spread
 
-        async def write(operation: Operation) -> None:
+        async def write(_: Operation) -> None:
             if not selection.fills_box:
                 packed = await buffer.read(region, Traffic())
                 part = self._as_box(packed, selection)[selection.residue]
@@ -156,7 +157,7 @@ class ClusterArray:
             Copy(source, packed, region, region)
             saving = spool.start_duplicating(packed)
             await assign(buffer, region, source, fleet, scope, saving)
-            operation.patches = [Patch(buffer, region, saving.value)]
+            context.journal.record_patch(Patch(buffer, region, saving.value))
 
         if region and selection.fills_box:  # then the residue only flips axes, and undoes itself
             box = given.reshape(selection.box_shape)[selection.residue]

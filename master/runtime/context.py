@@ -1,4 +1,4 @@
-"""What an operation needs in order to run: the runtime, and the devices that it may use."""
+"""What a call needs in order to run: the runtime, and the devices that it may use."""
 
 from __future__ import annotations
 
@@ -6,37 +6,47 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..display.progress import Progress
 from ..plan.hardware import Device
 from .execute.job import Job
 from .fleet import Fleet, Scope
 from .memory.buffer import Buffer
-from .queue.engine import Engine
+from .queue.engine import Engine, ProgressBar
 from .queue.operation import Operation
-from .recovery.deeds import Computing
-from .recovery.log import durable
+from .recovery.computations import JobCall
+from .recovery.durable import durable
+from .recovery.journal import Journal
 from .report import Run
 from .tally import Tally
 
 
-class Lifeline:
-    """Shared by a cluster, its views, programs and arrays. When the last goes, it shuts down."""
+class KeepAlive:
+    """Shared by a cluster, its views, programs and arrays. The cluster closes when it is freed."""
 
 
 @dataclass(frozen=True)
 class Context:
+    """The runtime of a cluster, and the scope of that cluster or of a view of it."""
+
     engine: Engine
+    journal: Journal
     fleet: Fleet
     scope: Scope
-    lifeline: Lifeline = field(default_factory=Lifeline)
+    keep_alive: KeepAlive = field(default_factory=KeepAlive)
     per_thread: threading.local = field(default_factory=threading.local)
     memos: dict[Any, Any] = field(default_factory=dict)  # what operations keep between jobs
-    # Each has state on the nodes, which its `withdraw` fetches before an orderly close.
-    tenants: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+    # Objects with state on the nodes, which their `withdraw` fetches before an orderly close.
+    state_holders: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+
+    @classmethod
+    def start(cls, scope: Scope, new_progress: Callable[[], ProgressBar]) -> Context:
+        """Starts a runtime that has no nodes yet."""
+        fleet = Fleet()
+        journal = Journal(fleet, scope)
+        return cls(Engine(journal, new_progress), journal, fleet, scope)
 
     @functools.cached_property
     def lasting_scope(self) -> Scope:
@@ -51,37 +61,51 @@ class Context:
 
         return dataclasses.replace(own, admits=admits, outer=None) if own.outer else own
 
+    def operation(
+        self,
+        job: Job,
+        label: str,
+        reads: Collection[Buffer],
+        writes: Collection[Buffer],
+        tally: Tally | None = None,
+    ) -> Operation:
+        """An operation that runs the job, for a caller that wants to use it as an event."""
+        scope = self.scope
+        if scope.outer and durable((*reads, *writes)) and self.fleet.within(scope):
+            scope = self.lasting_scope  # or losing the view's nodes would lose the arrays
+        call = JobCall(job, label, reads, writes, self.fleet, scope, self.lasting_scope)
+        return call.operation(self.journal, tally)
+
     def run(
         self,
         job: Job,
         label: str,
         reads: Collection[Buffer],
         writes: Collection[Buffer],
-        part_of: tuple[Tally, Progress] | None = None,
+        part_of: tuple[Tally, ProgressBar] | None = None,
     ) -> Run:
         """Queues the job if it touches only cluster arrays, and otherwise waits for it.
 
-        The jobs of one call share the report and the bar that they are `part_of`.
+        The jobs of one call share the tally and the bar that they are `part_of`.
         """
-        scope = self.scope
-        if scope.outer and durable((*reads, *writes)) and self.fleet.within(scope):
-            scope = self.lasting_scope  # or losing the view's nodes would lose the arrays
-        deed = Computing(job, label, reads, writes, self.fleet, scope, self.lasting_scope)
-        operation = deed.operation()
-        if part_of:
-            operation.tally, operation.progress = part_of
-            operation.tally.fraction_done = 0
-        run: Run = self.engine.submit(operation)
-        self.per_thread.last_run = run
-        return run
+        tally, progress = part_of or (None, None)
+        if tally:
+            tally.fraction_done = 0
+        return self.submit(self.operation(job, label, reads, writes, tally), progress)
 
     def skip(self, label: str, reads: Collection[Buffer] = ()) -> Run:
-        """The run of a call that has no work to do. It still fails if its inputs have."""
+        """Returns the run of a call that has no work to do. It still fails if its inputs have."""
 
         async def check(_: Operation) -> None:
             for buffer in reads:
                 buffer.raise_if_lost()
 
-        run: Run = self.engine.submit(Operation(check, label, reads))
+        return self.submit(Operation(check, label, reads))
+
+    def submit(self, operation: Operation, progress: ProgressBar | None = None) -> Run:
+        """Submits an operation, and makes its report this thread's last run."""
+        engine = self.engine
+        engine.submit(operation, progress)
+        run = Run(operation.tally, lambda: engine.wait(operation), lambda: operation.done)
         self.per_thread.last_run = run
         return run

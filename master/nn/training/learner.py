@@ -234,7 +234,7 @@ class Learner:
         recipe = Recipe(chain, samples.layout, objective.loss, optimizer._rule, spares_biases)
         state = resident.weights._buffer, resident.moments._buffer
         resident.is_ahead = True
-        context.tenants.add(self)
+        context.state_holders.add(self)
         losses = self._run(context, recipe, samples, order, steps, state, watch)
         history.steps += len(steps)
         return np.asarray(losses * objective.factor / totals)

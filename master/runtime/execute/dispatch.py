@@ -11,9 +11,9 @@ from ...errors import BuildError, ClusterError, KernelError
 from ...plan.tasks import Launch, Task
 from ..device import RemoteDevice
 from ..fleet import Fleet, Scope
+from ..losses import is_refusal
 from ..memory.blocks import OutOfMemory
 from ..queue.operation import Operation
-from ..recovery.durable import is_refusal
 from .job import Assignment, CannotSplit, DeviceFailed, Job, Restrictions
 from .lockstep import Team
 from .repeats import update_in_place

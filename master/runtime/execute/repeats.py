@@ -10,10 +10,10 @@ from ...plan.regions import Region
 from ...plan.tasks import Window, footprint
 from ..device import RemoteDevice, encode_launch
 from ..fleet import Fleet, Scope
+from ..losses import is_loss
 from ..memory.blocks import reservation
 from ..memory.buffer import Buffer, Copy
 from ..queue.operation import Operation
-from ..recovery.durable import is_loss
 from .job import Assignment, DeviceFailed, Job, Update, credit
 
 # Enough to keep a device busy. What is queued further ahead is planned on stale rates.
@@ -48,7 +48,7 @@ def repeat(job: Job, fleet: Fleet, scope: Scope, operation: Operation) -> Outcom
 
     tally.left_out, tally.why_whole = dict(last.left_out), last.why_whole
     outcome.when_done(account)
-    operation.interrupt = lambda: device.cancel([outcome])
+    operation.set_interrupt(lambda: device.cancel([outcome]))
     return outcome
 
 

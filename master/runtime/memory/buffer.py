@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,9 +19,6 @@ from ..tally import Traffic
 from .blocks import Block, Owner
 from .moves import QUEUED_BYTES, ZEROS, Place, move
 from .swarm import Swarm
-
-if TYPE_CHECKING:
-    from ..queue.operation import Operation
 
 _SWARM_BYTES = 64 << 10  # less is sent again sooner than it could be passed on
 
@@ -151,8 +147,6 @@ class Buffer:
         self.home: Bytes | None = None  # a NumPy array's memory, where writes must end up
         self.is_result = False  # `home` is new, so nobody sees it until the job has succeeded
         self.placement: Placement[RemoteDevice] | None = None
-        self.writer: Operation | None = None
-        self.readers: dict[Operation, None] = {}
 
     @classmethod
     def borrow(cls, array: np.ndarray, is_result: bool = False) -> Buffer:

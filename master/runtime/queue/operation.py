@@ -1,38 +1,28 @@
-"""One call's turn in the engine, and the waiting that its caller does."""
+"""An operation: one piece of work on buffers, which is also that work's event."""
 
 from __future__ import annotations
 
-import threading
-import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from time import perf_counter
+from typing import Any
 
-from ...display.progress import Progress
 from ...net.outcome import Outcome
 from ..memory.buffer import Buffer
-from ..recovery.log import Deed, Patch, durable
 from ..tally import Tally
-
-if TYPE_CHECKING:
-    from ..recovery.journal import Journal
-
-_POLL_SECONDS = 0.25  # on Windows, Ctrl-C cannot interrupt an endless wait
+from .event import COMPLETE, RUNNING, SUBMITTED, Event, EventState
 
 
-class Operation:
-    """`body` runs once every earlier operation that conflicts with it has been issued."""
+class Operation(Event):
+    """Work that runs once every earlier operation that conflicts with it has been issued.
 
-    # Tried before `body`. It issues the whole operation and returns its outcome, or does nothing.
-    express: Callable[[Operation], Outcome | None] | None = None
-    interrupt: Callable[[], object] | None = None  # set while it runs
-    journal: Journal | None = None  # while it is admitted, and so its arrays are not replayed
-    progress: Progress | None = None  # of the call that it is only a part of
-    deed: Deed | None = None  # for the journal, even if it fails, unless it blocks
-    patches: Sequence[Patch] = ()  # for the journal
-    reveals = False  # it shows the user values that come from its arrays
-    is_release = False  # nobody waits for it, so it is never given up
-    bug: BaseException | None = None  # of the master's, met while this was unfinished
-    setbacks = 0
+    It is *issued* when its buffers show its results, or will by the time that later work on the
+    nodes uses them. That is when it ends, unless it calls `issue` sooner.
+    """
+
+    __slots__ = (
+        "_interrupt", "_on_issue", "after", "body", "entry", "is_cancelled", "is_issued",
+        "prerequisites", "queued", "reads", "repeat", "reveals", "tally", "value", "writes",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -40,54 +30,78 @@ class Operation:
         label: str = "",
         reads: Collection[Buffer] = (),
         writes: Collection[Buffer] = (),
-        queued: bool = False,
+        queued: bool = False,  # its caller does not wait for it
+        reveals: bool = False,  # it shows the user values that come from its buffers
+        entry: Any = None,  # what the journal logs when it is issued
+        # Tried before `body`. It issues all the work and returns its outcome, or does nothing.
+        repeat: Callable[[Operation], Outcome | None] | None = None,
+        tally: Tally | None = None,  # if it shares one with other operations
     ) -> None:
-        self.body = body
-        self.reads, self.writes, self.queued = reads, writes, queued
-        self.arrays = durable((*reads, *writes))
-        self.tally = Tally(label)
-        self.issued = Outcome()  # its arrays now show its results, or promises of them
-        self.ended = Outcome()
-        self.after: list[Operation] = []
-        self.is_cancelled = self.done = False
+        Event.__init__(self)
+        self.body, self.repeat, self.entry = body, repeat, entry
+        self.reads, self.writes, self.queued, self.reveals = reads, writes, queued, reveals
+        self.tally = tally or Tally(label)
+        self.prerequisites: Sequence[tuple[Event, EventState]] = ()
+        self.after: Sequence[Operation] = ()  # the unfinished operations that it came after
+        self.is_issued = self.is_cancelled = False
         self.value: Any = None
-        self.error: BaseException | None = None
-        self.started = time.perf_counter()
-        self.gate = threading.Lock()  # open once done
-        self.gate.acquire()
+        self._interrupt: Callable[[], object] | None = None
+        self._on_issue: Callable[[Operation], object] | None = None
+
+    def wait_for(self, event: Event, state: EventState = COMPLETE) -> None:
+        """Keeps it out of the order until `event` reaches `state`. Call this before submitting it.
+
+        Meanwhile it holds up no other operation, even on its own buffers. To keep two operations
+        in order, have the second wait until the first is SUBMITTED. If an event that it needs
+        COMPLETE fails, it fails with the same error.
+        """
+        self.prerequisites = (*self.prerequisites, (event, state))
+
+    def follow(self, after: Sequence[Operation]) -> None:
+        """Notes its place in the order."""
+        self.after = after
+        self._reach(SUBMITTED)
+
+    def start(self, on_issue: Callable[[Operation], object]) -> None:
+        """Notes that its turn has come. `on_issue` is called when it is issued."""
+        self._on_issue = on_issue
+        self._reach(RUNNING)
 
     def issue(self) -> None:
-        if not self.issued.done:
-            if self.journal:
-                self.journal.record(self)
-            self.issued.settle()
+        """Lets the operations that come after it start."""
+        if not self.is_issued:
+            self.is_issued = True
+            if self._on_issue:
+                self._on_issue(self)
+
+    def set_interrupt(self, interrupt: Callable[[], object] | None) -> None:
+        """Says how to stop the work that is running, should the operation be cancelled."""
+        self._interrupt = interrupt
+
+    def cancel(self) -> bool:
+        """Marks it as cancelled. Returns whether there was running work to interrupt."""
+        self.is_cancelled, interrupt = True, self._interrupt
+        if interrupt:
+            interrupt()
+        return bool(interrupt)
+
+    def drop_entry(self) -> None:
+        """Keeps it out of the log, because there is nothing to replay."""
+        self.entry = None
 
     def conclude(self, value: Any, error: BaseException | None) -> None:
+        """Ends its event, unless that has ended already."""
         if not self.done:
-            self.tally.seconds += time.perf_counter() - self.started
-            self.value, self.error, self.done = value, error, True
-            self.gate.release()
+            self.value = value
+            self.tally.seconds += perf_counter() - self.times[0]
+            self._end(error)
 
-    def block(self, timeout: float = float("inf")) -> None:
-        while not self.done and timeout > 0:
-            if self.gate.acquire(timeout=_POLL_SECONDS):
-                self.gate.release()
-            timeout -= _POLL_SECONDS
+    def take_value(self) -> Any:
+        """Returns what its body returned, and forgets it."""
+        value, self.value = self.value, None
+        return value
 
-    def block_with_progress(self) -> None:
-        """One that only waits for others, such as a read, shows their progress."""
-        self.block(_POLL_SECONDS)
-        if self.done:
-            return
-        progress = self.progress or Progress()
-        try:
-            while not self.done:
-                parts = [self] if self.tally.fraction_done is not None else self.after[:]
-                fractions = [1 if each.done else each.tally.fraction_done for each in parts]
-                if any(each is not None for each in fractions):
-                    mean = sum(each or 0 for each in fractions) / len(parts)
-                    progress.show(parts[-1].tally.label, mean)
-                self.block(_POLL_SECONDS)
-        finally:
-            if not self.progress:
-                progress.close()
+    def clear(self) -> None:
+        """Drops its references to buffers and other operations, since a report may keep it."""
+        self.reads = self.writes = self.after = self.prerequisites = ()
+        self.body = self.repeat = self.entry = self._interrupt = self._on_issue = None

@@ -1,4 +1,4 @@
-"""Users' calls that run in other threads."""
+"""Runs the calls that users pass to `Cluster.submit`, in a pool of threads."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ _THREADS = 32
 
 
 class Submissions:
+    """A thread pool that can wait for its calls, their callbacks, and what those submit."""
+
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(_THREADS, "clspan submit")
         # Each ends after its call's callbacks. The value says whether another of them made it.
-        self._turns: weakref.WeakKeyDictionary[Future[None], bool] = weakref.WeakKeyDictionary()
+        self._tasks: weakref.WeakKeyDictionary[Future[None], bool] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         self._per_thread = threading.local()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
+        """Starts a call in another thread."""
         future: Future[T] = Future()
 
         def run() -> None:
@@ -35,23 +38,24 @@ class Submissions:
                     future.set_result(value)
 
         with self._lock:
-            turn = self._executor.submit(run)
-            self._turns[turn] = self._is_nested()
-        turn.add_done_callback(lambda turn: turn.cancelled() and future.cancel())
+            task = self._executor.submit(run)
+            self._tasks[task] = self._is_nested()
+        task.add_done_callback(lambda task: task.cancelled() and future.cancel())
         return future
 
     def wait(self) -> None:
-        """For the calls so far, and for whatever they and their callbacks submit."""
+        """Waits for the calls so far, and for whatever they and their callbacks submit."""
         if self._is_nested():  # it would wait for itself
             return
         with self._lock:
-            turns = list(self._turns)
-        while turns:
-            wait(turns)
+            tasks = list(self._tasks)
+        while tasks:
+            wait(tasks)
             with self._lock:
-                turns = [turn for turn, nested in self._turns.items() if nested and not turn.done()]
+                tasks = [task for task, nested in self._tasks.items() if nested and not task.done()]
 
     def shut_down(self) -> None:
+        """Cancels the calls that have not started."""
         self._executor.shutdown(wait=False, cancel_futures=True)
 
     def _is_nested(self) -> bool:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from ...net.outcome import in_thread, together
 from ...net.pipes import copy_bytes
-from ...plan.regions import EMPTY, Region
+from ...plan.regions import Region
 from ..tally import Traffic
 from . import spool
 from .durable import DurableBuffer
-from .log import Log, Patch
+from .entries import Patch
+from .log import Log
 
 
 async def fetch_unsaved(buffer: DurableBuffer) -> Patch:
+    """Fetches the bytes of an array that only nodes know."""
     region = buffer.unsaved - Region.union([part for part, _ in buffer.errors()])
     contents = spool.zeros(region.nbytes)
     await buffer.fill(contents, region, region, Traffic())
@@ -19,41 +21,36 @@ async def fetch_unsaved(buffer: DurableBuffer) -> Patch:
 
 
 async def take_checkpoint(log: Log) -> None:
-    """No operation is running on its arrays. If this fails, bases and log still agree."""
-    live = [buffer for buffer in log.buffers if not buffer.is_freed]
-    errors = [buffer.errors() for buffer in live]
-    fetched = await together(fetch_unsaved(buffer) for buffer in live if buffer.unsaved)
-    patches: dict[DurableBuffer, list[Patch]] = {buffer: [] for buffer in live}
+    """Updates the bases and empties the log. No operation may be running on its arrays.
+
+    If this fails, the bases and the log still agree.
+    """
+    errors = {buffer: buffer.errors() for buffer in log.live}
+    fetched = await together(fetch_unsaved(buffer) for buffer in log.live if buffer.unsaved)
+    bases = {buffer: buffer.base for buffer in log.live}
+    parts: dict[DurableBuffer, list[Patch]] = {}  # to copy into the bases
     for entry in (*log.entries, *fetched):
-        if isinstance(entry, Patch) and entry.buffer in patches and entry.region:
+        if isinstance(entry, Patch) and entry.buffer in bases and entry.region:
             if entry.is_whole:
-                patches[entry.buffer].clear()
-            patches[entry.buffer].append(entry)
-    for buffer, listed in patches.items():
-        if listed and buffer.base is None and not listed[0].is_whole:
-            buffer.base = spool.zeros(buffer.nbytes)
+                bases[entry.buffer], parts[entry.buffer] = entry.contents, []
+            else:
+                parts.setdefault(entry.buffer, []).append(entry)
+    copies = []
+    for buffer, patches in parts.items():
+        base = bases[buffer]
+        bases[buffer] = base = spool.zeros(buffer.nbytes) if base is None else base
+        copies += [(base, patch) for patch in patches]
 
-    # From here on nothing can fail.
-    def apply_all() -> None:
-        for listed in patches.values():
-            for patch in listed:
-                _apply(patch)
+    # From here on nothing can fail. A buffer's copy may share the base's memory, but is never
+    # valid where the array has changed.
+    def copy_all() -> None:
+        for base, patch in copies:
+            copy_bytes(base, patch.region, patch.contents, Region.span(0, patch.nbytes))
 
-    copied = (each.nbytes for listed in patches.values() for each in listed if not each.is_whole)
-    if sum(copied) < spool.THREAD_BYTES:
-        apply_all()
+    if sum(patch.nbytes for _, patch in copies) < spool.THREAD_BYTES:
+        copy_all()
     else:
-        await in_thread(apply_all)
-    for buffer, failed in zip(live, errors):
-        buffer.base_errors, buffer.unsaved = failed, EMPTY
-    log.entries.clear()
-
-
-def _apply(patch: Patch) -> None:
-    """A copy may share the base's memory, but is never valid where the array has changed."""
-    buffer = patch.buffer
-    if patch.is_whole:
-        buffer.base = patch.contents
-    else:
-        assert buffer.base is not None
-        copy_bytes(buffer.base, patch.region, patch.contents, Region.span(0, patch.nbytes))
+        await in_thread(copy_all)
+    for buffer, contents in bases.items():
+        buffer.set_base(contents, errors[buffer])
+    log.clear_entries()

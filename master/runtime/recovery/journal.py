@@ -1,27 +1,25 @@
 """Keeps cluster arrays recoverable: logs what writes them, and starts replays and checkpoints.
 
-Both need a log's arrays to themselves, so the engine asks before each operation starts.
+Both need a log's arrays to themselves, so the sequencer asks before it starts each operation.
 """
 
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
 from ...errors import ClusterError, NoNodesError
 from ...net.outcome import Outcome, spawn
 from ..fleet import Fleet, Scope
+from ..losses import is_loss
+from ..memory.buffer import Buffer
 from ..queue.operation import Operation
-from .checkpoint import take_checkpoint
-from .durable import DurableBuffer, is_crash, is_loss, is_refusal
-from .log import Entry, Log, durable
-from .replay import Recovery
-from .setbacks import MOST_SETBACKS, is_setback, may_pass
-
-logger = logging.getLogger("clspan")
+from .durable import DurableBuffer, durable
+from .entries import Computation, Patch
+from .log import Log
+from .pause import Pause
+from .retries import Retries
 
 # The logs may hold this much, or more if a checkpoint would have much to fetch.
 _ENTRIES, _BYTES_PER_ENTRY = 1024, 4096
@@ -31,12 +29,15 @@ _OUTAGE_TICK_SECONDS = 0.1
 
 
 class Journal:
-    # Set by the engine. While there is no node, it fails the calls that were made before a time.
-    give_up: Callable[[float, ClusterError], None]
+    """All of a cluster's logs. It is used only in the event loop."""
 
     def __init__(self, fleet: Fleet, scope: Scope) -> None:
         self._fleet, self._scope = fleet, scope
         self._logs: dict[Log, None] = {}
+        self._log_of: dict[Buffer, Log] = {}
+        self._admitted: dict[Operation, Log] = {}
+        self._pauses: dict[Log | None, Pause] = {}
+        self._retries = Retries()
         self._tasks: set[asyncio.Future[None]] = set()
         # How much more may be logged before the next review.
         self._entries: float = _ENTRIES
@@ -44,138 +45,150 @@ class Journal:
         self._bytes: float = _KEPT_BYTES
         self._review_is_due = False
 
+    def open(self, on_outage: Callable[[float, ClusterError], None]) -> None:
+        """Takes what fails the operations that were submitted before a time, if no node is left."""
+        self._on_outage = on_outage
+
     def close(self) -> None:
+        """Stops recoveries and checkpoints, and empties the logs."""
         for task in self._tasks:
             task.cancel()
         for log in list(self._logs):  # the closed cluster may be kept for long
-            log.entries = []
-            if not (log.running or log.hold):
-                self._drop_if_needless(log)
+            log.clear_entries()
+            self._drop_if_unused(log)
 
-    def enter(self, operation: Operation) -> Outcome | None:
+    def admit(self, operation: Operation) -> Outcome | None:
         """Lets an operation start, or returns what it must wait for before it asks again."""
-        arrays = operation.arrays
-        for buffer in arrays:
-            if buffer.log and buffer.log.hold:
-                return buffer.log.hold
-        if operation.reveals and not operation.is_cancelled:
-            for buffer in arrays:
-                if buffer.is_racy and buffer.log:
-                    return self._hold(buffer.log, for_checkpoint=True)
-        if not self._tasks:
-            self._spawn(self._watch())
-        self._join(arrays).running += 1
-        operation.journal = self
+        if not (arrays := durable((*operation.reads, *operation.writes))):
+            return None
+        logs = set(map(self._log_of.get, arrays))
+        for log in logs:
+            if log in self._pauses:
+                return self._pauses[log].ended
+            is_racy = operation.reveals and log and not log.racy.isdisjoint(arrays)
+            if is_racy and log and not operation.is_cancelled:
+                return self._pause(log, for_checkpoint=True)
+        if len(logs) > 1 or not log:
+            log = self._join(arrays, [each for each in logs if each])
+        log.enter(operation)
+        self._admitted[operation] = log
         return None
 
     def record(self, operation: Operation) -> None:
-        """It is being issued, so no later operation on its arrays has begun."""
-        log = operation.arrays[0].log
-        assert log
-        if deed := operation.deed:
-            deed.tally = operation.tally
-            if deed.is_racy or any(buffer.is_racy for buffer in operation.arrays):
-                for buffer in durable(deed.writes):
-                    buffer.is_racy = True
-            self._append(log, deed)
-        for patch in operation.patches:
-            buffer = patch.buffer
-            buffer.unsaved -= patch.region
-            buffer.is_racy &= not patch.is_whole
-            if patch.is_whole and not log.entries:
-                buffer.base, buffer.base_errors = patch.contents, []
-            else:
-                self._append(log, patch)
+        """Logs an operation as it is issued, before any later one on its arrays has begun."""
+        entry: Computation | None = operation.entry
+        if entry and (log := self._admitted.get(operation)):
+            entry.note_issued(operation.tally)
+            log.append(entry)
+            self._entries -= 1
+            self._bytes -= entry.nbytes
 
-    def excuse(self, operation: Operation, error: BaseException) -> Outcome | None:
-        """If a loss may be why it failed, lets it out, and returns the recovery to wait for.
+    def record_patch(self, patch: Patch) -> None:
+        """Logs bytes that a running operation has written or read, as the last thing it does."""
+        if self._log_of[patch.buffer].append_patch(patch):
+            self._entries -= 1
+            self._bytes -= patch.nbytes
 
-        One that was issued then has its deed's result. Any other is to start again.
+    def recover(self, operation: Operation, error: BaseException) -> Outcome | BaseException:
+        """Takes an operation's failure. Returns a recovery to wait for, or the error to end with.
+
+        If the operation was issued, the recovery runs it and has its result. Otherwise the
+        operation is to start again afterwards.
         """
-        log = operation.arrays[0].log
-        assert log
-        if operation.issued.done:
-            if not (is_loss(error) and (deed := operation.deed)):
-                return None
-            outcome = deed.verdict = Outcome()
-            deed.is_suspect = is_crash(error) or is_refusal(error)
-            self._hold(log)
-        elif isinstance(error, NoNodesError):
-            return None
-        elif may_pass(error, operation.arrays, operation.tally):
-            operation.setbacks += is_setback(error, operation.arrays)
-            if operation.setbacks >= MOST_SETBACKS:
-                return None
-            outcome = self._hold(log)
-        else:
-            return None
-        self._let_out(operation, log)
-        return outcome
+        log = self._admitted.get(operation)
+        entry: Computation | None = operation.entry
+        if not log or isinstance(error, NoNodesError):
+            return error
+        if operation.is_issued:
+            if not (entry and is_loss(error)):
+                return error
+        elif final := self._retries.final_error(operation, operation, error):
+            return final
+        operation.tally.retries += 1
+        pause = self._pause(log)
+        self._dismiss(operation)
+        return entry.await_replay(error) if entry and operation.is_issued else pause
 
-    def withdraw(self, operation: Operation, error: BaseException) -> None:
-        """It has failed while it waited, so its deed must not be done again."""
-        if (deed := operation.deed) and deed.verdict and (log := operation.arrays[0].log):
-            deed.error = error
-            log.interrupt()
+    def cancel_replay(self, operation: Operation, error: BaseException) -> None:
+        """Keeps a replay from running an operation that was cancelled while it waited for that."""
+        entry: Computation | None = operation.entry
+        if entry and entry.replayed:
+            entry.fail(error)
+            log = self._log_of.get(durable((*entry.reads, *entry.writes))[0])
+            if log in self._pauses:
+                self._pauses[log].recovery.restart()
 
     def leave(self, operation: Operation, error: BaseException | None) -> None:
-        log = operation.arrays[0].log
-        if (deed := operation.deed) and deed.tally:
-            deed.error, deed.tally = deed.error or error, None
-            deed.seconds = operation.tally.kernel_seconds or deed.seconds
-            self._seconds -= deed.seconds
-        if operation.journal and log:
-            if (buffer := operation.arrays[0]).is_freed:
-                self._entries -= 1
-                self._bytes -= 0 if buffer.base is None else buffer.nbytes
-            self._let_out(operation, log)
-        if min(self._entries, self._seconds, self._bytes) <= 0 and not self._review_is_due:
+        """Notes that an operation has ended."""
+        if operation.entry:
+            self._seconds -= operation.entry.note_ended(error)
+        if operation.tally.retries:
+            self._retries.forget(operation)
+        if operation in self._admitted:
+            self._dismiss(operation)
+        self._review_if_due()
+
+    def free(self, buffer: Buffer) -> Outcome | None:
+        """Frees a buffer, or returns what to wait for before asking again."""
+        log = self._log_of.get(buffer)
+        if log in self._pauses:
+            return self._pauses[log].ended
+        if not isinstance(buffer, DurableBuffer):
+            buffer.clear()
+        elif not log:
+            buffer.discard()
+        else:
+            self._entries -= not buffer.unsaved  # or the entry that wrote it has been counted
+            self._bytes -= 0 if buffer.base is None else buffer.nbytes
+            log.free(buffer)
+            self._drop_if_unused(log)
+            self._review_if_due()
+        return None
+
+    def _join(self, arrays: list[DurableBuffer], logs: list[Log]) -> Log:
+        """Merges the logs of these arrays into one, and adds the arrays that have none."""
+        if len(logs) > 1:
+            logs.sort(key=lambda log: log.size)
+        log = logs.pop() if logs else Log(self._log_of)
+        for other in logs:
+            log.absorb(other)
+            self._admitted.update(dict.fromkeys(other.running, log))
+            del self._logs[other]
+        for buffer in arrays:
+            if buffer not in self._log_of:
+                log.add(buffer)
+        self._logs[log] = None
+        if not self._tasks:
+            spawn(self._watch(), self._tasks)
+        return log
+
+    def _dismiss(self, operation: Operation) -> None:
+        """Takes back an operation's admission, because it has stopped running."""
+        log = self._admitted.pop(operation)
+        log.leave(operation)
+        if not log.running:
+            if log in self._pauses:
+                self._pauses[log].drained.settle()
+            self._drop_if_unused(log)
+
+    def _drop_if_unused(self, log: Log) -> None:
+        if not (log.running or (log.entries and log.live) or log in self._pauses):
+            log.close()
+            del self._logs[log]
+
+    def _review_if_due(self) -> None:
+        is_due = self._entries <= 0 or self._seconds <= 0 or self._bytes <= 0
+        if is_due and not self._review_is_due:
             self._review_is_due = True
             asyncio.get_running_loop().call_soon(self._review)
 
-    def _append(self, log: Log, entry: Entry) -> None:
-        log.entries.append(entry)
-        self._entries -= 1
-        self._bytes -= entry.nbytes
-
-    def _join(self, arrays: list[DurableBuffer]) -> Log:
-        log = arrays[0].log or Log()
-        for buffer in arrays:
-            if not (other := buffer.log):
-                if lost := buffer.lost():
-                    buffer.revert(lost)
-                buffer.log, log.buffers[buffer] = log, None
-            elif other is not log:
-                if len(other.buffers) + len(other.entries) > len(log.buffers) + len(log.entries):
-                    log, other = other, log
-                log.absorb(other)
-                self._logs.pop(other, None)
-        self._logs[log] = None
-        return log
-
-    def _let_out(self, operation: Operation, log: Log) -> None:
-        operation.journal = None
-        log.running -= 1
-        if not log.running:
-            if log.hold:
-                log.drained.settle()
-            else:
-                self._drop_if_needless(log)
-
-    def _drop_if_needless(self, log: Log) -> None:
-        if not log.entries or all(buffer.is_freed for buffer in log.buffers):
-            for buffer in list(log.buffers):
-                log.remove(buffer)
-            log.entries.clear()
-            del self._logs[log]
-
     def _review(self) -> None:
-        """Takes checkpoints if the logs hold too much, even without what nothing depends on."""
+        """Prunes the logs, and takes checkpoints if they still hold too much."""
         self._review_is_due = False
-        logs = [log for log in self._logs if not log.hold]
+        logs = [log for log in self._logs if log not in self._pauses]
         for log in logs:
             log.prune()
-        fetched = sum(buffer.unsaved.nbytes for log in logs for buffer in log.buffers)
+        fetched = sum(buffer.unsaved.nbytes for log in logs for buffer in log.live)
         rate = min((d.link.pipe.bytes_per_second for d in self._fleet.devices), default=1)
         held = (
             sum(len(log.entries) for log in logs),
@@ -190,49 +203,29 @@ class Journal:
         is_full = any(amount >= limit for amount, limit in zip(held, limits))
         for log in logs:
             if is_full and log.entries:
-                self._hold(log, for_checkpoint=True)
-            elif not log.running:
-                self._drop_if_needless(log)
+                self._pause(log, for_checkpoint=True)
+            self._drop_if_unused(log)
         # A review looks at every entry, so they must not come ever closer together.
         rooms = (max(limit - amount, limit / 4) for amount, limit in zip(held, limits))
         floors = _ENTRIES, _SECONDS, _KEPT_BYTES
         self._entries, self._seconds, self._bytes = floors if is_full else rooms
 
-    def _hold(self, log: Log, for_checkpoint: bool = False) -> Outcome:
-        log.wants_checkpoint |= for_checkpoint
-        if not log.hold:
-            log.hold, log.drained = Outcome(), Outcome()
-            self._spawn(self._tend(log, log.hold))
-        return log.hold
+    def _pause(self, log: Log, for_checkpoint: bool = False) -> Outcome:
+        """Starts a recovery of the log's arrays, unless one is under way. Returns its end."""
+        if log not in self._pauses:
+            self._pauses[log] = Pause(log, self._fleet)
+            spawn(self._run_pause(log), self._tasks)
+        if for_checkpoint:
+            self._pauses[log].request_checkpoint()
+        return self._pauses[log].ended
 
-    async def _tend(self, log: Log, hold: Outcome) -> None:
+    async def _run_pause(self, log: Log) -> None:
         try:
-            if log.running:
-                await log.drained.settled()
-            await Recovery(log, self._fleet).run()
-            if log.wants_checkpoint:
-                await self._checkpoint(log)
-        except Exception as error:  # such as the master's running out of memory
-            logger.exception("clspan: cluster arrays could not be recovered")
-            log.abandon(error)
+            await self._pauses[log].run()
         finally:
-            log.hold, log.interrupt, log.wants_checkpoint = None, bool, False
-            if not log.running:
-                self._drop_if_needless(log)
-            hold.settle()
-
-    async def _checkpoint(self, log: Log) -> None:
-        setbacks = 0
-        while setbacks < MOST_SETBACKS:
-            try:
-                return await take_checkpoint(log)
-            except (ClusterError, MemoryError) as error:
-                setbacks += is_setback(error, list(log.buffers))
-                problem = repr(error)
-            await Recovery(log, self._fleet).run()
-        logger.warning("clspan: a checkpoint failed, so the log goes on growing: %s", problem)
-        for buffer in log.buffers:
-            buffer.is_racy = False  # or those who wait to read would ask for ever
+            pause = self._pauses.pop(log)
+            self._drop_if_unused(log)
+            pause.ended.settle()
 
     async def _watch(self) -> None:
         """Starts a recovery as soon as a node is lost, and times an outage."""
@@ -241,16 +234,13 @@ class Journal:
         while True:
             if any(device.link.ended.done for device in devices):
                 for log in self._logs:
-                    if any(buffer.lost() for buffer in log.buffers):
-                        self._hold(log)
+                    if any(buffer.lost() for buffer in log.live):
+                        self._pause(log)
             devices, now = fleet.devices, time.perf_counter()
             try:
                 empty_since = None if fleet.within(scope) else empty_since or now
             except BaseException:  # of the user's `devices=`, which each call raises for itself
                 empty_since = None
             if empty_since and empty_since < now - scope.timeout:
-                self.give_up(now - max(scope.timeout, _OUTAGE_TICK_SECONDS), fleet.outage(scope))
+                self._on_outage(now - max(scope.timeout, _OUTAGE_TICK_SECONDS), fleet.outage(scope))
             await fleet.members.changed.wait(empty_since and _OUTAGE_TICK_SECONDS)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        spawn(work, self._tasks)

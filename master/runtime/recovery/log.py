@@ -1,135 +1,136 @@
-"""What has been done to a group of cluster arrays since their bases."""
+"""The log of what has written a group of cluster arrays since their bases."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Union
-
-from ...net.outcome import Outcome
-from ...net.pipes import Bytes
-from ...plan.regions import EMPTY, Region
 from ..memory.buffer import Buffer
-from .durable import DurableBuffer
-
-if TYPE_CHECKING:
-    from ..fleet import Scope
-    from ..queue.operation import Operation
-    from ..tally import Tally
-
-_NO_INPUTS: Mapping[Buffer, Bytes] = MappingProxyType({})
-
-
-class Deed(ABC):
-    """An operation that computes on the nodes, and can be done again."""
-
-    def __init__(
-        self, label: str, reads: Collection[Buffer], writes: Collection[Buffer], scope: Scope
-    ) -> None:
-        self.label, self.reads, self.writes, self.scope = label, reads, writes, scope
-        self.inputs = _NO_INPUTS  # what its NumPy arrays held before it
-        self.nbytes = 0  # of those
-        self.seconds = 0.0  # in kernels
-        self.error: BaseException | None = None  # if it has failed for good
-        self.tally: Tally | None = None  # until its operation ends
-        self.verdict: Outcome | None = None  # while only a replay can tell whether it succeeds
-        self.is_suspect = False  # it may be what crashed, or what a device refused
-        self.setbacks = 0
-
-    @property
-    def is_racy(self) -> bool:
-        """Whether doing it again may give another result, even on the same device."""
-        return False
-
-    @abstractmethod
-    async def run(self, operation: Operation, scope: Scope) -> None: ...
-
-    def resolve(self) -> None:
-        verdict, self.verdict = self.verdict, None
-        if verdict:
-            verdict.settle()
-
-
-class Patch:
-    """Values that the master has seen in an array, because the user wrote them or read them."""
-
-    def __init__(self, buffer: DurableBuffer, region: Region, contents: Bytes) -> None:
-        self.buffer, self.region, self.contents = buffer, region, contents
-        self.nbytes, self.seconds = region.nbytes, 0.0
-        self.is_whole = region.nbytes == buffer.nbytes
-        self.reads: Collection[Buffer] = ()
-        self.writes: Collection[Buffer] = (buffer,)
-
-
-Entry = Union[Deed, Patch]
-
-
-def durable(buffers: Iterable[Buffer]) -> list[DurableBuffer]:
-    return [buffer for buffer in buffers if type(buffer) is DurableBuffer]
+from ..queue.operation import Operation
+from .durable import DurableBuffer, durable
+from .entries import Computation, Entry, Patch
 
 
 class Log:
-    """Arrays that are used together share one. Work on other arrays never waits for it."""
+    """Entries in the order of their issue. Arrays that are used together share one log."""
 
-    def __init__(self) -> None:
-        self.buffers: dict[DurableBuffer, None] = {}
+    def __init__(self, index: dict[Buffer, Log]) -> None:
+        """`index` gives the log of each array that has one. Logs keep it up to date."""
         self.entries: list[Entry] = []
-        self.running = 0  # operations on its arrays
-        self.hold: Outcome | None = None  # while set, no more may start
-        self.drained = Outcome()  # of running operations, since the hold began
-        self.wants_checkpoint = False
-        self.interrupt: Callable[[], object] = bool  # makes a replay start again
+        self.live: set[DurableBuffer] = set()
+        self.freed: set[DurableBuffer] = set()  # kept, since entries may need their bases
+        self.racy: set[DurableBuffer] = set()  # a replay might give them other values
+        self.running: set[Operation] = set()  # on its arrays
+        self._index = index
+
+    @property
+    def buffers(self) -> set[DurableBuffer]:
+        return self.live | self.freed
+
+    @property
+    def size(self) -> int:
+        """How many things `absorb` would have to move."""
+        return len(self.entries) + len(self.live) + len(self.freed) + len(self.running)
 
     @property
     def nbytes(self) -> int:
-        """Of the master's memory or disk, that a checkpoint would free."""
-        bases = (buffer.base for buffer in self.buffers if buffer.is_freed)
-        freed = sum(len(base) for base in bases if base is not None)
+        """How much of the master's memory or disk a checkpoint would free."""
+        freed = sum(buffer.nbytes for buffer in self.freed if buffer.base is not None)
         return freed + sum(entry.nbytes for entry in self.entries)
 
+    def add(self, buffer: DurableBuffer) -> None:
+        """Takes in an array that has no log, and so is the same as its base."""
+        if lost := buffer.lost():
+            buffer.revert(lost)
+        (self.freed if buffer.is_freed else self.live).add(buffer)
+        self._index[buffer] = self
+
     def absorb(self, other: Log) -> None:
-        """They have had no array in common, so either's entries may come first."""
-        for buffer in other.buffers:
-            buffer.log = self
-        self.buffers.update(other.buffers)
+        """Takes over another log. They have no array in common, so either may come first."""
+        self._index.update(dict.fromkeys(other.buffers, self))
         self.entries += other.entries
-        self.running += other.running
+        self.live |= other.live
+        self.freed |= other.freed
+        self.racy |= other.racy
+        self.running |= other.running
+
+    def enter(self, operation: Operation) -> None:
+        """Notes that an operation has started on its arrays."""
+        self.running.add(operation)
+
+    def leave(self, operation: Operation) -> None:
+        """Notes that the operation has stopped."""
+        self.running.remove(operation)
+
+    def append(self, entry: Computation) -> None:
+        """Logs a computation. What it writes is racy if it is, or if any array of its own is."""
+        self.entries.append(entry)
+        if entry.is_racy or (self.racy and not self.racy.isdisjoint((*entry.reads, *entry.writes))):
+            self.racy.update(durable(entry.writes))
+
+    def append_patch(self, patch: Patch) -> bool:
+        """Logs a patch, unless it can simply become the base. Returns whether it was logged."""
+        buffer = patch.buffer
+        buffer.note_saved(patch.region)
+        if patch.is_whole:
+            self.racy.discard(buffer)
+            if not self.entries:
+                buffer.set_base(patch.contents, [])
+                return False
+        self.entries.append(patch)
+        return True
+
+    def free(self, buffer: DurableBuffer) -> None:
+        """Frees one of its arrays on the nodes."""
+        buffer.free()
+        self.live.discard(buffer)
+        self.freed.add(buffer)
 
     def prune(self) -> None:
         """Drops the entries that no live array and no unfinished operation depends on."""
-        needed: set[Buffer] = {buffer for buffer in self.buffers if not buffer.is_freed}
-        if len(needed) == len(self.buffers) and Patch not in map(type, self.entries):
+        if not self.freed and Patch not in map(type, self.entries):
             return
-        used, kept = set(needed), []
+        needed: set[Buffer] = set(self.live)
+        overwritten, kept = set(), []
         for entry in reversed(self.entries):
-            is_unfinished = isinstance(entry, Deed) and entry.tally
-            if is_unfinished or not needed.isdisjoint(entry.writes):
+            if entry.tally or not needed.isdisjoint(entry.writes):
                 kept.append(entry)
-                used.update(entry.reads, entry.writes)
                 needed.update(entry.reads, entry.writes)
-                if isinstance(entry, Patch) and entry.is_whole:
+                if type(entry) is Patch and entry.is_whole:
                     needed.remove(entry.buffer)
+                    overwritten.add(entry.buffer)
         self.entries = kept[::-1]
-        for buffer in [buffer for buffer in self.buffers if buffer not in used]:
-            if not (buffer.writer or buffer.readers):
-                self.remove(buffer)
+        if unused := self.freed - needed - overwritten:
+            for operation in self.running:
+                unused.difference_update(operation.reads, operation.writes)
+            self._remove(unused)
 
     def abandon(self, error: BaseException) -> None:
-        """Gives up the arrays that have changed, and all that waits for their replay."""
-        for buffer in self.buffers:
-            if not buffer.is_freed and any(buffer in entry.writes for entry in self.entries):
-                buffer.fail(error)
-                buffer.base_errors, buffer.unsaved = buffer.errors(), EMPTY
+        """Fails the arrays that have changed, and the operations that wait for their replay."""
+        for buffer in self.live.intersection(b for entry in self.entries for b in entry.writes):
+            buffer.fail(error)
+            buffer.set_base(buffer.base, buffer.errors())
         for entry in self.entries:
-            if isinstance(entry, Deed) and entry.verdict:
-                entry.error = error
-                entry.resolve()
-        self.entries.clear()
+            if isinstance(entry, Computation) and entry.replayed:
+                entry.fail(error)
+                entry.end_replay()
+        self.clear_entries()
 
-    def remove(self, buffer: DurableBuffer) -> None:
-        del self.buffers[buffer]
-        buffer.log, buffer.is_racy = None, False
-        if buffer.is_freed:
-            buffer.free()
-            buffer.base = None
+    def clear_entries(self) -> None:
+        """Empties the log, whose arrays must now be the same as their bases."""
+        self.entries = []
+
+    def clear_racy(self) -> None:
+        """Lets racy values be read without a checkpoint."""
+        self.racy.clear()
+
+    def close(self) -> None:
+        """Lets go of all its arrays and entries."""
+        self._remove(self.buffers)
+        self.clear_entries()
+
+    def _remove(self, buffers: set[DurableBuffer]) -> None:
+        for buffer in buffers:
+            del self._index[buffer]
+            if buffer.is_freed:
+                buffer.discard()
+        self.live -= buffers
+        self.freed -= buffers
+        self.racy -= buffers

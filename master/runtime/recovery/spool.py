@@ -23,6 +23,7 @@ THREAD_BYTES = 1 << 20  # a smaller copy takes little longer than starting a thr
 
 
 def zeros(nbytes: int) -> Bytes:
+    """New zeroed memory, which is a mapped file if it is large."""
     if nbytes > _FILE_BYTES:
         with contextlib.suppress(OSError), _new_file() as file:
             if hasattr(os, "posix_fallocate"):  # or a full disk would be met as SIGBUS
@@ -33,6 +34,7 @@ def zeros(nbytes: int) -> Bytes:
 
 
 def duplicate(contents: Bytes) -> Bytes:
+    """A copy of the bytes, which is a mapped file if it is large."""
     if len(contents) > _FILE_BYTES:
         with contextlib.suppress(OSError), _new_file() as file:
             file.write(contents.data)
@@ -42,7 +44,7 @@ def duplicate(contents: Bytes) -> Bytes:
 
 
 def start_duplicating(contents: Bytes) -> Outcome:
-    """`duplicate`, without holding up the event loop."""
+    """Runs `duplicate` without holding up the event loop."""
     if len(contents) >= THREAD_BYTES:
         return start_thread(lambda: duplicate(contents))
     outcome = Outcome()
@@ -51,7 +53,7 @@ def start_duplicating(contents: Bytes) -> Outcome:
 
 
 def _new_file() -> IO[bytes]:
-    """In the cache folder, since the usual one for temporary files is often in RAM."""
+    """Opens a nameless file in the cache folder, since the temporary one is often in RAM."""
     folder = platformdirs.user_cache_path("clspan")
     folder.mkdir(parents=True, exist_ok=True)
     return tempfile.TemporaryFile(dir=folder)
