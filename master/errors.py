@@ -6,6 +6,16 @@ from __future__ import annotations
 class ClusterError(Exception):
     """Base of everything that goes wrong in the cluster, as opposed to in the arguments."""
 
+    _kind: str | None = None  # one of the failures in node.wire, if a device reported this
+    _ticket = 0  # where that began
+
+    @classmethod
+    def of_failure(cls, text: str, kind: str, ticket: int) -> ClusterError:
+        """The error for a failure that a node reported."""
+        error = cls(text)
+        error._kind, error._ticket = kind, ticket
+        return error
+
 
 class NoNodesError(ClusterError):
     """There is no node or device to run on, or too few."""
@@ -18,11 +28,6 @@ class AuthError(ClusterError):
 class BuildError(ClusterError):
     """A program did not compile. The message holds the compiler's log, or the limit it passed."""
 
-    _kind: str | None = None  # as in KernelError, if this is one device's failure
-
 
 class KernelError(ClusterError):
     """A kernel crashed, ran too long, or fits no device."""
-
-    _kind: str | None = None  # one of the failures in node.wire
-    _ticket = 0  # where it began

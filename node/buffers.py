@@ -1,7 +1,7 @@
 """A worker's view of the arena, and the commands that move bytes within it.
 
-A reference is (buffer id, size in bytes). A CPU device computes in the arena itself. Any other
-device has its own copy of each buffer, which `load` and `store` bring up to date.
+A reference begins with a buffer's id and its size. A CPU device computes in the arena itself. Any
+other device has its own copy of each buffer, which `load` and `store` bring up to date.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .arena import map_buffer, populate
 from .wire import SPAN
 
-Reference = tuple[int, int]
+Reference = tuple[int, int, int]
 T = TypeVar("T")
 
 _NO_ROOM = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_RESOURCES
@@ -27,7 +27,7 @@ _GRAIN = 4096
 _COMPARE_BYTES = 256 * _GRAIN
 
 
-class Buffer(NamedTuple):
+class Mapped(NamedTuple):
     host: NDArray[np.uint8]
     device: Any
 
@@ -39,7 +39,7 @@ class Buffers:
         self._shared = shared
         self._recovering = recovering
         self._pages: dict[int, memoryview] = {}
-        self._buffers: dict[int, Buffer] = {}  # least recently used first
+        self._buffers: dict[int, Mapped] = {}  # least recently used first
         # Not in the arena, which may hold newer bytes that are yet to be loaded.
         self._swapped_out: dict[int, NDArray[np.uint8]] = {}
         self._in_use: set[int] = set()
@@ -63,8 +63,8 @@ class Buffers:
                 self._swapped_out[number] = contents
                 del self._buffers[number]
 
-    def find(self, reference: Reference) -> Buffer:
-        number, nbytes = reference
+    def find(self, reference: Reference) -> Mapped:
+        number, nbytes, _ = reference
         self._in_use.add(number)
         buffer = self._buffers.pop(number, None)
         # Exact sizes, so that a checking driver sees an access just past an array's end.
@@ -80,8 +80,8 @@ class Buffers:
     def on_device(self, reference: Reference) -> Any:
         return self.find(reference).device
 
-    def prepare(self, reference: Reference) -> None:
-        populate(self.find(reference).host.ctypes.data, reference[1])
+    def prepare(self, number: int, nbytes: int) -> None:
+        populate(self.find((number, nbytes, 0)).host.ctypes.data, nbytes)
 
     def drop(self, number: int) -> None:
         self._buffers.pop(number, None)
@@ -159,7 +159,7 @@ class Buffers:
         for event in events:
             event.wait()
 
-    def _wrap(self, host: NDArray[np.uint8], swapped_out: NDArray[np.uint8] | None) -> Buffer:
+    def _wrap(self, host: NDArray[np.uint8], swapped_out: NDArray[np.uint8] | None) -> Mapped:
         flags, contents = cl.mem_flags.READ_WRITE, None
         if self._shared:
             flags, contents = flags | cl.mem_flags.USE_HOST_PTR, host
@@ -171,7 +171,7 @@ class Buffers:
         if not self._shared:
             # VC4CL allocates during a launch too, when it is too late to make room.
             _ = [cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, n) for n in _HEADROOM]
-        return Buffer(host, buffer)
+        return Mapped(host, buffer)
 
 
 def _differences(new: NDArray[np.uint8], old: NDArray[np.uint8]) -> NDArray[np.intp]:

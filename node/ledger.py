@@ -6,42 +6,98 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-_DEEP_QUEUE, _GATHER_SECONDS = 16, 0.05
+from . import wire
+
+# Successes are gathered while this many runs are unfinished: so long for each, up to a limit.
+_DEEP_QUEUE, _GATHER_SECONDS_PER_RUN, _MOST_GATHER_SECONDS = 16, 0.002, 0.25
+
+
+class GraphRun:
+    """Collects what the steps of one run give, for the single event that reports it."""
+
+    __slots__ = ("cancellable", "failures", "remaining", "seconds", "ticket", "values")
+
+    def __init__(self, ticket: int, members: int) -> None:
+        self.ticket = ticket
+        self.remaining = 0  # steps
+        self.cancellable: list[int] = []
+        self.seconds = [0.0] * members
+        self.values: list[Any] = []
+        self.failures: dict[tuple[int, bool], Any] = {}  # by member, and whether in a move
+
+    def add(self, ticket: int, is_cancellable: bool) -> None:
+        self.remaining += 1
+        if is_cancellable:
+            self.cancellable.append(ticket)
+
+    def note(self, member: int, is_move: bool, failure: Any, value: Any) -> bool:
+        """Takes in one step's end. Returns whether it was the last."""
+        if failure:
+            known = self.failures.get((member, is_move))
+            if not known or known[0] == wire.UNDELIVERED != failure[0]:  # a cause beats an effect
+                self.failures[member, is_move] = failure
+        elif value and not is_move:
+            self.seconds[member] += value[0]
+            self.values += value[1]
+        self.remaining -= 1
+        return not self.remaining
 
 
 class Ledger:
-    """Lets workers and transfers wait for each other. A ticket that succeeded leaves no entry."""
+    """Lets stages and transfers wait for each other. A ticket that succeeded leaves no entry."""
 
     def __init__(self) -> None:
         self.events: list[Any] = []  # that the master has yet to hear
-        self.unfinished: set[int] = set()
-        self.failures: dict[int, Any] = {}  # of runs, which any later ticket may need
-        self.undelivered: dict[int, Any] = {}  # of receives, until the run that awaits each begins
+        self.ends = 0  # how many tickets have ended
+        self.runs: dict[int, GraphRun] = {}  # the unfinished ones
+        self.unfinished: dict[int, tuple[GraphRun, int, bool]] = {}  # their steps
+        self.failures: dict[int, Any] = {}  # that later tickets may inherit
         self._due = 0.0
 
-    def have_ended(self, tickets: Iterable[int]) -> bool:
-        return self.unfinished.isdisjoint(tickets)
+    def open(self, ticket: int, members: int) -> GraphRun:
+        """Begins a run. It cannot be reported until `end` is called with its own ticket."""
+        run = self.runs[ticket] = GraphRun(ticket, members)
+        self.begin(ticket, run, 0, False, False)
+        return run
 
-    def end(self, ticket: int, failure: Any = None, value: Any = None) -> None:
-        if failure or ticket not in self.unfinished:
-            self._due = 0
-        elif not self.events:
-            self._due = time.monotonic() + _GATHER_SECONDS
-        self.unfinished.discard(ticket)
-        self.events.append((ticket, failure, value, time.monotonic()))
+    def begin(
+        self, ticket: int, run: GraphRun, member: int, is_move: bool, is_cancellable: bool
+    ) -> None:
+        self.unfinished[ticket] = run, member, is_move
+        run.add(ticket, is_cancellable)
+
+    def have_ended(self, tickets: Iterable[int]) -> bool:
+        return not any(map(self.unfinished.__contains__, tickets))
+
+    def first_failure(self, tickets: Iterable[int]) -> Any:
+        return next(filter(None, map(self.failures.get, tickets)), None) if self.failures else None
+
+    def end(
+        self, ticket: int, failure: Any = None, value: Any = None, is_inherited: bool = False
+    ) -> None:
+        """Notes a ticket's end. If its failure `is_inherited`, tickets that need it fail too."""
+        self.ends += 1
+        if failure and is_inherited:
+            self.failures[ticket] = failure
+        now, due = time.monotonic(), 0.0
+        if step := self.unfinished.pop(ticket, None):
+            run, member, is_move = step
+            if not run.note(member, is_move, failure, value):
+                return
+            del self.runs[run.ticket]
+            ticket, failure, value = run.ticket, None, (run.seconds, run.values, run.failures)
+            if not run.failures:
+                due = now + min(_GATHER_SECONDS_PER_RUN * len(self.runs), _MOST_GATHER_SECONDS)
+        self._due = min(self._due, due) if self.events else due
+        self.events.append((ticket, failure, value, now))
 
     def seconds_until_due(self) -> float:
-        """While much is still queued, good news is gathered, since each reply costs both sides."""
-        if len(self.unfinished) < max(_DEEP_QUEUE, len(self.events)):
+        """How long the events may wait. Gathering them saves replies, which cost both sides."""
+        if len(self.runs) < max(_DEEP_QUEUE, len(self.events)):
             return 0
         return max(self._due - time.monotonic(), 0)
 
     def take_events(self) -> list[Any]:
-        """Each with its age, since the two machines' clocks do not agree."""
-        events, self.events, self._due, now = self.events, [], 0, time.monotonic()
+        """Returns the events, each with its age, since the two machines' clocks do not agree."""
+        events, self.events, now = self.events, [], time.monotonic()
         return [(ticket, failure, value, now - when) for ticket, failure, value, when in events]
-
-    def dismiss(self, tickets: Iterable[int]) -> None:
-        for ticket in tickets:
-            self.failures.pop(ticket, None)
-            self.undelivered.pop(ticket, None)

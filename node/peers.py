@@ -14,9 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 from . import wire
-from .arena import Arena
 from .ledger import Ledger
-from .routes import End, Receiver, Sender, Transfer
+from .routes import End, PendingTransfer, Receiver, Sender
 
 log = logging.getLogger("clspan")
 
@@ -25,22 +24,20 @@ _GREETING_SECONDS = 5
 
 
 class Peers:
-    """Only `adopt` may be called from outside the session's thread.
+    """Holds the ends of routes. Only `adopt` may be called from outside the session's thread.
 
-    A service dials other nodes with `tls`. A private node is handed connections through `door`.
+    A service dials other nodes with `tls`. A private node is handed connections through `handover`.
     """
 
     def __init__(
         self,
         tls: ssl.SSLContext | None,
-        door: socket.socket | None,
-        arena: Arena,
+        handover: socket.socket | None,
         selector: selectors.BaseSelector,
         ledger: Ledger,
     ) -> None:
         self._tls = tls
-        self._door = door
-        self._arena = arena
+        self._handover = handover
         self._selector = selector
         self._ledger = ledger
         # By route and kind of transfer. A route between two devices of this node has both ends.
@@ -49,8 +46,8 @@ class Peers:
         self._lock = threading.Lock()
         self._posted: list[tuple[Callable[[], None], socket.socket | None]] = []
         self._is_closed = False
-        self._bell, self._button = socket.socketpair()
-        selector.register(self._bell, selectors.EVENT_READ, self)
+        self._wakeups, self._waker = socket.socketpair()
+        selector.register(self._wakeups, selectors.EVENT_READ, self)
 
     @property
     def has_more(self) -> bool:
@@ -62,29 +59,28 @@ class Peers:
             threading.Thread(target=self._introduce, args=fields, daemon=True).start()
         elif kind == wire.ATTACH:
             self._attach(*fields)
-        elif kind == wire.PART:
-            self._part(*fields)
-        elif kind == wire.ABORT:
-            self._abort(*fields)
         else:
-            ticket, route, after, buffer, packed_spans, detail = fields
-            view = self._arena.view(buffer)
-            transfer = Transfer(ticket, after, view, wire.spans_in(view, packed_spans), detail)
-            if not transfer.spans:
-                raise wire.ProtocolError("a transfer holds no bytes")
-            if end := self._ends.get((route, kind)):
-                self._ledger.unfinished.add(ticket)
-                end.add(transfer)
-            else:
-                self._fail(kind, transfer, "the connection between the nodes broke")
+            self._part(*fields)
+
+    def start(self, route: int, kind: str, transfer: PendingTransfer) -> None:
+        if end := self._ends.get((route, kind)):
+            end.add(transfer)
+        else:
+            failure = wire.UNDELIVERED, "the connection between the nodes broke", transfer.ticket
+            self._ledger.end(transfer.ticket, failure, is_inherited=transfer.is_needed)
+
+    def abort(self, tickets: set[int]) -> None:
+        for end in self._ends.values():
+            for ticket in tickets & end.transfers.keys():
+                end.finish(end.transfers[ticket], wire.cancellation(ticket))
 
     def adopt(self, route: int, connection: socket.socket) -> None:
         """Takes over a connection that another node made, and answers its greeting."""
         self._post(functools.partial(self._welcome, route, connection), connection)
 
     def receive(self) -> None:
-        """The bell rang."""
-        self._bell.recv(1 << 12)
+        """Runs the actions that other threads have posted."""
+        self._wakeups.recv(1 << 12)
         with self._lock:
             posted, self._posted = self._posted, []
         for action, _ in posted:
@@ -120,14 +116,14 @@ class Peers:
             end.close()
         self._posted.clear()
         self._ends.clear()
-        self._bell.close()
-        self._button.close()
+        self._wakeups.close()
+        self._waker.close()
 
     def _post(self, action: Callable[[], None], connection: socket.socket | None = None) -> None:
         with self._lock:
             if not self._is_closed:
                 if not self._posted:
-                    self._button.send(b"\0")
+                    self._waker.send(b"\0")
                 self._posted.append((action, connection))
             elif connection:
                 connection.close()
@@ -136,8 +132,8 @@ class Peers:
         """Opens a route that stays on this machine."""
         if len(kinds) == 2:
             connections = list(socket.socketpair())
-        elif self._door:
-            _, (descriptor,), _, _ = socket.recv_fds(self._door, 1, 1)
+        elif self._handover:
+            _, (descriptor,), _, _ = socket.recv_fds(self._handover, 1, 1)
             connections = [socket.socket(fileno=descriptor)]
         else:
             raise wire.ProtocolError("only a private node is handed connections")
@@ -186,7 +182,7 @@ class Peers:
     def _welcome(self, route: int, connection: socket.socket) -> None:
         """The answer comes from this thread, so no `receive` can get here before its route."""
         if earlier := self._ends.pop((route, wire.RECEIVE), None):  # its dialler gave up waiting
-            self._close(wire.RECEIVE, earlier, "the other node connected again")
+            self._close(earlier, "the other node connected again")
         try:
             wire.send_message(connection, {"protocol": wire.PROTOCOL})
         except OSError:
@@ -194,23 +190,12 @@ class Peers:
         else:
             self._add(route, wire.RECEIVE, connection)
 
-    def _abort(self, route: int, ticket: int, reason: str) -> None:
-        for kind in wire.SEND, wire.RECEIVE:
-            if (end := self._ends.get((route, kind))) and ticket in end.transfers:
-                self._fail(kind, end.transfers.pop(ticket), reason)
-
     def _part(self, route: int, reason: str) -> None:
         for kind in wire.SEND, wire.RECEIVE:
             if end := self._ends.pop((route, kind), None):
-                self._close(kind, end, reason)
+                self._close(end, reason)
 
-    def _close(self, kind: str, end: End, reason: str) -> None:
+    def _close(self, end: End, reason: str) -> None:
         end.close()
-        for transfer in end.transfers.values():
-            self._fail(kind, transfer, reason)
-
-    def _fail(self, kind: str, transfer: Transfer, reason: str) -> None:
-        failure = wire.UNDELIVERED, reason, transfer.ticket
-        if kind == wire.RECEIVE and transfer.detail:
-            self._ledger.undelivered[transfer.ticket] = failure
-        self._ledger.end(transfer.ticket, failure)
+        for transfer in list(end.transfers.values()):
+            end.finish(transfer, (wire.UNDELIVERED, reason, transfer.ticket))

@@ -37,8 +37,8 @@ def main() -> None:
         except (NoDeviceError, ValueError) as error:
             wire.send_message(control, {"protocol": wire.PROTOCOL, "error": str(error)})
             return
-        door, masters_side = socket.socketpair()
-        with contextlib.closing(Session(host, control, door=door)) as session:
+        handover, masters_side = socket.socketpair()
+        with contextlib.closing(Session(host, control, handover=handover)) as session:
             wire.send_message(control, session.description())
             socket.send_fds(control, [b"\0"], [session.arena.descriptor])
             with masters_side:

@@ -15,21 +15,25 @@ from typing import Any
 from . import tcp_info, wire
 from .ledger import Ledger
 
-_HEADER = struct.Struct("<qq")  # the receiver's ticket, and how many bytes follow
+_HEADER = struct.Struct(
+    "<qq"
+)  # the receiver's ticket; how many bytes follow, negated for a failure
 _CHUNK_BYTES = 256 << 10  # also the most that one route moves before others get a turn
 _RECORD_BYTES = 16 << 10
+_REASON_CHARACTERS = 4096
 _SILENCE_SECONDS = 3.5  # about as patient as the master is with a node
 
 
-class Transfer:
+class PendingTransfer:
     """What is left to move of a `send` or a `receive`."""
 
     def __init__(
-        self, ticket: int, after: Any, view: memoryview, spans: list[Any], detail: int
+        self, ticket: int, after: Any, view: memoryview, spans: list[Any], tag: int, is_needed: bool
     ) -> None:
         self.ticket = ticket
         self.after = after
-        self.detail = detail  # a send's receiving ticket; whether a run awaits a receive
+        self.tag = tag  # the receive's ticket, which marks its chunks
+        self.is_needed = is_needed  # whether later work fails with it
         self.spans = [span for span in reversed(spans) if span[0] < span[1]]
         self._view = view
 
@@ -47,7 +51,7 @@ class End:
     def __init__(
         self, connection: socket.socket, selector: selectors.BaseSelector, ledger: Ledger
     ) -> None:
-        self.transfers: dict[int, Transfer] = {}  # by ticket, oldest first
+        self.transfers: dict[int, PendingTransfer] = {}  # by ticket, oldest first
         self.has_more = False  # it could go on at once, whatever the selector says
         self._connection = connection
         self._selector = selector
@@ -58,7 +62,7 @@ class End:
         wire.probe_when_idle(connection, 1)
         self._watch(selectors.EVENT_READ)
 
-    def add(self, transfer: Transfer) -> None:
+    def add(self, transfer: PendingTransfer) -> None:
         self.transfers[transfer.ticket] = transfer
 
     def receive(self) -> None:
@@ -73,6 +77,10 @@ class End:
         if tcp_info.is_unreachable(self._connection, _SILENCE_SECONDS):
             raise TimeoutError("the other node acknowledges nothing")
 
+    def finish(self, transfer: PendingTransfer, failure: Any = None) -> None:
+        del self.transfers[transfer.ticket]
+        self._ledger.end(transfer.ticket, failure, is_inherited=transfer.is_needed)
+
     def close(self) -> None:
         self._watch(0)
         # A reset, or the kernel would go on trying to deliver what nobody wants.
@@ -80,10 +88,6 @@ class End:
             no_linger = struct.pack("ii", 1, 0)
             self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
         self._connection.close()
-
-    def _finish(self, transfer: Transfer, failure: Any = None) -> None:
-        del self.transfers[transfer.ticket]
-        self._ledger.end(transfer.ticket, failure)
 
     def _watch(self, interest: int) -> None:
         if interest == self._interest:
@@ -121,25 +125,27 @@ class Sender(End):
             return
         raise ConnectionResetError("the other node closed the connection")
 
-    def _next_send(self) -> Transfer | None:
+    def _next_send(self) -> PendingTransfer | None:
         """The oldest, if its bytes are ready."""
         send = next(iter(self.transfers.values()), None)
         return send if send and self._ledger.have_ended(send.after) else None
 
     def _next_chunks(self) -> bytes:
         parts: list[Any] = []
-        room, failures = _CHUNK_BYTES, self._ledger.failures
+        room = _CHUNK_BYTES
         while room and (send := self._next_send()):
-            failure = next((failures[each] for each in send.after if each in failures), None)
-            if not failure:
+            if failure := self._ledger.first_failure(send.after):
+                reason = wire.pack(_as_undelivered(*failure))
+                parts += _HEADER.pack(send.tag, -len(reason)), reason
+            else:
                 pieces, before = [], room
                 while room and send.spans:
                     pieces.append(send.peek(room))
                     send.advance(len(pieces[-1]))
                     room -= len(pieces[-1])
-                parts += _HEADER.pack(send.detail, before - room), *pieces
+                parts += _HEADER.pack(send.tag, before - room), *pieces
             if failure or not send.spans:
-                self._finish(send, failure)
+                self.finish(send, failure)
         return b"".join(parts)
 
     def _write(self) -> None:
@@ -161,11 +167,12 @@ class Receiver(End):
 
     _header = b""
     _ticket = _left = 0  # of the chunk that is arriving
+    _failure: bytearray | None = None  # what has come of one that is sent in place of bytes
     _newest = 0  # a chunk for an older ticket that is not listed was given up
 
-    def add(self, transfer: Transfer) -> None:
+    def add(self, transfer: PendingTransfer) -> None:
         super().add(transfer)
-        self._newest = transfer.ticket
+        self._newest = max(self._newest, transfer.ticket)
 
     def tend(self) -> None:
         if self._interest and not (self._is_signalled or self.has_more):
@@ -190,15 +197,20 @@ class Receiver(End):
                 receive and not self._ledger.have_ended(receive.after)
             ):
                 return False
-            place = receive.peek(self._left) if receive else bytearray(self._left)
+            is_data = receive and self._failure is None
+            place = receive.peek(self._left) if receive and is_data else bytearray(self._left)
             if not (count := self._connection.recv_into(place)):
                 raise ConnectionResetError("the other node closed the connection")
             self._left -= count
             room -= count
-            if receive:
+            if self._failure is not None:
+                self._failure += place[:count]
+                if receive and not self._left:
+                    self.finish(receive, wire.unpack(bytes(self._failure)))
+            elif receive:
                 receive.advance(count)
                 if not receive.spans:
-                    self._finish(receive)
+                    self.finish(receive)
         return True
 
     def _read_header(self) -> None:
@@ -206,7 +218,15 @@ class Receiver(End):
             raise ConnectionResetError("the other node closed the connection")
         self._header += received
         if len(self._header) == _HEADER.size:
-            self._ticket, self._left = _HEADER.unpack(self._header)
-            self._header = b""
+            self._ticket, length = _HEADER.unpack(self._header)
+            self._header, self._left = b"", abs(length)
+            self._failure = bytearray() if length < 0 else None
             if not 0 < self._left <= _CHUNK_BYTES:
                 raise wire.ProtocolError(f"a chunk of {self._left} bytes is out of range")
+
+
+def _as_undelivered(kind: str, text: str, origin: int) -> tuple[str, str, int]:
+    """The failure that another node gets in place of bytes that could not be made."""
+    if kind != wire.UNDELIVERED:
+        text = f"work that it needs failed on another device: {text[:_REASON_CHARACTERS]}"
+    return wire.UNDELIVERED, text, origin

@@ -40,21 +40,20 @@ class _Master:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._tickets = itertools.count(1)
+        self._tickets = itertools.count(wire.RUN_TICKETS, wire.RUN_TICKETS)
 
     def square(self, device: int) -> bytes:
         """Builds and runs the kernel in the device's worker, and returns what it wrote."""
-        size, program = len(_SQUARES), 0
-        buffer = self._ask(wire.LEASE, size, size), size
-        self._session.exposed_exchange(wire.pack((wire.DEFINE, device, program, _KERNEL, "", None)))
-        self._run(device, ("describe", program))
-        launch = "launch", program, "square", (96,), None, None, [buffer]
-        (squares,) = self._run(device, launch, ("read", buffer, wire.SPAN.pack(0, size)))
-        return bytes(squares)
-
-    def _run(self, device: int, *commands: Any) -> Any:
-        _, values = self._ask(wire.RUN, device, (), (), None, commands)
-        return values
+        size = len(_SQUARES)
+        buffer, slot = (self._ask(wire.LEASE, size, size), size, 0), (wire.BUFFERS, 0)
+        self._session.exposed_exchange(wire.pack((wire.DEFINE, device, 0, _KERNEL, "", None)))
+        launch = "launch", [slot], 0, "square", (96,), None, None
+        commands = wire.pack([launch, ("read", [slot, wire.SPAN.pack(0, size)])])
+        graph = wire.pack([(1, wire.STAGE, False, True, [0], [0], commands)])
+        _, values, failures = self._ask(wire.RUN, (), None, [(device, graph, [buffer], [0], ())])
+        for _, text, _ in failures.values():
+            raise _Failure(text)
+        return bytes(values[0])
 
     def _ask(self, kind: str, *fields: Any) -> Any:
         ticket = next(self._tickets)
@@ -63,9 +62,7 @@ class _Master:
         while time.monotonic() < deadline:
             events, *_ = wire.unpack(self._session.exposed_exchange(message))
             message = b""
-            for ended, failure, value, *_ in events:
-                if failure:
-                    raise _Failure(failure[1])
+            for ended, _, value, _ in events:
                 if ended == ticket:
                     return value
         raise _Failure(f"there was no answer in {_KERNEL_SECONDS} s")

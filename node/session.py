@@ -17,6 +17,7 @@ from . import status, wire
 from .arena import Arena, Budget
 from .control import Control
 from .drivers import Found
+from .graphs import Graphs
 from .ledger import Ledger
 from .limits import LOOK_SECONDS, Limits
 from .peers import Peers
@@ -43,7 +44,7 @@ class Session(rpyc.Service):  # type: ignore[misc]
         host: Host,
         control: socket.socket,
         tls: ssl.SSLContext | None = None,
-        door: socket.socket | None = None,
+        handover: socket.socket | None = None,
     ) -> None:
         self.token = secrets.token_hex(16)
         self.arena = Arena(host.budget)
@@ -59,7 +60,8 @@ class Session(rpyc.Service):  # type: ignore[misc]
             Worker(device, host.duty, self.arena, self._selector, self._ledger, limits)
             for device in host.devices
         ]
-        self.peers = Peers(tls, door, self.arena, self._selector, self._ledger)
+        self.peers = Peers(tls, handover, self._selector, self._ledger)
+        self._graphs = Graphs(self._workers, self.peers, self.arena, self._ledger)
 
     def description(self) -> dict[str, Any]:
         return {
@@ -91,6 +93,7 @@ class Session(rpyc.Service):  # type: ignore[misc]
         It returns when there are events, when the master has more to say, or after a heartbeat.
         So one connection carries both ways at once, though only one thread may use it.
         """
+        self._graphs.forget_failures()
         self._messages.feed(payload)
         for message in self._messages:
             self._accept(message)
@@ -122,29 +125,30 @@ class Session(rpyc.Service):  # type: ignore[misc]
     def _tend(self) -> None:
         """Goes round until no more tickets end, since each may be what another waits for."""
         ended = -1
-        while ended != len(self._ledger.events):
-            ended = len(self._ledger.events)
+        while ended != self._ledger.ends:
+            ended = self._ledger.ends
             self.peers.tend()
             for worker in self._workers:
                 worker.tend()
 
     def _accept(self, message: Any) -> None:
         kind = message[0]
-        if kind in (wire.RUN, wire.RELEASE, wire.FORGET):
-            self._workers[message[2]].accept(message)
+        if kind == wire.RUN:
+            self._graphs.run(*message[1:])
+        elif kind == wire.KEEP:
+            self._graphs.keep(*message[1:])
+        elif kind == wire.CANCEL:
+            self._graphs.cancel(message[1])
         elif kind == wire.LEASE:
             self._ledger.end(message[1], None, self.arena.lease(*message[2:]))
-        elif kind == wire.CANCEL:
-            self._workers[message[1]].cancel(message[2])
+        elif kind in (wire.RELEASE, wire.FORGET):
+            self._graphs.release(message[3] if kind == wire.RELEASE else ())
+            self._workers[message[2]].accept(message)
         elif kind == wire.DEFINE:
             self._workers[message[1]].accept(message)
         elif kind == wire.STATUS:
             self._ledger.end(message[1], None, status.read())
-        elif kind == wire.DISMISS:
-            self._ledger.dismiss(message[1])
-            for worker in self._workers:
-                worker.dismiss(message)
-        elif kind in (wire.SEND, wire.RECEIVE, wire.INTRODUCE, wire.ATTACH, wire.ABORT, wire.PART):
+        elif kind in (wire.INTRODUCE, wire.ATTACH, wire.PART):
             self.peers.accept(message)
         else:
             raise wire.ProtocolError(f"unknown message {kind!r}")

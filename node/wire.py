@@ -11,7 +11,7 @@ from typing import Any
 
 import msgpack
 
-PROTOCOL = 4
+PROTOCOL = 5
 DEFAULT_PORT = 18861
 SERVICE_TYPE = "_clspan._tcp.local."
 
@@ -28,22 +28,28 @@ LEASE = "lease"  # ticket, nbytes, how many of them will be used -> the buffer's
 RELEASE = "release"  # ticket, device, buffer ids
 DEFINE = "define"  # device, program id, text, options, known-answer check
 FORGET = "forget"  # ticket, device, program id
-RUN = "run"  # ticket, device, transfers, runs it needs, time limit, commands -> seconds, values
-CANCEL = "cancel"  # device, tickets
+KEEP = "keep"  # device, a graph's number, its steps, the numbers of graphs to forget
+RUN = "run"  # ticket, scalars, time limit, each device's part -> seconds, values, failures
+CANCEL = "cancel"  # tickets
 INTRODUCE = "introduce"  # ticket, route, addresses, the other node's instance and session
 ATTACH = "attach"  # route, the kinds of transfer that this node makes on it
-SEND = "send"  # ticket, route, runs it needs, buffer, spans, the receiver's ticket
-RECEIVE = "receive"  # ticket, route, tickets it follows, buffer, spans, whether a run awaits it
-ABORT = "abort"  # route, the ticket of a send or receive, reason
 PART = "part"  # route, reason
-DISMISS = "dismiss"  # failed tickets that no message will name again
-STATUS = (
-    "status"  # ticket -> load, cores, temperature; only if the description lists it in `extras`
-)
+STATUS = "status"  # ticket -> load, cores, temperature
+
+# Steps of a command graph. Each begins with its ticket's offset from the run's, and its kind.
+STAGE = "stage"  # whether it only moves data, whether it computes, slots, written slots, commands
+EXCHANGE = "exchange"  # whether a device waits for it; (offset, kind, route, slot, spans) for each
+WAIT = "wait"  # the offsets of sends; (offset, slot, spans) for each receive
+SEND, RECEIVE = "send", "receive"
+TRANSFER_TICKETS = 3  # from its offset on: storing the bytes, the send, the receive
+RUN_TICKETS = 1 << 24  # the tickets of two runs are at least this far apart
+BUFFERS, SCALARS, PROGRAMS = range(3)  # a slot in a command is one of these tables, and an index
 
 NO_TICKET = 0  # in the event that tells of a broken route; its value is (route, reason)
 
-# From a supervisor to its worker. A `CANCEL` that it passes on has only the tickets.
+# From a supervisor to its worker. There, a `RUN` is one stage: ticket, tables, the tickets that it
+# waits for, those of them that bring its bytes, the stages that it needs, time limit, commands.
+DISMISS = "dismiss"  # failed tickets that no stage will name again
 SET_UP = "set up"  # the device and the session's state; it comes first
 SKIP = "skip"  # ticket, failure, transfers; in place of a run that must fail without running
 # From a worker to its supervisor, in place of an answer's ticket.
@@ -98,6 +104,7 @@ def unpacker() -> Any:
 
 
 def cancellation(ticket: int) -> tuple[str, str, int]:
+    """The failure of a stage that was cancelled."""
     return CANCELLED, "cancelled by an interrupted call; what it wrote must be set again", ticket
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import resource
@@ -26,15 +27,21 @@ _POCL_SMALL_GRID = 65535
 # These devices run a kernel inside the call that enqueues it, so its compile cannot be told apart.
 _POCL_SYNCHRONOUS = "basic", "cpu-minimal"
 _READ_AHEAD_SECONDS = 0.001  # between reads, as a system call would slow each tiny launch
+_CACHED_BYTES = 16 << 10  # longer stages are parsed anew, so that the cache stays small
 _BAD_GROUP = cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.INVALID_WORK_ITEM_SIZE
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(packed: bytes) -> Any:
+    return wire.unpack(packed) if packed else ()
 
 
 class _BadGroup(Exception):
     """The driver refuses a launch's local size."""
 
 
-class Executor:
-    """Runs batches of commands, each to its end, so that a crash has exactly one culprit."""
+class Interpreter:
+    """Runs stages of commands, each to its end, so that a crash has exactly one culprit."""
 
     def __init__(self, setup: dict[str, Any], tell: Callable[[Any], None]) -> None:
         """`tell` sends the supervisor a message."""
@@ -64,12 +71,15 @@ class Executor:
             self._queue, setup["arena"], traits["shares_host_memory"], self._lost_before > 0
         )
 
-    def run(self, ticket: int, after: Any, limit: float | None, commands: Any) -> tuple[Any, Any]:
-        """Returns (failure, value)."""
+    def run(
+        self, ticket: int, tables: Any, after: Any, limit: float | None, packed: bytes
+    ) -> tuple[Any, Any]:
+        """Runs a stage, with its slots' values from `tables`. Returns (failure, value)."""
         failure = self._inherited_failure(after)
         if not failure:
+            commands = _parse(packed) if len(packed) < _CACHED_BYTES else wire.unpack(packed)
             try:
-                return None, self._run_timed(limit, commands)
+                return None, self._run_timed(limit, commands, tables)
             except BuildFailure as error:
                 failure = wire.BUILD_FAILED, str(error), ticket
             except (_BadGroup, cl.Error, OSError, MemoryError) as error:
@@ -108,15 +118,19 @@ class Executor:
                 return wire.LOST, "its data was in a worker that ended", self._lost_before
         return None
 
-    def _run_timed(self, limit: float | None, commands: Any) -> tuple[float, list[Any]]:
+    def _run_timed(
+        self, limit: float | None, commands: Any, tables: Any
+    ) -> tuple[float, list[Any]]:
         if limit:
             signal.setitimer(signal.ITIMER_REAL, limit)  # SIGALRM ends the process
         self._compile_seconds = self._compile_cpu_seconds = 0.0
         started, cpu_started = time.perf_counter(), time.process_time()
         values = []
-        for name, *arguments in commands:
+        for name, fields, *launch in commands:
+            arguments = [tables[a[0]][a[1]] if type(a) is tuple else a for a in fields]
             if name == "launch":
-                self.buffers.with_room(self._launch, *arguments)
+                program = tables[wire.PROGRAMS][launch[0]]
+                self.buffers.with_room(self._launch, program, *launch[1:], arguments)
             elif name == "describe":
                 values.append(self.buffers.with_room(self._describe, *arguments))
                 return 0.0, values
@@ -255,28 +269,28 @@ def _serve(supervisor: socket.socket) -> None:
     messages = _messages(supervisor)
     _, setup = next(messages)
     os.set_inheritable(setup["arena"], False)
-    executor = Executor(setup, tell)
+    interpreter = Interpreter(setup, tell)
     for kind, *fields in messages:
         if kind == wire.RUN:
-            ticket, _, _, *batch = fields
-            tell((ticket, *executor.run(ticket, *batch)))
-            executor.trim_cache()
+            ticket, tables, _, _, *stage = fields
+            tell((ticket, *interpreter.run(ticket, tables, *stage)))
+            interpreter.trim_cache()
         elif kind == wire.SKIP:
             ticket, failure, _ = fields
-            executor.skip(ticket, failure)
+            interpreter.skip(ticket, failure)
             tell((ticket, failure, None))
         elif kind == wire.RELEASE:
             ticket, _, buffers = fields
             for buffer in buffers:
-                executor.buffers.drop(buffer)
+                interpreter.buffers.drop(buffer)
             tell((ticket, None, None))
         elif kind == wire.DEFINE:
-            executor.programs.define(*fields[1:])
+            interpreter.programs.define(*fields[1:])
         elif kind == wire.DISMISS:
-            executor.dismiss(*fields)
+            interpreter.dismiss(*fields)
         elif kind == wire.FORGET:
             ticket, _, program = fields
-            executor.forget(program)
+            interpreter.forget(program)
             tell((ticket, None, None))
 
 

@@ -49,7 +49,7 @@ class Worker:
         self._selector = selector
         self._ledger = ledger
         self._limits = limits
-        self._shared: bool = device.traits["shares_host_memory"]
+        self.shares_memory: bool = device.traits["shares_host_memory"]
         self._process: subprocess.Popen[bytes] | None = None
         self._unsent = bytearray()
         self._waiting_to_send = False
@@ -64,23 +64,21 @@ class Worker:
         self._next_look = 0.0
 
     def accept(self, message: Any) -> None:
-        if message[0] != wire.DEFINE:
-            self._ledger.unfinished.add(message[1])
         if not self._process:
             self._start()  # it takes a while, so not only once the first transfer has ended
         self._held.append(message)
         self._release()
 
-    def cancel(self, tickets: Any) -> None:
-        if passed_on := set(tickets).intersection(message[1] for message in self._unanswered):
+    def cancel(self, tickets: set[int]) -> None:
+        if passed_on := tickets.intersection(message[1] for message in self._unanswered):
             self._cancelled = {**dict.fromkeys(passed_on, 0.0), **self._cancelled}
             self._unsent += wire.pack((wire.CANCEL, list(passed_on)))
         if self._held:
-            self._held = wire.skipping(self._held, set(tickets))
+            self._held = wire.skipping(self._held, tickets)
 
-    def dismiss(self, message: Any) -> None:
+    def dismiss(self, tickets: list[int]) -> None:
         if self._process:
-            self._unsent += wire.pack(message)
+            self._unsent += wire.pack((wire.DISMISS, tickets))
 
     def tend(self) -> None:
         """Sends what the worker can take, and ends it if it is stopped or its work is overdue."""
@@ -141,20 +139,19 @@ class Worker:
             if message[0] in (wire.RUN, wire.SKIP) and (transfers := message[3]):
                 if not self._ledger.have_ended(transfers):
                     return
-                for transfer in transfers:
-                    if failure := self._ledger.undelivered.pop(transfer, None):
-                        message = wire.SKIP, message[1], failure, ()
+                if message[0] == wire.RUN and (failure := self._ledger.first_failure(message[4])):
+                    message = wire.SKIP, message[1], failure, ()
             self._held.popleft()
             if self._needs_no_worker(message):
-                self._report(message, None, (0.0, ()))
+                self._report(message, None, None)
             else:
                 self._pass_on(message)
 
     def _needs_no_worker(self, message: Any) -> bool:
-        """A run without commands only marks an arrival's place in the queue."""
-        if message[0] != wire.RUN or message[6] or self._unanswered:
+        """Whether the message is a stage without commands, which can end here and now."""
+        if message[0] != wire.RUN or message[7] or self._unanswered:
             return False
-        return self._ledger.failures.keys().isdisjoint(message[4])
+        return not self._ledger.first_failure(message[5])
 
     def _pass_on(self, message: Any) -> None:
         if not self._unanswered and self._process and self._process.poll() is not None:
@@ -200,11 +197,9 @@ class Worker:
             del self._definitions[message[3]]
             for subject in [each for each in self._past_limits if each[0] == message[3]]:
                 del self._past_limits[subject]
-        if failure:
-            self._ledger.failures[ticket] = failure
         self._cancelled.pop(ticket, None)
         self._next_ticket, self._has_compiled = ticket + 1, False
-        self._ledger.end(ticket, failure, value)
+        self._ledger.end(ticket, failure, value, is_inherited=True)
 
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
@@ -246,7 +241,9 @@ class Worker:
         elif ticket in self._cancelled:
             # The grace period starts with the run's turn, however long it was queued.
             now = time.monotonic()
-            self._cancelled[ticket] = self._cancelled[ticket] or now + _GRACE_SECONDS[self._shared]
+            self._cancelled[ticket] = (
+                self._cancelled[ticket] or now + _GRACE_SECONDS[self.shares_memory]
+            )
             if self._cancelled[ticket] < now:
                 self._replace(wire.cancellation(ticket))
 
@@ -256,7 +253,7 @@ class Worker:
 
     def _failure_of(self, run: Any, fate: str, status: int) -> tuple[str, str, int]:
         """Why a run failed, given how its worker ended."""
-        ticket, limit = run[1], run[5]
+        ticket, limit = run[1], run[6]
         if ticket in self._cancelled:
             return wire.cancellation(ticket)
         if status == -signal.SIGALRM and limit:
@@ -290,7 +287,7 @@ class Worker:
                 failure = self._failure_of(culprit, fate, status)
             self._report(culprit, failure, None)
         self._compile = None
-        if not self._shared:
+        if not self.shares_memory:
             self._lost_before = self._next_ticket
         # They keep their places: a run's end tells others that all before it have ended too.
         self._unanswered = wire.skipping(self._unanswered, self._cancelled)

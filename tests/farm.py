@@ -8,7 +8,7 @@ import psutil
 from services import Service, wait_until
 
 from master import Cluster
-from master.runtime.device import RemoteDevice
+from master.runtime.executor import BoundGraph
 from node import wire
 
 SOURCE = """
@@ -98,23 +98,31 @@ def kill_worker_during(monkeypatch, service, is_chosen):
 
     Returns a list that gains those runs' outcomes.
     """
-    run, struck = RemoteDevice.run, []
+    run, struck = BoundGraph.run, []
 
     def signal_workers(number):
         for worker in service.workers:
             worker.send_signal(number)
 
-    def run_and_kill(device, commands, *arguments, **options):
-        if not (commands and is_chosen(device, commands)):
-            return run(device, commands, *arguments, **options)
+    def run_and_kill(graph, *arguments):
+        parts = zip(graph._members, map(commands_of, graph._parts))
+        chosen = [device for device, commands in parts if commands and is_chosen(device, commands)]
+        if not chosen:
+            return run(graph, *arguments)
         signal_workers(signal.SIGSTOP)  # so that the run cannot end first
-        struck.append(run(device, commands, *arguments, **options))
+        struck.append(run(graph, *arguments))
         # The node answers this only once it has taken the run.
-        device.link.ask(wire.STATUS).when_done(lambda: signal_workers(signal.SIGKILL))
+        chosen[0].link.ask(wire.STATUS).when_done(lambda: signal_workers(signal.SIGKILL))
         return struck[-1]
 
-    monkeypatch.setattr(RemoteDevice, "run", run_and_kill)
+    monkeypatch.setattr(BoundGraph, "run", run_and_kill)
     return struck
+
+
+def commands_of(part):
+    """The commands in one device's part of a graph, as its worker gets them."""
+    stages = (step for step in wire.unpack(part.steps) if step[1] == wire.STAGE)
+    return [command for stage in stages for command in wire.unpack(stage[-1])]
 
 
 def wait_for_a_busy_worker(service):

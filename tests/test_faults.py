@@ -16,9 +16,9 @@ from services import ROOT, wait_until
 
 from master import Cluster, ClusterError, KernelError, NoNodesError
 from master.plan.balancer import Balancer
-from master.plan.tasks import Source
+from master.plan.tasks import Launch, Source
 from master.runtime.execute.runner import DeviceRunner
-from master.runtime.memory.blocks import OutOfMemory
+from master.runtime.pool import OutOfMemory
 from node import wire
 
 pytestmark = pytest.mark.heavy
@@ -201,10 +201,7 @@ def queue_on_the_node(cluster, script):
         await device.build(source)
 
         def spin(turns):
-            arguments = [np.int32(turns).tobytes()]
-            return device.run(
-                [("launch", device.program(source), "k", (1,), (1,), None, arguments)]
-            )
+            return device.run([Launch(source, "k", (1,), (1,), (np.int32(turns).tobytes(),))])
 
         await spin(0).result()
         await script(device, spin)
@@ -243,7 +240,7 @@ def test_each_wait_for_memory_has_its_own_deadline(services, monkeypatch, gets_f
     async def run_short(runner, *arguments):
         if fraction := next(shortages, None):
             monkeypatch.setattr(Balancer, "fraction_done", fraction * gets_further)
-            raise OutOfMemory(runner.device, 0)
+            raise OutOfMemory(runner.device.memory, runner.device.name, 0)
         await run(runner, *arguments)
 
     with Cluster([services[0].address]) as cluster:

@@ -124,8 +124,8 @@ def test_failures_are_forgotten_once_nothing_can_name_them(lab):
         with pytest.raises(KernelError, match="limit"):
             cluster.program(ENDLESS).f((1,), (1,), np.zeros(2, np.int32))
         bump(cluster)
-        failures = links(cluster)["n1"]._failures
-        wait_until(lambda: (gc.collect(), not failures._by_ticket)[1], 20)
+        failures = links(cluster)["n1"].failures
+        wait_until(lambda: (gc.collect(), not failures._by_origin)[1], 20)
         bump(cluster)
 
 

@@ -7,15 +7,15 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from farm import commands_of
 from networks import Classic, assert_close, export, numbers, run_onnx_runtime, write
 from services import wait_until
 from torch import nn
 
 from master import Cluster
-from master.net.link import Link
 from master.nn import UnsupportedModelError, forward, load_onnx
 from master.nn.onnx import model
-from node import wire
+from master.runtime.executor import BoundGraph
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
@@ -241,12 +241,13 @@ def test_a_pass_is_one_fused_batch_and_weights_are_sent_once(cluster, path, monk
     loaded, x, batches = load_onnx(path, cluster.on("a")), numbers(1, 3, 5, 5), []
     loaded.predict(x)
 
-    def tell(link, kind, *fields, original=Link.tell):
-        if kind == wire.RUN and fields[-1][0][0] == "launch":
-            batches.append([command[2] for command in fields[-1]])
-        original(link, kind, *fields)
+    def run(graph, *arguments, original=BoundGraph.run):
+        commands = commands_of(graph._parts[0])
+        if commands[0][0] == "launch":
+            batches.append([command[3] for command in commands])
+        return original(graph, *arguments)
 
-    monkeypatch.setattr(Link, "tell", tell)
+    monkeypatch.setattr(BoundGraph, "run", run)
     assert_close(loaded.predict(x), run_onnx_runtime(path, x))
     assert batches == [["map", "convolve", "convolve", "pool", "map"]]
     assert cluster.last_run.bytes_sent == x.nbytes

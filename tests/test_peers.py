@@ -19,10 +19,12 @@ from services import Service, wait_until
 
 from master import Cluster, ClusterError, KernelError
 from master.net import routes
+from master.plan.graphs import Stage, compile_graph
 from master.plan.regions import Region
-from master.plan.tasks import Source
-from master.runtime.memory.blocks import pages_of
+from master.plan.tasks import Launch, Source
+from master.runtime.executor import BoundGraph
 from master.runtime.memory.moves import ZEROS, move
+from master.runtime.pool import pages_of
 from master.runtime.tally import Traffic
 from node import wire
 from node.drivers import _driver_files
@@ -68,15 +70,16 @@ class Rig:
         return values.view(np.uint32)
 
     def launch(self, kernel, size, written, *read):
-        device, references = written.device, [each.reference for each in (written, *read)]
-        launch = "launch", device.program(Source(SOURCE)), kernel, (size,), (1,), None, references
-        return device.compute([launch], read, [written], kernel)
+        launch = Launch(Source(SOURCE), kernel, (size,), (1,), (written, *read))
+        graph = compile_graph([Stage({0: [launch]})], outputs=[written])
+        return BoundGraph(graph.parts, [written.device], graph.slots, {}).run(kernel)
 
     async def ring(self, devices, steps, size=8):
         """Queues a periodic stencil. Returns its blocks, and what they will hold between halos."""
         expected = numbers(len(devices) * size)
         parts = [np.pad(part, 1) for part in expected.reshape(-1, size)]
-        old, new = [[await self.block(*pair) for pair in zip(devices, parts)] for _ in range(2)]
+        old = [await self.block(*pair) for pair in zip(devices, parts)]
+        new = [await self.block(*pair) for pair in zip(devices, parts)]
         for _ in range(steps):
             await self.step(old, new, size)
             old, new = new, old
@@ -244,7 +247,7 @@ def test_a_crash_reaches_all_that_needed_its_result(cluster):
             old, new = new, old
         await rig.read(old[1])
 
-    with pytest.raises(KernelError, match=r"crash.*signal") as caught:
+    with pytest.raises(KernelError, match=r"another device: .*signal") as caught:
         rig(crash_midway())
     assert len(str(caught.value)) < 200
     rig(rig.free())

@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 
 from master.runtime.report import Run
-from master.runtime.tally import Interval, Tally, Traffic
+from master.runtime.tally import Interval, Tally
 from node.ledger import Ledger
 
 SVG = "{http://www.w3.org/2000/svg}"
 
 
 def run_of(*events, label="heat", seconds=4.0):
-    tally = Tally(label, seconds, started=100.0, traffic=Traffic(events=list(events)))
+    tally = Tally(label)
+    tally.seconds, tally.started = seconds, 100.0
+    tally.traffic.events += events
     return Run(tally, lambda: None, lambda: True)
 
 

@@ -29,7 +29,7 @@ from master.nn import (
 )
 from master.nn.training.samples import Layout
 from master.plan.totals import Recruit, choose_team, slices
-from master.runtime.execute import lockstep
+from master.runtime.execute import schedule
 from master.runtime.memory import moves
 
 pytestmark = pytest.mark.slow
@@ -88,7 +88,7 @@ def test_nodes_without_a_route_sum_through_the_master(cluster, alone, monkeypatc
     async def none(*_):
         return None
 
-    monkeypatch.setattr(lockstep, "find_route", none)
+    monkeypatch.setattr(schedule, "find_route", none)
     monkeypatch.setattr(moves, "find_route", none)
     assert_alike(network(cluster).fit(*images()).get_weights(), alone.get_weights())
     assert cluster.last_run.bytes_received > 20 * 4 * 260_000
@@ -163,7 +163,7 @@ def test_shares_follow_speed(services, start_service):
 
 def during(net, epoch, action, monkeypatch):
     """Acts while the nodes are at work on a later job of that epoch."""
-    issue, jobs = lockstep.Team._issue, []
+    issue, jobs = schedule.ScheduleRun._issue, []
 
     async def issue_and_act(team):
         await issue(team)
@@ -171,7 +171,7 @@ def during(net, epoch, action, monkeypatch):
         if len(jobs) == epoch + 2:
             action()
 
-    monkeypatch.setattr(lockstep.Team, "_issue", issue_and_act)
+    monkeypatch.setattr(schedule.ScheduleRun, "_issue", issue_and_act)
     return net
 
 

@@ -171,7 +171,7 @@ def test_local_nodes_take_arrays_larger_than_their_memory(monkeypatch):
     from master.runtime import device
 
     real = device.Memory
-    monkeypatch.setattr(device, "Memory", lambda owner, _: real(owner, 4 << 20))
+    monkeypatch.setattr(device, "Memory", lambda *given: real(*given[:2], 4 << 20, *given[3:]))
     x = integers(3_000_000)
     expected = x + 1
     with Cluster.local() as cluster:

@@ -8,35 +8,46 @@ import itertools
 import socket
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import rpyc
 from rpyc.core.consts import HANDLE_CALL
 
 from node import wire
 
-from ..errors import ClusterError, KernelError
+from ..errors import ClusterError
 from .dial import SessionSockets
 from .failures import Failures
 from .outcome import Outcome, call_guarded
 from .pipes import SharedPipe
 
-if TYPE_CHECKING:
-    from .routes import Route
-
 # Counted in beats rather than seconds, so that a pause of the master does not condemn its nodes.
 _SILENT_BEATS = 6
 _EXCHANGE_BYTES = 1 << 20
-# A node with this many tickets in hand is called less often: a call costs more than a ticket does.
-_BACKLOG, _BACKLOG_PAUSE_SECONDS = 32, 0.003
+# Runs for a node with this many in hand are gathered, since a call costs more than a run does:
+# so long for each that it has, up to a limit.
+_BACKLOG, _PAUSE_SECONDS_PER_RUN, _LONGEST_PAUSE_SECONDS = 32, 0.0001, 0.05
+
+# The nodes of a graph's run share its ticket, so tickets are unique across links.
+next_ticket = itertools.count(wire.RUN_TICKETS, wire.RUN_TICKETS).__next__
 
 
 class NodeLost(ClusterError):
     """The node is gone, and with it everything that it held."""
 
 
+class Call(Outcome):
+    """The outcome of a message with a ticket."""
+
+    __slots__ = ()
+
+    def answer(self, link: Link, value: Any, error: ClusterError | None, when: float) -> None:
+        """Takes a node's event, or the loss of the node."""
+        self.settle(value, error)
+
+
 class LoopChannel(wire.Channel):
-    """Blocks until `attach`; from then on the event loop feeds it, and it never blocks."""
+    """Carries rpyc's frames. It blocks until `attach`; from then on the event loop feeds it."""
 
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection)
@@ -121,18 +132,18 @@ class LoopChannel(wire.Channel):
                 self._loop.remove_writer(self.connection)
 
 
-def _receive_door(control: socket.socket) -> socket.socket:
+def _receive_handover(control: socket.socket) -> socket.socket:
     _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
     if not descriptors:
         raise ConnectionResetError("it closed the connection")
-    door = socket.socket(fileno=descriptors[0])
-    door.set_inheritable(False)
-    door.setblocking(False)
-    return door
+    handover = socket.socket(fileno=descriptors[0])
+    handover.set_inheritable(False)
+    handover.setblocking(False)
+    return handover
 
 
 class Link:
-    """Made in the thread that dialled; used only in the event loop once `start` is called."""
+    """The connection to one node. After `start`, it is used only in the event loop."""
 
     def __init__(self, session: SessionSockets) -> None:
         self.address, self.description, control, self.pipe = session
@@ -142,22 +153,21 @@ class Link:
         self.free_memory = self.memory
         self.on_pressure: Callable[[], object] = bool
         self.ended = Outcome()  # its error is a NodeLost
-        self.routes: dict[Link, Route] = {}  # the latest to each node that this one has sent to
+        self.routes: dict[Link, Any] = {}  # the latest route to each node that this one has sent to
         self.route_closers: dict[int, Callable[[str], None]] = {}  # of live routes, to or from it
         self.relays = 0  # chunks that it is passing on to other nodes now
-        self.door: socket.socket | None = None  # takes a private node's ends of routes
+        self.handover: socket.socket | None = None  # takes a private node's ends of routes
         self._channel = LoopChannel(control)
         self._rpyc = rpyc.connect_channel(self._channel, config=wire.RPYC_CONFIG)
-        self._tickets = itertools.count(1)
-        self._pending: dict[int, Outcome] = {}
-        self._failures = Failures()
+        self._pending: dict[int, Call] = {}
+        self.failures = Failures()
         self._outbox: list[bytes] = []
         self._unanswered = 0
         self._refusals: int | None = None
-        self._flush_is_due = self._sweep_is_due = False
+        self._flush_call: asyncio.Handle | None = None
         try:
             if isinstance(self.pipe, SharedPipe):
-                self.door = _receive_door(control)
+                self.handover = _receive_handover(control)
             self._exchange = self._rpyc.root.exchange
         except Exception:
             self.close("it did not answer")
@@ -173,22 +183,31 @@ class Link:
         return self._channel.silent_beats > 1
 
     def tell(self, *message: Any) -> None:
+        """Sends a message that has no answer."""
         if not self.ended.done:
             self._outbox.append(wire.pack(message))
             self._flush_soon()
 
     def ask(self, kind: str, *fields: Any, label: str = "") -> Outcome:
-        outcome = Outcome(next(self._tickets), label)
-        if self.ended.done:
-            outcome.settle(error=self.ended.error)
-        else:
-            self.tell(kind, outcome.ticket, *fields)
-            self._pending[outcome.ticket] = outcome
-        return outcome
+        """Sends a message with a new ticket, and returns its outcome."""
+        request = Call(next_ticket(), label)
+        self.submit(request, wire.pack((kind, request.ticket, *fields)))
+        self._flush_soon()
+        return request
 
-    def blame(self, receive: Outcome, error: KernelError) -> None:
-        """Should the bytes not arrive, all that needs them fails with this error."""
-        self._failures.blame(receive, error)
+    def submit(self, request: Call, message: bytes) -> None:
+        """Sends a packed message. It waits for company if the node has plenty to do."""
+        if self.ended.done:
+            self._answer_lost(request)
+            return
+        self._pending[request.ticket] = request
+        self._outbox.append(message)
+        if not self._flush_call:
+            if (backlog := len(self._pending)) < _BACKLOG:
+                self._flush_soon()
+            else:
+                pause = min(backlog * _PAUSE_SECONDS_PER_RUN, _LONGEST_PAUSE_SECONDS)
+                self._flush_call = self._loop.call_later(pause, self._flush)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -207,28 +226,30 @@ class Link:
         self._channel.close()
         self._rpyc.close()
         self.pipe.close()
-        if self.door:
-            self.door.close()
+        if self.handover:
+            self.handover.close()
         self._outbox.clear()
         self.ended.settle(error=error)
         self.routes.clear()
         for close_route in list(self.route_closers.values()):
             call_guarded(close_route, str(error))
         pending, self._pending = self._pending, {}
-        for outcome in pending.values():
-            outcome.settle(error=error)
+        for request in pending.values():
+            self._answer_lost(request)
+
+    def _answer_lost(self, request: Call) -> None:
+        assert isinstance(self.ended.error, NodeLost)
+        request.answer(self, None, self.ended.error, time.perf_counter())
 
     def _flush_soon(self) -> None:
-        """All that is said in one turn of the loop travels in one call."""
-        if not self._flush_is_due:
-            self._flush_is_due = True
-            if len(self._pending) - len(self._outbox) < _BACKLOG:
-                self._loop.call_soon(self._flush)
-            else:
-                self._loop.call_later(_BACKLOG_PAUSE_SECONDS, self._flush)
+        """Sends all that is said in this turn of the loop in one call."""
+        if type(self._flush_call) is not asyncio.Handle:
+            if self._flush_call:
+                self._flush_call.cancel()
+            self._flush_call = self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        self._flush_is_due = False
+        self._flush_call = None
         while self._outbox:
             size = count = 0
             while count < len(self._outbox) and size < _EXCHANGE_BYTES:
@@ -248,23 +269,21 @@ class Link:
     def _receive(self, reply: Any) -> None:
         self._unanswered -= 1
         events, self.free_memory, refusals = wire.unpack(reply.value)
-        now = time.perf_counter()
+        now, pending = time.perf_counter(), self._pending
         for ticket, failure, value, age in events:
             if ticket != wire.NO_TICKET:
-                outcome = self._pending.pop(ticket)
-                outcome.ended_at = now - age
-                outcome.settle(value, failure and self._failures.error(outcome, *failure))
+                request = pending.pop(ticket)
+                error = failure and self.failures.error(ticket, request.label, *failure)
+                request.answer(self, value, error, now - age)
             elif close_route := self.route_closers.get(value[0]):
                 call_guarded(close_route, value[1])
         if self._refusals not in (None, refusals):
             call_guarded(self.on_pressure)
         self._refusals = refusals
-        if self._pending and not self._unanswered:
+        if not pending:
+            self.failures.forget_recent()
+        elif not self._unanswered or len(pending) - len(self._outbox) < _BACKLOG:
             self._flush_soon()
-        elif self._sweep_is_due and not self._pending:
-            self._sweep_is_due = False
-            if forgotten := self._failures.take_forgotten():
-                self.tell(wire.DISMISS, forgotten)
 
     def _beat(self) -> None:
         if self.ended.done:
@@ -273,7 +292,6 @@ class Link:
         if self._channel.silent_beats > _SILENT_BEATS:
             self.close(f"it was silent for {_SILENT_BEATS * wire.HEARTBEAT_SECONDS:g} s")
             return
-        self._sweep_is_due = True
         if not self._unanswered:
             self._call([])
         self._loop.call_later(wire.HEARTBEAT_SECONDS, self._beat)

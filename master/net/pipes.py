@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from node import wire
 from node.arena import map_buffer
 
+from ..plan.graphs import packed_spans
 from ..plan.rates import Rate
 from ..plan.regions import Region
 from .outcome import in_thread
@@ -28,10 +29,6 @@ Bytes = NDArray[np.uint8]
 _PIECE_BYTES = 8 << 20  # a cancelled transfer stops between pieces
 _CLEARLY_SLOWER = 0.55  # links of one kind measure this differently, which plans should not follow
 _THREAD_BYTES = 4 << 20  # a smaller copy takes little longer than starting a thread
-
-
-def packed_spans(region: Region) -> bytes:
-    return region.spans.astype("<i8", copy=False).tobytes()
 
 
 def copy_bytes(target: Bytes, to: Region, source: Bytes, origin: Region) -> None:
@@ -70,17 +67,17 @@ async def copy_aside(target: Bytes, to: Region, source: Bytes, origin: Region) -
 
 
 class Pipe(Protocol):
-    """A buffer is (id, size); `there` lies in it, and `here` lies in `memory`."""
+    """Moves bytes between `there` in a node's buffer (id, size, ...) and `here` in `memory`."""
 
     @property
     def bytes_per_second(self) -> float: ...
 
     async def upload(
-        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+        self, buffer: tuple[int, ...], there: Region, memory: Bytes, here: Region
     ) -> None: ...
 
     async def download(
-        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+        self, buffer: tuple[int, ...], there: Region, memory: Bytes, here: Region
     ) -> None: ...
 
     def forget(self, buffer: int) -> None: ...
@@ -98,20 +95,20 @@ class SharedPipe:
         self._views: dict[int, Bytes] = {}
 
     async def upload(
-        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+        self, buffer: tuple[int, ...], there: Region, memory: Bytes, here: Region
     ) -> None:
         await copy_aside(self.view(buffer), there, memory, here)
 
     async def download(
-        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+        self, buffer: tuple[int, ...], there: Region, memory: Bytes, here: Region
     ) -> None:
         await copy_aside(memory, here, self.view(buffer), there)
 
-    def view(self, buffer: tuple[int, int]) -> Bytes:
+    def view(self, buffer: tuple[int, ...]) -> Bytes:
         if self._arena is None:
             raise ConnectionResetError("the node is gone")
         if buffer[0] not in self._views:
-            self._views[buffer[0]] = np.frombuffer(map_buffer(self._arena, *buffer), np.uint8)
+            self._views[buffer[0]] = np.frombuffer(map_buffer(self._arena, *buffer[:2]), np.uint8)
         return self._views[buffer[0]]
 
     def forget(self, buffer: int) -> None:
@@ -148,12 +145,12 @@ class SocketPipe:
         return own if own < _CLEARLY_SLOWER * best else best
 
     async def upload(
-        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+        self, buffer: tuple[int, ...], there: Region, memory: Bytes, here: Region
     ) -> None:
         await self._transfer(wire.UPLOAD, buffer[0], there, memory, here)
 
     async def download(
-        self, buffer: tuple[int, int], there: Region, memory: Bytes, here: Region
+        self, buffer: tuple[int, ...], there: Region, memory: Bytes, here: Region
     ) -> None:
         await self._transfer(wire.DOWNLOAD, buffer[0], there, memory, here)
 

@@ -33,7 +33,9 @@ class Route:
         self.patient_until = time.monotonic() + patience
         for link in sender, receiver:
             link.route_closers[self.number] = self.close
-        self.introduction = self._attach() if sender is receiver or sender.door else self._dial()
+        self.introduction = (
+            self._attach() if sender is receiver or sender.handover else self._dial()
+        )
         self.introduction.when_done(self._introduced)
 
     @property
@@ -56,7 +58,7 @@ class Route:
         return self.sender.ask(wire.INTRODUCE, *fields, label="dialling")
 
     def _attach(self) -> Outcome:
-        """Within one machine a socket pair serves, and it can be used at once."""
+        """Connects two ends on one machine with a socket pair, which can be used at once."""
         outcome = Outcome()
         try:
             if self.sender is self.receiver:
@@ -73,8 +75,8 @@ class Route:
         return outcome
 
     def _hand_over(self, link: Link, kind: str, end: socket.socket) -> None:
-        assert link.door
-        socket.send_fds(link.door, [b"\0"], [end.fileno()])
+        assert link.handover
+        socket.send_fds(link.handover, [b"\0"], [end.fileno()])
         link.tell(wire.ATTACH, self.number, (kind,))
 
     def _introduced(self) -> None:
@@ -84,9 +86,15 @@ class Route:
             self.is_open = True
 
 
+def open_route(sender: Link, receiver: Link) -> Route | None:
+    """The route between two nodes, if one is open now."""
+    route = sender.routes.get(receiver)
+    return route if route and route.is_open else None
+
+
 def may_reach(sender: Link, receiver: Link) -> bool:
-    """False only if there is no way, or the last try failed a short while ago."""
-    if sender.ended.done or receiver.ended.done or bool(sender.door) != bool(receiver.door):
+    """Whether a route is worth trying. One that failed a short while ago is not."""
+    if sender.ended.done or receiver.ended.done or bool(sender.handover) != bool(receiver.handover):
         return False
     route = sender.routes.get(receiver)
     return not route or route.closed_at is None or route.is_due_again
@@ -94,11 +102,11 @@ def may_reach(sender: Link, receiver: Link) -> bool:
 
 async def find_route(sender: Link, receiver: Link) -> Route | None:
     """An open route, if there is one or one can be had soon."""
-    route = sender.routes.get(receiver)
-    if route and route.is_open:
-        return route
+    if opened := open_route(sender, receiver):
+        return opened
     if not may_reach(sender, receiver):
         return None
+    route: Route | None = sender.routes.get(receiver)
     if not route or route.is_due_again:
         sender.routes = {link: each for link, each in sender.routes.items() if not link.ended.done}
         route = sender.routes[receiver] = Route(sender, receiver, 0 if route else _PATIENCE_SECONDS)
@@ -108,7 +116,7 @@ async def find_route(sender: Link, receiver: Link) -> Route | None:
 
 
 def _addresses(sender: Link, receiver: Link) -> list[Address]:
-    """A loopback address leads elsewhere from another machine, so the node's own come first."""
+    """Where the sender should dial the receiver. A loopback address may lead elsewhere."""
     theirs, ours = (parse_addresses(link.address)[0] for link in (receiver, sender))
     if not _is_loopback(theirs.host) or _is_loopback(ours.host):
         return [theirs]

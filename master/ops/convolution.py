@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ from .tensor.methods import MOVE_COST, Method, choose_method
 from .tuning import Tuner
 
 
-class Recipe(NamedTuple):
+class ConvRecipe(NamedTuple):
     """All that decides a layer's launches, but for the device. Calls alike share their plans."""
 
     layer: ConvShape
@@ -53,7 +53,7 @@ class Recipe(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _cuts(
-    recipe: Recipe, rooms: frozenset[tuple[Room, Variant]], wanted: int, devices: int, unit: int
+    recipe: ConvRecipe, rooms: frozenset[tuple[Room, Variant]], wanted: int, devices: int, unit: int
 ) -> Cuts | None:
     def fits(part: ConvShape, room: Room, variant: Variant) -> bool:
         shapes = part.input_shape, part.output_shape, part.filter_shape, part.filter_shape[:1]
@@ -83,8 +83,13 @@ class ConvolutionJob(BuiltinJob):
         super().__init__(dtype, tuner.tuned_for, always_split)
         self._layer, self._result = layer, result
         self._x, self._weights, *self._bias = operands
-        self._recipe = Recipe(layer, bool(self._bias), self._weights.home is None)
+        self._recipe = ConvRecipe(layer, bool(self._bias), self._weights.home is None)
         self._reads_once = True
+        self.buffers = [*operands, result]
+
+    def graph_keys(self) -> Iterable[Hashable]:
+        # With the filters themselves, as a graph uses the form of them that its devices keep.
+        return [(self._layer, self._dtype, self._weights, *self._bias, self._x in self.buffers[1:])]
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         """Layers differ too much for one to tell of the next, so matmul's rate stands."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import time
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from .builtin import BuiltinJob, Room, TunedFor, in_runs
 from .gemm import Matrices
 
 _MEASURABLE_SECONDS, _TELLING_SECONDS = 0.005, 0.5
+_FEW = 512  # products of a batch whose graph is worth keeping
 _SLOW_ARRIVAL, _DIVISIBLE_SECONDS = 0.5, 0.1
 
 
@@ -50,11 +52,16 @@ class ProductJob(BuiltinJob):
         super().__init__(dtype, tuned_for, always_split)
         self.temporaries: list[Buffer] = []
         self._operands = a, b
-        self._result = result
+        self._result, self.buffers = result, [a.buffer, b.buffer, result]
         self._itemsize = dtype.itemsize
         self._whole = Extent(len(a.picks), a.rows, b.columns, a.columns)
         self._parts: dict[tuple[int, range, range, range], Matrices] = {}
         self._batches: dict[range, tuple[list[np.ndarray], Read]] = {}
+
+    def graph_keys(self) -> Iterable[Hashable]:
+        a, b = self._operands
+        shapes = a[1:5], b[1:5], a.picks.tobytes(), b.picks.tobytes()
+        return [(*shapes, self._itemsize, a.buffer is b.buffer)] if len(a.picks) <= _FEW else []
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         """Brief products run below a device's rate, so they count for little."""

@@ -52,6 +52,10 @@ class Read:
     once: bool = False
 
     @property
+    def frame(self) -> Frame:
+        return Frame(self.region, self.region, self.region, self.region)
+
+    @property
     def nbytes(self) -> int:
         return self.region.nbytes
 
@@ -85,10 +89,12 @@ class Frame(NamedTuple):
 class Window:
     """A frame on an array whose elements have `unit` bytes."""
 
-    __slots__ = ("array", "frame", "unit")
+    __slots__ = ("array", "frame", "is_written", "unit")
 
-    def __init__(self, array: Any, frame: Frame, unit: int) -> None:
+    def __init__(self, array: Any, frame: Frame, unit: int, is_written: bool = False) -> None:
+        """It `is_written` anyway if the frame takes some bytes as the array's next version."""
         self.array, self.frame, self.unit = array, frame, unit
+        self.is_written = is_written or bool(frame.writes)
 
 
 class Origin(NamedTuple):
@@ -147,9 +153,10 @@ class Port:
 
 @dataclass(frozen=True)
 class Variable:
-    """Stands for a value that each round of a routine gives anew."""
+    """A scalar that each run of a graph gives anew. `value` serves where none is given."""
 
-    name: str
+    name: Any
+    value: bytes = field(default=b"", compare=False)
 
 
 @dataclass(frozen=True)
@@ -264,7 +271,7 @@ def inputs(
     return found
 
 
-def scratch_sizes(launches: Iterable[Launch]) -> dict[Hashable, int]:
+def scratch_sizes(launches: Iterable[Any]) -> dict[Hashable, int]:
     sizes: dict[Hashable, int] = {}
     for launch in launches:
         for buffer in launch.arguments:

@@ -1,10 +1,10 @@
-"""A device on a node: its programs, and its in-order queue of commands."""
+"""A device on a node: its memory, the programs and graphs that it keeps, and its queue."""
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from node import wire
@@ -12,14 +12,39 @@ from node import wire
 from ..errors import BuildError, ClusterError, KernelError
 from ..net.link import Link
 from ..net.outcome import Outcome
+from ..plan.graphs import Command, Stage, Subgraph, compile_graph
 from ..plan.hardware import Device, Traits
-from ..plan.tasks import ALIGNMENT, OUTPUT, Derived, Known, Launch, Local, Origin, Source, Window
-from .memory.blocks import Block, Memory
+from ..plan.tasks import OUTPUT, Derived, Known, Launch, Local, Source
+from .executor import BoundGraph, Execution
+from .pool import Lease, Memory
 
 _PROGRAMS_KEPT = 256
+_GRAPHS_KEPT, _GRAPH_BYTES_KEPT = 512, 8 << 20
 _BUILD_ATTEMPTS = 3
+_PREPARE_BYTES = 256 << 10
 _FINAL = wire.BUILD_FAILED, wire.BAD_GROUP
-_NO_WINDOWS: Mapping[Window, int] = {}
+# Enough to keep a device busy. What is queued further ahead is planned on stale rates.
+_RUNS_AHEAD, _SECONDS_AHEAD = 2, 0.3
+
+
+class Block(Lease):
+    """Memory that is leased on one device."""
+
+    __slots__ = ("device",)
+
+    def __init__(self, device: RemoteDevice, number: int, size: int, is_sparse: bool) -> None:
+        super().__init__(device.memory, number, size, is_sparse)
+        self.device = device
+
+    @property
+    def error(self) -> BaseException | None:
+        """Why the contents cannot be used, if they cannot."""
+        if self.written and self.written.error:
+            return self.written.error
+        loss = self.device.loss
+        if loss and self.unstored and self.written and self.written.ticket < loss._ticket:
+            return loss
+        return self.device.link.ended.error
 
 
 class RemoteDevice:
@@ -32,18 +57,25 @@ class RemoteDevice:
         self.traits = Traits(**link.description["devices"][index])
         self.duty: float = link.description["duty"]
         self.nominal_speed = self.traits.nominal_speed * self.duty
-        self.memory = Memory(self, min(link.memory, self.traits.global_memory))
+        capacity = min(link.memory, self.traits.global_memory)
+        self.memory: Memory[Block] = Memory(
+            link, index, capacity, self.traits.shares_host_memory, self._new_block
+        )
         self.loss: KernelError | None = None  # of the device's own memory, when a worker ended
         self.lagging: Outcome | None = None  # a task that others did, and it has not ended
         self.memos: dict[Any, Any] = {}  # what operations have learnt about it
         self.derived: dict[Derived, Any] = {}  # the lasting ones, by what makes them
-        self.updates: deque[tuple[Outcome, float]] = deque()  # lately queued; expected seconds
+        self.evictions = 0  # of programs and graphs
+        self._backlog: deque[tuple[Outcome, float]] = deque()  # with expected seconds
         self._refusals: dict[int, dict[tuple[str, Any], ClusterError]] = {}  # by program
         self._programs: dict[Source, int] = {}  # least recently used first
+        self._graphs: dict[int, int] = {}  # their sizes by number, oldest first
+        self._graph_bytes = 0
         self._descriptions: dict[int, Outcome] = {}
         self._program_ids = itertools.count()
 
     def rename(self) -> None:
+        """Takes its name from its node's present one."""
         traits, siblings = self.traits, self.link.description["devices"][: self.index]
         number = sum(sibling["type"] == traits.type for sibling in siblings)
         self.name = f"{self.link.name}/{traits.type}{number}"
@@ -60,6 +92,7 @@ class RemoteDevice:
         )
 
     def program(self, source: Source) -> int:
+        """The number by which the node knows a program. It is sent if the node lacks it."""
         number = self._programs.pop(source, None)
         if number is None:
             number = next(self._program_ids)
@@ -70,8 +103,43 @@ class RemoteDevice:
                 self._descriptions.pop(oldest, None)
                 self._refusals.pop(oldest, None)
                 self.link.ask(wire.FORGET, self.index, oldest)
+                self.evictions += 1
         self._programs[source] = number
         return number
+
+    def keep(self, part: Subgraph) -> int:
+        """The number by which the node knows this part of a graph. It is sent if need be."""
+        graphs, forgotten = self._graphs, []
+        if part.number not in graphs:
+            while len(graphs) >= _GRAPHS_KEPT or self._graph_bytes > _GRAPH_BYTES_KEPT:
+                forgotten.append(next(iter(graphs)))
+                self._graph_bytes -= graphs.pop(forgotten[-1])
+                self.evictions += 1
+            graphs[part.number] = len(part.steps)
+            self._graph_bytes += len(part.steps)
+            self.link.tell(wire.KEEP, self.index, part.number, part.steps, forgotten)
+        return part.number
+
+    def run(self, commands: Sequence[Command], label: str = "moving data") -> Execution:
+        """Queues commands whose buffers are blocks, as a graph of one stage."""
+        graph = compile_graph([Stage({0: commands})])
+        return BoundGraph(graph.parts, [self], graph.slots, {}).run(label)
+
+    def cancel(self, executions: Iterable[Any]) -> None:
+        for execution in executions:
+            execution.cancel()
+
+    def note_queued(self, execution: Execution, seconds: float) -> None:
+        """Counts a run that nobody waits for towards the device's backlog."""
+        self._backlog.append((execution, seconds))
+
+    def congestion(self) -> Outcome | None:
+        """If the backlog is too long, the run in its middle. Runs cost least in bursts."""
+        ahead = self._backlog
+        while ahead and ahead[0][0].done:
+            ahead.popleft()
+        is_full = len(ahead) >= _RUNS_AHEAD and len(ahead) * ahead[-1][1] > _SECONDS_AHEAD
+        return ahead[(len(ahead) - 1) // 2][0] if is_full else None
 
     @property
     def is_lagging(self) -> bool:
@@ -97,6 +165,10 @@ class RemoteDevice:
             # A copy, since the error's traceback would keep the call's arrays alive.
             known[launch.kernel, launch.local_size] = type(error)(str(error))
 
+    def note_failure(self, error: ClusterError) -> None:
+        if isinstance(error, KernelError) and error._kind == wire.LOST:
+            self.loss = error
+
     async def build(self, source: Source) -> dict[str, Any]:
         """Builds a program, and returns what the driver says of each kernel.
 
@@ -107,7 +179,7 @@ class RemoteDevice:
             number = self.program(source)
             outcome = self._descriptions.get(number)
             if not outcome or isinstance(outcome.error, KernelError):
-                outcome = self.run([("describe", number)], label=f"compiling on {self.name}")
+                outcome = self.run([Command("describe", (source,))], "compiling")
                 self._descriptions[number] = outcome
             await outcome.settled()
             if not (isinstance(outcome.error, KernelError) and outcome.error._kind == wire.CRASHED):
@@ -116,98 +188,36 @@ class RemoteDevice:
         _, (kernels,) = await outcome.result()
         return dict(kernels)
 
-    def run(
-        self,
-        commands: Sequence[tuple[Any, ...]],
-        reads: Iterable[Block] = (),
-        writes: Sequence[Block] = (),
-        label: str = "",
-        limit: float | None = None,
-        awaits: Iterable[Outcome] = (),
-    ) -> Outcome:
-        """Queues commands. The node skips them if what they use came from a batch that failed.
-
-        It holds them back until the transfers that it `awaits`, and those of `writes`, have ended.
-        """
-        transfers = [transfer.ticket for transfer in awaits]
-        for block in writes:
-            if block.transfers:
-                transfers += (transfer.ticket for transfer in block.transfers)
-                block.transfers.clear()  # from now on `last_use` stands for them
-        blocks = [*reads, *writes]
-        after = {
-            block.written.ticket
-            for block in blocks
-            if block.written and (block.unstored or not block.written.done or block.written.error)
-        }
-        label = label or f"moving data on {self.name}"
-        fields = self.index, transfers, tuple(after), limit, commands
-        outcome = self.link.ask(wire.RUN, *fields, label=label)
-        for block in blocks:
-            block.last_use = outcome
-        for block in writes:
-            block.written = outcome
-        if not self.traits.shares_host_memory:
-            outcome.when_done(lambda: self._notice_loss(outcome.error))
-        return outcome
-
-    def compute(
-        self,
-        commands: Sequence[tuple[Any, ...]],
-        reads: Iterable[Block],
-        writes: Sequence[Block],
-        label: str = "",
-        limit: float | None = None,
-        awaits: Iterable[Outcome] = (),
-    ) -> Outcome:
-        """`run`, for commands whose results stay in the device's own memory if it has one."""
-        outcome = self.run(commands, reads, writes, label, limit, awaits)
-        for block in writes:
-            block.unstored = not self.traits.shares_host_memory
-        return outcome
-
-    def cancel(self, outcomes: Iterable[Outcome]) -> None:
-        if tickets := [outcome.ticket for outcome in outcomes if not outcome.done]:
-            self.link.tell(wire.CANCEL, self.index, tickets)
-
-    def _notice_loss(self, error: BaseException | None) -> None:
-        if isinstance(error, KernelError) and error._kind == wire.LOST:
-            self.loss = error
-
-
-def encode_launch(
-    launch: Launch, reference: Callable[[Any], Any], starts: Mapping[Window, int] = _NO_WINDOWS
-) -> tuple[Any, ...]:
-    """`starts` says where in its array each window's block starts."""
-    arguments = [
-        argument
-        if argument is None or type(argument) is bytes
-        else argument.nbytes
-        if type(argument) is Local
-        else (starts[argument.window] // ALIGNMENT).to_bytes(4, "little")
-        if type(argument) is Origin
-        else reference(argument)
-        for argument in launch.arguments
-    ]
-    return launch.kernel, launch.global_size, launch.local_size, launch.global_offset, arguments
+    def _new_block(self, number: int, size: int, is_sparse: bool) -> Block:
+        block = Block(self, number, size, is_sparse)
+        if not is_sparse and size >= _PREPARE_BYTES and self.traits.shares_host_memory:
+            # Its pages are mapped while its bytes are on their way, so it is not marked as in use.
+            self.run([Command("prepare", (number, size))])
+        return block
 
 
 def _encode_check(launches: Sequence[Launch]) -> tuple[Any, Any]:
+    """A known-answer check as it travels: its buffers' contents, and launches that index them."""
     contents: list[tuple[Any, ...]] = []
     encoded: list[tuple[Any, ...]] = []
     references: dict[Known | Derived, tuple[int]] = {}
 
-    def reference(buffer: Known | Derived) -> tuple[int]:
-        if buffer not in references:
-            own = references[buffer] = (len(contents),)
-            if isinstance(buffer, Known):
-                contents.append((buffer.before, buffer.after, buffer.tolerance))
+    def encode(launch: Launch, output: tuple[int] | None) -> None:
+        arguments = [output if each is OUTPUT else value_of(each) for each in launch.arguments]
+        encoded.append((*launch[1:4], launch.global_offset, arguments))
+
+    def value_of(argument: Any) -> Any:
+        if not isinstance(argument, (Known, Derived)):
+            return argument.nbytes if type(argument) is Local else argument
+        if argument not in references:
+            references[argument] = (len(contents),)
+            if isinstance(argument, Known):
+                contents.append((argument.before, argument.after, argument.tolerance))
             else:
-                contents.append((b"\xff" * buffer.nbytes, None, None))  # NaNs, to show up if read
-                fill = encode_launch(buffer.launch, lambda a: own if a is OUTPUT else reference(a))
-                encoded.append(fill)
-        return references[buffer]
+                contents.append((b"\xff" * argument.nbytes, None, None))  # NaNs, to show up if read
+                encode(argument.launch, references[argument])
+        return references[argument]
 
     for launch in launches:
-        encoded.append(encode_launch(launch, reference))
+        encode(launch, None)
     return contents, encoded

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..errors import NoNodesError
 from ..net.link import Link
@@ -15,7 +16,7 @@ from ..net.pipes import SocketPipe
 from ..net.speeds import Trunk
 from ..plan.hardware import Device, Node
 from .device import RemoteDevice
-from .memory.results import Results
+from .results import Results
 
 _SWEEP_SECONDS = 5
 
@@ -37,6 +38,7 @@ class Fleet:
         self.members = Members(self._join)
         self.devices: list[RemoteDevice] = []  # replaced, never changed, so any thread may read it
         self.results = Results()
+        self.graphs: dict[Hashable, Any] = {}  # of earlier jobs on these devices, oldest first
         self._trunk = Trunk()
         self._generation = 0
         self._names: dict[tuple[str, str], str] = {}  # by the node's own name and tag
@@ -44,6 +46,7 @@ class Fleet:
 
     async def close(self) -> None:
         self.results.close()
+        self.graphs.clear()
         await self.members.close()
 
     def keep_names(self) -> None:
@@ -132,6 +135,7 @@ class Fleet:
         self.devices = sorted(devices, key=lambda device: (device.link.name, device.index))
         self._trunk.links = len({device.link for device in devices})
         self._generation += 1
+        self.graphs.clear()
 
 
 def _identity(link: Link) -> tuple[str, str]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from ..net.outcome import Outcome
-from .device import RemoteDevice
+from .executor import Execution, Member
+
+_MOST_INTERVALS = 20_000  # from runs; a long fit has millions
 
 
 class Interval(NamedTuple):
-    """Times are by `perf_counter`."""
+    """A stretch of a device's time, by `perf_counter`."""
 
     device: str
     kind: str  # compute, upload, download, or relay: to this device from another node
@@ -20,48 +21,103 @@ class Interval(NamedTuple):
     nbytes: int = 0
 
 
-@dataclass
 class Traffic:
-    sent: int = 0
-    received: int = 0
-    between_nodes: int = 0
-    events: list[Interval] = field(default_factory=list)
+    """The bytes that moved for an operation, and when its devices moved them or computed."""
 
-    def note(self, device: RemoteDevice, kind: str, started: float, nbytes: int) -> None:
+    __slots__ = ("between_nodes", "events", "received", "sent")
+
+    def __init__(self) -> None:
+        self.sent = self.received = self.between_nodes = 0
+        self.events: list[Interval] = []
+
+    def note(self, device: Member, kind: str, started: float, nbytes: int) -> None:
+        """Adds a transfer that has just ended."""
         self.events.append(Interval(device.name, kind, started, time.perf_counter(), nbytes))
 
-    def note_queued(self, device: RemoteDevice, arrival: Outcome, nbytes: int) -> None:
-        """It waits on the nodes for a time that the master cannot see, so only its end is known."""
+    def note_execution(self, execution: Any) -> None:
+        """Adds a run that succeeded. Its transfers are drawn just before its launches."""
+        members, events = execution.members, self.events
+        for device, part, seconds in zip(members, execution.parts, execution.seconds):
+            far = (n for sender, n in part.received.items() if members[sender].link != device.link)
+            self.between_nodes += sum(far)
+            if len(events) < _MOST_INTERVALS:
+                start = (end := execution.answers[device.link][1]) - seconds
+                if nbytes := sum(part.received.values()):
+                    moving = nbytes / device.link.pipe.bytes_per_second
+                    events.append(Interval(device.name, "relay", start - moving, start, nbytes))
+                if seconds:
+                    events.append(Interval(device.name, "compute", start, end))
 
-        def note() -> None:
-            start = arrival.ended_at - nbytes / device.link.pipe.bytes_per_second
-            self.events.append(Interval(device.name, "relay", start, arrival.ended_at, nbytes))
 
-        arrival.when_done(note)
-
-    def note_kernels(self, device: RemoteDevice, outcome: Outcome) -> None:
-        end = outcome.ended_at
-        self.events.append(Interval(device.name, "compute", end - outcome.value[0], end))
-
-
-@dataclass
 class Tally:
-    """Filled in by the runtime as a job goes."""
+    """What an operation has done so far. A run on many devices is counted only if it is read."""
 
-    label: str = ""
-    seconds: float = 0.0
-    started: float = field(default_factory=time.perf_counter)
-    retries: int = 0
-    duplicates: int = 0
+    seconds = 0.0
+    retries = duplicates = 0
     fraction_done: float | None = None  # once its tasks have begun
     why_whole: str | None = None
-    traffic: Traffic = field(default_factory=Traffic)
-    work: dict[str, float] = field(default_factory=dict)
-    busy: dict[str, float] = field(default_factory=dict)
-    left_out: dict[str, str] = field(default_factory=dict)
-    arithmetics: set[tuple[str, str, str]] = field(default_factory=set)
+
+    def __init__(self, label: str = "") -> None:
+        self.label = label
+        self.started = time.perf_counter()
+        self.left_out: dict[str, str] = {}
+        self._counts: _Counts | None = None
+        self._uncounted: tuple[Execution, Sequence[float]] | None = None
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._counted().traffic
+
+    @property
+    def work(self) -> dict[str, float]:
+        return self._counted().work
+
+    @property
+    def busy(self) -> dict[str, float]:
+        """Each device's seconds in kernels."""
+        return self._counted().busy
+
+    @property
+    def arithmetics(self) -> set[tuple[str, str, str]]:
+        return self._counted().arithmetics
 
     @property
     def kernel_seconds(self) -> float:
         """How long the busiest device spent in kernels."""
+        if self._uncounted and not self._counts:
+            return float(self._uncounted[0].value[0])
         return max(self.busy.values(), default=0.0)
+
+    def explain(self, left_out: dict[str, str], why_whole: str | None) -> None:
+        """Takes a plan's reasons for leaving devices out, and for not splitting."""
+        self.left_out.update(left_out)
+        self.why_whole = why_whole
+
+    def credit(self, device: Member, work: float, seconds: float) -> None:
+        counts = self._counted()
+        counts.work[device.name] = counts.work.get(device.name, 0) + work
+        counts.busy[device.name] = counts.busy.get(device.name, 0) + seconds
+        counts.arithmetics.add(device.traits.arithmetic)
+
+    def note_execution(self, execution: Execution, work: Sequence[float]) -> None:
+        """Counts a run that succeeded, in which each member did so much work."""
+        if self._uncounted:
+            self._counted()
+        self._uncounted = execution, work
+
+    def _counted(self) -> _Counts:
+        counts = self._counts = self._counts or _Counts(Traffic(), {}, {}, set())
+        if self._uncounted:
+            (execution, work), self._uncounted = self._uncounted, None
+            counts.traffic.note_execution(execution)
+            for device, own, seconds in zip(execution.members, work, execution.seconds):
+                if own:
+                    self.credit(device, own, seconds)
+        return counts
+
+
+class _Counts(NamedTuple):
+    traffic: Traffic
+    work: dict[str, float]
+    busy: dict[str, float]
+    arithmetics: set[tuple[str, str, str]]

@@ -14,8 +14,8 @@ from ...net.outcome import in_thread
 from ...ops.builtin import Room, TunedJob
 from ...ops.tensor.arch import Arch
 from ...ops.tuning import Tuner
+from ...plan.graphs import PortBinding, Round, Schedule
 from ...plan.regions import EMPTY, Region
-from ...plan.routines import Bound, Lockstep, Round
 from ...plan.tasks import Frame, Read, Window
 from ...runtime.context import Context
 from ...runtime.device import RemoteDevice
@@ -112,14 +112,14 @@ class TrainingJob(TunedJob):
             rates = {device: self._rate(device) for device in usable}
             rooms = {device: self._room(device, usable, restrictions) for device in usable}
             self.team = self.planner.deal(rates, rooms, self._samples.nbytes, self._always_split)
-            lockstep, needs = self._fitted(rooms)
+            schedule, needs = self._fitted(rooms)
             if not needs:
                 why = "it would cost more time than it saves"
                 why = "the batch has too few samples" if self._always_split else why
                 left_out = {**{d.name: why for d in devices if d not in self.team}, **left_out}
                 self.planned_at = time.perf_counter()
                 tasks = {device: [] for device in self.team}  # type: ignore[var-annotated]
-                return Assignment(tasks, rates, left_out, lockstep=lockstep)
+                return Assignment(tasks, rates, left_out, schedule=schedule)
             smallest = min(needs, key=lambda device: rooms[device].memory)
             left_out[smallest.name] = needs[smallest]
             usable.remove(smallest)
@@ -142,17 +142,17 @@ class TrainingJob(TunedJob):
 
     def _fitted(
         self, rooms: Mapping[RemoteDevice, Room]
-    ) -> tuple[Lockstep, dict[RemoteDevice, str]]:
+    ) -> tuple[Schedule, dict[RemoteDevice, str]]:
         """Makes passes smaller until they fit. Also says why, for devices where none do."""
         shares = {device: self._share(device, rooms[device]) for device in self.team}
         is_alike = len({device.traits.arithmetic for device in self.team}) == 1
         loads: dict[RemoteDevice, float] = {}
         while True:
             is_hopeless = self.planner.recipe.chain.norms > 0  # statistics need all samples at once
-            lockstep, needs = self._lockstep(Lineup(tuple(shares.values()), is_alike)), {}
+            schedule, needs = self._schedule(Lineup(tuple(shares.values()), is_alike)), {}
             for member, device in enumerate(self.team):
                 room = rooms[device]
-                sizes = lockstep.buffers(member, room.page)
+                sizes = schedule.buffers(member, room.page)
                 load = max(sum(sizes) / room.memory, max(sizes) / room.largest_buffer)
                 if load > 1:
                     # All further halvings together would save about as much as the last one.
@@ -164,7 +164,7 @@ class TrainingJob(TunedJob):
                         f"{max(sizes)}, but its limits are {room.memory} and {room.largest_buffer}"
                     )
             if not needs or is_hopeless:
-                return lockstep, needs
+                return schedule, needs
             for device in needs:
                 shares[device] = shares[device]._replace(most=shares[device].most // 2)
 
@@ -178,7 +178,7 @@ class TrainingJob(TunedJob):
         most = len(slots) if chain.norms else most
         return Share(arch, slots, min(most, len(slots)))
 
-    def _lockstep(self, lineup: Lineup) -> Lockstep:
+    def _schedule(self, lineup: Lineup) -> Schedule:
         planner, steps = self.planner, self._steps
         routines = {batch: planner.routine(lineup, batch) for batch in {s.batch for s in steps}}
         work = [
@@ -187,9 +187,9 @@ class TrainingJob(TunedJob):
         ]
         ports = [self._ports(lineup, member) for member in range(len(work))]
         rounds = [Round(routines[step.batch], step.values) for step in steps]
-        return Lockstep(ports, work, rounds, _SUCCESSORS)
+        return Schedule(ports, work, rounds, _SUCCESSORS)
 
-    def _ports(self, lineup: Lineup, member: int) -> dict[int, Bound]:
+    def _ports(self, lineup: Lineup, member: int) -> dict[int, PortBinding]:
         recipe, slots, turns = self.planner.recipe, lineup.shares[member].slots, len(self._steps)
         chain, itemsize = recipe.chain, self._dtype.itemsize
 
@@ -198,10 +198,10 @@ class TrainingJob(TunedJob):
 
         def window(buffer: Buffer, needs: Region, writes: Region, layout: Region = EMPTY) -> Window:
             layout = layout or buffer.whole
-            return Window(buffer, Frame(layout, layout, layout, needs, writes), itemsize)
+            return Window(buffer, Frame(layout, layout, layout, needs, writes), itemsize, not needs)
 
         own_losses = region(range(member * turns, (member + 1) * turns))
-        ports: dict[int, Bound] = {
+        ports: dict[int, PortBinding] = {
             **self._samples.reads(slots),
             Part.LOSSES: window(self._losses, EMPTY, own_losses, own_losses),
             Part.WEIGHTS: Read(self._weights, self._weights.whole),

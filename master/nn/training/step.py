@@ -12,8 +12,16 @@ from typing import Any, NamedTuple
 
 from ...ops.tensor import maps
 from ...ops.training import norms, sums, updates
+from ...plan.graphs import (
+    Exchange,
+    Routine,
+    Stage,
+    Transfer,
+    compile_graph,
+    inline_derived,
+    slot_key,
+)
 from ...plan.regions import Region
-from ...plan.routines import Compute, Exchange, Routine, Transfer, without_derived
 from ...plan.tasks import Derived, Launch, Scratch, Variable, scratch_sizes
 from ...plan.totals import Slice, slices
 from ...plan.views import View
@@ -21,6 +29,8 @@ from .passes import PORTS, Recipe, Share, gradient_of, member_step
 from .samples import Part
 from .tape import AllReduce
 
+_WRITTEN = Part.NEXT_WEIGHTS, Part.NEXT_MOMENTS, Part.GRADIENT, Part.LOSSES
+_OUTPUTS = {slot_key(PORTS[part]) for part in _WRITTEN}
 _SETTINGS = updates.Settings(*map(Variable, updates.Settings._fields))
 
 
@@ -49,7 +59,7 @@ class StepBuilder:
         self._recipe, self._lineup = recipe, lineup
         self._archs = [share.arch for share in lineup.shares]
         self._members = range(len(self._archs))
-        self._stages: list[Compute | Exchange] = []
+        self._stages: list[Stage | Exchange] = []
         self._made: list[dict[Derived, Scratch]] = [{} for _ in self._members]
         self._open_stage()
 
@@ -76,19 +86,20 @@ class StepBuilder:
                 break
         for exchange in updated:
             self._await(exchange)
-        computes = [stage for stage in self._stages if isinstance(stage, Compute)]
+        computes = [stage for stage in self._stages if isinstance(stage, Stage)]
         scratch = [
-            scratch_sizes(launch for stage in computes for launch in stage.launches[member])
+            scratch_sizes(launch for stage in computes for launch in stage.commands[member])
             for member in self._members
         ]
-        return Routine(self._stages, scratch)
+        return Routine(compile_graph(self._stages, len(scratch), {}, _OUTPUTS), scratch)
 
     def _open_stage(self) -> None:
-        self._stage = Compute([[] for _ in self._members])
+        self._launches: dict[int, list[Launch]] = {member: [] for member in self._members}
+        self._stage = Stage(self._launches)
         self._stages.append(self._stage)
 
     def _add(self, member: int, launches: Sequence[Launch]) -> None:
-        self._stage.launches[member] += without_derived(launches, self._made[member])
+        self._launches[member] += inline_derived(launches, self._made[member])
 
     def _start(self, transfers: list[Transfer]) -> Exchange:
         exchange = Exchange(transfers)
@@ -99,7 +110,7 @@ class StepBuilder:
 
     def _await(self, exchange: Exchange) -> None:
         if exchange.transfers:
-            if any(self._stage.launches):
+            if any(self._launches.values()):
                 self._open_stage()
             self._stage.awaits.append(exchange)
 

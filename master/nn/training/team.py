@@ -11,8 +11,8 @@ from ...ops.builtin import Room
 from ...ops.tensor.methods import MOVE_COST
 from ...plan.caching import cached
 from ...plan.costs import apportion, capped
+from ...plan.graphs import Routine
 from ...plan.rates import Rate
-from ...plan.routines import Routine
 from ...plan.totals import Recruit, choose_team
 from ...runtime.context import Context
 from ...runtime.device import RemoteDevice

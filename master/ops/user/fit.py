@@ -17,7 +17,6 @@ from ...plan.ndrange import NDRange, Sizes, choose_local_size
 from ...plan.rates import KernelRate
 from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
-from ...runtime.execute.job import Repeat
 from .builds import build
 from .survey import Surveys, in_background, remember
 
@@ -45,7 +44,7 @@ class Fit(NamedTuple):
     shifted: dict[Compiled, str]  # the source with shifted pointers, where it can be had
 
 
-@dataclass
+@dataclass(eq=False)
 class KernelState:
     """A kernel, and what its launches have taught."""
 
@@ -56,7 +55,6 @@ class KernelState:
     rates: WeakKeyDictionary[RemoteDevice, KernelRate] = field(default_factory=WeakKeyDictionary)
     fits: dict[Any, Fit] = field(default_factory=dict)
     seen: dict[Any, str | None] = field(default_factory=dict)  # ranges; why one was rerun whole
-    repeats: dict[Any, Repeat] = field(default_factory=dict)  # launches that ran whole
     may_shift: bool = True  # until a driver refuses to build it so
     _lock: threading.Lock = field(default_factory=threading.Lock)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from ...analysis.pieces import Operand, Piece
@@ -14,9 +14,9 @@ from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes
 from ...plan.rates import KernelRate
 from ...plan.regions import EMPTY, Region
-from ...plan.tasks import Frame, Launch, Local, Origin, Source, Task, Window
+from ...plan.tasks import Frame, Launch, Local, Origin, Source, Task, Variable, Window
 from ...runtime.device import RemoteDevice
-from ...runtime.execute.job import Assignment, Job, Repeat, Restrictions, Update
+from ...runtime.execute.job import Assignment, Job, Restrictions
 from ...runtime.report import Plan
 from .arguments import Array, Bound
 from .division import LONG_SECONDS, Divider, Division
@@ -39,8 +39,8 @@ class LaunchJob(Job):
         arrays: list[Array],
         always_split: bool,
     ) -> None:
-        self._kernel, self._arguments, self._arrays = kernel, arguments, arrays
-        self._always_split = always_split
+        self._kernel, self.arguments, self._arrays = kernel, arguments, arrays
+        self._always_split, self.buffers = always_split, [array.buffer for array in arrays]
         local_bytes = sum(each.nbytes for each in arguments if type(each) is Local)
         self._demand = Demand(*sizes, local_bytes, written)
 
@@ -81,8 +81,10 @@ class LaunchJob(Job):
                     f"it does not build with the range functions replaced: {error}"
                 )
             return await self.plan(devices, restrictions)
-        if len(pieces) == 1 and not (restrictions.why_whole or division.is_shifted):
-            self._remember_repeat(devices, fit, next(iter(sources)), left_out, why_whole)
+        self._key = next(self.graph_keys())
+        if survey:
+            scalars = kernel.surveys.class_of(*question)
+            self._key = None if scalars is None else ((kernel, self._demand), scalars)
         in_place = len(pieces) == len(division.pieces) and _are_apart(pieces)
         return Assignment(
             {device: list(map(self._task, listed)) for device, listed in division.pieces.items()},
@@ -104,22 +106,19 @@ class LaunchJob(Job):
         await device.build(self._enrol(device, fit))
         return self._kernel.rate_on(device)
 
-    def repeat(self, devices: list[RemoteDevice]) -> Repeat | None:
-        kernel = self._kernel
-        if not (last := kernel.repeats.get((*devices, self._demand))):
-            return None
-        device, work, (source, name, size, local, _, offset) = last.update
-        if len(devices) > 1 and (
-            self._always_split or work > _BRIEF_SECONDS * kernel.rate_on(device)
-        ):
-            return None
-        self.is_racy = bool(kernel.facts.why_whole) or any(kernel.seen.values())
-        arguments = self._bind(list(map(_whole_frame, self._arrays)), is_shifted=False)
-        update = Update(device, work, Launch(source, name, size, local, arguments, offset))
-        return Repeat(update, last.left_out, last.why_whole)
+    def graph_keys(self) -> Iterator[Hashable]:
+        launch, values = (self._kernel, self._demand), self._values()
+        yield launch, *[bytes if type(each) is bytes else each for each in values]  # unanalysed
+        for scalars in self._kernel.surveys.classes(values):
+            yield launch, scalars
+
+    def planned_key(self) -> Hashable:
+        return self._key
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         self._kernel.rates.setdefault(device, KernelRate()).add(work, seconds, time.monotonic())
+
+    observe_queued = observe
 
     async def explain(self, devices: list[RemoteDevice]) -> Plan | dict[str, str]:
         """The plan, or why no device can run the launch."""
@@ -171,8 +170,11 @@ class LaunchJob(Job):
         operands = [
             Operand(a.buffer.nbytes, a.buffer.home is None, a.is_written) for a in self._arrays
         ]
-        values = [self._arrays.index(a) if type(a) is Array else a for a in self._arguments]
-        return (fit.readings, fit.range, tuple(operands)), values
+        return (fit.readings, fit.range, tuple(operands)), self._values()
+
+    def _values(self) -> list[Any]:
+        """The arguments, with its number in place of each array."""
+        return [self._arrays.index(a) if type(a) is Array else a for a in self.arguments]
 
     def _unsurveyed(self, fit: Fit, restrictions: Restrictions, is_known: bool) -> Division | None:
         """The whole launch, on whole arrays, if footprints could not save what they cost."""
@@ -231,22 +233,6 @@ class LaunchJob(Job):
         self._programs[device.traits.arithmetic] = source, compiled.driver_name
         return source
 
-    def _remember_repeat(
-        self,
-        devices: list[RemoteDevice],
-        fit: Fit,
-        device: RemoteDevice,
-        left_out: dict[str, str],
-        why_whole: str | None,
-    ) -> None:
-        kernel, key, (size, local, offset) = self._kernel, (*devices, self._demand), fit.range
-        if kernel.fits.get(key) is fit:
-            name = fit.kernels[device].driver_name
-            # Without its arguments, which would keep the arrays alive.
-            launch = Launch(kernel.source, name, size, local, (), offset if any(offset) else None)
-            update = Update(device, math.prod(size), launch)
-            remember(kernel.repeats, key, Repeat(update, left_out, why_whole))
-
     def _task(self, piece: Piece) -> Task:
         (size, local, offset), programs = piece.range, self._programs
         arguments = self._bind(piece.frames, self._is_shifted)
@@ -259,8 +245,11 @@ class LaunchJob(Job):
     def _bind(self, frames: Sequence[Frame], is_shifted: bool) -> tuple[Any, ...]:
         windows = {a: Window(a.buffer, frame, a.unit) for a, frame in zip(self._arrays, frames)}
         bound: list[Any] = []
-        for argument in self._arguments:
-            bound.append(windows[argument] if type(argument) is Array else argument)
+        for number, argument in enumerate(self.arguments):
+            if type(argument) is bytes:
+                bound.append(Variable(number, argument))
+            else:
+                bound.append(windows[argument] if type(argument) is Array else argument)
             if is_shifted and (argument is None or type(argument) is Array):
                 bound.append(Origin(bound[-1]) if argument else bytes(4))
         return tuple(bound)

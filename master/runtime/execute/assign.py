@@ -12,11 +12,13 @@ from ...errors import ClusterError
 from ...net.link import NodeLost
 from ...net.outcome import Outcome
 from ...plan.regions import Region
+from ...plan.tasks import Read
 from ..device import RemoteDevice
 from ..fleet import Fleet, Scope
-from ..memory.blocks import OutOfMemory, reservation
+from ..memory import supply
 from ..memory.buffer import Buffer, Copy
 from ..memory.moves import ZEROS
+from ..pool import OutOfMemory, reservation
 from ..tally import Traffic
 
 
@@ -28,23 +30,26 @@ async def assign(
     scope: Scope,
     condition: Outcome | None = None,
 ) -> None:
-    """The bytes go where `target` or else `source` has them now. Failing changes nothing.
+    """Copies a region of `source` into `target`, on the devices where either has it now.
 
-    It also fails if `condition` does, which is awaited once the bytes have moved.
+    Failing changes nothing. It also fails if `condition` does, which is awaited once the bytes
+    have moved.
     """
     staged, traffic = Buffer(target.nbytes), Traffic()
-    full: set[RemoteDevice] = set()
+    full: set[object] = set()
     try:
         while missing := region - staged.valid:
             source.raise_if_lost()
-            devices = [device for device in await fleet.await_devices(scope) if device not in full]
+            devices = [
+                device for device in await fleet.await_devices(scope) if device.memory not in full
+            ]
             if not devices:
                 raise ClusterError(f"no device has room for {missing.nbytes} more bytes")
             try:
                 for device, piece in _placement(missing, [target, source], devices):
                     await _stage(staged, device, piece, source, traffic)
             except OutOfMemory as error:
-                full.add(error.device)
+                full.add(error.memory)
             except NodeLost:
                 for copy in [copy for copy in staged.copies if copy.error]:
                     copy.drop()
@@ -63,7 +68,7 @@ async def assign(
 def _placement(
     region: Region, homes: list[Buffer], devices: list[RemoteDevice]
 ) -> Iterator[tuple[RemoteDevice, Region]]:
-    """Lazy, so that each choice sees the memory that the ones before it took."""
+    """Yields a device for each part of the region. Each choice sees the memory that others took."""
     # A block may be much longer than the part that its device looks after.
     for claim, buffer in itertools.product([attrgetter("valid"), attrgetter("room")], homes):
         for copy in sorted(buffer.copies, key=lambda copy: -claim(copy).nbytes):
@@ -114,9 +119,9 @@ async def _absorb(target: Buffer, piece: Copy, traffic: Traffic) -> None:
     if not home and target.nbytes <= min(device.memory.unused // 2, _largest(device)):
         zeros = next((copy for copy in target.copies if copy.place is ZEROS), None)
         if zeros and zeros.valid | part == target.whole:
-            home = await target.place_on(device, target.whole, traffic)
+            home = await supply.provide(device, Read(target, target.whole), traffic)
             home.on_device.unpin()
     if home and piece.valid:
         await target.fill(home.on_device, home.layout, part - home.valid, traffic)  # never waits
-        home.valid |= part
+        home.add(part)
         piece.drop()

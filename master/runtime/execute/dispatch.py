@@ -10,13 +10,15 @@ from node import wire
 from ...errors import BuildError, ClusterError, KernelError
 from ...plan.tasks import Launch, Task
 from ..device import RemoteDevice
+from ..executor import Execution
 from ..fleet import Fleet, Scope
 from ..losses import is_refusal
-from ..memory.blocks import OutOfMemory
+from ..pool import OutOfMemory
 from ..queue.operation import Operation
+from .in_place import InPlaceRun, commands_in_place
 from .job import Assignment, CannotSplit, DeviceFailed, Job, Restrictions
-from .lockstep import Team
-from .repeats import update_in_place
+from .repeats import find_repeat, keep_repeat, repeat
+from .schedule import ScheduleRun
 from .scheduler import Scheduler
 from .workspace import Workspace
 
@@ -36,7 +38,8 @@ class Dispatch:
 
     async def run(self) -> None:
         try:
-            await self._run()
+            if not await self._repeat():
+                await self._run()
         except KernelError as error:
             if self._crashes and (cause := await self._job.why_it_crashed()):
                 error.args = (f"{str(error).removesuffix(cause).rstrip()}\n{cause}",)
@@ -92,8 +95,7 @@ class Dispatch:
             if assignment.tasks or not any(device.link.ended.done for device in devices):
                 break
             devices = self._fleet.within(self._scope)
-        self._tally.left_out.update(assignment.left_out)
-        self._tally.why_whole = assignment.why_whole
+        self._tally.explain(assignment.left_out, assignment.why_whole)
         return assignment
 
     def _leave_out_refusers(self, assignment: Assignment) -> bool:
@@ -116,7 +118,10 @@ class Dispatch:
             self._build_failures.add(device.name)
 
     def _without_laggards(self, devices: list[RemoteDevice]) -> list[RemoteDevice]:
-        """They may join once they are free. Leaving one out would move its cluster arrays."""
+        """Leaves out devices that are busy with stale tasks. They may join once they are free.
+
+        A job on cluster arrays keeps them, since leaving one out would move its part of those.
+        """
         free = [device for device in devices if not device.is_lagging]
         must_wait = self._scope.always_split or any(s.home is None for s in self._operation.reads)
         if must_wait or not free:
@@ -130,15 +135,44 @@ class Dispatch:
         return Workspace(device, tally.traffic, tally.label, self._scope.kernel_timeout)
 
     async def _attempt(self, assignment: Assignment) -> bool:
-        """Returns False if the job must be planned again."""
-        if assignment.lockstep:
-            await Team(self._job, assignment, self._tally, self._scope.kernel_timeout).run()
-        elif assignment.may_update_in_place and self._operation.queued:
-            # A queued update needs no second version, and nobody need wait for it.
-            await update_in_place(self._job, assignment, self._scope, self._operation)
+        """Runs one plan. Returns False if the job must be planned again."""
+        if assignment.schedule:
+            workspaces, limit = (
+                list(map(self.workspace, assignment.tasks)),
+                self._scope.kernel_timeout,
+            )
+            await ScheduleRun(self._job, assignment.schedule, workspaces, self._tally, limit).run()
+        elif self._operation.queued and (
+            commands := commands_in_place(assignment, self._restrictions)
+        ):
+            await self._await_turn(next(iter(commands)))
+            run = InPlaceRun(self._job, commands, self.workspace)
+            execution, kept = await run.issue(assignment, self._scope, self._tally)
+            keep_repeat(kept, self._job.planned_key(), self._fleet, self._scope)
+            await self._finish(execution)
         else:
             return await self._run_tasks(assignment)
         return True
+
+    async def _repeat(self) -> bool:
+        """Runs the job from a kept graph, if there is one. Returns whether it did."""
+        job, fleet, scope = self._job, self._fleet, self._scope
+        if self._operation.queued and (found := find_repeat(job, fleet, scope)):
+            await self._await_turn(found.members[0])
+            if execution := repeat(job, fleet, scope, self._operation):
+                await self._finish(execution)
+                return True
+        return False
+
+    async def _await_turn(self, device: RemoteDevice) -> None:
+        while earlier := device.congestion():
+            await earlier.settled()
+
+    async def _finish(self, execution: Execution) -> None:
+        """Lets later operations start, and waits for the end of a graph that runs in place."""
+        self._operation.issue()
+        await execution.settled_despite_cancel(execution.cancel)
+        await execution.result()
 
     async def _run_tasks(self, assignment: Assignment) -> bool:
         scheduler = Scheduler(
@@ -167,7 +201,7 @@ class Dispatch:
             buffer.raise_if_lost()
         self._tally.retries += 1
         self._tally.left_out[device.name] = str(error)
-        kind = error._kind if isinstance(error, (BuildError, KernelError)) else None
+        kind = error._kind
         if isinstance(error, OutOfMemory):
             self._restrictions.room[device] = min(
                 error.room, self._restrictions.memory_of(device) * 3 // 4

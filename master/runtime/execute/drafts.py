@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Frame, Reduction, Window, Write
-from ..device import RemoteDevice
-from ..memory import moves
-from ..memory.blocks import Block
-from ..memory.buffer import Buffer, Copy, allocate_frame
+from ..device import Block, RemoteDevice
+from ..memory import moves, supply
+from ..memory.buffer import Buffer, Copy
 from ..tally import Traffic
 
 _COMPARED_GAP = 4096  # a shorter gap is quicker to compare than to step over
@@ -23,27 +22,32 @@ class Result(NamedTuple):
 
 
 class Draft:
-    """Its block is pinned until `close`."""
+    """A block that tasks write in place of an array. It is pinned until `close`."""
 
     def __init__(
-        self, array: Buffer, block: Block, layout: Region, room: Region, unit: int
+        self,
+        array: Buffer,
+        block: Block,
+        layout: Region,
+        room: Region,
+        unit: int,
+        sure: Region = EMPTY,
     ) -> None:
         self.array, self.block, self.layout, self.room, self.unit = array, block, layout, room, unit
         self.reductions: dict[Reduction, Region] = {}
-        self._held = self._sure = self._unsure = EMPTY
+        self.sure = sure  # the bytes that are written, whether or not they change
+        self._held = self._unsure = EMPTY
         self._original: Copy | None = None
 
     @classmethod
     async def of_write(cls, device: RemoteDevice, write: Write) -> Draft:
         block = await device.memory.allocate(write.nbytes)
-        draft = cls(write.array, block, write.region, write.region, 0)
-        draft._sure = write.region
-        return draft
+        return cls(write.array, block, write.region, write.region, 0, write.region)
 
     @classmethod
     async def of_window(cls, device: RemoteDevice, window: Window) -> Draft:
         frame = window.frame
-        block = await allocate_frame(device, frame)
+        block = await supply.allocate_frame(device, frame)
         return cls(window.array, block, frame.layout, frame.room, window.unit)
 
     async def extend(self, frame: Frame, traffic: Traffic) -> None:
@@ -51,27 +55,27 @@ class Draft:
         if frame.unsure:
             if not self._original:
                 twin = frame._replace(touched=self.room, needs=EMPTY)
-                self._original = await self.array.expose(self.block.device, twin, traffic)
-            await self._original.complete(frame.unsure, traffic)
+                self._original = await supply.claim(self.block.device, Window(self.array, twin, 0))
+            await supply.complete(self._original, frame.unsure, traffic)
         await self.array.fill(self.block, self.layout, frame.needs - self._held, traffic)
         for how, part in frame.reductions:
             if fresh := part - self._held:
                 moves.fill(self.block, fresh.within(self.layout), how.identity)
                 self.reductions[how] = self.reductions.get(how, EMPTY) | fresh
         self._held |= frame.needs | frame.writes
-        self._sure |= frame.writes - frame.unsure
+        self.sure |= frame.writes - frame.unsure
         self._unsure |= frame.unsure
 
     async def written(self) -> Region:
-        """Once its launches have ended."""
-        if not (self._original and (unsure := self._unsure - self._sure)):
-            return self._sure
+        """The bytes that it has new values for. Call this once its launches have ended."""
+        if not (self._original and (unsure := self._unsure - self.sure)):
+            return self.sure
         start, original = self.layout.start, self._original
         compared = (unsure.bridged(_COMPARED_GAP) & self.room).shifted(-start)
         distance = start - original.layout.start
         changed = await moves.changes(self.block, compared, original.on_device, distance)
         # Whole elements, so that two devices that change one are seen to collide.
-        return self._sure | (changed.shifted(start).widened(self.unit) & unsure)
+        return self.sure | (changed.shifted(start).widened(self.unit) & unsure)
 
     def close(self) -> None:
         self.block.unpin()

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
 from ...errors import ClusterError
 from ...net.pipes import SocketPipe
 from ...plan.costs import Offer
-from ...plan.routines import Lockstep
-from ...plan.tasks import Launch, Task
+from ...plan.graphs import Schedule
+from ...plan.tasks import Task
 from ..device import RemoteDevice
 from ..memory.buffer import Buffer
 from ..tally import Tally
@@ -53,52 +53,50 @@ class Assignment:
     left_out: dict[str, str]
     why_whole: str | None = None
     largest: Task | None = None  # the one that needs most memory, if not the one with most work
-    # Each device has one task of one launch, whose windows' writes do not overlap.
-    may_update_in_place: bool = False
+    # Whether the tasks can write cluster arrays where they lie. None: only if they are brief.
+    may_update_in_place: bool | None = None
     shares_drafts: bool = False  # a device's tasks write to one block, which it delivers at the end
     reads_ahead: bool = False  # later tasks' inputs are worth fetching early
-    lockstep: Lockstep | None = None  # what the devices, in order, do together in place of tasks
-
-
-class Update(NamedTuple):
-    """One device's launch, which changes the arrays in its windows where they lie."""
-
-    device: RemoteDevice
-    work: float
-    launch: Launch
-
-
-class Repeat(NamedTuple):
-    """A whole job as one update, whose windows are whole arrays."""
-
-    update: Update
-    left_out: dict[str, str]
-    why_whole: str | None
+    schedule: Schedule | None = None  # what the devices, in order, do together in place of tasks
 
 
 class Job(ABC):
     temporaries: Sequence[Buffer] = ()  # arrays that it made for itself, freed when it ends
+    buffers: Sequence[Buffer] = ()  # all that it uses, in an order that jobs with its keys share
+    arguments: Sequence[Any] = ()  # the values of its variables, which are named by position
     is_racy = False  # as last planned, running it again may give another result
 
     @abstractmethod
     async def plan(self, devices: list[RemoteDevice], restrictions: Restrictions) -> Assignment:
-        """Assigns nothing if no device can run the job."""
+        """Divides the job among the devices. Assigns nothing if none can run it."""
 
     @abstractmethod
     async def admit(self, device: RemoteDevice) -> float:
         """Lets a newcomer run the planned tasks, and returns its rate. Raises if it cannot."""
 
-    def repeat(self, devices: list[RemoteDevice]) -> Repeat | None:
-        """An earlier plan, if it is still the best one should the arrays be on its device."""
-        return None
+    def graph_keys(self) -> Iterable[Hashable]:
+        """Keys, any of which finds a graph that suits this job, given how its buffers lie."""
+        return ()
+
+    def planned_key(self) -> Hashable:
+        """The one of `graph_keys` that its last plan holds for, or None."""
+        return next(iter(self.graph_keys()), None)
+
+    def note_repeated(self, is_racy: bool) -> None:
+        """Called in place of `plan`, when an earlier job's graph has run for it."""
+        self.is_racy = is_racy
+
+    def observe_queued(self, device: RemoteDevice, work: float, seconds: float) -> None:
+        """`observe`, for graphs that ran in place. This job itself may never have been planned."""
+        return
 
     def let_go(self) -> None:
-        """Called when it has ended, however that was."""
+        """Frees what it made for itself. Called when it has ended, however that was."""
         for buffer in self.temporaries:
             buffer.clear()
 
     def check(self) -> None:
-        """Called once a team's NumPy results are in. If it raises, no cluster array changes."""
+        """Judges a schedule's NumPy results. If it raises, no cluster array changes."""
         return
 
     async def why_it_crashed(self) -> str | None:
@@ -111,16 +109,15 @@ class Job(ABC):
 
 
 def credit(job: Job, tally: Tally, device: RemoteDevice, work: float, seconds: float) -> None:
-    tally.work[device.name] = tally.work.get(device.name, 0) + work
-    tally.busy[device.name] = tally.busy.get(device.name, 0) + seconds
-    tally.arithmetics.add(device.traits.arithmetic)
+    """Counts work that a device has done, in the report and in the job's rates."""
+    tally.credit(device, work, seconds)
     job.observe(device, work, seconds)
 
 
 def offer(
     device: RemoteDevice, compute: float, setup: float, up: float, down: float, join: float = 0
 ) -> Offer:
-    """All are seconds. `up` and `down` are for the bytes that are divided with the work."""
+    """A device's offer, from seconds. `up` and `down` are for bytes divided with the work."""
     pipe = device.link.pipe
     if not isinstance(pipe, SocketPipe):
         return Offer(compute, up + down, setup, join)

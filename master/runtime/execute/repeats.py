@@ -1,147 +1,221 @@
-"""Queues launches that change cluster arrays where they lie, so the next need not wait for them."""
+"""Runs a queued job from the graph of an earlier one that was alike, without planning it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
-from ...errors import ClusterError, KernelError
-from ...net.outcome import Outcome, together
-from ...plan.regions import Region
-from ...plan.tasks import Window, footprint
-from ..device import RemoteDevice, encode_launch
+from ...net.routes import open_route
+from ...plan.graphs import CommandGraph, Stage
+from ...plan.regions import EMPTY, Region
+from ...plan.tasks import Launch
+from ..device import Block, RemoteDevice
+from ..executor import BoundGraph, Execution
 from ..fleet import Fleet, Scope
-from ..losses import is_loss
-from ..memory.blocks import reservation
-from ..memory.buffer import Buffer, Copy
+from ..memory.buffer import Buffer, Change, Copy
 from ..queue.operation import Operation
-from .job import Assignment, DeviceFailed, Job, Update, credit
+from ..tally import Tally
+from .job import Assignment, Job
+from .workspace import DerivedBlock
 
-# Enough to keep a device busy. What is queued further ahead is planned on stale rates.
-_UPDATES_AHEAD, _SECONDS_AHEAD = 2, 0.3
+_REPEATS_KEPT, _BINDINGS_KEPT = 256, 8
+# A graph is planned again after so much kernel time for each device, which makes planning a small
+# part of the whole. While the plan stays the same that time grows, up to a limit.
+_SECONDS_PER_DEVICE, _BACK_OFF, _LONGEST_SECONDS = 0.025, 4, 2.0
+_OBSERVED_SECONDS = 0.005  # of kernel time, that the job hears of at once
+
+_is_open = operator.attrgetter("is_open")
 
 
-def repeat(job: Job, fleet: Fleet, scope: Scope, operation: Operation) -> Outcome | None:
-    """Skips planning and the coroutine, which cost several times more than a tiny kernel does.
+class Recording:
+    """Where a graph's blocks come from, and what it does to its arrays' copies.
 
-    Returns None, having done nothing, if the job must take the usual road.
+    Blocks are numbered: first those of the arrays' copies, then derived ones, then fresh ones.
     """
-    if not (last := job.repeat(fleet.within(scope))):
-        return None
-    update, tally = last.update, operation.tally
-    device, copies = update.device, {}
-    if device.has_refused and device.refusal(update.launch):
-        return None
-    for window in update.launch.arguments:
-        if type(window) is Window:
-            if not (copy := window.array.current_on(device, window.frame.layout)):
+
+    def __init__(
+        self, buffers: Sequence[Buffer], new: Collection[Copy], blocks: list[list[Block]]
+    ) -> None:
+        """Made before the graph changes the arrays. The `new` copies were made for it."""
+        self._before = {b: [copy for copy in b.copies if copy not in new] for b in buffers}
+        self._buffers, self.first_blocks = buffers, blocks
+        self.residences = [buffer.residence_of(self._before[buffer]) for buffer in buffers]
+        held = [copy.block for buffer in buffers for copy in self._before[buffer]]
+        known = {block: number for number, block in enumerate(held)}
+        others = [b for b in dict.fromkeys(b for own in blocks for b in own) if b not in known]
+        self.derived = [b.owner for b in others if isinstance(b.owner, DerivedBlock)]
+        fresh = [b for b in others if not isinstance(b.owner, DerivedBlock)]
+        self.fresh = [(block.memory, block.nbytes) for block in fresh]
+        others = [each.block for each in self.derived] + fresh
+        self._numbers: dict[Any, int] = {
+            **known,
+            **{block: n for n, block in enumerate(others, len(held))},
+        }
+        self.slots = [[self._numbers[block] for block in own] for own in blocks]
+        # Spare blocks are dense, and a table that the job made for itself goes with the job.
+        self.is_repeatable = not any(
+            block.is_sparse or (isinstance(block.owner, Copy) and block.owner.buffer not in buffers)
+            for block in fresh
+        )
+        self.changes: list[tuple[int, Change]] = []  # by the array's place among the job's
+
+    def finish(self, written: Mapping[Buffer, Region]) -> None:
+        """Notes what the arrays' copies have become, and lets go of them."""
+        for buffer, before in self._before.items():
+            number = self._buffers.index(buffer)
+            if buffer in written or buffer.residence is not self.residences[number]:
+                new = (copy for copy in buffer.copies if copy not in before)
+                added = [(self._numbers[c.block], c.layout, c.valid, c.room) for c in new]
+                valid, region = [copy.valid for copy in before], written.get(buffer, EMPTY)
+                dropped = [n for n, copy in enumerate(before) if copy not in buffer.copies]
+                change = Change(region, valid, dropped[::-1], added, buffer.residence)
+                self.changes.append((number, change))
+        del self._before, self._buffers, self._numbers, self.first_blocks
+
+
+class Repeat:
+    """A job's graph, with all that running it for another such job takes."""
+
+    def __init__(
+        self,
+        job: Job,
+        assignment: Assignment,
+        graph: CommandGraph,
+        members: list[RemoteDevice],
+        recording: Recording,
+    ) -> None:
+        self.members, self.recording = members, recording
+        self._parts, self._names = graph.parts, [variable.name for variable in graph.variables]
+        self._is_racy, self._reasons = job.is_racy, (assignment.left_out, assignment.why_whole)
+        self._work = [sum(task.work for task in assignment.tasks.get(d, ())) for d in members]
+        self._seconds = max(
+            work / assignment.rates[d] for d, work in zip(assignment.tasks, self._work)
+        )
+        self._patience = self.seconds_left = _SECONDS_PER_DEVICE * len(members)
+        self._unobserved, self._seconds_to_observation = 0, 0.0  # runs; kernel time
+        self._bound: dict[tuple[int, ...], BoundGraph] = {}
+        pairs = (pair for part in graph.parts for pair in part.routes)
+        self._routes: Any = {(a, b): open_route(members[a].link, members[b].link) for a, b in pairs}
+        stage = graph.stages[-1]
+        assert isinstance(stage, Stage)
+        # Without their arguments, which would keep the arrays alive.
+        self._only_launches = {
+            member: commands[0]._replace(arguments=())
+            for member, commands in stage.commands.items()
+            if len(commands) == 1 and isinstance(commands[0], Launch)
+        }
+
+    def follow(self, earlier: Repeat) -> None:
+        """Takes over from the graph that it replaces. If nothing changed, it will last longer."""
+        if [part.steps for part in self._parts] == [part.steps for part in earlier._parts]:
+            longer = min(_BACK_OFF * earlier._patience, _LONGEST_SECONDS)
+            self._patience = self.seconds_left = max(longer, self._patience)
+
+    def run_first(self, job: Job, scope: Scope, tally: Tally) -> Execution:
+        """Queues the run that is being recorded."""
+        bound = BoundGraph(self._parts, self.members, self.recording.first_blocks, self._routes)
+        return self._start(bound, job, scope, tally)
+
+    def run(self, job: Job, scope: Scope, tally: Tally) -> Execution | None:
+        """Queues the graph for this job's arrays. Does nothing if it needs what is not at hand."""
+        recording, buffers = self.recording, job.buffers
+        if not all(map(_is_open, self._routes.values())):
+            return None
+        if any(each.block.owner is not each for each in recording.derived):
+            return None
+        fresh: Any = [memory.take_spare(nbytes) for memory, nbytes in recording.fresh]
+        try:
+            if None in fresh or self.members[0].congestion():
                 return None
-            copies[window] = copy
-            device.memory.touch(copy.on_device)
-    (outcome,) = _launch([update], copies, scope, operation)
-
-    def account() -> None:
-        if outcome.error:
-            _note_failure(update, outcome)
-        else:
-            credit(job, tally, device, update.work, outcome.value[0])
-            tally.traffic.note_kernels(device, outcome)
-
-    tally.left_out, tally.why_whole = dict(last.left_out), last.why_whole
-    outcome.when_done(account)
-    operation.set_interrupt(lambda: device.cancel([outcome]))
-    return outcome
-
-
-async def update_in_place(
-    job: Job, assignment: Assignment, scope: Scope, operation: Operation
-) -> None:
-    updates = [
-        Update(device, task.work, task.steps(device.traits)[0][0])
-        for device, (task,) in assignment.tasks.items()
-    ]
-    copies: dict[Window, Copy] = {}
-
-    async def place(update: Update) -> None:
-        # Those that are there come first, or making room for the others might evict them.
-        windows = _windows(update)
-        windows.sort(key=lambda each: not each.array.suiting(update.device, each.frame))
-        try:
-            for window in windows:
-                traffic = operation.tally.traffic
-                copies[window] = await window.array.expose(update.device, window.frame, traffic)
-        except ClusterError as error:
-            raise DeviceFailed(update.device, error) from None
-
-    needs = {}
-    for device, _, launch in updates:
-        await _await_turn(device)
-        needs[device.memory] = sum(footprint([[launch]], device.memory.page))
-    async with reservation(needs):
-        try:
-            await together(map(place, updates))
-            # Only now, since one device may have needed the old bytes of another.
-            outcomes = _launch(updates, copies, scope, operation)
+            key, blocks = tuple([buffer.generation for buffer in buffers]), []
+            if fresh or not (bound := self._bound.get(key)):
+                blocks = [copy.block for buffer in buffers for copy in buffer.copies]
+                blocks += [each.block for each in recording.derived] + fresh
+                bound = self._bind(blocks, None if fresh else key)
+            execution = self._start(bound, job, scope, tally)
+            for number, change in recording.changes:
+                buffers[number].apply(change, blocks)
         finally:
-            for copy in copies.values():
-                copy.on_device.unpin()
-    for (device, work, _), outcome in zip(updates, outcomes):
-        device.updates.append((outcome, work / assignment.rates[device]))
-    operation.issue()
+            for block in filter(None, fresh):
+                block.unpin()
+        job.note_repeated(self._is_racy)
+        tally.explain(*self._reasons)
+        return execution
 
-    def cancel() -> None:
-        for update, outcome in zip(updates, outcomes):
-            update.device.cancel([outcome])
+    def _bind(self, blocks: list[Any], key: tuple[int, ...] | None) -> BoundGraph:
+        slots = [[blocks[number] for number in own] for own in self.recording.slots]
+        bound = BoundGraph(self._parts, self.members, slots, self._routes, is_kept=True)
+        if key:
+            if len(self._bound) >= _BINDINGS_KEPT:
+                del self._bound[next(iter(self._bound))]
+            self._bound[key] = bound
+        return bound
 
-    for outcome in outcomes:
-        await outcome.settled_despite_cancel(cancel)
-    if errors := [outcome.error for outcome in outcomes if outcome.error]:
-        for update, outcome in zip(updates, outcomes):
-            _note_failure(update, outcome)
-        raise min(errors, key=is_loss)  # one that no replay would mend comes first
-    for (device, work, _), outcome in zip(updates, outcomes):
-        credit(job, operation.tally, device, work, outcome.value[0])
-        operation.tally.traffic.note_kernels(device, outcome)
-
-
-def _note_failure(update: Update, outcome: Outcome) -> None:
-    """One that was inherited from an earlier run says nothing of this launch."""
-    if not isinstance(outcome.error, KernelError) or outcome.error._ticket == outcome.ticket:
-        update.device.note_refusal(update.launch, outcome.error)
-
-
-async def _await_turn(device: RemoteDevice) -> None:
-    """Waits for half of a full queue, since launches cost far less when they are sent in bursts."""
-    ahead = device.updates
-    while ahead and ahead[0][0].done:
-        ahead.popleft()
-    if len(ahead) >= _UPDATES_AHEAD and len(ahead) * ahead[-1][1] > _SECONDS_AHEAD:
-        await ahead[(len(ahead) - 1) // 2][0].settled()
-
-
-def _windows(update: Update) -> list[Window]:
-    return list({each: None for each in update.launch.arguments if type(each) is Window})
-
-
-def _launch(
-    updates: Sequence[Update], copies: dict[Window, Copy], scope: Scope, operation: Operation
-) -> list[Outcome]:
-    outcomes = []
-    written: dict[Buffer, dict[Copy, Region]] = {}
-    starts = {window: copy.layout.start for window, copy in copies.items()}
-    for update in updates:
-        device, _, launch = update
-        reads, writes = [], []
-        for window in _windows(update):
-            copy = copies[window]
-            if window.frame.writes:
-                written.setdefault(window.array, {})[copy] = window.frame.writes
-                writes.append(copy.on_device)
+    def _start(self, bound: BoundGraph, job: Job, scope: Scope, tally: Tally) -> Execution:
+        def note_end() -> None:
+            if execution.error:
+                self._note_failure(execution)
             else:
-                reads.append(copy.on_device)
-        encoded = encode_launch(launch, lambda window: copies[window].on_device.reference, starts)
-        command = "launch", device.program(launch.source), *encoded
-        label = f"{operation.tally.label} on {device.name}"
-        outcomes.append(device.compute([command], reads, writes, label, scope.kernel_timeout))
-    for buffer, parts in written.items():
-        buffer.supersede(parts)
-    return outcomes
+                tally.note_execution(execution, self._work)
+                self._note_success(execution, job)
+
+        scalars = [job.arguments[name] for name in self._names]
+        execution = bound.run(tally.label, scalars, scope.kernel_timeout)
+        execution.when_done(note_end)
+        self.seconds_left -= self._seconds
+        self.members[0].note_queued(execution, self._seconds)
+        return execution
+
+    def _note_success(self, execution: Execution, job: Job) -> None:
+        """Tells the job how long a run took. Of many brief runs, one stands for all."""
+        self._seconds = execution.value[0]
+        self._unobserved += 1
+        self._seconds_to_observation -= self._seconds
+        if self._seconds_to_observation <= 0:
+            runs, self._unobserved = self._unobserved, 0
+            self._seconds_to_observation = _OBSERVED_SECONDS * len(self.members)
+            for device, work, seconds in zip(self.members, self._work, execution.seconds):
+                if work:
+                    job.observe_queued(device, runs * work, runs * seconds)
+
+    def _note_failure(self, execution: Execution) -> None:
+        self.seconds_left = 0
+        for member, error in execution.errors.items():
+            # A failure that was inherited from an earlier run says nothing of this launch.
+            if error._ticket >= execution.ticket and member in self._only_launches:
+                self.members[member].note_refusal(self._only_launches[member], error)
+
+
+def repeat(job: Job, fleet: Fleet, scope: Scope, operation: Operation) -> Execution | None:
+    """Queues the job from a kept graph. Without one, it does nothing and returns None."""
+    if found := find_repeat(job, fleet, scope):
+        if execution := found.run(job, scope, operation.tally):
+            operation.set_interrupt(execution.cancel)
+        return execution
+    return None
+
+
+def find_repeat(job: Job, fleet: Fleet, scope: Scope) -> Repeat | None:
+    setting = _setting([buffer.residence for buffer in job.buffers], fleet, scope)
+    for key in job.graph_keys():
+        if (found := fleet.graphs.get((key, setting))) and found.seconds_left > 0:
+            kept: Repeat = found
+            return kept
+    return None
+
+
+def keep_repeat(new: Repeat, key: Hashable, fleet: Fleet, scope: Scope) -> None:
+    """Keeps a graph for later jobs that have this key."""
+    if key is not None and new.recording.is_repeatable:
+        key = key, _setting(new.recording.residences, fleet, scope)
+        if earlier := fleet.graphs.pop(key, None):
+            new.follow(earlier)
+        elif len(fleet.graphs) >= _REPEATS_KEPT:
+            del fleet.graphs[next(iter(fleet.graphs))]
+        fleet.graphs[key] = new
+
+
+def _setting(residences: list[Any], fleet: Fleet, scope: Scope) -> Hashable:
+    """All that a graph depends on but the job itself."""
+    return scope.always_split, *residences, *fleet.within(scope)

@@ -13,9 +13,8 @@ from ...net.pipes import SharedPipe
 from ...plan.balancer import Action, Balancer, Decision
 from ...plan.regions import Region
 from ...plan.tasks import Task, footprint
-from ..device import RemoteDevice
+from ..device import Block, RemoteDevice
 from ..memory import moves
-from ..memory.blocks import Block
 from ..memory.buffer import Buffer, Copy
 from .drafts import Draft, Result
 from .job import Assignment
@@ -139,7 +138,7 @@ class DeviceRunner:
                 self.device.lagging = queued[-1]
                 self.left_running += queued
         for outcome in queued:
-            self._traffic.note_kernels(self.device, outcome)
+            self._traffic.note_execution(outcome)
         return sum(seconds)
 
     async def _keep(self, draft: Draft, owner: Task | None) -> None:

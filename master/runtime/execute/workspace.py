@@ -1,4 +1,4 @@
-"""Turns the buffers that launches name into blocks on one device, and queues the launches."""
+"""Binds the buffers that launches name to blocks on one device."""
 
 from __future__ import annotations
 
@@ -6,33 +6,25 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from ...net.outcome import Outcome
-from ...plan.tasks import (
-    OUTPUT,
-    Derived,
-    Read,
-    Scratch,
-    Step,
-    Task,
-    Window,
-    Write,
-    inputs,
-    scratch_sizes,
-)
-from ..device import RemoteDevice, encode_launch
-from ..memory.blocks import Block
+from ...plan.graphs import Stage, buffer_arguments, compile_graph, slot_key
+from ...plan.tasks import OUTPUT, Derived, Read, Scratch, Step, Task, Window, Write, inputs
+from ..device import Block, RemoteDevice
+from ..executor import BoundGraph
+from ..memory import supply
 from ..memory.buffer import Buffer, Copy
 from ..tally import Traffic
 from .drafts import Draft
 
 
-class _Cached:
+class DerivedBlock:
     """Owns a derived buffer, which can always be made again."""
 
-    def __init__(self, cache: dict[Derived, _Cached], key: Derived, block: Block) -> None:
+    def __init__(self, cache: dict[Derived, DerivedBlock], key: Derived, block: Block) -> None:
         if rival := cache.get(key):  # another job made it meanwhile
             rival.drop()
         self._cache, self._key, self.block = cache, key, block
-        cache[key] = block.owner = self
+        cache[key] = self
+        block.own(self)
         reads = (each for each in key.launch.arguments if isinstance(each, Read))
         self._sources = {read.array for read in reads} if key.lasting else set()
         for buffer in self._sources:
@@ -45,14 +37,33 @@ class _Cached:
         del self._cache[self._key]
         for buffer in self._sources:
             del buffer.dependents[self]
-        self.block.disown()
+        self.block.own(None)
 
     async def save(self) -> None:
         """There is nothing to save."""
 
 
+class Bindings:
+    """The blocks of one graph's slots on one device. Those that it reads stay until `close`."""
+
+    def __init__(self, drafts: dict[Any, Draft], in_place: bool = False) -> None:
+        """New drafts are added to `drafts`. `in_place`, windows are the arrays' own copies.
+
+        Such copies are not filled, since the graph itself may bring what they lack.
+        """
+        self.drafts, self.in_place = drafts, in_place
+        self.blocks: dict[Hashable, Block] = {}  # by slot key
+        self.starts: dict[Window, int] = {}  # of each window's block in its array
+        self.copies: dict[Read | Window, Copy] = {}
+        self.pinned: list[Block] = []
+
+    def close(self) -> None:
+        while self.pinned:
+            self.pinned.pop().unpin()
+
+
 class Workspace:
-    """What one job keeps on one device. Only one `issue` may be under way at a time."""
+    """What one job keeps on one device. Only one `bind` or `issue` may be under way at a time."""
 
     def __init__(
         self, device: RemoteDevice, traffic: Traffic, label: str, limit: float | None
@@ -60,10 +71,17 @@ class Workspace:
         self.device = device
         self.drafts: dict[Buffer, Draft] = {}  # those that its tasks share, open until `close`
         self.traffic = traffic
-        self._label = f"{label} on {device.name}"
-        self._limit = limit
-        self._derived: dict[Derived, _Cached] = {}
+        self._label, self._limit = label, limit
+        self._derived: dict[Derived, DerivedBlock] = {}
         self._scratch: dict[Hashable, Block] = {}  # pinned until `close`
+
+    async def bind(self, arguments: list[Any], bindings: Bindings, queued: list[Outcome]) -> None:
+        """Finds or makes a block for each buffer. Adds to `queued` the launches that derive any."""
+        # Scratch comes last, since deriving a buffer may replace it with a larger block.
+        for argument in sorted(arguments, key=lambda each: type(each) is Scratch):
+            if argument is not OUTPUT:
+                block = await self._block(argument, bindings, queued)
+                bindings.blocks[slot_key(argument)] = block
 
     async def issue(
         self,
@@ -72,74 +90,44 @@ class Workspace:
         queued: list[Outcome],
         output: Block | None = None,
     ) -> None:
-        """Adds to `queued` all that it queues, and to `outputs` the task's own open drafts."""
-        blocks: dict[Any, Block] = {}
-        starts: dict[Window, int] = {}
-        reads: list[Block] = []
-        writes: list[Block] = []
-        passing: list[Copy] = []
+        """Binds and queues one step. Adds its runs to `queued`, and its drafts to `outputs`."""
+        bindings, arguments = Bindings(outputs), buffer_arguments(step)
+        bindings.blocks.update({OUTPUT: output} if output else {})
+        passing = list(filter(self._is_passing, arguments))
         try:
-            await self._grow_scratch(step)
-            for launch in step:
-                for buffer in launch.arguments:
-                    if buffer is None or type(buffer) is bytes or buffer in blocks:
-                        continue
-                    if isinstance(buffer, Read):
-                        reads.append(blocks.setdefault(buffer, await self._read(buffer, passing)))
-                    elif isinstance(buffer, Derived):
-                        reads.append(blocks.setdefault(buffer, await self._derive(buffer, queued)))
-                    elif isinstance(buffer, Scratch):
-                        writes.append(blocks.setdefault(buffer, self._scratch[buffer.name]))
-                    elif isinstance(buffer, Write):
-                        if buffer not in outputs:
-                            outputs[buffer] = await Draft.of_write(self.device, buffer)
-                        writes.append(blocks.setdefault(buffer, outputs[buffer].block))
-                    elif isinstance(buffer, Window) and buffer.frame.writes:
-                        draft = await self._draft(buffer, outputs)
-                        writes.append(blocks.setdefault(buffer, draft.block))
-                        starts[buffer] = draft.layout.start
-                    elif isinstance(buffer, Window):
-                        copy = await self._look_through(buffer, passing)
-                        reads.append(blocks.setdefault(buffer, copy.on_device))
-                        starts[buffer] = copy.layout.start
-                    elif buffer is OUTPUT:
-                        assert output
-                        writes.append(blocks.setdefault(buffer, output))
-            commands = [
-                (
-                    "launch",
-                    self.device.program(launch.source),
-                    *encode_launch(launch, lambda buffer: blocks[buffer].reference, starts),
-                )
-                for launch in step
-            ]
-            queued.append(self.device.compute(commands, reads, writes, self._label, self._limit))
-            for copy in passing:  # not sooner, or the next upload would wait for this block
-                queued[-1].when_done(copy.drop_if_spare)
+            await self.bind(arguments, bindings, queued)
+            graph = compile_graph([Stage({0: step})], 1, bindings.starts, [OUTPUT])
+            bound = BoundGraph(graph.parts, [self.device], graph.bind([bindings.blocks]), {})
+            queued.append(bound.run(self._label, [v.value for v in graph.variables], self._limit))
+            for argument in passing:  # not sooner, or the next upload would wait for this block
+                queued[-1].when_done(bindings.copies[argument].drop_if_spare)
         finally:
-            for block in reads:
-                block.unpin()
+            bindings.close()
 
     def seconds_to_fetch(self, task: Task) -> float:
         missing = 0
         for each in self._inputs(task):
             if isinstance(each, Window):
                 missing += each.array.missing_from(self.device, each.frame.needs)
-            elif not each.array.current_on(self.device, each.region):
+            elif not each.array.is_current_on(self.device, each.region):
                 missing += each.nbytes  # working out a panel's overlaps would take too long
         return float(missing / self.device.link.pipe.bytes_per_second)
 
     async def fetch_early(self, task: Task) -> bool:
         """Brings what a later task reads. Returns False if there is no room to spare for that."""
         for read in self._inputs(task):
-            if isinstance(read, Read) and not read.array.current_on(self.device, read.region):
+            if isinstance(read, Read) and not read.array.is_current_on(self.device, read.region):
                 if not self.device.memory.has_to_spare(read.nbytes):
                     return False
-                copy = await read.array.place_on(self.device, read.region, self.traffic)
-                copy.on_device.unpin()
+                (await supply.provide(self.device, read, self.traffic)).on_device.unpin()
         return True
 
-    def close(self) -> None:
+    def close(self, bindings: Bindings | None = None) -> None:
+        """Lets go of all its blocks, and of these bindings' too, with their drafts."""
+        if bindings:
+            bindings.close()
+            for draft in bindings.drafts.values():
+                draft.close()
         for cached in list(self._derived.values()):
             cached.drop()
         while self.drafts:
@@ -151,36 +139,50 @@ class Workspace:
         steps = task.steps(self.device.traits)
         return inputs(steps, lambda each: each in self._derived or each in self.device.derived)
 
-    async def _grow_scratch(self, step: Step) -> None:
-        for name, nbytes in scratch_sizes(step).items():
-            if name in self._scratch and self._scratch[name].nbytes < nbytes:
-                self._scratch.pop(name).unpin()
-            if name not in self._scratch:
-                self._scratch[name] = await self.device.memory.allocate(nbytes)
+    def _is_passing(self, argument: Any) -> bool:
+        """Whether the argument's copy is of no use after its step."""
+        if isinstance(argument, Read):
+            return argument.once and not argument.array.is_current_on(self.device, argument.region)
+        is_input = isinstance(argument, Window) and not argument.is_written
+        return is_input and argument.array.home is not None and not argument.frame.is_shared
 
-    async def _read(self, buffer: Read, passing: list[Copy]) -> Block:
-        is_passing = buffer.once and not buffer.array.current_on(self.device, buffer.region)
-        copy = await buffer.array.place_on(self.device, buffer.region, self.traffic)
-        if is_passing:
-            passing.append(copy)
-        block: Block = copy.on_device
-        return block
-
-    async def _look_through(self, window: Window, passing: list[Copy]) -> Copy:
-        copy: Copy = await window.array.expose(self.device, window.frame, self.traffic)
-        if window.array.home is not None and not window.frame.is_shared:
-            passing.append(copy)
-        return copy
-
-    async def _draft(self, window: Window, outputs: dict[Any, Draft]) -> Draft:
-        holder = self.drafts if window.frame.is_shared else outputs
-        if window.array not in holder:
-            holder[window.array] = await Draft.of_window(self.device, window)
-        await holder[window.array].extend(window.frame, self.traffic)
-        return holder[window.array]
+    async def _block(self, argument: Any, bindings: Bindings, queued: list[Outcome]) -> Block:
+        device, kind = self.device, type(argument)
+        if kind is Scratch:
+            if (
+                argument.name in self._scratch
+                and self._scratch[argument.name].nbytes < argument.nbytes
+            ):
+                self._scratch.pop(argument.name).unpin()
+            if argument.name not in self._scratch:
+                self._scratch[argument.name] = await device.memory.allocate(argument.nbytes)
+            return self._scratch[argument.name]
+        if kind is Derived:
+            bindings.pinned.append(await self._derive(argument, queued))
+            return bindings.pinned[-1]
+        if kind is Write:
+            if argument not in bindings.drafts:
+                bindings.drafts[argument] = await Draft.of_write(device, argument)
+            return bindings.drafts[argument].block
+        if kind is Window and argument.is_written and not bindings.in_place:
+            holder = self.drafts if argument.frame.is_shared else bindings.drafts
+            if argument.array not in holder:
+                holder[argument.array] = await Draft.of_window(device, argument)
+            await (draft := holder[argument.array]).extend(argument.frame, self.traffic)
+            bindings.starts[argument] = draft.layout.start
+            return draft.block
+        if bindings.in_place:
+            copy = await supply.claim(device, argument)
+        else:
+            copy = await supply.provide(device, argument, self.traffic)
+        bindings.copies[argument], bindings.starts[argument] = copy, copy.layout.start
+        bindings.pinned.append(copy.on_device)
+        return copy.on_device
 
     async def _derive(self, buffer: Derived, queued: list[Outcome]) -> Block:
-        cache: dict[Derived, _Cached] = self.device.derived if buffer.lasting else self._derived
+        cache: dict[Derived, DerivedBlock] = (
+            self.device.derived if buffer.lasting else self._derived
+        )
         if (cached := cache.get(buffer)) and not (buffer.lasting and cached.block.error):
             return cached.block.pin()
         block = await self.device.memory.allocate(buffer.nbytes)
@@ -190,4 +192,4 @@ class Workspace:
         except BaseException:
             block.unpin()
             raise
-        return _Cached(cache, buffer, block).block
+        return DerivedBlock(cache, buffer, block).block

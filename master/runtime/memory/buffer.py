@@ -2,25 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import ClusterError
 from ...net.outcome import Outcome
-from ...net.pipes import Bytes, SocketPipe
+from ...net.pipes import Bytes
 from ...plan.placement import Placement
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import ALIGNMENT, Frame
-from ..device import RemoteDevice
+from ..device import Block, RemoteDevice
+from ..pool import Owner
 from ..tally import Traffic
-from .blocks import Block, Owner
-from .moves import QUEUED_BYTES, ZEROS, Place, move
-from .swarm import Swarm
+from .moves import ZEROS, Place, move
 
-_SWARM_BYTES = 64 << 10  # less is sent again sooner than it could be passed on
+_generations = itertools.count()
+
+
+class Residence:
+    """Stands for where a buffer's valid copies lie. Buffers that lie alike share one."""
+
+
+_residences: weakref.WeakValueDictionary[Any, Residence] = weakref.WeakValueDictionary()
+
+
+class Change(NamedTuple):
+    """What a command graph does to a buffer with a given residence."""
+
+    written: Region
+    valid: list[Region]  # for each copy that it had
+    dropped: list[int]  # the places of those that go, last first
+    added: list[tuple[int, Region, Region, Region]]  # block number, layout, valid, room
+    residence: Residence
 
 
 class Copy:
@@ -37,16 +57,25 @@ class Copy:
         valid: Region,
         room: Region | None = None,
     ) -> None:
-        self.buffer = buffer
         self.place = place
         self.layout = layout
-        self.valid = valid
+        self._valid = valid
         self.room = room or layout
         self.block = place if isinstance(place, Block) else None
         self.filling: Outcome | None = None
-        buffer.copies.append(self)
+        self.buffer = buffer
+        buffer.enter(self)
         if self.block:
-            self.block.owner = self
+            self.block.own(self)
+
+    @property
+    def valid(self) -> Region:
+        return self._valid
+
+    @valid.setter
+    def valid(self, region: Region) -> None:
+        self._valid = region
+        self.buffer.forget_residence()
 
     @property
     def error(self) -> BaseException | None:
@@ -59,15 +88,31 @@ class Copy:
         assert self.block
         return self.block
 
+    def add(self, region: Region) -> None:
+        """Counts more of its bytes as current."""
+        self.valid |= region
+
+    @contextlib.contextmanager
+    def receiving(self, region: Region) -> Iterator[None]:
+        """Marks it as being filled meanwhile, and adds the region if that succeeds."""
+        self.filling = filling = Outcome()
+        try:
+            yield
+            self.add(region)
+        finally:
+            self.filling = None
+            filling.settle()
+
+    def move_to(self, buffer: Buffer) -> None:
+        self.buffer.leave(self)
+        self.buffer = buffer
+        buffer.enter(self)
+
     def drop(self) -> None:
-        self.valid = EMPTY
-        self.buffer.copies.remove(self)
-        for region, swarm in list(self.buffer.swarms.items()):
-            swarm.leave(self)
-            if not swarm.members:
-                del self.buffer.swarms[region]
+        self._valid = EMPTY
+        self.buffer.leave(self)
         if self.block:
-            self.block.disown()
+            self.block.own(None)
 
     def is_dispensable(self) -> bool:
         return not self._unique()
@@ -84,22 +129,6 @@ class Copy:
         is_aligned &= layout.stop % ALIGNMENT == 0 or layout.stop == self.buffer.nbytes
         return is_aligned and len(layout.spans) == 1 and not frame.touched - self.room
 
-    async def complete(self, region: Region, traffic: Traffic) -> None:
-        """Makes `region` valid. The caller keeps the block pinned."""
-        while self.filling:
-            await self.filling.settled()
-        if missing := region - self.valid:
-            self.filling = filling = Outcome()
-            try:
-                if swarm := self._swarm(region, missing):
-                    await swarm.serve(self, traffic)
-                else:
-                    await self.buffer.fill(self.on_device, self.layout, missing, traffic)
-                self.valid |= missing
-            finally:
-                self.filling = None
-                filling.settle()
-
     async def save(self) -> None:
         buffer, version, unique = self.buffer, self.buffer.version, self._unique()
         saved = self.error or await buffer.read(unique, Traffic())
@@ -107,24 +136,6 @@ class Copy:
             Copy(buffer, saved, unique, unique)
             if self.error:
                 self.drop()
-
-    def _swarm(self, region: Region, missing: Region) -> Swarm | None:
-        """Those who want the same bytes, if it is worth getting them together."""
-        buffer, device = self.buffer, self.on_device.device
-        pipe = device.link.pipe
-        if (
-            missing.nbytes < _SWARM_BYTES
-            or not isinstance(pipe, SocketPipe)
-            or pipe.trunk.links < 2
-        ):
-            return None
-        missing -= buffer.nearby(device)
-        is_on_master = any(type(c.place) is np.ndarray and c.valid & missing for c in buffer.copies)
-        if missing.nbytes <= (_SWARM_BYTES if is_on_master else QUEUED_BYTES):
-            return None
-        if region not in buffer.swarms:
-            buffer.swarms[region] = Swarm(region, pipe)
-        return buffer.swarms[region]
 
     def _unique(self) -> Region:
         unique = self.valid
@@ -135,15 +146,17 @@ class Copy:
 
 
 class Buffer:
-    """An array's bytes. Each is valid in at least one copy, though that copy may have failed."""
+    """Untyped bytes, and the copies of them. Each is valid in some copy, which may have failed."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.whole = Region.span(0, nbytes)
         self.copies: list[Copy] = []
         self.version = 0
+        self.generation = 0  # changes with the list of copies, and is no other buffer's
+        self._residence: Residence | None = None
         self.dependents: dict[Owner, None] = {}  # made from this version, and dropped with it
-        self.swarms: dict[Region, Swarm] = {}  # of this version
+        self.swarms: dict[Region, Any] = {}  # that spread parts of this version
         self.home: Bytes | None = None  # a NumPy array's memory, where writes must end up
         self.is_result = False  # `home` is new, so nobody sees it until the job has succeeded
         self.placement: Placement[RemoteDevice] | None = None
@@ -165,8 +178,47 @@ class Buffer:
 
     @property
     def valid(self) -> Region:
-        """What the copies cover, which is not everything in a store of partial results."""
+        """What the copies cover, which is not everything in a buffer of partial results."""
         return functools.reduce(operator.or_, (copy.valid for copy in self.copies), EMPTY)
+
+    @property
+    def residence(self) -> Residence:
+        self._residence = self._residence or self.residence_of(self.copies)
+        return self._residence
+
+    def residence_of(self, copies: Sequence[Copy]) -> Residence:
+        """Its residence if it had only these of its copies."""
+        places = [
+            (c.block.device if c.block else type(c.place), c.layout, c.room, c.valid, not c.error)
+            for c in copies
+        ]
+        key = self.nbytes, *places
+        return _residences.get(key) or _residences.setdefault(key, Residence())
+
+    def forget_residence(self) -> None:
+        self._residence = None
+
+    def enter(self, copy: Copy) -> None:
+        self.copies.append(copy)
+        self.generation, self._residence = next(_generations), None
+
+    def leave(self, copy: Copy) -> None:
+        self.copies.remove(copy)
+        self.generation, self._residence = next(_generations), None
+        if self.swarms:
+            self.swarms = {part: swarm for part, swarm in self.swarms.items() if swarm.leave(copy)}
+
+    def apply(self, change: Change, blocks: Sequence[Any]) -> None:
+        """Takes on what a graph has left, without any region arithmetic."""
+        if change.written:
+            self.note_written(change.written)
+        for copy, valid in zip(self.copies, change.valid):
+            copy._valid = valid
+        for number in change.dropped:
+            self.copies[number].drop()
+        for number, *regions in change.added:
+            Copy(self, blocks[number], *regions)
+        self._residence = change.residence
 
     def follow(self, placement: Placement[RemoteDevice] | None) -> None:
         """Has launches on it divided as they are on the other arrays that have this placement."""
@@ -184,7 +236,7 @@ class Buffer:
         Copy(self, home, self.whole, self.whole)
 
     def give_back(self) -> None:
-        """Lets go of a borrowed array now, though the store may linger in a reference cycle."""
+        """Lets go of a borrowed array now, though the buffer may linger in a reference cycle."""
         self.clear()
         self.home = np.empty(0, np.uint8)
 
@@ -196,9 +248,7 @@ class Buffer:
         """Makes these the only holders of their valid bytes. They come from any store."""
         adopted = {copy: copy.valid for copy in copies}
         for copy in adopted:
-            copy.buffer.copies.remove(copy)
-            copy.buffer = self
-        self.copies += adopted
+            copy.move_to(self)
         self.supersede(adopted)
 
     def supersede(self, written: dict[Copy, Region]) -> None:
@@ -238,21 +288,13 @@ class Buffer:
         await self.fill(packed, region, region, traffic)
         return packed
 
-    def current_on(self, device: RemoteDevice, region: Region) -> Copy | None:
-        """What `place_on` would return, unpinned, if it would have nothing to do."""
-        copy = self._laid_out(device, region)
-        return copy if copy and copy.valid.nbytes == region.nbytes else None
-
-    async def place_on(self, device: RemoteDevice, region: Region, traffic: Traffic) -> Copy:
-        """A current copy whose layout is `region`, with its block pinned."""
-        frame = Frame(region, region, region, region)
-        return await self._provide(device, frame, lambda: self._laid_out(device, region), traffic)
-
-    async def expose(self, device: RemoteDevice, frame: Frame, traffic: Traffic) -> Copy:
-        """A copy that suits the frame and holds what it needs, with its block pinned."""
-        return await self._provide(device, frame, lambda: self.suiting(device, frame), traffic)
+    def is_current_on(self, device: RemoteDevice, region: Region) -> bool:
+        """Whether the device holds just this region, packed and current."""
+        copy = self.laid_out(device, region)
+        return bool(copy and copy.valid.nbytes == region.nbytes)
 
     def suiting(self, device: RemoteDevice, frame: Frame) -> Copy | None:
+        """The device's best copy for a window with this frame, if any will do."""
         suited = [
             copy
             for copy in self._held_by(device)
@@ -263,6 +305,10 @@ class Buffer:
         # The longest serves the most kernels, so the others fall out of use.
         return min(suited, key=lambda c: ((frame.needs - c.valid).nbytes, -c.room.nbytes))
 
+    def nearest_first(self, device: RemoteDevice | None) -> list[Copy]:
+        """Its copies, by what their bytes cost the device, or with None the master."""
+        return sorted(self.copies, key=lambda copy: _distance(copy, device))
+
     async def fill(
         self, target: Block | Bytes, layout: Region, needed: Region, traffic: Traffic
     ) -> None:
@@ -271,7 +317,7 @@ class Buffer:
         while needed:
             before = needed
             # Eviction adds and drops copies while this waits, hence the outer loop.
-            for copy in sorted(self.copies, key=lambda copy: _distance(copy, device)):
+            for copy in self.nearest_first(device):
                 part = needed & copy.valid
                 if part and not copy.error and await _supply(copy, part, target, layout, traffic):
                     needed -= part
@@ -289,34 +335,12 @@ class Buffer:
     def _held_by(self, device: RemoteDevice) -> list[Copy]:
         return [c for c in self.copies if c.block and c.block.device is device and not c.error]
 
-    def _laid_out(self, device: RemoteDevice, region: Region) -> Copy | None:
+    def laid_out(self, device: RemoteDevice, region: Region) -> Copy | None:
+        """The device's copy whose layout is this region, if it has one."""
         for copy in self._held_by(device):
             if copy.layout == region and copy.room.nbytes == region.nbytes:
                 return copy
         return None
-
-    async def _provide(
-        self, device: RemoteDevice, frame: Frame, find: Callable[[], Copy | None], traffic: Traffic
-    ) -> Copy:
-        if copy := find():
-            copy.on_device.pin()
-        else:
-            block = await allocate_frame(device, frame)
-            if find():  # another task got there first
-                block.unpin()
-                return await self._provide(device, frame, find, traffic)
-            copy = Copy(self, block, frame.layout, EMPTY, frame.room)
-        try:
-            await copy.complete(frame.needs, traffic)
-        except BaseException:
-            copy.on_device.unpin()
-            raise
-        return copy
-
-
-async def allocate_frame(device: RemoteDevice, frame: Frame) -> Block:
-    backed = None if frame.room == frame.layout else frame.room.within(frame.layout)
-    return await device.memory.allocate(frame.layout.nbytes, backed)
 
 
 def _distance(copy: Copy, device: RemoteDevice | None) -> float:

@@ -7,15 +7,14 @@ from typing import Union
 
 import numpy as np
 
-from node import wire
-
-from ...net.pipes import Bytes, SharedPipe, copy_aside, copy_bytes, packed_spans
+from ...net.pipes import Bytes, SharedPipe, copy_aside, copy_bytes
 from ...net.routes import Route, find_route, may_reach
+from ...plan import graphs
+from ...plan.graphs import Command, Exchange, Stage, Transfer, packed_spans, span_commands
 from ...plan.regions import Region
-from ..device import RemoteDevice
+from ..device import Block, RemoteDevice
+from ..executor import BoundGraph, Execution
 from ..tally import Traffic
-from . import peers
-from .blocks import Block
 
 # Up to this much rides on the control connection, in order with the launches and with no wait.
 _INLINE_BYTES = 32 << 10
@@ -35,7 +34,7 @@ Place = Union[Block, Bytes, Zeros]
 async def move(
     target: Block | Bytes, to: Region, source: Place, origin: Region, traffic: Traffic
 ) -> None:
-    """Both regions are offsets in their place. The caller keeps both blocks pinned."""
+    """Moves bytes from `origin` in one place to `to` in another. The caller pins both blocks."""
     if not isinstance(target, Block):
         if isinstance(source, Block):
             await _download(source, origin, target, to, traffic)
@@ -49,7 +48,7 @@ async def move(
     elif not isinstance(source, Block):
         await _upload(target, to, source, origin, traffic)
     elif source.device is target.device:
-        _copy_on_device(target, to, source, origin)
+        target.device.run(graphs.copy_commands(target, to, source, origin))
     elif to and not await hand_on(target, to, source, origin, traffic, may_queue=True):
         await _relay(target, to, source, origin, traffic)
         traffic.between_nodes += to.nbytes * (source.device.link is not target.device.link)
@@ -58,14 +57,16 @@ async def move(
 async def hand_on(
     target: Block, to: Region, source: Block, origin: Region, traffic: Traffic, may_queue: bool
 ) -> bool:
-    """From one device straight to another. Returns False if the bytes must come another way."""
+    """Moves bytes straight between two devices. Returns False if they must come another way."""
     if not (route := await find_route(source.device.link, target.device.link)):
         return False
     started, is_far = time.perf_counter(), source.device.link is not target.device.link
     if may_queue and to.nbytes <= QUEUED_BYTES:
-        peers.queue(route, target, to, source, origin)
-        assert target.written
-        traffic.note_queued(target.device, target.written, to.nbytes)
+        # It waits on the nodes for a time that the master cannot see, so only its end is known.
+        seconds = to.nbytes / target.device.link.pipe.bytes_per_second
+        _start_transfer(route, target, to, source, origin, is_awaited=True).when_done(
+            lambda: traffic.note(target.device, "relay", time.perf_counter() - seconds, to.nbytes)
+        )
     elif await _deliver(route, target, to, source, origin):
         traffic.note(target.device, "relay", started, to.nbytes)
     else:
@@ -76,8 +77,7 @@ async def hand_on(
 
 def fill(block: Block, part: Region, pattern: bytes) -> None:
     """Repeats the pattern through each span."""
-    for piece in _pieces(part):
-        block.device.run([("fill", block.reference, packed_spans(piece), pattern)], writes=[block])
+    block.device.run(span_commands("fill", block, part, pattern))
 
 
 async def changes(block: Block, part: Region, original: Block, distance: int) -> Region:
@@ -85,11 +85,8 @@ async def changes(block: Block, part: Region, original: Block, distance: int) ->
     for each, region in (block, part), (original, part.shifted(distance)):
         if each.unstored:
             await store(each, region)
-    commands = [
-        ("changes", block.reference, packed_spans(piece), original.reference, distance)
-        for piece in _pieces(part)
-    ]
-    _, found = await block.device.run(commands, [block, original]).result()
+    commands = span_commands("changes", block, part, original, distance)
+    _, found = await block.device.run(commands).result()
     return Region(np.frombuffer(b"".join(found), "<i8"))
 
 
@@ -102,11 +99,9 @@ async def store(block: Block, part: Region) -> None:
     """Waits until the node's memory holds this part of the block's present contents."""
     if block.unstored:
         written = block.written
-        for piece in _pieces(part):
-            outcome = block.device.run([("store", block.reference, packed_spans(piece))], [block])
-        await outcome.result()
+        await block.device.run(span_commands("store", block, part)).result()
         if part.nbytes == block.nbytes and block.written is written:
-            block.unstored = False
+            block.note_stored()
     elif block.written:
         await block.written.result()
 
@@ -124,16 +119,14 @@ async def _upload(
     if there.nbytes <= _INLINE_BYTES:
         content = np.empty(there.nbytes, np.uint8)
         copy_bytes(content, Region.span(0, there.nbytes), memory, here)
-        write = "write", block.reference, packed_spans(there), content.tobytes()
-        device.run([write], writes=[block])
+        device.run([Command("write", (block, packed_spans(there), content.tobytes()))])
     else:
         await _await_users(block)
         started = time.perf_counter()
         with device.link.in_use():
             await device.link.pipe.upload(block.reference, there, memory, here)
         if not device.traits.shares_host_memory:
-            for piece in _pieces(there):
-                device.run([("load", block.reference, packed_spans(piece))], writes=[block])
+            device.run(span_commands("load", block, there))
     traffic.sent += there.nbytes
     traffic.note(device, "upload", started, there.nbytes)
 
@@ -143,8 +136,7 @@ async def _download(
 ) -> None:
     device, started = block.device, time.perf_counter()
     if there.nbytes <= _INLINE_BYTES:
-        read = "read", block.reference, packed_spans(there)
-        _, (content,) = await device.run([read], [block]).result()
+        _, (content,) = await device.run([Command("read", (block, packed_spans(there)))]).result()
         copy_bytes(memory, here, np.frombuffer(content, np.uint8), Region.span(0, there.nbytes))
     else:
         await store(block, there)
@@ -155,17 +147,27 @@ async def _download(
     traffic.note(device, "download", started, there.nbytes)
 
 
-def _copy_on_device(target: Block, to: Region, source: Block, origin: Region) -> None:
-    done = 0
-    for piece in _pieces(to):
-        part = origin.select(Region.span(done, done + piece.nbytes))
-        copy = "copy", target.reference, packed_spans(piece), source.reference, packed_spans(part)
-        target.device.compute([copy], [source], [target])
-        done += piece.nbytes
+def _start_transfer(
+    route: Route, target: Block, to: Region, source: Block, origin: Region, is_awaited: bool
+) -> Execution:
+    """Runs a graph of one transfer. If it `is_awaited`, the target's device waits for the bytes.
+
+    Otherwise that device goes on meanwhile, and a failure does the block no harm.
+    """
+    exchange = Exchange([Transfer(0, source, origin, 1, target, to)])
+    graph = graphs.compile_graph([exchange, Stage({1: []}, [exchange] * is_awaited)], 2)
+    bound = BoundGraph(graph.parts, [source.device, target.device], graph.slots, {(0, 1): route})
+    execution = bound.run(f"moving data from {source.device.name}")
+    target.pin_until(execution)
+    source.pin_until(execution)  # its copy only seems dispensable before the arrival
+    return execution
 
 
 async def _deliver(route: Route, target: Block, to: Region, source: Block, origin: Region) -> bool:
-    """Waiting here rather than on the nodes leaves the route free for others meanwhile."""
+    """Moves bytes between devices, and returns whether they arrived.
+
+    It waits for both blocks here rather than on the nodes, which leaves the route free meanwhile.
+    """
     await store(source, origin)
     if isinstance(pipe := source.device.link.pipe, SharedPipe):  # one copy, from arena to arena
         with source.device.link.in_use():
@@ -173,11 +175,16 @@ async def _deliver(route: Route, target: Block, to: Region, source: Block, origi
         await _upload(target, to, memory, origin, Traffic())
         return not source.error  # a node that ended may have taken its pages with it
     await _await_users(target)
-    if await peers.deliver(route, target, to, source, origin):
-        return True
+    execution = _start_transfer(route, target, to, source, origin, is_awaited=False)
+    try:
+        await execution.settled()
+    finally:
+        execution.cancel()
     if error := target.device.link.ended.error:
         raise error
-    return False
+    if not (execution.error or target.device.traits.shares_host_memory):
+        target.device.run(span_commands("load", target, to))
+    return not execution.error
 
 
 async def _relay(
@@ -189,7 +196,3 @@ async def _relay(
         here = Region.span(0, part.nbytes)
         await _download(source, origin.select(part), staging, here, traffic)
         await _upload(target, to.select(part), staging, here, traffic)
-
-
-def _pieces(region: Region) -> list[Region]:
-    return list(region.pieces(region.nbytes, wire.MAX_SPANS))

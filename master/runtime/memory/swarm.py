@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from node import wire
 
@@ -19,9 +18,7 @@ from ...plan.costs import CHUNK_SECONDS
 from ...plan.regions import Region
 from ..tally import Traffic
 from . import moves
-
-if TYPE_CHECKING:
-    from .buffer import Copy
+from .buffer import Copy
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 256 << 10, 16 << 20
 _PULLS = 2  # from other nodes at once, to hide the master's part in each
@@ -47,7 +44,7 @@ class Swarm:
         """Fills a copy, which then serves others until it leaves. The caller keeps it pinned."""
         self.members.add(copy)
         self.filling.add(copy)
-        member = _Member(self, copy, traffic)
+        member = _Downloader(self, copy, traffic)
         try:
             await together([member.take(), *(member.pull() for _ in range(_PULLS))])
         finally:
@@ -58,13 +55,15 @@ class Swarm:
         is_packed = copy.layout == self.region
         return self._packed[number] if is_packed else self.chunks[number].within(copy.layout)
 
-    def leave(self, copy: Copy) -> None:
+    def leave(self, copy: Copy) -> bool:
+        """Forgets a copy that was dropped. Returns whether any member is left."""
         self.members.discard(copy)
         for holders in self.holders:
             holders.pop(copy, None)
+        return bool(self.members)
 
 
-class _Member:
+class _Downloader:
     def __init__(self, swarm: Swarm, copy: Copy, traffic: Traffic) -> None:
         self._swarm, self._copy, self._traffic = swarm, copy, traffic
         self._block = copy.on_device

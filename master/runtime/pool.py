@@ -5,32 +5,31 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from typing import Any, Generic, Protocol, TypeVar
 
 from node import wire
 from node.arena import whole_pages
 
-from ...errors import ClusterError
-from ...net.outcome import Outcome, Signal
-from ...plan.regions import Region
+from ..errors import ClusterError
+from ..net.link import Link, next_ticket
+from ..net.outcome import Outcome, Signal
+from ..plan.regions import Region
 
-if TYPE_CHECKING:
-    from ..device import RemoteDevice
+L = TypeVar("L", bound="Lease")
 
 # Fresh shared memory costs several times more to fill than reused memory, so spares are kept.
 _SPARE_BYTES = 512 << 20
 _SPARE_SECONDS = 20
 _OTHERS_YIELD_SECONDS = 3 * wire.HEARTBEAT_SECONDS  # for other masters to drop their spares
 _OWN_WORK_SECONDS = 60
-_PREPARE_BYTES = 256 << 10
 _CONCURRENT_JOBS = 2  # one computing and one getting ready; more would only hold memory
 
 
 class OutOfMemory(ClusterError):
-    def __init__(self, device: RemoteDevice, room: int) -> None:
-        super().__init__(f"{device.name} is out of memory: others leave it {room} bytes")
-        self.device, self.room = device, room
+    def __init__(self, memory: Memory[Any], node: str, room: int) -> None:
+        super().__init__(f"{node} is out of memory: others leave it {room} bytes")
+        self.memory, self.room = memory, room
 
 
 def pages_of(region: Region, page: int) -> int:
@@ -49,85 +48,100 @@ class Owner(Protocol):
         """Makes the block dispensable, by copying it to the master."""
 
 
-class Arrivals(NamedTuple):
-    """Parts of a block that are queued to come from other nodes, and its state before them."""
-
-    load: Outcome  # of the last part
-    written: Outcome | None
-    last_use: Outcome | None
-    regions: tuple[Region, ...]
-
-
-class Block:
-    """A buffer on a device. It is spare again once it has neither an owner nor pins."""
+class Lease:
+    """A buffer on a node. It is spare again once it has neither an owner nor pins."""
 
     __slots__ = (
-        "arrivals",
-        "device",
         "id",
         "is_sparse",
         "last_use",
+        "memory",
         "nbytes",
         "owner",
+        "pinned_at",
         "pins",
+        "reference",
         "size",
         "transfers",
         "unstored",
         "written",
     )
 
-    def __init__(self, device: RemoteDevice, number: int, size: int, is_sparse: bool) -> None:
-        self.device = device
-        self.id = number
-        self.size = self.nbytes = size  # what it is charged, and what it holds
-        self.is_sparse = is_sparse
-        self.pins = 0
+    def __init__(self, memory: Memory[Any], number: int, size: int, is_sparse: bool) -> None:
+        self.memory, self.id, self.is_sparse = memory, number, is_sparse
+        self.size = size  # what it is charged
+        self.pins = self.pinned_at = 0
         self.owner: Owner | None = None
         self.last_use: Outcome | None = None  # the device runs commands in order
+        self.transfers: set[Outcome] = set()  # unfinished moves, which no later use follows
+        self.renew(size)
+
+    @staticmethod
+    def note_run(
+        run: Outcome, used: Iterable[Lease], written: Iterable[Lease], unstored: Iterable[Lease]
+    ) -> None:
+        """Notes a run in all the leases that it uses, at far less cost than a call for each."""
+        for lease in used:
+            lease.last_use = run
+        for lease in written:
+            lease.written = run
+        for lease in unstored:
+            lease.unstored = True
+
+    def renew(self, nbytes: int) -> None:
+        """Gives it a new life, with `nbytes` that nothing has written."""
+        self.nbytes = nbytes
         self.written: Outcome | None = None
-        self.unstored = False  # the device's own memory is newer than the node's
-        # Unfinished transfers with other nodes, whose end `last_use` does not imply.
-        self.transfers: dict[Outcome, Region] = {}
-        self.arrivals: Arrivals | None = None
+        self.note_stored()
 
-    @property
-    def reference(self) -> tuple[int, int]:
-        return self.id, self.nbytes
+    def note_stored(self) -> None:
+        """Notes that the node's memory holds all its contents, whatever happened to it before."""
+        self.unstored = False  # whether the device's own memory is newer than the node's
+        self.reference = self.id, self.nbytes, next_ticket()
 
-    @property
-    def error(self) -> BaseException | None:
-        """Why the contents cannot be used, if they cannot."""
-        if self.written and self.written.error:
-            return self.written.error
-        loss = self.device.loss
-        if loss and self.unstored and self.written and self.written.ticket < loss._ticket:
-            return loss
-        return self.device.link.ended.error
-
-    def pin(self) -> Block:
+    def pin(self: L) -> L:
+        """Keeps it from being evicted or reused until `unpin`."""
         self.pins += 1
-        self.device.memory.touch(self)
+        self.pinned_at = next_ticket()
         return self
 
     def unpin(self) -> None:
         self.pins -= 1
         if not self.pins:
-            self.device.memory.notice_idle(self)
+            self.memory.notice_idle(self)
 
-    def disown(self) -> None:
-        self.owner = None
-        if not self.pins:
-            self.device.memory.notice_idle(self)
+    def pin_until(self, transfer: Outcome) -> None:
+        """Keeps it pinned while a move to or from another device is under way."""
+        self.pin().transfers.add(transfer)
+        transfer.when_done(lambda: self.transfers.remove(transfer))
+        transfer.when_done(self.unpin)
+
+    def own(self, owner: Owner | None) -> None:
+        """Gives it an owner, which is asked to let go when memory is short, or takes that away."""
+        self.owner = owner
+        if not (owner or self.pins):
+            self.memory.notice_idle(self)
 
 
-class Memory:
-    def __init__(self, device: RemoteDevice, capacity: int) -> None:
+class Memory(Generic[L]):
+    """Leases one device's memory, keeps spares, and evicts."""
+
+    def __init__(
+        self,
+        link: Link,
+        index: int,
+        capacity: int,
+        may_be_sparse: bool,
+        make: Callable[[int, int, bool], L],
+    ) -> None:
+        """`make` takes a new lease's id, its size and whether it is sparse."""
         self.capacity = capacity
-        self.page: int = device.link.description["page"]
-        self._device = device
+        self.page: int = link.description["page"]
+        self._link, self._index, self._make = link, index, make
+        self._may_be_sparse = may_be_sparse
         self._leased = self._spare_bytes = self._reserved = 0
-        self._in_use: dict[Block, None] = {}  # least recently used first
-        self._spares: dict[int, dict[Block, float]] = {}  # by size, with the time it fell spare
+        self._in_use: set[L] = set()
+        self._spares: dict[int, dict[L, float]] = {}  # by size, with the time it fell spare
         self._jobs = asyncio.Semaphore(_CONCURRENT_JOBS)
         self._changed = Signal()
         self._patient_until = -float("inf")
@@ -136,7 +150,7 @@ class Memory:
     @property
     def unused(self) -> int:
         """What could be allocated now without evicting anything."""
-        room = min(self.capacity - self._leased, self._device.link.free_memory)
+        room = min(self.capacity - self._leased, self._link.free_memory)
         return room + self._spare_bytes
 
     async def reserve(self, nbytes: int) -> None:
@@ -163,26 +177,33 @@ class Memory:
         fits_if_all_do = nbytes * self._reserved <= reserved * self.capacity
         return nbytes <= reserved or fits_if_all_do or self._reserved <= self.unused
 
-    async def allocate(self, nbytes: int, backed: Region | None = None) -> Block:
+    async def allocate(self, nbytes: int, backed: Region | None = None) -> L:
         """Returns a pinned block.
 
         If only the offsets in `backed` will ever be read or written, a device that shares the
         node's memory is charged only for their pages. Any other is charged for all.
         """
         size = extent = whole_pages(nbytes, self.page)
-        if backed is not None and self._device.traits.shares_host_memory:
+        if backed is not None and self._may_be_sparse:
             size = min(pages_of(backed, self.page), extent)
         block = await self._obtain(size, extent)
-        block.nbytes, block.written, block.unstored = nbytes, None, False
+        block.renew(nbytes)
         return block
 
-    def touch(self, block: Block) -> None:
-        self._in_use.pop(block, None)
-        self._in_use[block] = None
+    def take_spare(self, nbytes: int) -> L | None:
+        """A pinned block, if one can be had without asking the node."""
+        if not (spares := self._spares.get(whole_pages(nbytes, self.page))):
+            return None
+        # The node need not set up a block again that keeps its length.
+        block = next((each for each in spares if each.nbytes == nbytes), None) or next(iter(spares))
+        self._take_spare(block)
+        self._in_use.add(block)
+        block.renew(nbytes)
+        return block.pin()
 
-    def notice_idle(self, block: Block) -> None:
+    def notice_idle(self, block: L) -> None:
         if not block.owner:
-            self._in_use.pop(block, None)
+            self._in_use.discard(block)
             self._spares.setdefault(block.size, {})[block] = time.monotonic()
             self._spare_bytes += block.size
             if block.is_sparse:  # another user would touch other pages
@@ -190,7 +211,7 @@ class Memory:
         self._changed.notify()
 
     def release_stale_spares(self) -> None:
-        """Not during a job, whose later tasks may want them however long it takes."""
+        """Gives old spares back to the node, unless a job is running, which may yet want them."""
         if self._reserved:
             return
         cutoff = time.monotonic() - _SPARE_SECONDS
@@ -198,14 +219,14 @@ class Memory:
         self._release([block for group in groups for block, at in group.items() if at < cutoff])
 
     def yield_to_others(self) -> None:
-        """The node refused someone memory. Unless that may have been us, gives up all caches."""
+        """Gives up all caches, as the node refused someone memory, unless that may have been us."""
         if not self._reserved:
             for block in list(self._in_use):
                 if not block.pins and block.owner and block.owner.is_dispensable():
                     block.owner.drop()
             self._release(self._oldest_spares(self._spare_bytes))
 
-    async def _obtain(self, size: int, extent: int) -> Block:
+    async def _obtain(self, size: int, extent: int) -> L:
         started = time.monotonic()
         while size < extent or not self._spares.get(size):
             refused = False
@@ -222,37 +243,35 @@ class Memory:
             if await self._make_room(size, may_spill=not refused or now > self._patient_until):
                 continue
             if now - started > (2 * _OTHERS_YIELD_SECONDS if refused else _OWN_WORK_SECONDS):
-                room = self._leased + self._device.link.free_memory
-                raise OutOfMemory(self._device, min(room, self.capacity))
+                room = self._leased + self._link.free_memory
+                raise OutOfMemory(self, self._link.name, min(room, self.capacity))
             await self._changed.wait(0.1)
-        block = next(iter(self._spares[size]))
-        self._take_spare(block)
-        return block.pin()
+        block = self.take_spare(size)
+        assert block
+        return block
 
-    async def _lease(self, size: int, extent: int) -> Block | None:
+    async def _lease(self, size: int, extent: int) -> L | None:
         """A pinned block, or None if the node refuses."""
 
-        def take() -> Block | None:
+        def take() -> L | None:
             if outcome.value is None:
                 self._leased -= size
                 return None
-            return Block(self._device, outcome.value, size, size < extent).pin()
+            self._in_use.add(block := self._make(outcome.value, size, size < extent))
+            return block.pin()
 
         def give_up() -> None:
             if block := take():
                 block.unpin()
 
         self._leased += size
-        outcome = self._device.link.ask(wire.LEASE, extent, size)
+        outcome = self._link.ask(wire.LEASE, extent, size)
         try:
             await outcome.result()
         except BaseException:
             outcome.when_done(give_up)
             raise
-        block = take()
-        if block and size == extent >= _PREPARE_BYTES and self._device.traits.shares_host_memory:
-            self._device.run([("prepare", block.reference)])  # while its bytes are on their way
-        return block
+        return take()
 
     async def _make_room(self, size: int, may_spill: bool) -> bool:
         released = self._sparse_release
@@ -261,7 +280,8 @@ class Memory:
         if released:
             await released.result()
             return True
-        owners = [block.owner for block in self._in_use if block.owner and not block.pins]
+        blocks = sorted(self._in_use, key=_last_needed)
+        owners = [block.owner for block in blocks if block.owner and not block.pins]
         if victim := next((owner for owner in owners if owner.is_dispensable()), None):
             victim.drop()
         elif owners and may_spill:
@@ -270,8 +290,8 @@ class Memory:
             return False
         return True
 
-    def _oldest_spares(self, nbytes: int) -> list[Block]:
-        chosen: list[Block] = []
+    def _oldest_spares(self, nbytes: int) -> list[L]:
+        chosen: list[L] = []
         if nbytes > 0:
             spares = [entry for group in self._spares.values() for entry in group.items()]
             for block, _ in sorted(spares, key=lambda entry: entry[1]):
@@ -280,31 +300,35 @@ class Memory:
                     nbytes -= block.size
         return chosen
 
-    def _take_spare(self, block: Block) -> None:
+    def _take_spare(self, block: L) -> None:
         self._spare_bytes -= block.size
         del self._spares[block.size][block]
         if not self._spares[block.size]:
             del self._spares[block.size]
 
-    def _release(self, blocks: list[Block]) -> Outcome | None:
+    def _release(self, blocks: list[L]) -> Outcome | None:
         if not blocks:
             return None
-        link = self._device.link
         for block in blocks:
             self._take_spare(block)
-            link.pipe.forget(block.id)
+            self._link.pipe.forget(block.id)
 
         def account() -> None:
             self._leased -= sum(block.size for block in blocks)
             self._changed.notify()
 
-        outcome = link.ask(wire.RELEASE, self._device.index, [block.id for block in blocks])
+        outcome = self._link.ask(wire.RELEASE, self._index, [block.id for block in blocks])
         outcome.when_done(account)
         return outcome
 
 
+def _last_needed(lease: Lease) -> int:
+    return max(lease.pinned_at, lease.last_use.ticket if lease.last_use else 0)
+
+
 @contextlib.asynccontextmanager
-async def reservation(needs: Mapping[Memory, int]) -> AsyncIterator[None]:
+async def reservation(needs: Mapping[Memory[Any], int]) -> AsyncIterator[None]:
+    """Reserves so many bytes of each device's memory meanwhile."""
     with contextlib.ExitStack() as held:
         # In one order, or two jobs might each hold what the other waits for.
         for memory in sorted(needs, key=id):

@@ -8,7 +8,7 @@ from collections import deque
 
 import numpy as np
 
-from ...net.pipes import Bytes
+from ..net.pipes import Bytes
 
 _SMALLEST = 512 << 10  # malloc reuses smaller ones by itself
 _SPARE_SECONDS = 5
