@@ -4,6 +4,7 @@ import traceback
 
 import numpy as np
 import pytest
+from farm import cut
 from numpy.testing import assert_array_equal
 from services import wait_until
 
@@ -59,6 +60,21 @@ def test_a_predicate_that_raises_for_a_newcomer_fails_the_calls(services, kind):
         for values in x, x, np.zeros(8, np.int32):
             assert_raises_the_bug(lambda each: bump((8,), (1,), each).wait(), values, kind=kind)
         assert_array_equal(view.array([1, 2]), [1, 2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [ZeroDivisionError, GeneratorExit])
+def test_a_predicate_that_raises_in_a_replay_fails_the_arrays(services, kind):
+    faults = []
+    with Cluster(
+        [services[0].address], devices=lambda _: not faults or faulty(kind=kind)
+    ) as cluster:
+        x = cluster.zeros(8, np.int32)
+        cluster.program(SOURCE).bump((8,), (1,), x).wait()
+        faults.append(kind)
+        cut(cluster, "a")
+        with pytest.raises(kind):
+            x.get()
 
 
 @pytest.mark.parametrize("resident", [False, True])

@@ -2,6 +2,7 @@
 
 import json
 import time
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -18,7 +19,7 @@ def run_of(*events, label="heat", seconds=4.0):
     tally = Tally(label)
     tally.seconds, tally.started = seconds, 100.0
     tally.traffic.events += events
-    return Run(tally, lambda: None, lambda: True)
+    return Run(tally, SimpleNamespace(done=True), lambda _: None)
 
 
 def slices(trace):

@@ -104,8 +104,6 @@ class Context:
 
     def submit(self, operation: Operation, progress: ProgressBar | None = None) -> Run:
         """Submits an operation, and makes its report this thread's last run."""
-        engine = self.engine
-        engine.submit(operation, progress)
-        run = Run(operation.tally, lambda: engine.wait(operation), lambda: operation.done)
-        self.per_thread.last_run = run
+        self.engine.submit(operation, progress)
+        run = self.per_thread.last_run = Run(operation.tally, operation, self.engine.wait)
         return run

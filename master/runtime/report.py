@@ -37,15 +37,21 @@ def set_renderer(renderer: Renderer) -> None:
     _renderer = renderer
 
 
+class Ending(Protocol):
+    """The part of an operation's event that a report reads."""
+
+    done: bool
+
+
 class Run:
     """The report of one launch or product. Reading a field waits, and raises the run's error."""
 
-    def __init__(self, tally: Tally, wait: Callable[[], object], is_done: Callable[[], bool]):
-        self._tally, self._wait, self._is_done = tally, wait, is_done
+    def __init__(self, tally: Tally, event: Ending, wait: Callable[[Any], object]) -> None:
+        self._tally, self._event, self._wait = tally, event, wait
 
     def wait(self) -> Run:
         """Waits for the work to end, and raises its error if it failed."""
-        self._wait()
+        self._wait(self._event)
         return self
 
     @property
@@ -113,7 +119,7 @@ class Run:
         return timeline
 
     def __repr__(self) -> str:
-        if not self._is_done():
+        if not self._event.done:
             return f"<run of {self._tally.label}, not finished>"
         try:
             return str(self)
@@ -125,7 +131,7 @@ class Run:
         return "\n  ".join([f"{self._tally.label}: {describe_run(self)}", *shares, *remarks(self)])
 
     def _repr_html_(self) -> str:
-        return _renderer.run_html(self, self._tally, self._is_done())
+        return _renderer.run_html(self, self._tally, self._event.done)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,10 @@ from .sequencer import Recorder, Sequencer, mark_reported
 
 _QUEUE_DEPTH = 1024  # per thread; a caller that is further ahead waits
 
+_forks: list[None] = []  # one for each fork that led to this process; `getpid` is a system call
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
+
 
 class ProgressBar(Protocol):
     """Shows how much of a long call is done. `display.progress.Progress` explains each method."""
@@ -38,7 +42,7 @@ class Engine:
         self.new_progress = new_progress
         self._sequencer = Sequencer(journal)
         self._loop = self._sequencer.loop
-        self._process = os.getpid()
+        self._forks = len(_forks)
         self._per_thread = _PerThread()
 
     @property
@@ -55,7 +59,7 @@ class Engine:
             raise ClusterError("the cluster is closed")
         if failure := self._sequencer.failure:
             raise ClusterError(f"the cluster was stopped by {failure!r}") from failure
-        if os.getpid() != self._process:
+        if len(_forks) != self._forks:
             raise ClusterError("a cluster cannot be used across fork; make one in this process")
 
     def submit(self, operation: Operation, progress: ProgressBar | None = None) -> None:
@@ -117,7 +121,7 @@ class Engine:
             self._sequencer.cancel_all()
             await clean_up()
 
-        if not self.closed and os.getpid() == self._process:
+        if not self.closed and len(_forks) == self._forks:
             self._loop.stop(stop)
 
     def join(self) -> None:

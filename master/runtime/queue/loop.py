@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import selectors
 import socket
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -22,6 +24,7 @@ CANCEL_SECONDS = 5  # how long cancelled work may take to stop
 
 _PACKAGE = __name__.partition(".")[0] + "."
 _POLL_SECONDS = 0.001  # the longest that a call without haste lies in the inbox
+_SELECT_SECONDS = 0.0002  # the longest that a busy loop leaves its sockets unread
 
 
 class LoopOwner(Protocol):
@@ -37,16 +40,32 @@ class LoopOwner(Protocol):
         """Fails all work from now on."""
 
 
+class _Selector(selectors.DefaultSelector):
+    """Does not look at the sockets between turns of the loop that follow closely on each other.
+
+    Each look is a system call, and lets a busy caller take the GIL for milliseconds.
+    """
+
+    _next_look = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout == 0 and time.perf_counter() < self._next_look:
+            return []
+        ready = super().select(timeout)
+        self._next_look = time.perf_counter() + _SELECT_SECONDS
+        return ready
+
+
 class LoopThread:
     """An asyncio loop in a daemon thread. Posted calls run in the order of their posting."""
 
     def __init__(self, owner: LoopOwner) -> None:
         self.is_stopping = False
         self._owner = owner
-        self._loop = asyncio.SelectorEventLoop()  # the only kind with add_reader on Windows
+        self._loop = asyncio.SelectorEventLoop(_Selector())  # no other has add_reader on Windows
         self._loop.set_exception_handler(self._handle_exception)
         self._inbox: deque[tuple[Callable[[Any], object], Any]] = deque()
-        self._is_awake = self._is_polling = self._is_closed = False
+        self._is_awake = self._is_polling = self._should_poll = self._is_closed = False
         # Cheaper than `call_soon_threadsafe`, which reads its socket twice and makes a handle.
         self._wake_writer, self._wake_reader = socket.socketpair()
         self._loop.add_reader(self._wake_reader, self._on_wake)
@@ -63,10 +82,9 @@ class LoopThread:
         """
         if not self._is_closed:
             self._inbox.append((function, argument))
-            if not can_wait:
+            if not (can_wait and self._is_polling):
+                self._should_poll = can_wait
                 self.wake()
-            elif not self._is_polling:
-                self.post(self._start_polling, None)
         return not self._is_closed
 
     def wake(self) -> None:
@@ -131,6 +149,9 @@ class LoopThread:
     def _run_burst(self) -> None:
         """Makes some posted calls. What they say to a node goes in one message, after them."""
         inbox, self._is_awake = self._inbox, True
+        if self._should_poll and not self._is_polling:
+            self._should_poll, self._is_polling = False, True
+            self._loop.call_later(_POLL_SECONDS, self._poll)
         try:
             for _ in range(self._owner.burst_size()):
                 if not inbox:
@@ -145,15 +166,11 @@ class LoopThread:
                 self._is_awake = True
                 self._loop.call_soon(self._run_burst)
 
-    def _start_polling(self, _: None) -> None:
-        if not self._is_polling:
-            self._is_polling = True
-            self._loop.call_later(_POLL_SECONDS, self._poll)
-
     def _poll(self) -> None:
+        """Makes the calls that were left in the inbox. Polling goes on while there are some."""
         self._is_polling = False
         if self._inbox:
-            self._start_polling(None)
+            self._should_poll = True
             if not self._is_awake:
                 self._run_burst()
 

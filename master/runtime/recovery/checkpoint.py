@@ -30,7 +30,7 @@ async def take_checkpoint(log: Log) -> None:
     bases = {buffer: buffer.base for buffer in log.live}
     parts: dict[DurableBuffer, list[Patch]] = {}  # to copy into the bases
     for entry in (*log.entries, *fetched):
-        if isinstance(entry, Patch) and entry.buffer in bases and entry.region:
+        if type(entry) is Patch and entry.buffer in bases and entry.region:
             if entry.is_whole:
                 bases[entry.buffer], parts[entry.buffer] = entry.contents, []
             else:

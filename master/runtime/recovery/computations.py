@@ -63,12 +63,18 @@ class JobCall(Computation):
 
     def operation(self, journal: Journal, tally: Tally | None) -> Operation:
         """An operation that runs the job. It is queued unless the job has a NumPy array."""
+        reads, writes = self.reads, self.writes
+        for buffer in (*reads, *writes):
+            if buffer.home is not None:
+                return self._blocking_operation(journal, tally)
+        return Operation(
+            self._run, self.label, reads, writes, True, entry=self, repeat=self._repeat, tally=tally
+        )
+
+    def _blocking_operation(self, journal: Journal, tally: Tally | None) -> Operation:
+        """It is logged only if it writes a cluster array, with a copy of its NumPy arrays."""
         label, reads, writes = self.label, self.reads, self.writes
         homes = {each: each.home for each in (*reads, *writes) if each.home is not None}
-        if not homes:
-            return Operation(
-                self._run, label, reads, writes, True, False, self, self._repeat, tally
-            )
         entry = self if durable(writes) else None
         if entry:
             self.inputs = {buffer: spool.duplicate(home) for buffer, home in homes.items()}

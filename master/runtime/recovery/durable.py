@@ -36,7 +36,8 @@ class DurableBuffer(Buffer):
     def note_written(self, region: Region) -> None:
         super().note_written(region)
         if region is not self._last_written and self.unsaved.nbytes < self.nbytes:
-            self.unsaved, self._last_written = self.unsaved | region, region
+            self.unsaved = region if self.unsaved is EMPTY else self.unsaved | region
+            self._last_written = region
 
     def note_saved(self, region: Region) -> None:
         """Notes that the master knows these bytes, from the base or from the log."""
@@ -59,8 +60,9 @@ class DurableBuffer(Buffer):
 
     def discard(self) -> None:
         """Drops its copies and its base."""
-        self.free()
-        self.set_base(None, [])
+        if self.copies or not self.is_freed:
+            self.free()
+        self.base, self._base_errors = None, []
 
     def invalidate(self) -> None:
         """Marks it as lost, so that a recovery undoes a write that has no entry in the log."""

@@ -59,19 +59,24 @@ class Journal:
 
     def admit(self, operation: Operation) -> Outcome | None:
         """Lets an operation start, or returns what it must wait for before it asks again."""
-        if not (arrays := durable((*operation.reads, *operation.writes))):
-            return None
-        logs = set(map(self._log_of.get, arrays))
-        for log in logs:
-            if log in self._pauses:
-                return self._pauses[log].ended
-            is_racy = operation.reveals and log and not log.racy.isdisjoint(arrays)
-            if is_racy and log and not operation.is_cancelled:
-                return self._pause(log, for_checkpoint=True)
-        if len(logs) > 1 or not log:
-            log = self._join(arrays, [each for each in logs if each])
-        log.enter(operation)
-        self._admitted[operation] = log
+        logs: list[Log] = []
+        unlogged: list[DurableBuffer] = []
+        for buffer in (*operation.reads, *operation.writes):
+            if log := self._log_of.get(buffer):
+                if log not in logs:
+                    if log in self._pauses:
+                        return self._pauses[log].ended
+                    logs.append(log)
+                if operation.reveals and buffer in log.racy and not operation.is_cancelled:
+                    return self._pause(log, for_checkpoint=True)
+            elif type(buffer) is DurableBuffer:
+                unlogged.append(buffer)
+        if logs or unlogged:
+            log = logs[0] if len(logs) == 1 else self._merge(logs)
+            for buffer in unlogged:
+                log.add(buffer)
+            log.enter(operation)
+            self._admitted[operation] = log
         return None
 
     def record(self, operation: Operation) -> None:
@@ -145,18 +150,14 @@ class Journal:
             self._review_if_due()
         return None
 
-    def _join(self, arrays: list[DurableBuffer], logs: list[Log]) -> Log:
-        """Merges the logs of these arrays into one, and adds the arrays that have none."""
-        if len(logs) > 1:
-            logs.sort(key=lambda log: log.size)
+    def _merge(self, logs: list[Log]) -> Log:
+        """Merges these logs into the largest of them. If there is none, makes one."""
+        logs.sort(key=lambda log: log.size)
         log = logs.pop() if logs else Log(self._log_of)
         for other in logs:
             log.absorb(other)
             self._admitted.update(dict.fromkeys(other.running, log))
             del self._logs[other]
-        for buffer in arrays:
-            if buffer not in self._log_of:
-                log.add(buffer)
         self._logs[log] = None
         if not self._tasks:
             spawn(self._watch(), self._tasks)

@@ -102,15 +102,18 @@ class Log:
                 unused.difference_update(operation.reads, operation.writes)
             self._remove(unused)
 
+    def awaited(self) -> list[Computation]:
+        """The entries whose operations wait for their replay."""
+        return [each for each in self.entries if not isinstance(each, Patch) and each.replayed]
+
     def abandon(self, error: BaseException) -> None:
         """Fails the arrays that have changed, and the operations that wait for their replay."""
         for buffer in self.live.intersection(b for entry in self.entries for b in entry.writes):
             buffer.fail(error)
             buffer.set_base(buffer.base, buffer.errors())
-        for entry in self.entries:
-            if isinstance(entry, Computation) and entry.replayed:
-                entry.fail(error)
-                entry.end_replay()
+        for entry in self.awaited():
+            entry.fail(error)
+            entry.end_replay()
         self.clear_entries()
 
     def clear_entries(self) -> None:

@@ -44,7 +44,7 @@ class Recovery:
     async def run(self) -> None:
         """Replays as often as it takes, and then ends the operations that waited for that."""
         log = self._log
-        awaited = [each for each in log.entries if isinstance(each, Computation) and each.replayed]
+        awaited = log.awaited()
         self._unconfirmed = {buffer for entry in awaited for buffer in durable(entry.writes)}
         self._stale |= self._unconfirmed
         while self._stale or any(buffer.lost() for buffer in log.live):
