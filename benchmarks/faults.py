@@ -193,6 +193,8 @@ def run_seed(lab: Lab, cluster: Cluster, ctrl_c: CtrlC, seed: int) -> Counter[st
     dice, is_due, counts = random.Random(seed), threading.Event(), Counter[str]()
     kind, events = dice.choice(WORKLOADS), schedule(lab, ctrl_c, dice)
     story = ", ".join(f"{event.seconds:.2f} s {event.name}" for event in events)
+    if len(SEEDS) == 1:
+        print(f"seed {seed}: {kind.__name__}; {story}", file=sys.stderr)
     try:
         with ThreadPoolExecutor(1) as thread:
             loop = CheckedLoop(kind, cluster, seed)
@@ -221,9 +223,12 @@ def split_for(seed: int) -> str:
 def serve_seeds(orders: Connection) -> None:
     """Runs the seeds that it is sent. It is a process of its own, so that a hang can be ended."""
     logging.getLogger("clspan").setLevel(logging.ERROR)
+    os.environ.setdefault("CLSPAN_CACHE_SIZE", "1G")  # all the labs' workers share one limit
     ctrl_c = CtrlC()
     with Lab(3, "100mbit", duty=0.25) as lab, contextlib.ExitStack() as stack:
-        split = None
+        cluster = stack.enter_context(lab.cluster(split=(split := "always")))
+        for kind in set(WORKLOADS):  # or compiling, in every lab at once, might be taken for a hang
+            CheckedLoop(kind, cluster, 0).round(ctrl_c)
         orders.send("ready")
         while (seed := orders.recv()) is not None:
             faulthandler.dump_traceback_later(HANG_SECONDS - 1)
