@@ -1,5 +1,6 @@
 """Nodes on the executors of a real Spark application, and the pipeline's stages."""
 
+import json
 import os
 import shutil
 import sys
@@ -69,6 +70,20 @@ def test_a_pipeline_on_a_libsvm_frame_is_fitted_saved_and_loaded(digits, tmp_pat
     wait_until(lambda: not hosted_nodes(), 2)
     result = PipelineModel.load(str(tmp_path / "model")).transform(digits)
     assert MulticlassClassificationEvaluator(metricName="accuracy").evaluate(result) > 0.9
+
+
+def test_pipelines_that_the_first_release_saved_still_load(spark):
+    from pyspark.ml import Pipeline, PipelineModel
+    from pyspark.ml.linalg import DenseVector
+
+    folder = ROOT / "tests/pickles/4ff5479.spark"
+    saved = json.loads((folder / "results.json").read_text())
+    rows = [(DenseVector(x), float(n % 3)) for n, x in enumerate(saved["features"])]
+    frame = spark.createDataFrame(rows, ["features", "label"])
+    refitted = Pipeline.load(str(folder / "unfitted")).fit(frame)
+    for model in PipelineModel.load(str(folder / "fitted")), refitted:
+        found = [row.probability for row in model.transform(frame).collect()]
+        np.testing.assert_allclose(found, saved["probability"], atol=1e-4)
 
 
 def test_a_stage_gives_what_its_estimator_does(digits):
