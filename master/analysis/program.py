@@ -24,8 +24,7 @@ from .frontend.tree import Tree
 from .frontend.walk import Walk
 from .solve.accesses import Trace
 from .trace.inputs import Inputs
-from .trace.kernel import trace
-from .trace.values import Unsupported
+from .trace.kernel import trace, untraced
 
 _UNREADABLE = "the master cannot read the source as the drivers do"
 _RANGE_FUNCTION = f"(?:{'|'.join(RANGE_FUNCTIONS)})"
@@ -115,13 +114,10 @@ class Analysis:
         return self._split_texts[kernel]
 
     def trace(self, kernel: Compiled, inputs: Inputs) -> Trace:
+        """Finds the accesses of one launch, or with symbolic `inputs` of many."""
         with LOCK:
-            why_whole = self.facts(kernel).why_whole
-            try:
-                return self._reading(kernel).trace(kernel, inputs)
-            except Unsupported as reason:
-                buffers = sorted({each for each in inputs.arguments if type(each) is int})
-                return Trace((), tuple((buffer, str(reason)) for buffer in buffers), why_whole)
+            facts = self.facts(kernel)
+            return self._reading(kernel).trace(kernel, facts, inputs)
 
     def _reading(self, kernel: Compiled) -> _Reading:
         if (key := kernel.reading) not in self._readings:
@@ -170,10 +166,9 @@ class _Reading:
             walk.has_loops,
         )
 
-    def trace(self, kernel: Compiled, inputs: Inputs) -> Trace:
-        """Its facts must have been asked for."""
+    def trace(self, kernel: Compiled, facts: Facts, inputs: Inputs) -> Trace:
         if why := self._hidden.get(kernel.name, _UNREADABLE):
-            raise Unsupported(why)
+            return untraced(inputs, why, facts.why_whole)
         root = self._tree.definition(self._definition(kernel))
         assert root
         return trace(self._tree, root, inputs)

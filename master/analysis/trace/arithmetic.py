@@ -1,17 +1,19 @@
-"""C's conversions and operators, on values."""
+"""Applies C's conversions and operators to values."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..frontend.tree import Node, Type
+from ..frontend.tree import Node, Tree, Type
 from ..solve import logic, terms
 from ..solve.logic import truth
 from ..solve.terms import ONE, TRUE, ZERO, Sum, divide, maximum, modulo, number, select
 from ..steps import spend
 from . import reals
-from .machine import FROM_MEMORY, FROM_REAL, Machine
+from .machine import Machine
+from .memory import Memory
 from .reals import UNIT, Real
+from .unknowns import FROM_MEMORY, FROM_REAL
 from .values import ELSEWHERE, NOWHERE, NULL, Address, Pointer, Value, fitted, is_followed
 
 COMPARISONS: dict[str, Callable[[Sum], Sum]] = {  # of the left operand less the right
@@ -25,12 +27,16 @@ COMPARISONS: dict[str, Callable[[Sum], Sum]] = {  # of the left operand less the
 _BY_REALS = "a condition is on floating-point values"
 
 
-class Arithmetic(Machine):
+class Arithmetic:
+    def __init__(self, tree: Tree, machine: Machine, memory: Memory) -> None:
+        self._tree, self._machine, self._memory = tree, machine, memory
+        self._unknowns = machine.unknowns
+
     def by_lane(
         self, operate: Callable[..., Value], result: Type, node: Node, *operands: tuple[Value, Type]
     ) -> Value:
         """Calls `operate` with the result's scalar type, and each operand's value and type."""
-        if not is_followed(result, self.with_reals):
+        if not is_followed(result, self._memory.with_reals):
             return None
         if result.kind != "vector":
             return operate(result, *(each for operand in operands for each in operand))
@@ -42,16 +48,20 @@ class Arithmetic(Machine):
         return tuple([operate(result.element, *row) for row in zip(*columns)])
 
     def lanes_of(self, value: Value, kind: Type, node: Node) -> list[Value]:
+        """Lists a vector's components. A scalar is its own only one."""
         if kind.kind != "vector":
             return [value]
-        return [self.known(each, kind.element, node) for each in value or [None] * kind.count]
+        return [
+            self._unknowns.simple(each, kind.element, node) for each in value or [None] * kind.count
+        ]
 
     def condition(self, value: Value, node: Node) -> Sum:
+        """Gives the condition under which C takes the value to be true."""
         if type(value) is Sum:
             return logic.nonzero(value)
         if type(value) is Pointer and ELSEWHERE not in value.targets:
             return logic.nonzero(value.which - NOWHERE)
-        return TRUE if type(value) is Address else self.maybe(node, _BY_REALS)
+        return TRUE if type(value) is Address else self._unknowns.maybe(node, _BY_REALS)
 
     def converted(self, value: Value, source: Type, target: Type, node: Node) -> Value:
         if source is target:
@@ -59,14 +69,14 @@ class Arithmetic(Machine):
         if target.pointee:
             if type(value) is Sum:
                 return NULL if value is ZERO else None
-            if type(value) is Address and not self.type_at(value).is_like(target.pointee):
-                self.escape(value, node, "a pointer is kept where it cannot be followed")
+            if type(value) is Address and not self._memory.type_at(value).is_like(target.pointee):
+                self._machine.escape(value, node, "a pointer is kept where it cannot be followed")
                 return None
             return value if source.pointee else None
         if target.kind == "struct":
             if source.kind == "struct" and not target.is_union:
                 return value
-            self.escape(value, node, "a pointer is put in a union")
+            self._machine.escape(value, node, "a pointer is put in a union")
             return None
         if source.kind == target.kind == "vector" and not (
             source.count == target.count and source.element.kind == target.element.kind
@@ -74,13 +84,14 @@ class Arithmetic(Machine):
             return None  # the same bits, as another type
         if source.pointee and target.kind != "bool":
             if target.size:
-                self.escape(value, node, "a pointer is turned into a number")
-            return self.unknown(target, node, "a pointer is turned into a number")
+                self._machine.escape(value, node, "a pointer is turned into a number")
+            return self._unknowns.any(target, node, "a pointer is turned into a number")
         return self.by_lane(
             lambda to, v, _: self.scalar(v, to, node), target, node, (value, source)
         )
 
     def scalar(self, value: Value, target: Type, node: Node) -> Value:
+        """Converts one number to another type."""
         if target.kind == "bool":
             return truth(self.condition(value, node))
         if target.kind == "float":
@@ -91,23 +102,25 @@ class Arithmetic(Machine):
             return self._in_range(self.rounded(value, "trunc", node), target, node)
         if type(value) is Sum:
             return terms.wrapped(value, *target.bounds)
-        return self.unknown(target, node, FROM_REAL)
+        return self._unknowns.any(target, node, FROM_REAL)
 
     def _in_range(self, value: Sum, target: Type, node: Node) -> Sum:
-        """A real that is out of an integer's range may wrap, saturate or give anything else."""
+        """Fits a rounded real into an integer type. Out of its range, the result is unknown."""
         low, high = target.bounds
         if (fits := logic.both(value - low, -value + high)).low >= 0:
             return value
         clamped = terms.minimum(maximum(value, number(low)), number(high))
-        return select(fits, clamped, self.unknown(target, node, FROM_REAL))
+        return select(fits, clamped, self._unknowns.any(target, node, FROM_REAL))
 
     def rounded(self, value: Real, mode: str, node: Node) -> Sum:
-        """`mode` is "floor", "trunc", or anything else for either neighbouring integer."""
+        """Rounds to an integer. `mode` is "floor", "trunc", or anything else for either side."""
         scaled, error = value
         if not error and not scaled.step % UNIT and not scaled.constant % UNIT:
             return divide(scaled, number(UNIT))
         is_floor = mode == "floor" or (mode == "trunc" and scaled.low - error > -UNIT)
-        slack = self.fresh(0, 2 * error // UNIT + 2 - is_floor, f"{node.place}: {FROM_REAL}")
+        slack = self._unknowns.fresh(
+            0, 2 * error // UNIT + 2 - is_floor, f"{node.place}: {FROM_REAL}"
+        )
         integer = divide(scaled - error, number(UNIT)) + slack
         return maximum(integer, ZERO) if is_floor and mode == "trunc" else integer
 
@@ -118,10 +131,12 @@ class Arithmetic(Machine):
             return self._relate(op, a, b, left.pointee.size or 1, result, node)
         if left.pointee or right.pointee:
             if op in COMPARISONS:  # with a number
-                self.escape((a, b), node, "a pointer is turned into a number")
-                return self.unknown(result, node, "a pointer is turned into a number")
+                self._machine.escape((a, b), node, "a pointer is turned into a number")
+                return self._unknowns.any(result, node, "a pointer is turned into a number")
             pointer, kind, count = (a, left, b) if left.pointee else (b, right, a)
-            return self.moved(pointer, count if op == "+" else -count, kind.pointee.size or 1, node)
+            return self._memory.moved(
+                pointer, count if op == "+" else -count, kind.pointee.size or 1, node
+            )
         yes = -1 if result.kind == "vector" else 1
 
         def operate(to: Type, a: Value, _: Type, b: Value, __: Type) -> Value:
@@ -131,12 +146,14 @@ class Arithmetic(Machine):
             if type(a) is Sum and type(b) is Sum:
                 if op in COMPARISONS:
                     return truth(COMPARISONS[op](a - b)) * yes
-                return self.known(self.integers(op, a, b, to, node), to, node, FROM_MEMORY)
+                return self._unknowns.simple(
+                    self.integers(op, a, b, to, node), to, node, FROM_MEMORY
+                )
             if op in COMPARISONS:
-                return truth(self.maybe(node, _BY_REALS)) * yes
+                return truth(self._unknowns.maybe(node, _BY_REALS)) * yes
             if type(a) is Real and type(b) is Real:
                 return reals.operate(op, a, b)
-            return self.unknown(to, node, FROM_MEMORY)
+            return self._unknowns.any(to, node, FROM_MEMORY)
 
         return self.by_lane(operate, result, node, (a, left), (b, right))
 
@@ -152,7 +169,7 @@ class Arithmetic(Machine):
         value = operate(a, by) if a.low >= 0 else select(a, operate(a, by), -operate(-a, by))
         value = fitted(select(b, value, -value), result) if op == "/" else value
         if b.low <= 0 <= b.high:
-            anything = self.unknown(result, node, "a divisor may be zero")
+            anything = self._unknowns.any(result, node, "a divisor may be zero")
             value = select(logic.nonzero(b), value, anything)
         return value
 
@@ -163,13 +180,17 @@ class Arithmetic(Machine):
             return truth(is_set if op == "!=" else ~is_set)
         is_in_one = type(a) is type(b) is Pointer and a.which is b.which and min(a.targets) >= 0
         # A buffer's start lies outside a piece's part of it, and so may wrap in 32 bits.
-        if is_in_one and (op in ("-", "==", "!=") or self.tree.address_bits == 64):
+        if is_in_one and (op in ("-", "==", "!=") or self._tree.address_bits == 64):
             distance = a.offset - b.offset
             if op == "-":
                 return self.integers("/", distance, number(size), result, node)
             return truth(COMPARISONS[op](distance))
         for each in a, b:
             if type(each) is Pointer:
-                self.escape(each, node, "pointers are compared by their addresses")
+                self._machine.escape(each, node, "pointers are compared by their addresses")
         why = "pointers are compared by their addresses"
-        return self.unknown(result, node, why) if op == "-" else truth(self.maybe(node, why))
+        return (
+            self._unknowns.any(result, node, why)
+            if op == "-"
+            else truth(self._unknowns.maybe(node, why))
+        )

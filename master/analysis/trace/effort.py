@@ -1,6 +1,6 @@
 """Keeps tracing within the budget of steps, and within Python's stack.
 
-When steps run short, the dearest code is skipped. Every variable that it may change and every
+When steps run short, the costliest code is skipped. Every variable that it may change and every
 buffer that it may reach is then unknown, while the rest of the kernel is still followed.
 """
 
@@ -15,9 +15,8 @@ from .. import steps
 from ..frontend.libclang import CAST
 from ..frontend.tree import Node, Tree
 from ..frontend.walk import Walk
-from .inputs import Inputs
-from .machine import VariableUse
-from .order import Order
+from .machine import Machine
+from .memory import Memory
 from .values import Address, Pointer, Unsupported, Value
 
 _NODE_STEPS, _THREAD_STEPS = 3, 200
@@ -26,12 +25,13 @@ _FOR_ACCESSES = 1 / 3  # the share of the steps that private arithmetic must lea
 _JUMPS = "GOTO_STMT", "INDIRECT_GOTO_STMT", "StmtExpr"
 
 
-class Effort(Order):
-    def __init__(self, tree: Tree, inputs: Inputs, with_reals: bool) -> None:
-        super().__init__(tree, inputs, with_reals)
+class Effort:
+    def __init__(self, tree: Tree, kernel: Node, machine: Machine, memory: Memory) -> None:
+        self._tree, self._kernel, self._machine, self._memory = tree, kernel, machine, memory
+        self._unknowns, self._effects = machine.unknowns, machine.effects
         self.allowance = steps.left()
-        self.latest: Node | None = None
-        self.level = 0  # in the tree, counted through calls
+        self.latest = kernel  # the node that was entered last
+        self._level = 0  # in the tree, counted through calls
         self._costs: dict[Node, int] = {}  # the steps spent so far on each function and loop
 
     def descend(self, follow: Callable[[Node], Value], node: Node) -> Value:
@@ -41,31 +41,33 @@ class Effort(Order):
         """
         self.latest = node
         steps.spend(_NODE_STEPS)
-        self.level += 1
-        if self.level % _LEVELS_PER_THREAD:
-            value = follow(node)
-        elif self.level > _LEVELS_PER_THREAD * _MOST_THREADS:
-            raise Unsupported(f"{node.place}: the kernel is nested too deeply to follow")
-        else:
+        self._level += 1
+        try:
+            if self._level % _LEVELS_PER_THREAD:
+                return follow(node)
+            if self._level > _LEVELS_PER_THREAD * _MOST_THREADS:
+                raise Unsupported(f"{node.place}: the kernel is nested too deeply to follow")
             steps.spend(_THREAD_STEPS)
             with ThreadPoolExecutor(1) as thread:
-                value = thread.submit(follow, node).result()
-        self.level -= 1
-        return value
+                return thread.submit(follow, node).result()
+        finally:
+            self._level -= 1
 
     @contextlib.contextmanager
     def metered(self, node: Node) -> Iterator[None]:
+        """Adds the steps of the work inside to the cost of a function or a loop."""
         before = steps.spent()
         yield
         self._costs[node] = self._costs.get(node, 0) + steps.spent() - before
 
-    def is_too_dear(self, node: Node) -> bool:
+    def is_too_costly(self, node: Node) -> bool:
         """Whether a function or a loop has already taken more steps than are left."""
         return self._costs.get(node, 0) > steps.left()
 
     def skip_call(self, arguments: list[Value], node: Node) -> Value:
+        """Gives up on all that a call can reach, and returns an unknown result."""
         self._give_up(tuple(arguments), node)
-        return self.unknown(node.type, node, steps.RAN_OUT)
+        return self._unknowns.any(node.type, node, steps.RAN_OUT)
 
     def skip(self, code: Node) -> bool:
         """Skips a statement or an expression. Returns False if it cannot, as for a `goto`."""
@@ -73,11 +75,13 @@ class Effort(Order):
         steps.spend(len(nodes) // 2)
         if any(each.kind in _JUMPS for each in nodes):
             return False
-        variables, reached = self.state.variables, []
+        variables, reached = self._machine.state.variables, []
         for each in nodes:
             if each.kind == "DECL_REF_EXPR" and (name := each.declaration) in variables:
-                if each.parent.kind == CAST and self.types[name].kind != "array":  # only read
-                    self.uses.append(VariableUse(Address(name), False, None, len(self.running)))
+                if (
+                    each.parent.kind == CAST and self._memory.types[name].kind != "array"
+                ):  # only read
+                    self._machine.note_use(Address(name), is_write=False)
                     reached.append(variables[name])
                 else:
                     reached.append(Address(name))
@@ -91,25 +95,25 @@ class Effort(Order):
         return not any(map(_may_give_index, expression.walk())) and self.skip(expression)
 
     def adds_nothing(self, statement: Node) -> bool:
-        """Whether it names buffers, but only those of which anything is assumed already."""
-        held = [self.state.variables.get(each.declaration) for each in statement.walk()]
+        """Whether a statement names buffers, but only ones that have escaped already."""
+        held = [self._machine.state.variables.get(each.declaration) for each in statement.walk()]
         steps.spend(len(held) // 2)
         buffers = {n for each in held if type(each) is Pointer for n in each.targets if n >= 0}
-        return bool(buffers) and buffers <= self.escapes.keys()
+        return bool(buffers) and buffers <= self._effects.escapes.keys()
 
     @functools.cached_property
     def _hazard(self) -> str | None:
         """Why code that is skipped may let work-groups see each other's work."""
-        return Walk(self.tree, self.running[0]).why_whole
+        return Walk(self._tree, self._kernel).why_whole
 
     def _give_up(self, reached: Value, node: Node) -> None:
         steps.note_shortage()
-        self.escape(reached, node, steps.RAN_OUT)
-        self.signals = self.signals or self._hazard
+        self._machine.escape(reached, node, steps.RAN_OUT)
+        self._effects.signal(self._hazard)
 
 
 def _may_give_index(node: Node) -> bool:
-    """Whether it is a pointer into a buffer, or asks for an id."""
+    """Whether an expression is a pointer into a buffer, or asks for an id."""
     if node.kind == "CALL_EXPR":
         return node.name.startswith("get_")
     return node.type.points_to_global

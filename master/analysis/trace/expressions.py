@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..frontend.libclang import AS_TYPE, CAST, COMPONENT, UNEXPOSED, kind_of
-from ..frontend.tree import CONSTANT, GLOBAL, INT, LOCAL, Node, Type
+from ..frontend.tree import CONSTANT, INT, Node, Tree, Type
 from ..solve.logic import both, either, truth
 from ..solve.terms import ONE, ZERO, Sum, number, select, wrapped
 from . import reals
+from .arithmetic import Arithmetic
 from .effort import Effort
+from .machine import Machine
+from .memory import Memory
+from .order import Order
 from .reals import Real
 from .values import NULL, Address, Lanes, Unsupported, Value, is_followed, zeros
 
@@ -19,24 +22,36 @@ _PLACES = "DECL_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", "MEMBER_REF_EXPR", COMPONENT
 _CASTS = CAST, "CSTYLE_CAST_EXPR"
 
 
-class Expressions(Effort, ABC):
-    @abstractmethod
-    def call(self, node: Node) -> Value: ...
+class Expressions:
+    """Statements inside an expression go to `call`, and `block_value` for `({ ... })`."""
 
-    @abstractmethod
-    def block_value(self, block: Node) -> Value:
-        """Of a statement expression."""
+    def __init__(
+        self,
+        tree: Tree,
+        machine: Machine,
+        memory: Memory,
+        arithmetic: Arithmetic,
+        effort: Effort,
+        call: Callable[[Node], Value],
+        block_value: Callable[[Node], Value],
+    ) -> None:
+        self._tree, self._machine, self._memory = tree, machine, memory
+        self._unknowns, self._effects = machine.unknowns, machine.effects
+        self._arithmetic, self._effort, self._order = arithmetic, effort, Order(machine, memory)
+        self._call, self._block_value = call, block_value
 
     def value(self, node: Node) -> Value:
-        return self.descend(self._value, node)
+        return self._effort.descend(self._value, node)
 
     def values(self, operands: Sequence[Node], node: Node) -> list[Value]:
-        """Of operands that may be evaluated in any order."""
-        return self.in_any_order(node, operands, [partial(self.value, each) for each in operands])
+        """Evaluates operands whose order is left to the compiler."""
+        return self._order.in_any_order(
+            node, operands, [partial(self.value, each) for each in operands]
+        )
 
     def perhaps(self, evaluate: Callable[[], Value], node: Node) -> Value:
         """Evaluates an operand that the compiler may leave out."""
-        condition = self.maybe(node, "an operand may not be evaluated")
+        condition = self._unknowns.maybe(node, "an operand may not be evaluated")
         return self._either_way(condition, evaluate, lambda: None, node)[0]
 
     def _value(self, node: Node) -> Value:
@@ -56,7 +71,7 @@ class Expressions(Effort, ABC):
         if kind == "UNARY_OPERATOR":
             return self._unary(node)
         if kind == "CALL_EXPR":
-            return self.call(node)
+            return self._call(node)
         if kind == "CONDITIONAL_OPERATOR":
             return self._conditional(node)
         if kind in ("COMPOUND_LITERAL_EXPR", "INIT_LIST_EXPR"):
@@ -66,7 +81,7 @@ class Expressions(Effort, ABC):
         if kind == AS_TYPE:
             return self._reinterpreted(node, operands[-1])
         if kind == "StmtExpr":
-            return self.block_value(operands[0])
+            return self._block_value(operands[0])
         if kind == "STRING_LITERAL":
             return None
         if node.is_pure and node.type.is_integer and node.constant is not None:  # as `offsetof`
@@ -74,10 +89,11 @@ class Expressions(Effort, ABC):
         raise Unsupported(f"{node.place}: an expression is of a kind that is not followed")
 
     def test(self, node: Node) -> Sum:
-        return self.condition(self.value(node), node)
+        """Evaluates an expression as a condition."""
+        return self._arithmetic.condition(self.value(node), node)
 
     def place(self, node: Node) -> Value:
-        """Where an expression's value is: a pointer, or `Lanes`."""
+        """Finds where an expression's value is: a pointer, an address or `Lanes`."""
         kind, operands = node.kind, node.operands
         if kind == "DECL_REF_EXPR":
             return self._variable(node)
@@ -89,112 +105,117 @@ class Expressions(Effort, ABC):
             base, index = operands
             if base.type.kind == "vector":
                 parts = partial(self.place, base), partial(self.value, index)
-                place, lane = self.in_any_order(node, operands, parts)
+                place, lane = self._order.in_any_order(node, operands, parts)
                 return self._lanes(place, base.type, [lane], base)
             first, second = self.values(operands, node)
-            return self.binary("+", first, base.type, second, index.type, node.type, node)
+            return self._arithmetic.binary(
+                "+", first, base.type, second, index.type, node.type, node
+            )
         if kind == COMPONENT:
             base = operands[0]
             vector = base.type.pointee or base.type
             place = self.value(base) if base.type.pointee else self.place(base)
-            return self._lanes(place, vector, self.tree.lanes(node, vector.count), base)
+            return self._lanes(place, vector, self._tree.lanes(node, vector.count), base)
         if kind == "MEMBER_REF_EXPR":
             base = operands[0]
             holder = base.type.pointee or base.type
             place = self.value(base) if base.type.pointee else self.place(base)
             if (field := holder.field_number(node.name)) is None:
-                self.escape(place, node, "a struct has members with no name")
+                self._machine.escape(place, node, "a struct has members with no name")
                 return None
-            return self.member(place, holder, number(field), node)
+            return self._memory.member(place, holder, number(field), node)
         is_literal = kind == "COMPOUND_LITERAL_EXPR"
         value = self.initial(operands[-1], node.type) if is_literal else self.value(node)
-        return self.declare(id(node), node.type, value, node)
-
-    def declare(self, name: int, kind: Type, value: Value, node: Node) -> Address | None:
-        if kind.space in (LOCAL, GLOBAL) or not is_followed(kind, self.with_reals):
-            self.escape(value, node, "a pointer is kept where it cannot be followed")
-            return None
-        self.types[name] = kind
-        self.store(Address(name), value, kind, node)
-        return Address(name)
+        return self._memory.declare(id(node), node.type, value, node)
 
     def initial(self, node: Node | None, kind: Type) -> Value:
-        """What a variable of that type starts with."""
+        """Evaluates the initializer, if there is one, of a variable of that type."""
         if node is None:
             return NULL if kind.kind == "pointer" else None
         if node.kind == UNEXPOSED and not node.type.size:  # has a designator
-            self.escape(self.initial(node.operands[-1], Type()), node, "a pointer is put in a list")
+            self._machine.escape(
+                self.initial(node.operands[-1], Type()), node, "a pointer is put in a list"
+            )
             return None
         if node.kind != "INIT_LIST_EXPR":
             value = self.value(node)
             if kind.kind in ("array", "other"):
                 return value if kind.kind == "other" else None
-            return self.converted(value, node.type, kind, node)
+            return self._arithmetic.converted(value, node.type, kind, node)
         items, members = node.operands, kind.members
         if kind.kind == "vector" and all(each.type.size for each in items):
             lanes = [
-                self.converted(lane, each.type.element or each.type, kind.element, node)
+                self._arithmetic.converted(lane, each.type.element or each.type, kind.element, node)
                 for each, value in zip(items, self.values(items, node))
-                for lane in self.lanes_of(value, each.type, node)
+                for lane in self._arithmetic.lanes_of(value, each.type, node)
             ]
             return tuple(lanes) if len(lanes) == kind.count else None
-        if is_followed(kind, self.with_reals) and _matches(items, members):
+        if is_followed(kind, self._memory.with_reals) and _matches(items, members):
             parts = [partial(self.initial, *pair) for pair in zip(items, members)]
-            given = self.in_any_order(node, items, parts)
+            given = self._order.in_any_order(node, items, parts)
             return (*given, *map(zeros, members[len(given) :]))
 
         def unmatched(item: Node) -> None:
-            """It is left out if it is one too many, or if a designator overrides it."""
+            """Evaluates an item that may be left out: one too many, or one that is overridden."""
             evaluate = partial(self.initial, item, Type())
             value = evaluate() if item.is_pure else self.perhaps(evaluate, item)
-            self.escape(value, item, "a pointer is put in a list")
+            self._machine.escape(value, item, "a pointer is put in a list")
 
-        self.in_any_order(node, items, [partial(unmatched, each) for each in items])
+        self._order.in_any_order(node, items, [partial(unmatched, each) for each in items])
         return None
 
     def _cast(self, node: Node, operand: Node) -> Value:
-        value = self.converted(self.value(operand), operand.type, node.type, node)
+        value = self._arithmetic.converted(self.value(operand), operand.type, node.type, node)
         is_splat = node.parent.kind in _CASTS and node.parent.type.kind == "vector"
         if is_splat and operand.type.kind == "bool" and type(value) is Sum:
             # The standard asks for all bits set, but compilers do that only in some places.
-            sign = self.maybe(node, "`true` may become 1 or -1 in a vector")
+            sign = self._unknowns.maybe(node, "`true` may become 1 or -1 in a vector")
             return wrapped(select(sign, value, -value), *node.type.bounds)
         return value
 
     def _literal(self, node: Node) -> Value:
         if node.type.is_integer and type(node.constant) is int:
             return wrapped(number(node.constant), *node.type.bounds)
-        if self.with_reals and node.type.kind == "float" and node.constant is not None:
+        if self._memory.with_reals and node.type.kind == "float" and node.constant is not None:
             return reals.of_constant(node.constant)
-        return self.unknown(node.type, node, "a constant is not known")
+        return self._unknowns.any(node.type, node, "a constant is not known")
 
     def _variable(self, node: Node) -> Value:
         name = node.declaration
-        if name not in self.types and node.type.space == CONSTANT:
-            is_small = is_followed(node.type, self.with_reals)  # a long table is slow to convert
-            definition = self.tree.definition(node.referent) if is_small else None
-            if definition and definition.operands and is_followed(definition.type, self.with_reals):
-                self.types[name] = definition.type
-                self.constants[name] = self.initial(definition.operands[0], definition.type)
+        if name not in self._memory.types and node.type.space == CONSTANT:
+            is_small = is_followed(
+                node.type, self._memory.with_reals
+            )  # a long table is slow to convert
+            definition = self._tree.definition(node.referent) if is_small else None
+            if (
+                definition
+                and definition.operands
+                and is_followed(definition.type, self._memory.with_reals)
+            ):
+                self._memory.define_constant(name, definition.type, None)  # it may name itself
+                value = self.initial(definition.operands[0], definition.type)
+                self._memory.define_constant(name, definition.type, value)
         if kind_of(node.referent) == "FUNCTION_DECL":
             raise Unsupported(f"{node.place}: a function is used as a value")
         if node.type.may_be_global and kind_of(node.referent) == "VAR_DECL":
-            self.signal(node, "it uses a global variable, of which each device would have its own")
-        return Address(name) if name in self.types else None
+            self._effects.signal(
+                "it uses a global variable, of which each device would have its own", node
+            )
+        return Address(name) if name in self._memory.types else None
 
     def _contents(self, place: Value, node: Node) -> Value:
         # The type of `int x[]` as a parameter is an array's, though the variable is a pointer.
-        kind = self.type_at(place) if type(place) is Address else node.type
+        kind = self._memory.type_at(place) if type(place) is Address else node.type
         if kind.kind == "array":
-            return self.member(place, kind, ZERO, node)
-        return self.load(place, node.type, node)
+            return self._memory.member(place, kind, ZERO, node)
+        return self._memory.load(place, node.type, node)
 
     def _lanes(self, place: Value, vector: Type, lanes: list[Sum] | None, base: Node) -> Lanes:
         if type(place) is not Lanes:
             return Lanes(place, vector, lanes)
         if not (lanes and place.lanes):
             return place._replace(lanes=None)
-        picked = [self.picked(tuple(place.lanes), lane, base) for lane in lanes]
+        picked = [self._memory.picked(tuple(place.lanes), lane, base) for lane in lanes]
         return place._replace(lanes=None if None in picked else picked)
 
     def _binary(self, node: Node) -> Value:
@@ -203,14 +224,12 @@ class Expressions(Effort, ABC):
             self.value(left)
             return self.value(right)
         if op == "=":
-            first_use, parts = (
-                len(self.uses),
-                (partial(self.place, left), partial(self.value, right)),
-            )
-            place, value = self.in_any_order(node, node.operands, parts)
-            value = self.converted(value, right.type, left.type, node)
-            value = self.assignable(place, value, first_use, node)
-            self.store(place, value, left.type, node)
+            first_use = len(self._machine.uses)
+            parts = partial(self.place, left), partial(self.value, right)
+            place, value = self._order.in_any_order(node, node.operands, parts)
+            value = self._arithmetic.converted(value, right.type, left.type, node)
+            value = self._order.assignable(place, value, first_use, node)
+            self._memory.store(place, value, left.type, node)
             return value
         if node.kind == "COMPOUND_ASSIGNMENT_OPERATOR":
             return self._update(op[:-1], partial(self.value, right), right.type, node)[1]
@@ -220,29 +239,31 @@ class Expressions(Effort, ABC):
                 first if op == "&&" else ~first, lambda: self.test(right), lambda: None, node
             )[0]
             combined = (both if op == "&&" else either)(first, second or first)
-            return truth(self.shallow(combined, node))
+            return truth(self._unknowns.shallow(combined, node))
         a, b = self.values(node.operands, node)
-        return self.binary(op, a, left.type, b, right.type, node.type, node)
+        return self._arithmetic.binary(op, a, left.type, b, right.type, node.type, node)
 
     def _update(
         self, op: str, evaluate: Callable[[], Value], right: Type, node: Node
     ) -> tuple[Value, Value]:
         """Applies `op` to the node's first operand. Returns its value before and after."""
-        target, first_use = node.operands[0], len(self.uses)
+        target, first_use = node.operands[0], len(self._machine.uses)
         kind = target.type
 
         def fetch() -> tuple[Value, Value]:
             place = self.place(target)
-            return place, self.load(place, kind, node)
+            return place, self._memory.load(place, kind, node)
 
-        (place, before), operand = self.in_any_order(node, node.operands, (fetch, evaluate))
+        (place, before), operand = self._order.in_any_order(node, node.operands, (fetch, evaluate))
         working = right  # clang has given it the type in which the operation is done
         if kind.pointee or kind.kind == "vector" or op in ("<<", ">>"):
             working = INT if kind.is_integer and kind.size < INT.size else kind
-        widened = self.converted(before, kind, working, node)
-        result = self.binary(op, widened, working, operand, right, working, node)
-        after = self.assignable(place, self.converted(result, working, kind, node), first_use, node)
-        self.store(place, after, kind, node)
+        widened = self._arithmetic.converted(before, kind, working, node)
+        result = self._arithmetic.binary(op, widened, working, operand, right, working, node)
+        after = self._order.assignable(
+            place, self._arithmetic.converted(result, working, kind, node), first_use, node
+        )
+        self._memory.store(place, after, kind, node)
         return before, after
 
     def _unary(self, node: Node) -> Value:
@@ -262,8 +283,8 @@ class Expressions(Effort, ABC):
             return value
         if op == "!":
             yes = -1 if kind.kind == "vector" else 1
-            return self.by_lane(
-                lambda _, each, __: truth(~self.condition(each, node)) * yes,
+            return self._arithmetic.by_lane(
+                lambda _, each, __: truth(~self._arithmetic.condition(each, node)) * yes,
                 *(kind, node, (value, operand.type)),
             )
         if op not in ("-", "~"):
@@ -273,13 +294,13 @@ class Expressions(Effort, ABC):
             if type(each) is Sum:
                 is_minus = op == "-"
                 return (
-                    self.integers("-", ZERO, each, to, node)
+                    self._arithmetic.integers("-", ZERO, each, to, node)
                     if is_minus
                     else wrapped(~each, *to.bounds)
                 )
             return each and Real(-each.scaled, each.error)
 
-        return self.by_lane(negated, kind, node, (value, operand.type))
+        return self._arithmetic.by_lane(negated, kind, node, (value, operand.type))
 
     def _conditional(self, node: Node) -> Value:
         test, first, second = node.operands
@@ -288,39 +309,41 @@ class Expressions(Effort, ABC):
 
             def choose(_: Type, mask: Sum, *arms: Value) -> Value:
                 signed = wrapped(mask, -(half := 1 << 8 * arms[0].size - 1), half - 1)
-                return self.chosen(~signed, arms[1], arms[3], node)
+                return self._machine.chosen(~signed, arms[1], arms[3], node)
 
-            return self.by_lane(choose, node.type, node, *operands)
+            return self._arithmetic.by_lane(choose, node.type, node, *operands)
         condition = self.test(test)
         values = self._either_way(
             condition,
-            lambda: [self.converted(self.value(first), first.type, node.type, node)],
-            lambda: [self.converted(self.value(second), second.type, node.type, node)],
+            lambda: [self._arithmetic.converted(self.value(first), first.type, node.type, node)],
+            lambda: [self._arithmetic.converted(self.value(second), second.type, node.type, node)],
             node,
         )
         arms = [each[0] for each in values if each]
-        return self.known(self.chosen(condition, arms[0], arms[-1], node), node.type, node)
+        return self._unknowns.simple(
+            self._machine.chosen(condition, arms[0], arms[-1], node), node.type, node
+        )
 
     def _either_way(
         self, condition: Sum, then: Callable[[], Value], otherwise: Callable[[], Value], node: Node
     ) -> tuple[Value, Value]:
-        """The two arms' values. That of an arm which nobody takes is None."""
-        path, other = self.state.path, self.split(condition, node)
-        first = then() if self.is_live else None
-        states, second = self.leave(), None
+        """Evaluates both arms of a choice. The value of an arm that nobody takes is None."""
+        path, other = self._machine.state.path, self._machine.split(condition, node)
+        first = then() if self._machine.is_live else None
+        states, second = self._machine.leave(), None
         if other:
-            self.join([other], node)
+            self._machine.join([other], node)
             second = otherwise()
-        self.join([*states, *self.leave()], node, path)
+        self._machine.join([*states, *self._machine.leave()], node, path)
         return first, second
 
     def _reinterpreted(self, node: Node, operand: Node) -> Value:
         value, source, target = self.value(operand), operand.type, node.type
-        self.escape(value, node, "a pointer is turned into a number")
+        self._machine.escape(value, node, "a pointer is turned into a number")
         are_integers = all((each.element or each).kind == "integer" for each in (source, target))
         if are_integers and source.count == target.count and not (source.pointee or target.pointee):
-            return self.converted(value, source, target, node)
-        return self.unknown(target, node, "a value's bits are read as another type")
+            return self._arithmetic.converted(value, source, target, node)
+        return self._unknowns.any(target, node, "a value's bits are read as another type")
 
 
 def _matches(items: list[Node], members: list[Type]) -> bool:

@@ -10,8 +10,9 @@ from ..frontend.tree import Node, Tree
 from ..frontend.walk import Walk
 from ..solve.accesses import Trace
 from .inputs import Inputs
-from .loops import Loops
-from .machine import FROM_REAL
+from .interpreter import Interpreter
+from .machine import Machine
+from .unknowns import FROM_REAL
 from .values import Unsupported
 
 FAULT = "the analysis met a fault of its own"
@@ -19,44 +20,48 @@ _SHARE = 0.6  # of the steps that are left; the rest are for solving
 
 
 def trace(tree: Tree, kernel: Node, inputs: Inputs) -> Trace:
-    """If the kernel cannot be followed to its end, every buffer escapes."""
+    """Finds a launch's accesses. If the kernel cannot be followed to its end, all buffers escape.
+
+    Floating-point values are followed only in a second run, if the first finds an index from one.
+    """
     with steps.budgeted(), steps.Portion(_SHARE):
-        machine = Loops(tree, inputs, with_reals=False)
-        try:
-            found = _trace(machine, kernel)
-        except Unsupported as reason:
-            # The statements before the one that failed can still prove a race or an overrun.
-            sure = dict.fromkeys(e for e in machine.accesses[: machine.settled] if e.is_sure)
-            buffers = sorted({each for each in inputs.arguments if type(each) is int})
-            escapes = tuple((buffer, str(reason)) for buffer in buffers)
-            return Trace(tuple(sure), escapes, Walk(tree, kernel).why_whole)
+        found, _ = _run(tree, kernel, inputs, with_reals=False)
         offsets = dict.fromkeys(access.offset for access in found.accesses)
         doubts = (v.doubt for offset in offsets for v in offset.variables if v.doubt)
         if not any(doubt.endswith(FROM_REAL) for doubt in doubts):
             return found
-        try:
-            better = _trace(Loops(tree, inputs, with_reals=True), kernel)
-        except Unsupported:  # the steps may have run out
-            return found
-        return better if len(better.escapes) <= len(found.escapes) else found
+        better, is_complete = _run(tree, kernel, inputs, with_reals=True)
+        return better if is_complete and len(better.escapes) <= len(found.escapes) else found
 
 
-def _trace(machine: Loops, kernel: Node) -> Trace:
-    inputs, arguments = machine.inputs, machine.inputs.arguments
-    machine.aliased = {n for n in arguments if type(n) is int and arguments.count(n) > 1}
+def _run(tree: Tree, kernel: Node, inputs: Inputs, with_reals: bool) -> tuple[Trace, bool]:
+    """Returns the trace, and whether it follows the kernel to its end."""
+    machine = Machine(inputs)
+    interpreter, effects = Interpreter(tree, kernel, machine, with_reals), machine.effects
     try:
         kinds = enumerate(each.type for each in kernel.parameters)
-        machine.run(kernel, [inputs.argument(*each, machine.with_reals) for each in kinds])
+        interpreter.run(kernel, [inputs.argument(*each, with_reals) for each in kinds])
+    except Unsupported as reason:
+        why = str(reason)
     except steps.OutOfSteps:
         steps.note_shortage()
-        raise Unsupported(f"{(machine.latest or kernel).place}: {steps.RAN_OUT}") from None
+        why = f"{interpreter.effort.latest.place}: {steps.RAN_OUT}"
     except (RuntimeError, ctypes.ArgumentError):  # no stack is left, or no thread can be started
-        raise Unsupported(f"{kernel.place}: the kernel is nested too deeply to follow") from None
+        why = f"{kernel.place}: the kernel is nested too deeply to follow"
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        # The kernel still runs, as one that is not understood.
-        raise Unsupported(f"{kernel.place}: {FAULT} ({error!r})") from error
-    accesses, signals = tuple(dict.fromkeys(machine.accesses)), machine.signals
-    for access in accesses:
-        if isinstance(access.use, Reduction) and access.buffer in machine.escapes:
-            signals = signals or f"it uses global atomics, and at {machine.escapes[access.buffer]}"
-    return Trace(accesses, tuple(sorted(machine.escapes.items())), signals)
+        why = f"{kernel.place}: {FAULT} ({error!r})"  # it still runs, as one that is not understood
+    else:
+        accesses, escapes = tuple(dict.fromkeys(effects.accesses)), effects.escapes
+        for access in accesses:
+            if isinstance(access.use, Reduction) and access.buffer in escapes:
+                effects.signal(f"it uses global atomics, and at {escapes[access.buffer]}")
+        return Trace(accesses, tuple(sorted(escapes.items())), effects.signals), True
+    # The statements before the one that failed can still prove a race or an overrun.
+    sure = dict.fromkeys(each for each in effects.accesses[: interpreter.settled] if each.is_sure)
+    return untraced(inputs, why, Walk(tree, kernel).why_whole)._replace(accesses=tuple(sure)), False
+
+
+def untraced(inputs: Inputs, why: str, signals: str | None) -> Trace:
+    """Gives the trace of a kernel that may do anything to its buffers."""
+    buffers = sorted({each for each in inputs.arguments if type(each) is int})
+    return Trace((), tuple((buffer, why) for buffer in buffers), signals)

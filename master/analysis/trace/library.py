@@ -1,4 +1,4 @@
-"""OpenCL C's built-in functions: those that give indices, and those that touch memory."""
+"""Follows OpenCL C's built-in functions: those that give indices, and those that touch memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ...plan.ndrange import NDRange
 from ...plan.tasks import Reduction
 from ..frontend.libclang import CAST
-from ..frontend.tree import LOCAL, Node, Type
+from ..frontend.tree import LOCAL, Node, Tree, Type
 from ..solve.accesses import READ, UPDATE, WRITE
 from ..solve.logic import both, either, equal, nonzero, truth
 from ..solve.terms import (
@@ -27,9 +27,11 @@ from ..solve.terms import (
     wrapped,
 )
 from . import reals
-from .expressions import Expressions
-from .machine import FROM_REAL
+from .arithmetic import Arithmetic
+from .machine import Machine
+from .memory import Memory
 from .reals import Real
+from .unknowns import FROM_REAL
 from .values import Address, Pointer, Value, fitted
 
 _VECTOR_ACCESS = re.compile(r"v(load|store)(a?)(_half)?(\d*)(_rt[enpz])?")
@@ -62,32 +64,40 @@ _INTEGER_FUNCTIONS: dict[str, Callable[..., Sum]] = {
 }
 
 
-class Library(Expressions):
+class Library:
+    def __init__(
+        self, tree: Tree, machine: Machine, memory: Memory, arithmetic: Arithmetic
+    ) -> None:
+        self._tree, self._machine, self._memory = tree, machine, memory
+        self._unknowns, self._effects = machine.unknowns, machine.effects
+        self._arithmetic = arithmetic
+
     def built_in(self, name: str, node: Node, operands: list[Node], values: list[Value]) -> Value:
+        """Calls a built-in function. `values` are those of the operands."""
         if any(each.type.pointee for each in operands):
             return self._with_pointers(name, node, operands, values)
         if name.startswith("get_") and (answer := self._work_item(name, values)):
             return answer
         if name in ("any", "all"):
-            signs = [~each for each in self.lanes_of(values[0], operands[0].type, node)]
+            signs = [~each for each in self._arithmetic.lanes_of(values[0], operands[0].type, node)]
             start, combine = (FALSE, either) if name == "any" else (TRUE, both)
             return truth(functools.reduce(combine, signs, start))
         for each in values:
-            self.escape(each, node, f"a pointer is passed to {name}")
+            self._machine.escape(each, node, f"a pointer is passed to {name}")
         is_lanewise = all(each.type.count in (0, node.type.count) for each in operands)
         if not (is_lanewise and operands):
-            return self.unknown(node.type, node, f"{name} is not followed")
+            return self._unknowns.any(node.type, node, f"{name} is not followed")
 
         def operate(result: Type, *pairs: Value) -> Value:
             value = self._scalar_function(name, result, pairs[::2], pairs[1::2], node)
-            return self.known(value, result, node, f"{name} is not followed")
+            return self._unknowns.simple(value, result, node, f"{name} is not followed")
 
         typed = zip(values, (each.type for each in operands))
-        return self.by_lane(operate, node.type, node, *typed)
+        return self._arithmetic.by_lane(operate, node.type, node, *typed)
 
     def _work_item(self, name: str, values: list[Value]) -> Sum | None:
-        """Asks only for the numbers of the range that it needs, as the others may change."""
-        inputs, axes = self.inputs, range(len(self.inputs.whole.size))
+        """Answers `get_global_id` and its kin, reading only what it needs of the range."""
+        inputs, axes = self._machine.inputs, range(len(self._machine.inputs.whole.size))
         size, local, offset = (functools.partial(inputs.extent, part) for part in NDRange._fields)
         answers: dict[str, Callable[[int], Sum]] = {
             "get_global_id": lambda axis: inputs.global_id(axis) + offset(axis),
@@ -129,17 +139,17 @@ class Library(Expressions):
         if conversion := _CONVERSION.fullmatch(name):
             value = values[0]
             if not result.is_integer or not (type(value) is Real or (conversion[1] and value)):
-                return self.scalar(value, result, node)
+                return self._arithmetic.scalar(value, result, node)
             if type(value) is Real:
                 mode = {None: "trunc", "z": "trunc", "n": "floor"}.get(conversion[2], "either")
-                value = self.rounded(value, mode, node)
+                value = self._arithmetic.rounded(value, mode, node)
             is_safe = conversion[1] or low <= value.low <= value.high <= high
             return minimum(maximum(value, number(low)), number(high)) if is_safe else None
         if name == "select" and type(mask := values[2]) is Sum:
             half = 1 << 8 * kinds[2].size - 1
             is_vector = node.type.kind == "vector"
             test = ~wrapped(mask, -half, half - 1) if is_vector else nonzero(mask)
-            return self.chosen(test, values[1], values[0], node)
+            return self._machine.chosen(test, values[1], values[0], node)
         if all(type(each) is Real for each in values):
             return self._real_function(name, values, node)
         if not all(type(each) is Sum for each in values) or not result.is_integer:
@@ -152,9 +162,11 @@ class Library(Expressions):
             value = fitted(sum(addend, a * b), result)
             if fits.low >= 0:
                 return value
-            return select(fits, value, self.unknown(result, node, f"{name} may exceed 24 bits"))
+            return select(
+                fits, value, self._unknowns.any(result, node, f"{name} may exceed 24 bits")
+            )
         if name == "clamp" and (order := values[2] - values[1]).low < 0:
-            anything = self.unknown(result, node, "clamp's limits may be the wrong way round")
+            anything = self._unknowns.any(result, node, "clamp's limits may be the wrong way round")
             return select(order, _ORDERINGS[name](*values), anything)
         if name in _INTEGER_FUNCTIONS:
             return minimum(maximum(_INTEGER_FUNCTIONS[name](*values), number(low)), number(high))
@@ -163,24 +175,24 @@ class Library(Expressions):
                 bits = format(values[0].constant % (1 << 8 * result.size), f"0{8 * result.size}b")
                 counts = {"clz": bits.lstrip("0"), "ctz": bits.rstrip("0")}
                 return number(len(bits) - len(counts.get(name, bits.replace("1", ""))))
-            return self.fresh(0, 8 * result.size, f"{node.place}: {name} is not followed")
+            return self._unknowns.fresh(0, 8 * result.size, f"{node.place}: {name} is not followed")
         return None
 
     def _real_function(self, name: str, values: tuple[Real, ...], node: Node) -> Value:
         if name in _ROUNDINGS:
-            return reals.of_integer(self.rounded(values[0], name, node))
+            return reals.of_integer(self._arithmetic.rounded(values[0], name, node))
         if name in _ORDERINGS:
             scaled = _ORDERINGS[name](*(each.scaled for each in values))
             return Real(scaled, max(each.error for each in values))
         if name in ("mad", "fma") and (product := reals.operate("*", *values[:2])):
             return reals.operate("+", product, values[2])
-        return self.unknown(node.type.element or node.type, node, FROM_REAL)
+        return self._unknowns.any(node.type.element or node.type, node, FROM_REAL)
 
     def _with_pointers(
         self, name: str, node: Node, operands: list[Node], values: list[Value]
     ) -> Value:
         def pointee(index: int) -> Type:
-            """As the caller declared it, since an implicit conversion adds `volatile`."""
+            """The type that an operand points to, before a conversion adds `volatile`."""
             operand = operands[index]
             while operand.kind == CAST and operand.operands[-1].type.pointee:
                 operand = operand.operands[-1]
@@ -189,26 +201,28 @@ class Library(Expressions):
 
         for each in values:
             if type(each) is not Pointer:
-                self.escape(each, node, f"a pointer is passed to {name}")
+                self._machine.escape(each, node, f"a pointer is passed to {name}")
         pointers = [None if type(each) is Address else each for each in values]
         if access := _VECTOR_ACCESS.fullmatch(name):
             size, count = operands[-1].type.pointee.size, int(access[4] or 1)
             stride = 4 if access[2] and count == 3 else count
-            start = self.moved(pointers[-1], values[-2], stride * size, node)
+            start = self._memory.moved(pointers[-1], values[-2], stride * size, node)
             use = READ if access[1] == "load" else WRITE
-            self.touch(start, use, count * size, node, kind=pointee(-1))
+            self._memory.touch(start, use, count * size, node, kind=pointee(-1))
             if stride > count:
-                self.touch(start, use, stride * size, node, self.maybe(node, name), kind=None)
+                self._memory.touch(
+                    start, use, stride * size, node, self._unknowns.maybe(node, name), kind=None
+                )
         elif "atom" in name or name.startswith("__sync"):
             self._atomic(name, node, operands, pointers)
         elif name in ("async_work_group_copy", "async_work_group_strided_copy"):
             count, kind = values[2], operands[0].type.pointee
-            index = self.fresh(0, max(count.high - 1, 0), None)
+            index = self._unknowns.fresh(0, max(count.high - 1, 0), None)
             gap = values[3] if "strided" in name else ONE
             for position, use in enumerate((WRITE, READ)):
-                element = self.moved(pointers[position], index * gap, kind.size, node)
+                element = self._memory.moved(pointers[position], index * gap, kind.size, node)
                 padded, exists = use == WRITE and kind.solid_bytes < kind.size, ~index + count
-                self.touch(
+                self._memory.touch(
                     element,
                     use,
                     kind.size,
@@ -218,10 +232,10 @@ class Library(Expressions):
                     has_padding=padded,
                 )
         elif name in _WITH_SECOND_RESULT:
-            self.store(pointers[-1], None, operands[-1].type.pointee, node)
+            self._memory.store(pointers[-1], None, operands[-1].type.pointee, node)
         elif name != "prefetch":
-            self.escape(tuple(values), node, f"a pointer is passed to {name}")
-        return self.unknown(node.type, node, f"a value comes from {name}")
+            self._machine.escape(tuple(values), node, f"a pointer is passed to {name}")
+        return self._unknowns.any(node.type, node, f"a value comes from {name}")
 
     def _atomic(self, name: str, node: Node, operands: list[Node], pointers: list[Value]) -> None:
         kind, pointer = operands[0].type.pointee, pointers[0]
@@ -231,13 +245,13 @@ class Library(Expressions):
         match = _ATOMIC.fullmatch(name)
         operation = _REDUCTIONS.get(match[1]) if match and kind and kind.is_integer else None
         is_followed = type(pointer) is Pointer and min(pointer.targets) >= -1
-        if operation and is_followed and not self.tree.is_used(node):
+        if operation and is_followed and not self._tree.is_used(node):
             is_signed = kind.is_signed and operation in ("minimum", "maximum")
             use = Reduction(operation, f"<{'i' if is_signed else 'u'}{kind.size}")
-            self.touch(pointer, use, kind.size, node, kind=None)
+            self._memory.touch(pointer, use, kind.size, node, kind=None)
         else:
             how = "whose result is used" if operation and is_followed else "that cannot be combined"
-            self.signal(node, f"it uses global atomics ({name}, {how})")
-            self.escape(tuple(pointers), node, f"a pointer is passed to {name}")
+            self._effects.signal(f"it uses global atomics ({name}, {how})", node)
+            self._machine.escape(tuple(pointers), node, f"a pointer is passed to {name}")
             if match and kind and kind.size:  # it can still prove an overrun
-                self.touch(pointer, UPDATE, kind.size, node, kind=None)
+                self._memory.touch(pointer, UPDATE, kind.size, node, kind=None)

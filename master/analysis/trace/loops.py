@@ -8,24 +8,27 @@ step, and under what condition another turn follows. From those come each variab
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import steps
-from ..frontend.tree import Node, Type
+from ..frontend.tree import Node, Tree, Type
 from ..solve.accesses import UPDATE, Access
 from ..solve.logic import conjuncts
 from ..solve.recurrences import Carried, Recurrence
 from ..solve.substitution import Substitution
 from ..solve.terms import ONE, Atom, Sum, minimum
-from .machine import Path, State, all_of
-from .statements import Statements
-from .values import ELSEWHERE, Address, Pointer, Unsupported, Value
+from .machine import Jumps, Machine, Path, State, all_of
+from .memory import Memory
+from .values import ELSEWHERE, Address, Pointer, Unsupported, Value, take
 
 _MOST_UNROLLED = 64
 _UNROLLING_SHARE = 1 / 3  # of the steps for the whole trace
 
 
 class Parts(NamedTuple):
+    """A `for`, `while` or `do` loop, in one form."""
+
     loop: Node
     first_test: Node | None
     body: Node
@@ -34,64 +37,87 @@ class Parts(NamedTuple):
 
 
 class Trial(NamedTuple):
+    """What a trial turn has shown."""
+
     head: dict[int, Value]  # the variables, with placeholders
     recurrence: Recurrence | None  # None if no turn follows another
     leaves_midway: bool
     accesses: list[Access]  # in terms of the placeholders
 
 
-class Loops(Statements):
-    _unrolled_steps = 0
+class Loops:
+    """`test` evaluates a condition, and `execute` runs a statement."""
 
-    def loop(self, node: Node) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        machine: Machine,
+        memory: Memory,
+        jumps: Jumps,
+        test: Callable[[Node], Sum],
+        execute: Callable[[Node], None],
+    ) -> None:
+        self._tree, self._machine, self._memory, self._jumps = tree, machine, memory, jumps
+        self._unknowns, self._effects = machine.unknowns, machine.effects
+        self._test, self._execute = test, execute
+        self._unrolled_steps, self._most_unrolled_steps = 0, _UNROLLING_SHARE * steps.left()
+
+    def run(self, node: Node) -> None:
         start, parts = self._parts(node)
         if start:
-            self.execute(start)
-        path, returned, ends = self.state.path, len(self.returns), []
+            self._execute(start)
+        path, returned, ends = self._machine.state.path, len(self._jumps.returns), []
         trial = self._try(parts)
         if not trial.recurrence or trial.recurrence.is_better_unrolled(_MOST_UNROLLED):
             ends = self._unroll(parts, at_least=int(not trial.recurrence))
-            trial = self._try(parts) if self.is_live else trial
-        if self.is_live:
+            trial = self._try(parts) if self._machine.is_live else trial
+        if self._machine.is_live:
             ends += self._all_turns(parts, trial)
         # The loop is taken to end, since a kernel that does not has no result to get wrong.
-        stays = (~all_of(each.path[len(path) :]) for each in self.returns[returned:])
-        self.join(ends, node, (*path, *stays))
-        self.forget([start] if start else [])
+        stays = (~all_of(each.path[len(path) :]) for each in self._jumps.returns[returned:])
+        self._machine.join(ends, node, (*path, *stays))
 
     def _parts(self, node: Node) -> tuple[Node | None, Parts]:
         if node.kind == "WHILE_STMT":
             return None, Parts(node, node.operands[0], node.operands[1], None, None)
         if node.kind == "DO_STMT":
             return None, Parts(node, None, node.operands[0], None, node.operands[1])
-        if not (parts := self.tree.loop_parts(node)):
+        if not (parts := self._tree.loop_parts(node)):
             raise Unsupported(f"{node.place}: the parts of a `for` cannot be told apart")
         return parts[0], Parts(node, parts[1], node.operands[-1], parts[2], None)
 
     def _passes(self, test: Node | None) -> list[State]:
         """Goes on where the test holds, and returns the states that leave the loop."""
-        other = self.split(self.test(test), test) if test and self.is_live else None
+        other = (
+            self._machine.split(self._test(test), test) if test and self._machine.is_live else None
+        )
         return [other] if other else []
 
     def _rest_of_turn(self, parts: Parts) -> list[State]:
-        outer = self.breaks, self.continues
-        self.breaks, self.continues = [], []
-        path, returned = self.state.path, len(self.returns)
-        self.execute(parts.body)
-        all_go_on = not self.breaks and returned == len(self.returns)
-        self.join([*self.continues, *self.leave()], parts.loop, path if all_go_on else None)
+        """Runs a turn from its body on, and returns the states that leave the loop."""
+        path, (broken, continued, returned) = self._machine.state.path, self._jumps.counts()
+        self._execute(parts.body)
+        all_go_on = (broken, returned) == (len(self._jumps.breaks), len(self._jumps.returns))
+        self._machine.join(
+            [*take(self._jumps.continues, continued), *self._machine.leave()],
+            parts.loop,
+            path if all_go_on else None,
+        )
         if parts.step:
-            self.execute(parts.step)
-        ends = self.breaks + self._passes(parts.last_test)
-        self.breaks, self.continues = outer
-        return ends
+            self._execute(parts.step)
+        return take(self._jumps.breaks, broken) + self._passes(parts.last_test)
 
     def _unroll(self, parts: Parts, at_least: int) -> list[State]:
-        ends, before, depth = [], steps.spent() - self._unrolled_steps, len(self.state.path)
+        """Runs turns one by one while that is cheap. Returns the states that leave the loop."""
+        ends, before, depth = (
+            [],
+            steps.spent() - self._unrolled_steps,
+            len(self._machine.state.path),
+        )
         for turn in range(_MOST_UNROLLED + 1):
-            is_costly = steps.spent() - before > _UNROLLING_SHARE * self.allowance
-            is_lost = turn > 8 and any(each.doubt for each in self.state.path[depth:])
-            if not self.is_live or (turn >= at_least and is_lost):
+            is_costly = steps.spent() - before > self._most_unrolled_steps
+            is_lost = turn > 8 and any(each.doubt for each in self._machine.state.path[depth:])
+            if not self._machine.is_live or (turn >= at_least and is_lost):
                 break
             if turn >= at_least and is_costly:
                 steps.note_shortage()
@@ -103,33 +129,39 @@ class Loops(Statements):
         return ends
 
     def _try(self, parts: Parts) -> Trial:
-        """Leaves the state as it was."""
-        entry, node, first_name = self.state, parts.loop, self.names + 1
-        accesses, returned = len(self.accesses), len(self.returns)
+        """Runs a trial turn, to find how the variables change. Leaves the state as it was."""
+        entry, node, first_name = self._machine.state, parts.loop, self._unknowns.count + 1
+        accesses, returned = len(self._effects.accesses), len(self._jumps.returns)
         head, starts = dict(entry.variables), dict[Atom, tuple[Sum, Type | None]]()
         for name in _assigned(node):  # only saves a trial
-            value, kind = head.get(name), self.types.get(name)
+            value, kind = head.get(name), self._memory.types.get(name)
             if kind and isinstance(value, (Sum, Pointer)):
-                other = self.moved(value, ONE, 1, node) if isinstance(value, Pointer) else value + 1
+                other = (
+                    self._memory.moved(value, ONE, 1, node)
+                    if isinstance(value, Pointer)
+                    else value + 1
+                )
                 head[name] = self._widened(value, other, kind, starts, node)
         while True:
-            self.join([State(dict(head), entry.path, dict(entry.made))], node)
-            loose = len(self.loose)
+            self._machine.join([State(dict(head), entry.path, dict(entry.made))], node)
+            loose = len(self._machine.loose)
             steps.spend(10 + len(head))
             self._passes(parts.first_test)
-            tested = self.state.path
-            leaves_midway = bool(self._rest_of_turn(parts)) or len(self.returns) > returned
-            made = self.accesses[accesses:]
-            del self.accesses[accesses:], self.returns[returned:]
-            if not self.is_live:
-                self.join([entry], node)
+            tested = self._machine.state.path
+            leaves_midway = bool(self._rest_of_turn(parts)) or len(self._jumps.returns) > returned
+            made = self._effects.take_back(accesses)
+            take(self._jumps.returns, returned)
+            if not self._machine.is_live:
+                self._machine.join([entry], node)
                 return Trial(head, None, True, made)
-            back = self.state.variables
+            back = self._machine.state.variables
             wider = {
-                name: self._widened(value, back.get(name), self.types.get(name), starts, node)
+                name: self._widened(
+                    value, back.get(name), self._memory.types.get(name), starts, node
+                )
                 for name, value in head.items()
             }
-            if wider == head and loose == len(self.loose):
+            if wider == head and loose == len(self._machine.loose):
                 break
             head = wider
         carried: dict[Atom, Carried] = {}
@@ -141,9 +173,9 @@ class Loops(Statements):
                     carried[atom] = Carried(start, after, may_wrap)
         depth = len(entry.path)
         recurrence = Recurrence(
-            carried, _flat(self.state.path[depth:]), _flat(tested[depth:]), first_name
+            carried, _flat(self._machine.state.path[depth:]), _flat(tested[depth:]), first_name
         )
-        self.join([entry], node)
+        self._machine.join([entry], node)
         return Trial(head, recurrence, leaves_midway, made)
 
     def _widened(
@@ -154,13 +186,13 @@ class Loops(Statements):
         starts: dict[Atom, tuple[Sum, Type | None]],
         node: Node,
     ) -> Value:
-        """A value for the top of the loop that stands for both."""
+        """Gives a value for the top of the loop that stands for both `head` and `back`."""
 
         def placeholder(start: Sum, end: Sum, bounds: tuple[int, int], kind: Type | None) -> Sum:
             if start is end or start.atom in starts:
                 return start
             why = end.doubt if end.doubt and "loop" not in end.doubt else None
-            made = self.fresh(
+            made = self._unknowns.fresh(
                 *bounds, why or f"{node.place}: a loop is not regular enough to follow"
             )
             assert made.atom
@@ -177,30 +209,31 @@ class Loops(Statements):
         if Pointer not in (type(head), type(back)) or Address in (type(head), type(back)):
             if head == back:
                 return head
-            self.escape(
+            self._machine.escape(
                 (head, back), node, "a loop changes a pointer in a way that is not followed"
             )
             return None
         head, back = head or Pointer.to(ELSEWHERE), back or Pointer.to(ELSEWHERE)
         return Pointer(
             placeholder(head.which, back.which, (ELSEWHERE, 1 << 16), None),
-            placeholder(head.offset, back.offset, self.offsets, None),
+            placeholder(head.offset, back.offset, self._memory.offsets, None),
             head.targets | back.targets,
         )
 
     def _record_first_turn(self, made: list[Access], recurrence: Recurrence, node: Node) -> None:
-        """Its accesses may be sure, and so prove a race, though data decides if others follow."""
-        if any(each.doubt for each in self.state.path):
+        """Records the first turn's sure accesses, as proof, though data decides if more follow."""
+        if any(each.doubt for each in self._machine.state.path):
             return
         at_start = Substitution({atom: each.start for atom, each in recurrence.carried.items()})
         for access in made:
             offset, *conditions = map(at_start, (access.offset, *access.conditions))
             first = access._replace(offset=offset, conditions=tuple(conditions), guard=None)
             if first.is_sure and first.verb != UPDATE:
-                self.record(first, node)
+                self._effects.record(first, node)
 
     def _all_turns(self, parts: Parts, trial: Trial) -> list[State]:
-        entry, node, recurrence = self.state, parts.loop, trial.recurrence
+        """Runs the body once with a variable for the turn, and once more for the last turn."""
+        entry, node, recurrence = self._machine.state, parts.loop, trial.recurrence
         if not recurrence:
             return self._passes(parts.first_test) + self._rest_of_turn(parts)
 
@@ -208,34 +241,38 @@ class Loops(Statements):
             steps.spend(10 + len(trial.head))
             substitute = Substitution(recurrence.values_in(turn) if turn else uncounted)
             variables = {name: _mapped(each, substitute) for name, each in trial.head.items()}
-            self.join([State(variables, (*entry.path, *conditions), dict(entry.made))], node)
+            self._machine.join(
+                [State(variables, (*entry.path, *conditions), dict(entry.made))], node
+            )
 
-        why, returned = "it is not known when a loop ends", len(self.returns)
-        unsure = [] if recurrence.is_exact else [self.maybe(node, why)]
+        why, returned = "it is not known when a loop ends", len(self._jumps.returns)
+        unsure = [] if recurrence.is_exact else [self._unknowns.maybe(node, why)]
         count, last = recurrence.count, recurrence.last_full_turn
         if not (count and recurrence.is_exact) or count.doubt:
             self._record_first_turn(trial.accesses, recurrence, node)
         counters = () if count else recurrence.counters
-        uncounted = {c: self.fresh(c.low, c.high, f"{node.place}: {why}") for c in counters}
+        uncounted = {
+            c: self._unknowns.fresh(c.low, c.high, f"{node.place}: {why}") for c in counters
+        }
         if last >= 0:
-            turn = self.fresh(0, last, None) if count else None
+            turn = self._unknowns.fresh(0, last, None) if count else None
             bounds = recurrence.conditions_for(turn) if turn else []
             for each in bounds:
-                self.note_guard(each, node)
+                self._machine.note_guard(each, node)
             begin(turn, *bounds, *unsure)
             self._passes(parts.first_test)
             self._rest_of_turn(parts)
-            del self.returns[returned:]
+            take(self._jumps.returns, returned)
         if count and not recurrence.is_exact:
-            count = minimum(count, self.fresh(0, count.high, f"{node.place}: {why}"))
+            count = minimum(count, self._unknowns.fresh(0, count.high, f"{node.place}: {why}"))
         begin(count)
         if not trial.leaves_midway and parts.first_test:
-            self.test(parts.first_test)
-            return self.leave()
-        ends, accesses = self._passes(parts.first_test), len(self.accesses)
+            self._test(parts.first_test)
+            return self._machine.leave()
+        ends, accesses = self._passes(parts.first_test), len(self._effects.accesses)
         ends += self._rest_of_turn(parts)
-        del self.accesses[accesses:]  # the run above has them all
-        self.leave()
+        self._effects.take_back(accesses)  # the run above has them all
+        self._machine.leave()
         return ends
 
 

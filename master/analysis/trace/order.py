@@ -7,34 +7,35 @@ and each takes whatever another changes to be unknown.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 
 from ..frontend.tree import Node
 from ..steps import spend
-from .arithmetic import Arithmetic
-from .machine import UNORDERED, VariableUse
+from .machine import Machine, VariableUse
+from .memory import Memory
+from .unknowns import UNORDERED
 from .values import Address, Lanes, Value
 
 
-class Order(Arithmetic):
-    @functools.cached_property
-    def _hidden_before(self) -> dict[Node, list[set[int]]]:
-        """Starting from these saves a second evaluation, which would double at each level."""
-        return {}
+class Order:
+    def __init__(self, machine: Machine, memory: Memory) -> None:
+        self._machine, self._memory = machine, memory
+        self._unknowns, self._effects = machine.unknowns, machine.effects
+        # Starting from these saves a second evaluation, which would double at each level.
+        self._hidden_before: dict[Node, list[set[int]]] = {}
 
     def in_any_order(
         self, node: Node, operands: Sequence[Node], parts: Sequence[Callable[[], Value]]
     ) -> list[Value]:
-        """The values of the parts, which together evaluate the operands."""
+        """Runs the parts, which together evaluate the operands, and returns their values."""
         if len(parts) < 2 or all(each.is_pure for each in operands):
             return [part() for part in parts]
-        variables, path = dict(self.state.variables), self.state.path
-        accesses, first_use = len(self.accesses), len(self.uses)
+        variables, path = dict(self._machine.state.variables), self._machine.state.path
+        accesses, first_use = len(self._effects.accesses), len(self._machine.uses)
         hidden = self._hidden_before.get(node) or [set() for _ in parts]
         while True:
             spend(8 + len(variables) // 64)
-            loose, sure = len(self.loose), len(self.state.made)
+            loose, sure = len(self._machine.loose), len(self._machine.state.made)
             values, uses = self._evaluate_apart(parts, hidden)
             conflicts = _conflicts(uses)
             if not (contested := set().union(*conflicts, *hidden)):
@@ -42,63 +43,66 @@ class Order(Arithmetic):
             # A pointer variable may be read at any moment, so any of its values may be used.
             held = [variables.get(name) for name in sorted(contested)]
             held += [e.stored for each in uses for e in each if e.address.variable in contested]
-            self.escape(tuple(held), node, UNORDERED)
-            if loose == len(self.loose) and all(map(set.issubset, conflicts, hidden)):
+            self._machine.escape(tuple(held), node, UNORDERED)
+            if loose == len(self._machine.loose) and all(map(set.issubset, conflicts, hidden)):
                 return values
             hidden = self._hidden_before[node] = list(map(set.union, hidden, conflicts))
             self._take_accesses(sure)
-            self.state = self.state._replace(variables=dict(variables), path=path)
-            del self.accesses[accesses:], self.uses[first_use:]
-            for name in list(self.loose)[loose:]:
-                self.escape(variables.get(name), node, UNORDERED)
-                self.uses.append(VariableUse(Address(name), True, None, len(self.running)))
+            self._machine.resume(self._machine.state._replace(variables=dict(variables), path=path))
+            self._effects.take_back(accesses)
+            self._machine.replace_uses(first_use, [])
+            for name in list(self._machine.loose)[loose:]:
+                self._machine.escape(variables.get(name), node, UNORDERED)
+                self._machine.note_use(Address(name), is_write=True)
 
     def assignable(self, place: Value, value: Value, first_use: int, node: Node) -> Value:
-        """`value`, unless the operands of its assignment changed the place too, as in `n = n++`.
+        """Gives the value to store: unknown if an operand changed the place, as in `n = n++`.
 
         A function that they call has finished before the assignment, so its changes do not count.
         """
         address = place.place if type(place) is Lanes else place
         if type(address) is not Address:
             return value
-        spend((len(self.uses) - first_use) // 8)
+        spend((len(self._machine.uses) - first_use) // 8)
         rivals = [
             each.stored
-            for each in self.uses[first_use:]
-            if each.is_write and each.depth == len(self.running) and _overlap(each.address, address)
+            for each in self._machine.uses[first_use:]
+            if each.is_write
+            and each.depth == len(self._machine.running)
+            and _overlap(each.address, address)
         ]
         if not rivals:
             return value
-        self.escape((value, *rivals), node, UNORDERED)
-        return self.unknown(node.type, node, UNORDERED)
+        self._machine.escape((value, *rivals), node, UNORDERED)
+        return self._unknowns.any(node.type, node, UNORDERED)
 
     def _evaluate_apart(
         self, parts: Sequence[Callable[[], Value]], hidden: list[set[int]]
     ) -> tuple[list[Value], list[list[VariableUse]]]:
-        """No part may count on another's write to a buffer having been made."""
+        """Runs each part as if no other had written to a buffer. Returns values and uses."""
         values, uses, made = [], [], []
-        outer, sure = self.hidden, len(self.state.made)
+        sure = len(self._machine.state.made)
         for part, names in zip(parts, hidden):
-            self.hidden, first = outer | names if names else outer, len(self.uses)
-            values.append(part())
-            spend(3 + (len(self.uses) - first) // 2)
+            first = len(self._machine.uses)
+            with self._memory.hiding(names):
+                values.append(part())
+            spend(3 + (len(self._machine.uses) - first) // 2)
             # The variables of functions that have returned are gone.
-            alive = self.state.variables
-            self.uses[first:] = [e for e in self.uses[first:] if e.address.variable in alive]
-            uses.append(self.uses[first:])
+            alive = self._machine.state.variables
+            uses.append([e for e in self._machine.uses[first:] if e.address.variable in alive])
+            self._machine.replace_uses(first, uses[-1])
             made += self._take_accesses(sure)
-        self.hidden = outer
-        self.state.made.update(made)
+        self._machine.state.made.update(made)
         return values, uses
 
     def _take_accesses(self, kept: int) -> list[Value]:
         """Removes the latest sure accesses from the state."""
-        made = self.state.made
+        made = self._machine.state.made
         return [made.popitem() for _ in range(len(made) - kept)][::-1]
 
 
 def _conflicts(uses: list[list[VariableUse]]) -> list[set[int]]:
-    """For each part, the variables that it uses and another part changes."""
+    """Finds, for each part, the variables that it uses and another part changes."""
     writes: dict[int, dict[tuple[int, Address], None]] = {}
     for number, listed in enumerate(uses):
         for each in listed:

@@ -7,7 +7,7 @@ escaped.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..frontend.tree import Type
 from ..solve.terms import ZERO, Sum, checked, number, wrapped
@@ -16,6 +16,7 @@ NOWHERE, ELSEWHERE = -1, -2  # the targets of a null pointer, and of None
 MOST_MEMBERS = 64
 
 Value = Any
+T = TypeVar("T")
 
 
 class Unsupported(Exception):
@@ -71,3 +72,10 @@ def zeros(kind: Type) -> Value:
     if kind.is_integer or kind.kind == "pointer":
         return ZERO if kind.is_integer else NULL
     return tuple(map(zeros, kind.members)) if is_followed(kind, False) else None
+
+
+def take(items: list[T], kept: int) -> list[T]:
+    """Removes all but the first `kept` items from the list, and returns them."""
+    removed = items[kept:]
+    del items[kept:]
+    return removed

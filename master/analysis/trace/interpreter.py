@@ -1,0 +1,327 @@
+"""Runs statements and the user's own functions. Both arms of a branch are run, and then joined."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ..frontend.libclang import kind_of
+from ..frontend.tree import Node, Tree
+from ..solve.accesses import READ
+from ..solve.logic import either, equal
+from ..solve.terms import FALSE, ZERO
+from ..steps import RAN_OUT, OutOfSteps, Portion, spend
+from .arithmetic import Arithmetic
+from .effort import Effort
+from .expressions import Expressions
+from .library import Library
+from .loops import Loops
+from .machine import Jumps, Machine
+from .memory import Memory
+from .unknowns import UNORDERED
+from .values import Unsupported, Value, take
+
+_LOOPS = "FOR_STMT", "WHILE_STMT", "DO_STMT"
+_LABELS = "CASE_STMT", "DEFAULT_STMT"
+_UNEVALUATED = ("constant_p", "assume", "classify_type", "object_size", "dynamic_object_size")
+_CALL_STEPS = 30
+_FOR_LATER = 0.1  # the share of the budget that a statement must leave for those after it
+_RESULT = 0  # the variable that holds what a function returns
+_LABEL = 1  # the one that holds where a `goto` leads. Until there, its state is among the returns
+
+
+class Interpreter:
+    """Runs a kernel as one symbolic work-item. What it touches is left in `machine.effects`."""
+
+    def __init__(self, tree: Tree, kernel: Node, machine: Machine, with_reals: bool) -> None:
+        self._tree, self._machine, self._jumps = tree, machine, Jumps([], [], [])
+        self._unknowns, self._effects = machine.unknowns, machine.effects
+        memory = self._memory = Memory(tree, machine, with_reals)
+        arithmetic = self._arithmetic = Arithmetic(tree, machine, memory)
+        self.effort = Effort(tree, kernel, machine, memory)
+        self._library = Library(tree, machine, memory, arithmetic)
+        self._expressions = Expressions(
+            tree, machine, memory, arithmetic, self.effort, self._call, self._block_value
+        )
+        self._loops = Loops(
+            tree, machine, memory, self._jumps, self._expressions.test, self._execute
+        )
+        self.settled = 0  # how many accesses the kernel's finished outermost statements made
+        self._has_run_out = False
+
+    def run(self, function: Node, arguments: list[Value]) -> Value:
+        """Runs a function, and returns its result."""
+        if function in self._machine.running:
+            raise Unsupported(f"{function.place}: {function.name} calls itself")
+        path, names = self._machine.state.path, set(self._machine.state.variables)
+        spend(_CALL_STEPS + len(names) // 16)
+        returned = len(self._jumps.returns)
+        self._machine.running.append(function)
+        for parameter, argument in zip(function.parameters, arguments):
+            self._memory.declare(
+                parameter.declaration, parameter.type.as_parameter, argument, parameter
+            )
+        self._execute(next(each for each in function.operands if each.kind == "COMPOUND_STMT"))
+        self._machine.join(
+            [*take(self._jumps.returns, returned), *self._machine.leave()], function, path
+        )
+        if not self._machine.is_live:
+            raise Unsupported(f"{function.place}: {function.name} never returns")
+        result = self._machine.state.variables.pop(_RESULT, None)
+        self._machine.running.pop()
+        for name in self._machine.state.variables.keys() - names:
+            del self._machine.state.variables[name]
+        return result
+
+    def _call(self, node: Node) -> Value:
+        callee, *operands = node.operands
+        while callee.kind != "DECL_REF_EXPR" and len(callee.operands) == 1:
+            callee = callee.operands[0]
+        if not callee.referent or kind_of(callee.referent) != "FUNCTION_DECL":
+            raise Unsupported(f"{node.place}: a function is called through a value")
+        if callee.name.startswith("__builtin_") and callee.name[10:] in _UNEVALUATED:
+            values = self._expressions.perhaps(
+                partial(self._expressions.values, operands, node), node
+            )
+        else:
+            values = self._expressions.values(operands, node)
+        if not (function := self._tree.definition(callee.referent)):
+            return self._library.built_in(callee.name, node, operands, values)
+        if len(function.parameters) != len(values):
+            raise Unsupported(f"{node.place}: a call does not match its function")
+        if self.effort.is_too_costly(function):
+            return self.effort.skip_call(values, node)
+        accesses, uses = len(self._effects.accesses), len(self._machine.uses)
+        with self.effort.metered(function):
+            result = self.run(function, values)
+        # A compiler may drop or merge the calls of a function that claims to have no effects.
+        if any(each.kind in ("CONST_ATTR", "PURE_ATTR") for each in function.operands):
+            changed = {each.address.variable for each in self._machine.uses[uses:] if each.is_write}
+            writes = any(each.use != READ for each in self._effects.accesses[accesses:])
+            if writes or not changed.isdisjoint(self._machine.state.variables):
+                raise Unsupported(f"{node.place}: {function.name} is declared pure, but is not")
+        return self._unknowns.simple(result, node.type, node)
+
+    def _block_value(self, block: Node) -> Value:
+        """Runs a statement expression."""
+        jumps = self._jumps.counts()
+        value = None
+        for statement in block.operands:
+            if (
+                self._machine.is_live
+                and statement is block.operands[-1]
+                and "_STMT" not in statement.kind
+            ):
+                value = self._expressions.value(statement)
+            else:
+                self._execute(statement)
+        if not self._machine.is_live or jumps != self._jumps.counts():
+            raise Unsupported(f"{block.place}: a jump leaves an expression")
+        return value
+
+    def _execute(self, node: Node) -> None:
+        if self._machine.is_live:
+            self.effort.descend(self._dispatch, node)
+
+    def _dispatch(self, node: Node) -> None:
+        kind, operands = node.kind, node.operands
+        if kind == "NULL_STMT":
+            return
+        if kind in ("COMPOUND_STMT", "UNEXPOSED_STMT", "LABEL_STMT"):  # the second has attributes
+            self._block(node)
+        elif kind == "DECL_STMT":
+            for each in operands:
+                if each.kind == "VAR_DECL":
+                    self._define(each)
+        elif kind == "IF_STMT":
+            self._branch(node)
+        elif kind in _LOOPS:
+            if not (self.effort.is_too_costly(node) and self._skip_statement(node)):
+                with self.effort.metered(node):
+                    self._loops.run(node)
+                self._forget(operands[:1])
+        elif kind == "SWITCH_STMT":
+            self._switch(node)
+        elif kind == "RETURN_STMT":
+            if operands:
+                value = self._expressions.value(operands[0])
+                self._machine.state.variables[_RESULT] = value
+            self._jumps.returns.extend(self._machine.leave())
+        elif kind in ("BREAK_STMT", "CONTINUE_STMT"):
+            (self._jumps.breaks if kind == "BREAK_STMT" else self._jumps.continues).extend(
+                self._machine.leave()
+            )
+        elif kind == "GOTO_STMT" and (label := _label_ahead(node)):
+            self._machine.state.variables[_LABEL] = label
+            self._jumps.returns.extend(self._machine.leave())
+        elif kind.endswith("_STMT"):
+            what = kind.removesuffix("_STMT").lower()
+            raise Unsupported(f"{node.place}: a `{what}` statement is not followed")
+        elif not self.effort.skip_if_short(node):
+            self._expressions.value(node)
+
+    def _define(self, variable: Node) -> None:
+        name, kind, given = variable.declaration, variable.type, next(iter(variable.operands), None)
+        # It exists while its initializer runs, which may take its address or change it.
+        address, first_use = (
+            self._memory.declare(name, kind, None, variable),
+            len(self._machine.uses),
+        )
+        if given and self.effort.skip_if_short(given):
+            self._machine.escape(address, variable, RAN_OUT)
+            return
+        value = self._expressions.initial(given, kind)
+        if any(
+            each.is_write and each.address.variable == name
+            for each in self._machine.uses[first_use:]
+        ):
+            self._machine.escape((value, address), variable, UNORDERED)
+        else:
+            self._memory.declare(name, kind, value, variable)
+
+    def _forget(self, statements: list[Node]) -> None:
+        """Drops the variables that these statements declare, as they go out of scope."""
+        for statement in statements if self._machine.is_live else ():
+            if statement.kind == "DECL_STMT":
+                for each in statement.operands:
+                    self._machine.state.variables.pop(each.declaration, None)
+
+    def _block(self, node: Node) -> None:
+        path, jumps, returned = (
+            self._machine.state.path,
+            self._jumps.counts(),
+            len(self._jumps.returns),
+        )
+        for statement in node.operands:
+            if statement.kind == "LABEL_STMT":
+                arriving = []
+                for state in take(self._jumps.returns, returned):
+                    if state.variables.get(_LABEL) is statement:
+                        del state.variables[_LABEL]
+                        arriving.append(state)
+                    else:
+                        self._jumps.returns.append(state)
+                all_arrive = jumps == self._jumps.counts()
+                self._machine.join(
+                    [*arriving, *self._machine.leave()], statement, path if all_arrive else None
+                )
+            if self._machine.is_live and node.parent is self._machine.running[0]:
+                self._execute_or_skip(statement)
+                self.settled = len(self._effects.accesses)
+            else:
+                self._execute(statement)
+        self._forget(node.operands)
+
+    def _execute_or_skip(self, statement: Node) -> None:
+        """Runs an outermost statement, or skips it if it takes too long, so later ones run."""
+        if (
+            self._has_run_out
+            and self.effort.adds_nothing(statement)
+            and self._skip_statement(statement)
+        ):
+            return
+        state, accesses, jumps = (
+            self._machine.state.fork(),
+            len(self._effects.accesses),
+            self._jumps.counts(),
+        )
+        try:
+            with Portion(1 / 2) if self._has_run_out else Portion(1, keep=_FOR_LATER):
+                self._execute(statement)
+        except OutOfSteps:
+            self._machine.resume(state)
+            self._effects.take_back(accesses)
+            take(self._machine.running, 1)
+            for states, kept in zip(self._jumps, jumps):
+                take(states, kept)
+            self._has_run_out = True
+            if not self._skip_statement(statement):
+                raise
+
+    def _skip_statement(self, statement: Node) -> bool:
+        if not self.effort.skip(statement):
+            return False
+        if any(each.kind == "RETURN_STMT" for each in statement.walk()):
+            returned = self._unknowns.maybe(statement, RAN_OUT)
+            self._jumps.returns.append(self._machine.state.fork(returned))
+            self._jumps.returns[-1].variables[_RESULT] = None
+            self._machine.resume(self._machine.state.fork(~returned))
+        return True
+
+    def _branch(self, node: Node) -> None:
+        test, then, *otherwise = node.operands
+        condition = self._expressions.test(test)
+        path, jumps, other = (
+            self._machine.state.path,
+            self._jumps.counts(),
+            self._machine.split(condition, test),
+        )
+        self._execute(then)
+        states = self._machine.leave()
+        if other:
+            self._machine.join([other], node)
+            for each in otherwise:
+                self._execute(each)
+        self._machine.join(
+            [*states, *self._machine.leave()], node, path if jumps == self._jumps.counts() else None
+        )
+
+    def _switch(self, node: Node) -> None:
+        subject, body = node.operands
+        chosen, statements = self._expressions.value(subject), []
+        for statement in body.operands if body.kind == "COMPOUND_STMT" else [body]:
+            matches = []
+            while statement.kind in _LABELS:
+                *label, statement = statement.operands
+                if len(label) > 1 or (label and type(label[0].constant) is not int):
+                    raise Unsupported(f"{statement.place}: a range of cases is not followed")
+                values = (
+                    self._arithmetic.scalar(ZERO + int(e.constant or 0), subject.type, node)
+                    for e in label
+                )
+                matches.append(
+                    next((self._machine.inputs.decided(equal(chosen, v)) for v in values), None)
+                )
+            if _has_label(statement):
+                raise Unsupported(f"{statement.place}: a `case` is inside another statement")
+            statements.append((matches, statement))
+        labels = [each for matches, _ in statements for each in matches]
+        is_listed = FALSE
+        for each in labels:
+            is_listed = either(is_listed, each or FALSE)
+        (entry,), broken, jumps = (
+            self._machine.leave(),
+            len(self._jumps.breaks),
+            self._jumps.counts(),
+        )
+        for matches, statement in statements:
+            conditions = [each or ~is_listed for each in matches]
+            for each in conditions:
+                self._machine.note_guard(each, subject)
+            entering = [entry.fork(each) for each in conditions if each.high >= 0]
+            if entering:
+                self._machine.join([*entering, *self._machine.leave()], node)
+            self._execute(statement)
+        missed = [entry.fork(~is_listed)] if None not in labels and is_listed.low < 0 else []
+        ends = [*take(self._jumps.breaks, broken), *self._machine.leave(), *missed]
+        self._machine.join(ends, node, entry.path if jumps == self._jumps.counts() else None)
+
+
+def _label_ahead(goto: Node) -> Node | None:
+    """Finds the label of a `goto`, if it comes later in a plain block around it."""
+    name, inner = goto.operands[0].name, goto
+    while (block := inner.parent).parent:
+        if block.kind == "COMPOUND_STMT" and block.parent.kind not in ("SWITCH_STMT", "StmtExpr"):
+            for each in block.operands[block.operands.index(inner) + 1 :]:
+                if each.kind == "LABEL_STMT" and each.name == name:
+                    return each
+        inner = block
+    return None
+
+
+def _has_label(node: Node) -> bool:
+    statements = [node]
+    for each in statements:  # grows as it goes
+        if each.kind.endswith("_STMT") and each.kind != "SWITCH_STMT":
+            statements += each.operands
+    spend(len(statements) // 2)
+    return any(each.kind in _LABELS for each in statements)
