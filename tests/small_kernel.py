@@ -35,7 +35,8 @@ DECLARATIONS = " ".join(
 )
 MACROS = (
     "'-DAT(x,y)=((y)*n+(x))' '-DFLAT(p)=(p.y*n+p.x)' '-DLANE(v,k)=v.s##k' "
-    "'-DWHILE(c)=for(;c;)' '-DUP_TO(j,end)=for(;j<end;j++)'"
+    "'-DWHILE(c)=for(;c;)' '-DUP_TO(j,end)=for(;j<end;j++)' "
+    "'-DSWAPPED(v)=(v).yx' '-DSECOND(p)=p->y'"
 )
 
 

@@ -30,6 +30,10 @@ WRITTEN = {
     "int2 p = (int2)(i, 2); a[AT(p.x, p.y)] = 1;": range(88, 96),
     "int2 p = (int2)(i, 2); a[FLAT(p)] = 1;": range(88, 96),
     "int2 p = (int2)(2, i); a[LANE(p, 1)] = 1;": OWN,
+    "int2 p = (int2)(2, i); a[SWAPPED(p + 0).x] = 1;": OWN,
+    "int2 p = (int2)(2, i), *q = &p; a[SECOND(q)] = 1;": OWN,
+    "int2 p = (int2)(2, i); __typeof__(p.x) j = p.y; a[j] = 1;": OWN,
+    "struct { int x; int2 y; } s = {1, (int2)(2, i)}; a[s.y.y * s.x] = 1.f;": OWN,
     "a[twice(i)] = 1;": range(16, 32, 2),
     "put(a + 100, i);": range(108, 112),
     "row(a, 3)[i] = 1;": range(308, 316),
@@ -50,6 +54,7 @@ WRITTEN = {
     "int j = 0; while (j < n) j += 7; a[j] = 1;": [42],
     "int j = 0; WHILE(j < 3) { a[j] = 1; if (++j > 5) break; }": range(3),
     "int j = 0; UP_TO(j, 3) a[j] = 1;": range(3),
+    "int j = 0; WHILE(j < 2) for (int k = ({ j++; });; k++) { a[k] = 1; break; }": range(2),
     # Guards and jumps
     "if (i >= 12) return; a[i] = 1;": range(8, 12),
     "if (i < 10 || i == 14) a[i] = 1;": [8, 9, 14],

@@ -190,8 +190,8 @@ def test_unreadable_source_is_assumed_to_write_everything():
 
 def test_only_the_branches_taken_are_kept():
     text = "a\n#if X\nb\n# ifdef Y\nc\n#else\nd\n#endif\n#elif Z /*\n#else */\ne\n#endif\nf"
-    assert keep_taken(text, "b1010").split() == ["a", "b", "d", "f"]
-    assert keep_taken(text, "b0001").split() == ["a", "e", "f"]
+    assert keep_taken(text, "1010").split() == ["a", "b", "d", "f"]
+    assert keep_taken(text, "0001").split() == ["a", "e", "f"]
 
 
 def test_a_line_of_many_comments_is_no_trouble():

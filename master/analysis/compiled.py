@@ -21,12 +21,14 @@ class Compiled(NamedTuple):
     branches: str | None  # those of `#if` that it takes; None if that is not established
     address_bits: int = 64
     dialect: Dialect | None = None  # None if the source uses nothing that drivers choose
-    compiler: tuple[str, ...] = ()  # set only if the probes cannot establish how it reads the rest
+    compiler: tuple[str, ...] = ()  # the device's model and driver
+    is_understood: bool = True  # the probes have established how it reads the source
 
     @property
     def reading(self) -> tuple[Any, ...]:
-        """Equal for drivers to which the source means the same."""
-        return self.branches, self.dialect or self.address_bits, *self.compiler
+        """A key that is equal for drivers to which the source means the same."""
+        compiler = () if self.is_understood else self.compiler
+        return self.branches, self.dialect or self.address_bits, *compiler
 
     @property
     def has_standard_layout(self) -> bool:

@@ -19,7 +19,7 @@ from .solve.accesses import Access, Trace, global_id
 from .solve.footprints import Footprints
 from .solve.substitution import Substitution
 from .solve.terms import Atom, Sum, number
-from .trace.inputs import Argument, Extent, Input, Inputs
+from .trace.inputs import Argument, Input, Inputs, RangeNumber
 
 _TEMPLATES_KEPT = _CLASSIFIERS_KEPT = 8
 _CHEAP_TRACE = steps.USUAL // 10
@@ -52,7 +52,7 @@ class Template:
                 return None
             if symbol.atom:
                 values[symbol.atom] = number(value)
-                if type(which) is Extent and which.part == "size":
+                if type(which) is RangeNumber and which.part == "size":
                     ((position, _),) = global_id(which.axis, symbol.high).terms
                     values[position] = global_id(which.axis, value)
         changed = {atom for atom, value in values.items() if self._values.get(atom) is not value}
@@ -152,7 +152,7 @@ class Templates:
             self._ranges.add(whole)
         range_changes = len(self._ranges) > _SETTLED_RANGES
         free = (each for each in exact.symbols if each in self._changed - self._fixed)
-        return [each for each in free if range_changes or type(each) is not Extent]
+        return [each for each in free if range_changes or type(each) is not RangeNumber]
 
     def _class_of(self, template: Template, arguments: Sequence[Argument]) -> Class:
         """Uses an older classifier with the same rule, if there is one, to keep them few."""

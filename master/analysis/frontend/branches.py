@@ -19,14 +19,14 @@ _MACRO_PRAGMA = re.compile(r"_macro\b|\bEXTENSION\b")
 
 @functools.lru_cache(maxsize=64)
 def probe(text: str, answer: str | None = None) -> str | None:
-    """The text with added kernels, whose names say which branches were taken.
+    """Adds kernels to the text, whose names say which branches were taken.
 
         #ifdef A              #ifdef A
         int a;        gives   #define CLSPAN_BRANCH_0 1
         #endif                #endif
                               kernel void clspan_branches_0_1(void) {}    (or _0, if A is not set)
 
-    It is None if there are no branches. Each condition keeps its line number, which hangs on the
+    Returns None if there are no branches. Each condition keeps its line number, which hangs on the
     `#line` directives that are reached: those that `answer` reaches, or by default all.
     Raises ValueError if the conditions cannot be asked apart from the rest.
     """
@@ -99,14 +99,14 @@ def _kernels(flags: list[str]) -> str:
 
 
 def answer_in(kernel_names: Iterable[str]) -> str:
-    """From a built probe: `b`, then a 1 for each branch taken and a 0 for each other."""
+    """Reads a built probe's answer: a 1 for each branch taken, and a 0 for each other."""
     found = (re.fullmatch(rf"{_PROBE_KERNEL}_(\d+)_([01]+)", name) for name in kernel_names)
-    return "b" + "".join(bits for _, bits in sorted((int(m[1]), m[2]) for m in found if m))
+    return "".join(bits for _, bits in sorted((int(m[1]), m[2]) for m in found if m))
 
 
 @functools.lru_cache(maxsize=64)
 def keep_taken(text: str, answer: str) -> str:
-    """What a driver that gave the probe this answer compiles, with no conditionals left.
+    """Removes the conditionals, and the branches that a driver with this answer does not take.
 
     Every line keeps its number.
     """
@@ -121,8 +121,8 @@ def keep_taken(text: str, answer: str) -> str:
 
 
 def _directives(text: str, answer: str | None) -> Iterator[tuple[re.Match[str], str, bool]]:
-    """Each directive, its name, and whether the text just before it is compiled."""
-    taken, is_reached = iter((answer or "")[1:]), [True]
+    """Yields each directive, its name, and whether the text just before it is compiled."""
+    taken, is_reached = iter(answer or ""), [True]
     for match in DIRECTIVE.finditer(text):
         if name := name_of(match):
             is_closing = name in _CONDITIONALS and name not in _OPENERS

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
-from .libclang import CAST, UNEXPOSED
-from .tree import CONSTANT, Node, Type
+from .syntax import CAST, CONSTANT, UNEXPOSED, AstNode, Type
 
 _MEASURES = "CXX_UNARY_EXPR", UNEXPOSED  # sizeof and alignof; offsetof
 
@@ -23,7 +22,7 @@ class Layouts(NamedTuple):
         return next((name for name in ours if theirs.get(name, ours[name]) != ours[name]), None)
 
 
-def shared_types(kernel: Node, functions: Iterable[Node]) -> dict[str, frozenset[Hashable]]:
+def shared_types(kernel: AstNode, functions: Iterable[AstNode]) -> dict[str, frozenset[Hashable]]:
     """The layout of each type, by its name, whose bytes another device or the host may see."""
     kinds = [each.type.pointee or each.type for each in kernel.parameters]
     found: dict[str, set[Hashable]] = {}

@@ -1,4 +1,4 @@
-"""What libclang's Python bindings do not tell. Some of it is read from clang's own objects."""
+"""Calls the functions of libclang that its Python bindings leave out."""
 
 from __future__ import annotations
 
@@ -6,28 +6,11 @@ import ctypes
 import functools
 from typing import Any
 
-from . import parser
-
-CAST, COMPONENT, AS_TYPE, UNEXPOSED = "IMPLICIT_CAST", "COMPONENT", "AS_TYPE", "UNEXPOSED_EXPR"
 _SUPPRESS_INITIALIZERS, _TERSE_OUTPUT = 6, 17  # of CXPrintingPolicyProperty
 
 
-class _ForStmt(ctypes.Structure):
-    _fields_ = (
-        ("bits", ctypes.c_uint64),
-        *((name, ctypes.c_void_p) for name in ("start", "variable", "test", "step", "body")),
-    )
-
-
-class _ExtVectorElementExpr(ctypes.Structure):
-    _fields_ = (
-        ("bits", ctypes.c_uint64),
-        *((name, ctypes.c_void_p) for name in ("type", "base", "accessor")),
-        ("accessor_location", ctypes.c_uint),
-    )
-
-
 def kind_of(cursor_or_type: Any) -> str:
+    """The name of its kind, such as `FOR_STMT` or `POINTER`."""
     return _kind_name(type(cursor_or_type).__name__, cursor_or_type._kind_id)
 
 
@@ -39,56 +22,15 @@ def _kind_name(owner: str, number: int) -> str:
         return "UNKNOWN"
 
 
-def hidden_kind(cursor: Any) -> str:
-    """Of an expression that libclang calls unexposed."""
-    return _hidden_kinds().get(_statement_class(cursor), UNEXPOSED)
-
-
-def for_parts(loop: Any) -> list[int | None]:
-    """The addresses of its start, test, step and body. Macros may hide these from the text."""
-    found = _ForStmt.from_address(loop.data[1])
-    return [found.start, found.test, found.step, found.body]
-
-
-def accessor(component: Any, base: Any) -> str:
-    """The `xy` of `v.xy`, after macros. Empty if clang's object is not laid out as expected."""
-    found = _ExtVectorElementExpr.from_address(component.data[1])
-    if found.base != base.data[1]:
-        return ""
-    cindex = bindings()
-    where = cindex.SourceLocation.from_buffer_copy(component.location)
-    where.int_data = found.accessor_location
-    tokens = component.translation_unit.get_tokens(
-        extent=cindex.SourceRange.from_locations(where, where)
-    )
-    return next((str(token.spelling) for token in tokens), "")
-
-
-def printed(declaration: Any) -> str:
-    """As clang would write it, with macros expanded, and without a body or an initial value."""
+def printed(declaration: Any, is_whole: bool) -> str:
+    """Prints a declaration with its macros expanded. A whole one has its body or initial value."""
     functions = library()
     policy = functions.clang_getCursorPrintingPolicy(declaration)
     for setting in _SUPPRESS_INITIALIZERS, _TERSE_OUTPUT:
-        functions.clang_PrintingPolicy_setProperty(policy, setting, 1)
+        functions.clang_PrintingPolicy_setProperty(policy, setting, not is_whole)
     text = functions.clang_getCursorPrettyPrinted(declaration, policy)
     functions.clang_PrintingPolicy_dispose(policy)
     return str(functions.clang_getCString(text))
-
-
-def _statement_class(cursor: Any) -> int:
-    """The first byte of clang's own object for the expression."""
-    return ctypes.c_uint8.from_address(cursor.data[1]).value
-
-
-@functools.cache
-def _hidden_kinds() -> dict[int, str]:
-    """libclang has one kind for all of these, so their classes are learnt from an example."""
-    unit = parser.parse("float f(int2 v) { return as_float(v[0]) + v.x; }", ())
-    *_, function = unit.cursor.get_children()
-    hidden = (each for each in function.walk_preorder() if kind_of(each) == UNEXPOSED)
-    classes = dict.fromkeys(map(_statement_class, hidden))
-    assert len(classes) == 3
-    return dict(zip(classes, [AS_TYPE, CAST, COMPONENT]))
 
 
 def bindings() -> Any:
@@ -99,7 +41,7 @@ def bindings() -> Any:
 
 @functools.cache
 def library() -> Any:
-    """With the functions that the Python bindings leave out."""
+    """Loads libclang, and declares the functions that the Python bindings leave out."""
     cindex, handle = bindings(), ctypes.c_void_p
     for name, result, *parameters in [
         ("getCursorBinaryOperatorKind", ctypes.c_int, cindex.Cursor),

@@ -8,29 +8,30 @@ from typing import Any
 
 from . import libclang, parser
 from .directives import without_comments
-from .libclang import CAST, kind_of
-from .tree import CONSTANT, GLOBAL, Node, Tree
+from .libclang import kind_of
+from .syntax import CAST, CONSTANT, GLOBAL, AstNode
+from .tree import Tree
 
 _REDIRECTION = re.compile(r"\b(asm|alias|weakref|ifunc)\s*\(")
 # Other names that start with an underscore may ask the hardware which work-group this is.
 _PORTABLE_BUILT_IN = re.compile(r"[a-z]\w*|__builtin_(?!amdgcn)\w+|__sync_\w+")
 
 
-def hidden_code(tree: Tree, declared: Sequence[Any], functions: Iterable[Node]) -> str | None:
+def hidden_code(tree: Tree, declared: Sequence[Any], functions: Iterable[AstNode]) -> str | None:
     """Says how the `functions` may reach such code. `declared` is the program's own functions."""
     nodes = [node for function in functions for node in function.walk()]
     inner = (node.cursor for node in nodes if node.kind in ("VAR_DECL", "FUNCTION_DECL"))
     prototypes = set()
     for declaration in [*declared, *inner]:
         if kind_of(declaration) == "FUNCTION_DECL":
-            prototypes.add(declaration.data[0])
+            prototypes.add(tree.identity(declaration))
         if how := _REDIRECTION.search(_attributes(declaration)):
             return f"{declaration.spelling} is declared with `{how[1]}`, which may reach any code"
     for node in nodes:
         if node.kind != "DECL_REF_EXPR":
             continue
         if kind_of(referent := node.referent) == "FUNCTION_DECL":
-            is_own = referent.canonical.data[0] in prototypes
+            is_own = tree.identity(referent.canonical) in prototypes
             is_standard = not is_own and _PORTABLE_BUILT_IN.fullmatch(node.name)
             is_missing = not is_standard and not tree.definition(referent)
         else:
@@ -40,7 +41,7 @@ def hidden_code(tree: Tree, declared: Sequence[Any], functions: Iterable[Node]) 
     return _unsure_call(tree, nodes)
 
 
-def _unsure_call(tree: Tree, nodes: list[Node]) -> str | None:
+def _unsure_call(tree: Tree, nodes: list[AstNode]) -> str | None:
     """A function of the program's hides built-ins of its name from clang, but not from drivers.
 
     They choose among them all by the arguments' types, so only an exact match is certain.
@@ -56,7 +57,7 @@ def _unsure_call(tree: Tree, nodes: list[Node]) -> str | None:
     return None
 
 
-def _is_converted(argument: Node) -> bool:
+def _is_converted(argument: AstNode) -> bool:
     given = argument
     while given.kind == CAST:
         given = given.operands[-1]
@@ -67,5 +68,5 @@ def _attributes(declaration: Any) -> str:
     """The declaration as clang prints it, after macros, if it has any attributes."""
     if not libclang.library().clang_Cursor_hasAttrs(declaration):
         return ""
-    printed = without_comments(libclang.printed(declaration))
+    printed = without_comments(libclang.printed(declaration, is_whole=False))
     return re.sub(rf"\b{re.escape(declaration.spelling)}\b", "", printed, count=1)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import parser
-from .tree import CONSTANT, GLOBAL, LOCAL, QUALIFIERS
+from .syntax import CONSTANT, GLOBAL, LOCAL
+from .tree import QUALIFIERS
 
 _DTYPES = {
     **{"char": "i1", "short": "i2", "int": "i4", "long": "i8"},

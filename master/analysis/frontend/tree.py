@@ -1,19 +1,16 @@
-"""libclang's syntax tree as plain objects, since each question to libclang takes microseconds."""
+"""Converts libclang's cursors to a tree of plain objects."""
 
 from __future__ import annotations
 
 import copy
-import ctypes
 import functools
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from ..solve.terms import Sum, number
-from . import libclang
-from .libclang import CAST, UNEXPOSED, kind_of
-
-GLOBAL, LOCAL, CONSTANT, GENERIC = 1, 2, 3, 5  # clang's numbers for address spaces
+from . import libclang, unexposed
+from .libclang import kind_of
+from .syntax import CAST, AstNode, Type
 
 _SIGNED = ["CHAR_S", "SCHAR", "SHORT", "INT", "LONG", "LONGLONG"]
 _KINDS = {
@@ -30,163 +27,10 @@ _BINARY = (
     "? .* ->* * / % + - << >> <=> < > <= >= == != & ^ | && || = *= /= %= += -= <<= >>= &= ^= |= ,"
 )
 _UNARY = "? x++ x-- ++x --x & * + - ~ ! real imaginary extension await"
-_LITERALS = (
-    "INTEGER_LITERAL FLOATING_LITERAL CHARACTER_LITERAL CXX_UNARY_EXPR CXX_BOOL_LITERAL_EXPR"
-)
 _PASSES_VALUE_ON = "PAREN_EXPR", CAST, "CSTYLE_CAST_EXPR", "CASE_STMT", "DEFAULT_STMT", "LABEL_STMT"
 QUALIFIERS = re.compile(
     r"\b(__(global|local|constant|private|generic)|const|volatile|restrict)\b ?"
 )
-_INTEGER_RESULT, _FLOAT_RESULT = 1, 2
-
-
-class Type:
-    """`kind` is integer, bool, float, pointer, array, vector, struct or other."""
-
-    kind = "other"
-    name = ""  # as it is written
-    size = space = count = 0
-    is_const = is_volatile = is_signed = is_double = is_union = False
-    is_foreign = False  # an extension of the compiler's, whose layout is not known
-    element: Any = None  # a Type: of an array or a vector, or what a pointer points to
-    fields: tuple[tuple[str, int, Type], ...] = ()  # name, offset and type
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        bits = 1 if self.kind == "bool" else 8 * self.size
-        return (-(1 << bits - 1), (1 << bits - 1) - 1) if self.is_signed else (0, (1 << bits) - 1)
-
-    @property
-    def is_integer(self) -> bool:
-        return self.kind in ("integer", "bool")
-
-    @property
-    def pointee(self) -> Any:
-        """libclang gives a parameter `int x[]`, and every use of it, the type as written."""
-        return self.element if self.kind in ("pointer", "array") else None
-
-    @property
-    def may_be_global(self) -> bool:
-        return self.space in (GLOBAL, GENERIC)
-
-    @property
-    def points_to_global(self) -> bool:
-        return bool(self.pointee and self.pointee.may_be_global)
-
-    @property
-    def points_to_const(self) -> bool:
-        return bool(self.pointee and self.pointee.is_const)
-
-    @functools.cached_property
-    def members(self) -> list[Type]:
-        return [kind for _, _, kind in self.fields] or [self.element] * self.count
-
-    @functools.cached_property
-    def offsets(self) -> list[int]:
-        """Of its members."""
-        given = [offset for _, offset, _ in self.fields]
-        return given or [index * self.element.size for index in range(self.count)]
-
-    @functools.cached_property
-    def scalars(self) -> int:
-        """How many it holds, at any depth."""
-        return (
-            self.count * self.element.scalars
-            if self.count
-            else sum(each.scalars for each in self.members) or 1
-        )
-
-    @functools.cached_property
-    def as_parameter(self) -> Type:
-        if self.kind != "array":
-            return self
-        pointer = Type()
-        pointer.kind, pointer.element = "pointer", self.element
-        return pointer
-
-    def field_number(self, name: str) -> int | None:
-        names = [field[0] for field in self.fields]
-        return names.index(name) if name in names and all(map(str.isidentifier, names)) else None
-
-    def is_like(self, other: Type) -> bool:
-        """Whether both are laid out alike, and give their bits one meaning."""
-        if self.pointee and other.pointee and "pointer" in (self.kind, other.kind):
-            return self.kind == other.kind
-        ours, theirs = ((t.kind, t.size, t.is_signed, t.is_union, t.count) for t in (self, other))
-        if ours != theirs or self.count:
-            return ours == theirs and bool(self.element.is_like(other.element))
-        return self.offsets == other.offsets and all(map(Type.is_like, self.members, other.members))
-
-    @functools.cached_property
-    def solid_bytes(self) -> int:
-        """How many of its first bytes a store is sure to write. It may skip padding."""
-        if self.kind == "vector":
-            return int(self.count * self.element.size)
-        if self.kind == "array":
-            return self.size if self.element.solid_bytes == self.element.size else 0
-        if self.kind == "struct":
-            is_full = sum(kind.solid_bytes for kind in self.members) == self.size
-            return self.size if is_full and not self.is_union else 0
-        return self.size
-
-
-INT = Type()
-INT.kind, INT.size, INT.is_signed = "integer", 4, True
-
-
-class Node:
-    def __init__(self, cursor: Any, kind: str, type: Type, parent: Any) -> None:
-        self.cursor, self.kind, self.type = cursor, kind, type
-        self.parent: Node = parent
-        self.operands: list[Node] = []
-        self.op = ""
-        self.declaration = 0  # identifies what it declares or refers to
-        self.referent: Any = None  # a cursor
-        self.is_pure = True  # it has no side effect
-
-    @functools.cached_property
-    def name(self) -> str:
-        return str(self.cursor.spelling)
-
-    @functools.cached_property
-    def place(self) -> str:
-        """The user's own file and line."""
-        library, (file, line) = (
-            libclang.library(),
-            (libclang.bindings()._CXString(), ctypes.c_uint()),
-        )
-        where = self.cursor.location
-        library.clang_getPresumedLocation(where, ctypes.byref(file), ctypes.byref(line), None)
-        return f"{library.clang_getCString(file)}:{line.value}"
-
-    @functools.cached_property
-    def constant(self) -> int | float | None:
-        library = libclang.library()
-        if not (result := library.clang_Cursor_Evaluate(self.cursor)):
-            return None
-        kind, value = library.clang_EvalResult_getKind(result), None
-        if kind == _INTEGER_RESULT:
-            value = library.clang_EvalResult_getAsLongLong(result)
-        elif kind == _FLOAT_RESULT:
-            value = library.clang_EvalResult_getAsDouble(result)
-        library.clang_EvalResult_dispose(result)
-        return value
-
-    @functools.cached_property
-    def parameters(self) -> list[Node]:
-        return [each for each in self.operands if each.kind == "PARM_DECL"]
-
-    @functools.cached_property
-    def is_literal(self) -> bool:
-        return self.kind in _LITERALS.split() or (
-            self.kind == "DECL_REF_EXPR" and kind_of(self.referent) == "ENUM_CONSTANT_DECL"
-        )
-
-    def walk(self) -> Iterator[Node]:
-        pending = [self]
-        while pending:
-            yield (node := pending.pop())
-            pending += node.operands
 
 
 class Tree:
@@ -196,23 +40,23 @@ class Tree:
         self.address_bits = address_bits
         self._referenced: set[int] = set()
         self._unit = unit
-        self._types: dict[int, Type] = {}
-        self._definitions: dict[int, Node | None] = {}
+        self._types: dict[bytes, Type] = {}
+        self._declarations: dict[int, list[Any]] = {}  # by their hashes
+        self._parts_of_loops = functools.cache(unexposed.parts_of_loops)
+        self._definitions: dict[int, AstNode | None] = {}
 
-    def definition(self, declared: Any) -> Node | None:
-        if (key := declared.data[0]) not in self._definitions:
+    def definition(self, declared: Any) -> AstNode | None:
+        """Converts the definition of a function or a variable, if the program has one."""
+        if (key := self.identity(declared)) not in self._definitions:
             cursor = declared.get_definition()
-            is_own = cursor is not None and cursor.data[0] == key
+            is_own = cursor is not None and cursor == declared
             found = cursor and (self._convert(cursor) if is_own else self.definition(cursor))
             self._definitions[key] = found
         return self._definitions[key]
 
-    def lanes(self, component: Node, count: int) -> list[Sum] | None:
-        """The lanes that `.xy` or `.s01` names."""
-        name, half = (
-            libclang.accessor(component.cursor, component.operands[0].cursor),
-            (count + 1) // 2,
-        )
+    def lanes(self, component: AstNode, count: int) -> list[Sum] | None:
+        """Lists the lanes that `.xy` or `.s01` names."""
+        name, half = component.accessor, (count + 1) // 2
         halves = {
             "lo": (0, half),
             "hi": (half, 2 * half),
@@ -230,7 +74,7 @@ class Tree:
         fits = max(lanes) < count and len(lanes) == (component.type.count or 1)
         return list(map(number, lanes)) if fits else None
 
-    def is_used(self, node: Node) -> bool:
+    def is_used(self, node: AstNode) -> bool:
         """Whether anything may depend on an expression's value."""
         outer = node.parent
         is_first, is_last = node is outer.operands[0], node is outer.operands[-1]
@@ -248,15 +92,23 @@ class Tree:
         tests = {"IF_STMT": is_first, "WHILE_STMT": is_first, "DO_STMT": is_last}
         return tests.get(outer.kind, True)
 
-    def loop_parts(self, loop: Node) -> list[Node | None] | None:
-        """A `for`'s start, test, step and body. libclang leaves out the empty ones unmarked."""
+    def loop_parts(self, loop: AstNode) -> list[AstNode | None] | None:
+        """Finds a `for`'s start, test, step and body, if they can be told apart."""
         if len(loop.operands) == 4:
             return [*loop.operands]
-        children = {each.cursor.data[1]: each for each in loop.operands}
-        parts = [children.pop(address, None) for address in libclang.for_parts(loop.cursor)]
-        return None if children else parts
+        function = loop
+        while function.parent:
+            function = function.parent
+        return self._parts_of_loops(function).get(loop)
 
-    def _convert(self, root: Any) -> Node:
+    def identity(self, declaration: Any) -> int:
+        """A number that is the same for all the cursors of one declaration."""
+        alike = self._declarations.setdefault(declaration.hash, [])
+        if declaration not in alike:
+            alike.append(declaration)
+        return id(alike[alike.index(declaration)])
+
+    def _convert(self, root: Any) -> AstNode:
         library, nodes = libclang.library(), [self._node(root, None)]
         children: list[Any] = []
 
@@ -268,7 +120,7 @@ class Tree:
         for node in nodes:  # grows as it goes
             if node.kind == "VAR_DECL":  # its other children are parts of its type
                 initializer = library.clang_Cursor_getVarDeclInitializer(node.cursor)
-                children += [initializer] if initializer.data[1] else []
+                children += [initializer] if kind_of(initializer) != "INVALID_FILE" else []
             else:
                 library.clang_visitChildren(node.cursor, visitor, None)
             node.operands = [self._node(child, node) for child in children]
@@ -277,13 +129,12 @@ class Tree:
         for node in reversed(nodes):
             if node.parent and not node.is_pure:
                 node.parent.is_pure = False
+        unexposed.identify(nodes[0])
         return nodes[0]
 
-    def _node(self, cursor: Any, parent: Node | None) -> Node:
+    def _node(self, cursor: Any, parent: AstNode | None) -> AstNode:
         cursor._tu, kind = self._unit, kind_of(cursor)
-        if kind == UNEXPOSED:
-            kind = libclang.hidden_kind(cursor)
-        node = Node(cursor, kind, self._type(cursor.type), parent)
+        node = AstNode(cursor, kind, self._type(cursor.type), parent)
         if kind in ("BINARY_OPERATOR", "COMPOUND_ASSIGNMENT_OPERATOR"):
             node.op = _BINARY.split()[libclang.library().clang_getCursorBinaryOperatorKind(cursor)]
             node.is_pure = kind == "BINARY_OPERATOR" and node.op != "="
@@ -292,16 +143,16 @@ class Tree:
             node.is_pure = not node.op.endswith(("x", "++", "--"))
         elif kind == "DECL_REF_EXPR":
             node.referent = cursor.referenced
-            node.declaration = node.referent.data[0]
+            node.declaration = self.identity(node.referent)
             self._referenced.add(node.declaration)
         elif kind in ("VAR_DECL", "PARM_DECL"):
-            node.declaration = cursor.data[0]
+            node.declaration = self.identity(cursor)
         elif kind in ("StmtExpr", "CALL_EXPR"):
             node.is_pure = False
         return node
 
     def _type(self, written: Any) -> Type:
-        if found := self._types.get(key := written.data[0]):
+        if found := self._types.get(key := bytes(written.data)):  # the handle, as clang compares it
             return found
         clang, found = written.get_canonical(), Type()
         self._types[key] = found  # first, as a struct may point to itself

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from .libclang import AS_TYPE, CAST, COMPONENT, UNEXPOSED, kind_of
-from .tree import LOCAL, Node, Tree
+from .libclang import kind_of
+from .syntax import AS_TYPE, CAST, COMPONENT, LOCAL, UNEXPOSED, AstNode
+from .tree import Tree
 
 _CARRIES_ADDRESS = (
     *(CAST, COMPONENT, "PAREN_EXPR", "CSTYLE_CAST_EXPR", "ARRAY_SUBSCRIPT_EXPR"),
@@ -17,7 +18,7 @@ _SPELLS_TYPE = (
 
 
 class Walk:
-    def __init__(self, tree: Tree, kernel: Node) -> None:
+    def __init__(self, tree: Tree, kernel: AstNode) -> None:
         self.called: set[str] = set()  # the functions that the driver supplies
         self.written: set[str] = set()
         self.why_whole: str | None = None  # unless a trace shows otherwise
@@ -30,7 +31,7 @@ class Walk:
             for node in function.walk():
                 self._visit(node)
 
-    def _visit(self, node: Node) -> None:
+    def _visit(self, node: AstNode) -> None:
         if node.kind == "DECL_REF_EXPR" and kind_of(node.referent) == "FUNCTION_DECL":
             self._visit_call(node)
         elif node.kind == "DECL_REF_EXPR":
@@ -54,7 +55,7 @@ class Walk:
         self.has_loops |= node.kind in ("FOR_STMT", "WHILE_STMT", "DO_STMT")
         self.uses_double |= node.type.is_double and node.kind in _SPELLS_TYPE
 
-    def _visit_call(self, node: Node) -> None:
+    def _visit_call(self, node: AstNode) -> None:
         """Starts from the function's name, which may be in parentheses."""
         if definition := self._tree.definition(node.referent):
             if definition not in self.functions:
@@ -70,7 +71,7 @@ class Walk:
                 self.why_whole = f"it uses global atomics ({name})"
 
 
-def _is_opaque(node: Node) -> bool:
+def _is_opaque(node: AstNode) -> bool:
     """`__atomic_fetch_add(p, ...)` and its kin are not calls: they have no kind in libclang."""
     if node.kind == UNEXPOSED and len(node.operands) > 1:
         first = node.operands[0]
@@ -78,7 +79,7 @@ def _is_opaque(node: Node) -> bool:
     return "ASM_STMT" in node.kind
 
 
-def _only_loads(node: Node) -> bool:
+def _only_loads(node: AstNode) -> bool:
     """Follows a use of a pointer outwards, until it is plainly a load or a pointer to const."""
     while not node.type.points_to_const:
         outer = node.parent
@@ -93,7 +94,7 @@ def _only_loads(node: Node) -> bool:
     return True
 
 
-def _forges_pointer(node: Node) -> bool:
+def _forges_pointer(node: AstNode) -> bool:
     """Whether this may make a writable global pointer of something that was not one."""
     pointee = node.type.pointee
     if pointee and pointee.points_to_global and pointee.kind != "array":

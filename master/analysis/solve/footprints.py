@@ -60,7 +60,7 @@ _UNTOUCHED = Footprint()
 Proof = dict[str, Region]  # by verb: the bytes that are sure to be reached, in the buffer or not
 
 
-class _Group(NamedTuple):
+class _AccessGroup(NamedTuple):
     """Accesses whose offsets differ by a constant, as a stencil's do, are solved as one."""
 
     access: Access
@@ -142,7 +142,7 @@ class _BufferFootprints:
             if sure and access.used is not None and is_written:
                 sure = access.used
             if sure or not escape:  # those of a buffer that has escaped serve only as proof
-                groups.append(_Group(_bounded(access, size), base, sure))
+                groups.append(_AccessGroup(_bounded(access, size), base, sure))
         self._groups = sorted(_grouped(groups), key=_weight)
         self.weight = sum(map(_weight, self._groups))
         self._boxes: list[Boxes | None] = []  # of each group, once they are known
@@ -150,7 +150,7 @@ class _BufferFootprints:
         self._solved: dict[NDRange, tuple[Footprint, Proof]] = {}
         # For when the steps have run out: the groups with only their plain conditions, and for
         # each use a span that holds for every block.
-        self._rough: list[_Group] = []
+        self._rough: list[_AccessGroup] = []
         self._whole_reach: list[_Reached] = []
 
     def ids_in(self, block: NDRange) -> Ids:
@@ -188,7 +188,7 @@ class _BufferFootprints:
             bounds = [_Reached(uses[use], span, EMPTY, why) for use, span in spans.items()]
         return reached + bounds
 
-    def _solve_boxes(self, ids: Ids, memo: Memo, reached: list[_Reached]) -> list[_Group]:
+    def _solve_boxes(self, ids: Ids, memo: Memo, reached: list[_Reached]) -> list[_AccessGroup]:
         """Adds the groups that are boxes to `reached`. Returns the others."""
         if len(self._groups) > _MOST_BOXED or self._rough:
             return self._groups
@@ -206,7 +206,7 @@ class _BufferFootprints:
             return self._groups
         return [group for group, boxes in zip(self._groups, self._boxes) if boxes is None]
 
-    def _bounds(self, group: _Group, inside: list[Sum], solver: Solver, why: str) -> _Reached:
+    def _bounds(self, group: _AccessGroup, inside: list[Sum], solver: Solver, why: str) -> _Reached:
         access, base, _ = group
         steps.spend(_GROUP_STEPS)
         offset, conditions = solver.narrowed(access.offset, (*access.conditions, *inside))
@@ -254,7 +254,7 @@ def _inside(ids: Ids) -> list[Sum]:
 
 
 def _solve(
-    groups: list[_Group], ids: Ids, solver: Solver, reached: list[_Reached]
+    groups: list[_AccessGroup], ids: Ids, solver: Solver, reached: list[_Reached]
 ) -> Access | None:
     """Adds to `reached`. Returns the access at which the steps ran out, if they did."""
     narrowed, access, unsolved = [], groups[0].access, None
@@ -265,7 +265,7 @@ def _solve(
                 steps.spend(_GROUP_STEPS)
                 case = solver.narrowed(access.offset, (*access.conditions, *inside))
                 access = access._replace(offset=case[0], conditions=case[1])
-                narrowed.append(_Group(access, base, sure))
+                narrowed.append(_AccessGroup(access, base, sure))
     except (steps.OutOfSteps, RecursionError):
         unsolved = access
     try:
@@ -287,7 +287,7 @@ def _moved(memo: Memo, boxes: Boxes, ids: Ids, base: Region) -> Reach:
     return Reach(region.shifted(base.start), flaw)
 
 
-def _reached(group: _Group, reach_from: Callable[[Region], Reach]) -> _Reached:
+def _reached(group: _AccessGroup, reach_from: Callable[[Region], Reach]) -> _Reached:
     access, base, sure = group
     reach = reach_from(base)
     spend_on(reach.region)
@@ -296,15 +296,15 @@ def _reached(group: _Group, reach_from: Callable[[Region], Reach]) -> _Reached:
     return _Reached(access, reach.region, proven, access.offset.doubt or flaw)
 
 
-def _weight(group: _Group) -> int:
+def _weight(group: _AccessGroup) -> int:
     return sum(1 + each.depth for each in (group.access.offset, *group.access.conditions))
 
 
-def _roughened(group: _Group) -> _Group:
+def _roughened(group: _AccessGroup) -> _AccessGroup:
     """With only the conditions that bound one of its offset's variables."""
     variables = group.access.offset.variables
     plain = tuple(each for each in group.access.conditions if each.atom in variables)
-    return _Group(group.access._replace(conditions=plain, guard=None), group.base, EMPTY)
+    return _AccessGroup(group.access._replace(conditions=plain, guard=None), group.base, EMPTY)
 
 
 def _spans(reached: list[_Reached]) -> dict[Use, Region]:
@@ -322,8 +322,8 @@ def _bounded(access: Access, nbytes: int) -> Access:
     return access._replace(conditions=(*access.conditions, access.offset, ~access.offset + nbytes))
 
 
-def _grouped(groups: Iterable[_Group]) -> list[_Group]:
-    alike: dict[object, list[tuple[_Group, int]]] = {}
+def _grouped(groups: Iterable[_AccessGroup]) -> list[_AccessGroup]:
+    alike: dict[object, list[tuple[_AccessGroup, int]]] = {}
     for group in groups:
         access, shift = group.access, _shift(group.access.offset)
         steps.spend(_GROUP_STEPS + len(access.conditions) // 16)
@@ -337,7 +337,7 @@ def _grouped(groups: Iterable[_Group]) -> list[_Group]:
             sure = base
         elif sure:
             sure = _joined((group.sure, by) for group, by in members)
-        found.append(_Group(access._replace(offset=access.offset - shift), base, sure))
+        found.append(_AccessGroup(access._replace(offset=access.offset - shift), base, sure))
     return found
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..frontend.tree import Node, Tree, Type
+from ..frontend.syntax import AstNode, Type
+from ..frontend.tree import Tree
 from ..solve import logic, terms
 from ..solve.logic import truth
 from ..solve.terms import ONE, TRUE, ZERO, Sum, divide, maximum, modulo, number, select
@@ -14,7 +15,7 @@ from .machine import Machine
 from .memory import Memory
 from .reals import UNIT, Real
 from .unknowns import FROM_MEMORY, FROM_REAL
-from .values import ELSEWHERE, NOWHERE, NULL, Address, Pointer, Value, fitted, is_followed
+from .values import ELSEWHERE, NOWHERE, NULL, Pointer, Value, VariableRef, fitted, is_followed
 
 COMPARISONS: dict[str, Callable[[Sum], Sum]] = {  # of the left operand less the right
     "<": lambda d: ~d,
@@ -33,7 +34,11 @@ class Arithmetic:
         self._unknowns = machine.unknowns
 
     def by_lane(
-        self, operate: Callable[..., Value], result: Type, node: Node, *operands: tuple[Value, Type]
+        self,
+        operate: Callable[..., Value],
+        result: Type,
+        node: AstNode,
+        *operands: tuple[Value, Type],
     ) -> Value:
         """Calls `operate` with the result's scalar type, and each operand's value and type."""
         if not is_followed(result, self._memory.with_reals):
@@ -47,7 +52,7 @@ class Arithmetic:
         spend(2 * result.count)
         return tuple([operate(result.element, *row) for row in zip(*columns)])
 
-    def lanes_of(self, value: Value, kind: Type, node: Node) -> list[Value]:
+    def lanes_of(self, value: Value, kind: Type, node: AstNode) -> list[Value]:
         """Lists a vector's components. A scalar is its own only one."""
         if kind.kind != "vector":
             return [value]
@@ -55,21 +60,23 @@ class Arithmetic:
             self._unknowns.simple(each, kind.element, node) for each in value or [None] * kind.count
         ]
 
-    def condition(self, value: Value, node: Node) -> Sum:
+    def condition(self, value: Value, node: AstNode) -> Sum:
         """Gives the condition under which C takes the value to be true."""
         if type(value) is Sum:
             return logic.nonzero(value)
         if type(value) is Pointer and ELSEWHERE not in value.targets:
             return logic.nonzero(value.which - NOWHERE)
-        return TRUE if type(value) is Address else self._unknowns.maybe(node, _BY_REALS)
+        return TRUE if type(value) is VariableRef else self._unknowns.maybe(node, _BY_REALS)
 
-    def converted(self, value: Value, source: Type, target: Type, node: Node) -> Value:
+    def converted(self, value: Value, source: Type, target: Type, node: AstNode) -> Value:
         if source is target:
             return value
         if target.pointee:
             if type(value) is Sum:
                 return NULL if value is ZERO else None
-            if type(value) is Address and not self._memory.type_at(value).is_like(target.pointee):
+            if type(value) is VariableRef and not self._memory.type_at(value).is_like(
+                target.pointee
+            ):
                 self._machine.escape(value, node, "a pointer is kept where it cannot be followed")
                 return None
             return value if source.pointee else None
@@ -90,7 +97,7 @@ class Arithmetic:
             lambda to, v, _: self.scalar(v, to, node), target, node, (value, source)
         )
 
-    def scalar(self, value: Value, target: Type, node: Node) -> Value:
+    def scalar(self, value: Value, target: Type, node: AstNode) -> Value:
         """Converts one number to another type."""
         if target.kind == "bool":
             return truth(self.condition(value, node))
@@ -104,7 +111,7 @@ class Arithmetic:
             return terms.wrapped(value, *target.bounds)
         return self._unknowns.any(target, node, FROM_REAL)
 
-    def _in_range(self, value: Sum, target: Type, node: Node) -> Sum:
+    def _in_range(self, value: Sum, target: Type, node: AstNode) -> Sum:
         """Fits a rounded real into an integer type. Out of its range, the result is unknown."""
         low, high = target.bounds
         if (fits := logic.both(value - low, -value + high)).low >= 0:
@@ -112,7 +119,7 @@ class Arithmetic:
         clamped = terms.minimum(maximum(value, number(low)), number(high))
         return select(fits, clamped, self._unknowns.any(target, node, FROM_REAL))
 
-    def rounded(self, value: Real, mode: str, node: Node) -> Sum:
+    def rounded(self, value: Real, mode: str, node: AstNode) -> Sum:
         """Rounds to an integer. `mode` is "floor", "trunc", or anything else for either side."""
         scaled, error = value
         if not error and not scaled.step % UNIT and not scaled.constant % UNIT:
@@ -125,7 +132,7 @@ class Arithmetic:
         return maximum(integer, ZERO) if is_floor and mode == "trunc" else integer
 
     def binary(
-        self, op: str, a: Value, left: Type, b: Value, right: Type, result: Type, node: Node
+        self, op: str, a: Value, left: Type, b: Value, right: Type, result: Type, node: AstNode
     ) -> Value:
         if left.pointee and right.pointee:
             return self._relate(op, a, b, left.pointee.size or 1, result, node)
@@ -157,7 +164,7 @@ class Arithmetic:
 
         return self.by_lane(operate, result, node, (a, left), (b, right))
 
-    def integers(self, op: str, a: Sum, b: Sum, result: Type, node: Node) -> Sum:
+    def integers(self, op: str, a: Sum, b: Sum, result: Type, node: AstNode) -> Sum:
         if op in ("+", "-", "*"):
             return fitted(a * b if op == "*" else a + b if op == "+" else a - b, result)
         if op in ("<<", ">>"):
@@ -173,7 +180,7 @@ class Arithmetic:
             value = select(logic.nonzero(b), value, anything)
         return value
 
-    def _relate(self, op: str, a: Value, b: Value, size: int, result: Type, node: Node) -> Value:
+    def _relate(self, op: str, a: Value, b: Value, size: int, result: Type, node: AstNode) -> Value:
         """Compares or subtracts pointers. A split changes the buffers' addresses."""
         if NULL in (a, b) and op in ("==", "!="):
             is_set = self.condition(b if a == NULL else a, node)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..frontend.tree import Node
+from ..frontend.syntax import AstNode
 from ..solve.accesses import Access
 from ..steps import spend
 from .unknowns import Unknowns
@@ -18,7 +18,7 @@ class Effects:
         self.escapes: dict[int, str] = {}  # the buffers that may have other accesses too, and why
         self.signals: str | None = None  # why work-groups may see each other's work
 
-    def record(self, access: Access, node: Node) -> None:
+    def record(self, access: Access, node: AstNode) -> None:
         spend(_ACCESS_STEPS + len(access.conditions) // 2)
         offset, *conditions = (
             self._unknowns.shallow(e, node) for e in (access.offset, *access.conditions)
@@ -29,10 +29,10 @@ class Effects:
         """Removes all but the first `kept` accesses, and returns them."""
         return take(self.accesses, kept)
 
-    def lose(self, buffer: int, node: Node, why: str) -> None:
+    def lose(self, buffer: int, node: AstNode, why: str) -> None:
         """Notes that a pointer into the buffer can no longer be followed."""
         self.escapes.setdefault(buffer, f"{node.place}: {why}")
 
-    def signal(self, why: str | None, node: Node | None = None) -> None:
+    def signal(self, why: str | None, node: AstNode | None = None) -> None:
         """Notes that work-groups may see each other's work, if there is a reason."""
         self.signals = self.signals or (f"{why}, at {node.place}" if node else why)

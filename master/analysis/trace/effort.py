@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from .. import steps
-from ..frontend.libclang import CAST
-from ..frontend.tree import Node, Tree
+from ..frontend.syntax import CAST, AstNode
+from ..frontend.tree import Tree
 from ..frontend.walk import Walk
 from .machine import Machine
 from .memory import Memory
-from .values import Address, Pointer, Unsupported, Value
+from .values import Pointer, Unsupported, Value, VariableRef
 
 _NODE_STEPS, _THREAD_STEPS = 3, 200
 _LEVELS_PER_THREAD, _MOST_THREADS = 48, 200
@@ -26,15 +26,15 @@ _JUMPS = "GOTO_STMT", "INDIRECT_GOTO_STMT", "StmtExpr"
 
 
 class Effort:
-    def __init__(self, tree: Tree, kernel: Node, machine: Machine, memory: Memory) -> None:
+    def __init__(self, tree: Tree, kernel: AstNode, machine: Machine, memory: Memory) -> None:
         self._tree, self._kernel, self._machine, self._memory = tree, kernel, machine, memory
         self._unknowns, self._effects = machine.unknowns, machine.effects
         self.allowance = steps.left()
         self.latest = kernel  # the node that was entered last
         self._level = 0  # in the tree, counted through calls
-        self._costs: dict[Node, int] = {}  # the steps spent so far on each function and loop
+        self._costs: dict[AstNode, int] = {}  # the steps spent so far on each function and loop
 
-    def descend(self, follow: Callable[[Node], Value], node: Node) -> Value:
+    def descend(self, follow: Callable[[AstNode], Value], node: AstNode) -> Value:
         """Calls `follow(node)`. Deep in the tree it does so on a new thread, for a new stack.
 
         Python's limit on recursion belongs to the user's program, and so is left as it is.
@@ -54,22 +54,22 @@ class Effort:
             self._level -= 1
 
     @contextlib.contextmanager
-    def metered(self, node: Node) -> Iterator[None]:
+    def metered(self, node: AstNode) -> Iterator[None]:
         """Adds the steps of the work inside to the cost of a function or a loop."""
         before = steps.spent()
         yield
         self._costs[node] = self._costs.get(node, 0) + steps.spent() - before
 
-    def is_too_costly(self, node: Node) -> bool:
+    def is_too_costly(self, node: AstNode) -> bool:
         """Whether a function or a loop has already taken more steps than are left."""
         return self._costs.get(node, 0) > steps.left()
 
-    def skip_call(self, arguments: list[Value], node: Node) -> Value:
+    def skip_call(self, arguments: list[Value], node: AstNode) -> Value:
         """Gives up on all that a call can reach, and returns an unknown result."""
         self._give_up(tuple(arguments), node)
         return self._unknowns.any(node.type, node, steps.RAN_OUT)
 
-    def skip(self, code: Node) -> bool:
+    def skip(self, code: AstNode) -> bool:
         """Skips a statement or an expression. Returns False if it cannot, as for a `goto`."""
         nodes = list(code.walk())
         steps.spend(len(nodes) // 2)
@@ -81,20 +81,20 @@ class Effort:
                 if (
                     each.parent.kind == CAST and self._memory.types[name].kind != "array"
                 ):  # only read
-                    self._machine.note_use(Address(name), is_write=False)
+                    self._machine.note_use(VariableRef(name), is_write=False)
                     reached.append(variables[name])
                 else:
-                    reached.append(Address(name))
+                    reached.append(VariableRef(name))
         self._give_up(tuple(reached), code)
         return True
 
-    def skip_if_short(self, expression: Node) -> bool:
+    def skip_if_short(self, expression: AstNode) -> bool:
         """Skips private arithmetic, such as a hash's rounds, to keep steps for the accesses."""
         if steps.left() > _FOR_ACCESSES * self.allowance:
             return False
         return not any(map(_may_give_index, expression.walk())) and self.skip(expression)
 
-    def adds_nothing(self, statement: Node) -> bool:
+    def adds_nothing(self, statement: AstNode) -> bool:
         """Whether a statement names buffers, but only ones that have escaped already."""
         held = [self._machine.state.variables.get(each.declaration) for each in statement.walk()]
         steps.spend(len(held) // 2)
@@ -106,13 +106,13 @@ class Effort:
         """Why code that is skipped may let work-groups see each other's work."""
         return Walk(self._tree, self._kernel).why_whole
 
-    def _give_up(self, reached: Value, node: Node) -> None:
+    def _give_up(self, reached: Value, node: AstNode) -> None:
         steps.note_shortage()
         self._machine.escape(reached, node, steps.RAN_OUT)
         self._effects.signal(self._hazard)
 
 
-def _may_give_index(node: Node) -> bool:
+def _may_give_index(node: AstNode) -> bool:
     """Whether an expression is a pointer into a buffer, or asks for an id."""
     if node.kind == "CALL_EXPR":
         return node.name.startswith("get_")

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..frontend.libclang import AS_TYPE, CAST, COMPONENT, UNEXPOSED, kind_of
-from ..frontend.tree import CONSTANT, INT, Node, Tree, Type
+from ..frontend.libclang import kind_of
+from ..frontend.syntax import AS_TYPE, CAST, COMPONENT, CONSTANT, INT, UNEXPOSED, AstNode, Type
+from ..frontend.tree import Tree
 from ..solve.logic import both, either, truth
 from ..solve.terms import ONE, ZERO, Sum, number, select, wrapped
 from . import reals
@@ -16,7 +17,7 @@ from .machine import Machine
 from .memory import Memory
 from .order import Order
 from .reals import Real
-from .values import NULL, Address, Lanes, Unsupported, Value, is_followed, zeros
+from .values import NULL, Lanes, Unsupported, Value, VariableRef, is_followed, zeros
 
 _PLACES = "DECL_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", "MEMBER_REF_EXPR", COMPONENT
 _CASTS = CAST, "CSTYLE_CAST_EXPR"
@@ -32,29 +33,29 @@ class Expressions:
         memory: Memory,
         arithmetic: Arithmetic,
         effort: Effort,
-        call: Callable[[Node], Value],
-        block_value: Callable[[Node], Value],
+        call: Callable[[AstNode], Value],
+        block_value: Callable[[AstNode], Value],
     ) -> None:
         self._tree, self._machine, self._memory = tree, machine, memory
         self._unknowns, self._effects = machine.unknowns, machine.effects
         self._arithmetic, self._effort, self._order = arithmetic, effort, Order(machine, memory)
         self._call, self._block_value = call, block_value
 
-    def value(self, node: Node) -> Value:
+    def value(self, node: AstNode) -> Value:
         return self._effort.descend(self._value, node)
 
-    def values(self, operands: Sequence[Node], node: Node) -> list[Value]:
+    def values(self, operands: Sequence[AstNode], node: AstNode) -> list[Value]:
         """Evaluates operands whose order is left to the compiler."""
         return self._order.in_any_order(
             node, operands, [partial(self.value, each) for each in operands]
         )
 
-    def perhaps(self, evaluate: Callable[[], Value], node: Node) -> Value:
+    def perhaps(self, evaluate: Callable[[], Value], node: AstNode) -> Value:
         """Evaluates an operand that the compiler may leave out."""
         condition = self._unknowns.maybe(node, "an operand may not be evaluated")
         return self._either_way(condition, evaluate, lambda: None, node)[0]
 
-    def _value(self, node: Node) -> Value:
+    def _value(self, node: AstNode) -> Value:
         kind, operands = node.kind, node.operands
         if (node.type.pointee or node.type).is_foreign:
             raise Unsupported(f"{node.place}: a type is not one of OpenCL C's")
@@ -88,11 +89,11 @@ class Expressions:
             return self._literal(node)
         raise Unsupported(f"{node.place}: an expression is of a kind that is not followed")
 
-    def test(self, node: Node) -> Sum:
+    def test(self, node: AstNode) -> Sum:
         """Evaluates an expression as a condition."""
         return self._arithmetic.condition(self.value(node), node)
 
-    def place(self, node: Node) -> Value:
+    def place(self, node: AstNode) -> Value:
         """Finds where an expression's value is: a pointer, an address or `Lanes`."""
         kind, operands = node.kind, node.operands
         if kind == "DECL_REF_EXPR":
@@ -128,7 +129,7 @@ class Expressions:
         value = self.initial(operands[-1], node.type) if is_literal else self.value(node)
         return self._memory.declare(id(node), node.type, value, node)
 
-    def initial(self, node: Node | None, kind: Type) -> Value:
+    def initial(self, node: AstNode | None, kind: Type) -> Value:
         """Evaluates the initializer, if there is one, of a variable of that type."""
         if node is None:
             return NULL if kind.kind == "pointer" else None
@@ -155,7 +156,7 @@ class Expressions:
             given = self._order.in_any_order(node, items, parts)
             return (*given, *map(zeros, members[len(given) :]))
 
-        def unmatched(item: Node) -> None:
+        def unmatched(item: AstNode) -> None:
             """Evaluates an item that may be left out: one too many, or one that is overridden."""
             evaluate = partial(self.initial, item, Type())
             value = evaluate() if item.is_pure else self.perhaps(evaluate, item)
@@ -164,7 +165,7 @@ class Expressions:
         self._order.in_any_order(node, items, [partial(unmatched, each) for each in items])
         return None
 
-    def _cast(self, node: Node, operand: Node) -> Value:
+    def _cast(self, node: AstNode, operand: AstNode) -> Value:
         value = self._arithmetic.converted(self.value(operand), operand.type, node.type, node)
         is_splat = node.parent.kind in _CASTS and node.parent.type.kind == "vector"
         if is_splat and operand.type.kind == "bool" and type(value) is Sum:
@@ -173,14 +174,14 @@ class Expressions:
             return wrapped(select(sign, value, -value), *node.type.bounds)
         return value
 
-    def _literal(self, node: Node) -> Value:
+    def _literal(self, node: AstNode) -> Value:
         if node.type.is_integer and type(node.constant) is int:
             return wrapped(number(node.constant), *node.type.bounds)
         if self._memory.with_reals and node.type.kind == "float" and node.constant is not None:
             return reals.of_constant(node.constant)
         return self._unknowns.any(node.type, node, "a constant is not known")
 
-    def _variable(self, node: Node) -> Value:
+    def _variable(self, node: AstNode) -> Value:
         name = node.declaration
         if name not in self._memory.types and node.type.space == CONSTANT:
             is_small = is_followed(
@@ -201,16 +202,16 @@ class Expressions:
             self._effects.signal(
                 "it uses a global variable, of which each device would have its own", node
             )
-        return Address(name) if name in self._memory.types else None
+        return VariableRef(name) if name in self._memory.types else None
 
-    def _contents(self, place: Value, node: Node) -> Value:
+    def _contents(self, place: Value, node: AstNode) -> Value:
         # The type of `int x[]` as a parameter is an array's, though the variable is a pointer.
-        kind = self._memory.type_at(place) if type(place) is Address else node.type
+        kind = self._memory.type_at(place) if type(place) is VariableRef else node.type
         if kind.kind == "array":
             return self._memory.member(place, kind, ZERO, node)
         return self._memory.load(place, node.type, node)
 
-    def _lanes(self, place: Value, vector: Type, lanes: list[Sum] | None, base: Node) -> Lanes:
+    def _lanes(self, place: Value, vector: Type, lanes: list[Sum] | None, base: AstNode) -> Lanes:
         if type(place) is not Lanes:
             return Lanes(place, vector, lanes)
         if not (lanes and place.lanes):
@@ -218,7 +219,7 @@ class Expressions:
         picked = [self._memory.picked(tuple(place.lanes), lane, base) for lane in lanes]
         return place._replace(lanes=None if None in picked else picked)
 
-    def _binary(self, node: Node) -> Value:
+    def _binary(self, node: AstNode) -> Value:
         op, (left, right) = node.op, node.operands
         if op == ",":
             self.value(left)
@@ -244,7 +245,7 @@ class Expressions:
         return self._arithmetic.binary(op, a, left.type, b, right.type, node.type, node)
 
     def _update(
-        self, op: str, evaluate: Callable[[], Value], right: Type, node: Node
+        self, op: str, evaluate: Callable[[], Value], right: Type, node: AstNode
     ) -> tuple[Value, Value]:
         """Applies `op` to the node's first operand. Returns its value before and after."""
         target, first_use = node.operands[0], len(self._machine.uses)
@@ -266,7 +267,7 @@ class Expressions:
         self._memory.store(place, after, kind, node)
         return before, after
 
-    def _unary(self, node: Node) -> Value:
+    def _unary(self, node: AstNode) -> Value:
         op, (operand,), kind = node.op, node.operands, node.type
         if op == "&":
             place = self.place(operand)
@@ -302,7 +303,7 @@ class Expressions:
 
         return self._arithmetic.by_lane(negated, kind, node, (value, operand.type))
 
-    def _conditional(self, node: Node) -> Value:
+    def _conditional(self, node: AstNode) -> Value:
         test, first, second = node.operands
         if test.type.kind == "vector":
             operands = zip(self.values(node.operands, node), (e.type for e in node.operands))
@@ -325,7 +326,11 @@ class Expressions:
         )
 
     def _either_way(
-        self, condition: Sum, then: Callable[[], Value], otherwise: Callable[[], Value], node: Node
+        self,
+        condition: Sum,
+        then: Callable[[], Value],
+        otherwise: Callable[[], Value],
+        node: AstNode,
     ) -> tuple[Value, Value]:
         """Evaluates both arms of a choice. The value of an arm that nobody takes is None."""
         path, other = self._machine.state.path, self._machine.split(condition, node)
@@ -337,7 +342,7 @@ class Expressions:
         self._machine.join([*states, *self._machine.leave()], node, path)
         return first, second
 
-    def _reinterpreted(self, node: Node, operand: Node) -> Value:
+    def _reinterpreted(self, node: AstNode, operand: AstNode) -> Value:
         value, source, target = self.value(operand), operand.type, node.type
         self._machine.escape(value, node, "a pointer is turned into a number")
         are_integers = all((each.element or each).kind == "integer" for each in (source, target))
@@ -346,7 +351,7 @@ class Expressions:
         return self._unknowns.any(target, node, "a value's bits are read as another type")
 
 
-def _matches(items: list[Node], members: list[Type]) -> bool:
+def _matches(items: list[AstNode], members: list[Type]) -> bool:
     """Whether a list has one item for each member, with no designators and no braces left out."""
     return len(items) <= len(members) and all(
         item.kind == "INIT_LIST_EXPR"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Union
 
 from ...plan.ndrange import NDRange
 from ...plan.tasks import Local
-from ..frontend.tree import Type
+from ..frontend.syntax import Type
 from ..solve.accesses import global_id, scalar_input
 from ..solve.substitution import evaluate
 from ..solve.terms import FALSE, TRUE, Atom, Sum, number
@@ -33,7 +33,7 @@ class Field(NamedTuple):
         return int.from_bytes(content, "little", signed=self.is_signed)
 
 
-class Extent(NamedTuple):
+class RangeNumber(NamedTuple):
     """One number of the range: its "size", "local" size or "offset" along an axis."""
 
     part: str
@@ -43,7 +43,7 @@ class Extent(NamedTuple):
         return int(getattr(whole, self.part)[self.axis])
 
 
-Input = Union[Field, Extent]
+Input = Union[Field, RangeNumber]
 
 
 class Inputs:
@@ -91,7 +91,7 @@ class Inputs:
         return Pointer.to(given) if type(given) is int else NULL if given is None else None
 
     def extent(self, part: str, axis: int) -> Sum:
-        return self._symbol(Extent(part, axis), 0, (1 << 64) - 1)
+        return self._symbol(RangeNumber(part, axis), 0, (1 << 64) - 1)
 
     def global_id(self, axis: int) -> Sum:
         """A work-item's id, counted from the launch's offset."""

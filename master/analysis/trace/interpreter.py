@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import partial
 
 from ..frontend.libclang import kind_of
-from ..frontend.tree import Node, Tree
+from ..frontend.syntax import AstNode
+from ..frontend.tree import Tree
 from ..solve.accesses import READ
 from ..solve.logic import either, equal
 from ..solve.terms import FALSE, ZERO
@@ -32,7 +33,7 @@ _LABEL = 1  # the one that holds where a `goto` leads. Until there, its state is
 class Interpreter:
     """Runs a kernel as one symbolic work-item. What it touches is left in `machine.effects`."""
 
-    def __init__(self, tree: Tree, kernel: Node, machine: Machine, with_reals: bool) -> None:
+    def __init__(self, tree: Tree, kernel: AstNode, machine: Machine, with_reals: bool) -> None:
         self._tree, self._machine, self._jumps = tree, machine, Jumps([], [], [])
         self._unknowns, self._effects = machine.unknowns, machine.effects
         memory = self._memory = Memory(tree, machine, with_reals)
@@ -48,7 +49,7 @@ class Interpreter:
         self.settled = 0  # how many accesses the kernel's finished outermost statements made
         self._has_run_out = False
 
-    def run(self, function: Node, arguments: list[Value]) -> Value:
+    def run(self, function: AstNode, arguments: list[Value]) -> Value:
         """Runs a function, and returns its result."""
         if function in self._machine.running:
             raise Unsupported(f"{function.place}: {function.name} calls itself")
@@ -72,7 +73,7 @@ class Interpreter:
             del self._machine.state.variables[name]
         return result
 
-    def _call(self, node: Node) -> Value:
+    def _call(self, node: AstNode) -> Value:
         callee, *operands = node.operands
         while callee.kind != "DECL_REF_EXPR" and len(callee.operands) == 1:
             callee = callee.operands[0]
@@ -101,7 +102,7 @@ class Interpreter:
                 raise Unsupported(f"{node.place}: {function.name} is declared pure, but is not")
         return self._unknowns.simple(result, node.type, node)
 
-    def _block_value(self, block: Node) -> Value:
+    def _block_value(self, block: AstNode) -> Value:
         """Runs a statement expression."""
         jumps = self._jumps.counts()
         value = None
@@ -118,11 +119,11 @@ class Interpreter:
             raise Unsupported(f"{block.place}: a jump leaves an expression")
         return value
 
-    def _execute(self, node: Node) -> None:
+    def _execute(self, node: AstNode) -> None:
         if self._machine.is_live:
             self.effort.descend(self._dispatch, node)
 
-    def _dispatch(self, node: Node) -> None:
+    def _dispatch(self, node: AstNode) -> None:
         kind, operands = node.kind, node.operands
         if kind == "NULL_STMT":
             return
@@ -159,7 +160,7 @@ class Interpreter:
         elif not self.effort.skip_if_short(node):
             self._expressions.value(node)
 
-    def _define(self, variable: Node) -> None:
+    def _define(self, variable: AstNode) -> None:
         name, kind, given = variable.declaration, variable.type, next(iter(variable.operands), None)
         # It exists while its initializer runs, which may take its address or change it.
         address, first_use = (
@@ -178,14 +179,14 @@ class Interpreter:
         else:
             self._memory.declare(name, kind, value, variable)
 
-    def _forget(self, statements: list[Node]) -> None:
+    def _forget(self, statements: list[AstNode]) -> None:
         """Drops the variables that these statements declare, as they go out of scope."""
         for statement in statements if self._machine.is_live else ():
             if statement.kind == "DECL_STMT":
                 for each in statement.operands:
                     self._machine.state.variables.pop(each.declaration, None)
 
-    def _block(self, node: Node) -> None:
+    def _block(self, node: AstNode) -> None:
         path, jumps, returned = (
             self._machine.state.path,
             self._jumps.counts(),
@@ -211,7 +212,7 @@ class Interpreter:
                 self._execute(statement)
         self._forget(node.operands)
 
-    def _execute_or_skip(self, statement: Node) -> None:
+    def _execute_or_skip(self, statement: AstNode) -> None:
         """Runs an outermost statement, or skips it if it takes too long, so later ones run."""
         if (
             self._has_run_out
@@ -237,7 +238,7 @@ class Interpreter:
             if not self._skip_statement(statement):
                 raise
 
-    def _skip_statement(self, statement: Node) -> bool:
+    def _skip_statement(self, statement: AstNode) -> bool:
         if not self.effort.skip(statement):
             return False
         if any(each.kind == "RETURN_STMT" for each in statement.walk()):
@@ -247,7 +248,7 @@ class Interpreter:
             self._machine.resume(self._machine.state.fork(~returned))
         return True
 
-    def _branch(self, node: Node) -> None:
+    def _branch(self, node: AstNode) -> None:
         test, then, *otherwise = node.operands
         condition = self._expressions.test(test)
         path, jumps, other = (
@@ -265,7 +266,7 @@ class Interpreter:
             [*states, *self._machine.leave()], node, path if jumps == self._jumps.counts() else None
         )
 
-    def _switch(self, node: Node) -> None:
+    def _switch(self, node: AstNode) -> None:
         subject, body = node.operands
         chosen, statements = self._expressions.value(subject), []
         for statement in body.operands if body.kind == "COMPOUND_STMT" else [body]:
@@ -306,7 +307,7 @@ class Interpreter:
         self._machine.join(ends, node, entry.path if jumps == self._jumps.counts() else None)
 
 
-def _label_ahead(goto: Node) -> Node | None:
+def _label_ahead(goto: AstNode) -> AstNode | None:
     """Finds the label of a `goto`, if it comes later in a plain block around it."""
     name, inner = goto.operands[0].name, goto
     while (block := inner.parent).parent:
@@ -318,7 +319,7 @@ def _label_ahead(goto: Node) -> Node | None:
     return None
 
 
-def _has_label(node: Node) -> bool:
+def _has_label(node: AstNode) -> bool:
     statements = [node]
     for each in statements:  # grows as it goes
         if each.kind.endswith("_STMT") and each.kind != "SWITCH_STMT":

@@ -6,7 +6,8 @@ import ctypes
 
 from ...plan.tasks import Reduction
 from .. import steps
-from ..frontend.tree import Node, Tree
+from ..frontend.syntax import AstNode
+from ..frontend.tree import Tree
 from ..frontend.walk import Walk
 from ..solve.accesses import Trace
 from .inputs import Inputs
@@ -19,7 +20,7 @@ FAULT = "the analysis met a fault of its own"
 _SHARE = 0.6  # of the steps that are left; the rest are for solving
 
 
-def trace(tree: Tree, kernel: Node, inputs: Inputs) -> Trace:
+def trace(tree: Tree, kernel: AstNode, inputs: Inputs) -> Trace:
     """Finds a launch's accesses. If the kernel cannot be followed to its end, all buffers escape.
 
     Floating-point values are followed only in a second run, if the first finds an index from one.
@@ -34,7 +35,7 @@ def trace(tree: Tree, kernel: Node, inputs: Inputs) -> Trace:
         return better if is_complete and len(better.escapes) <= len(found.escapes) else found
 
 
-def _run(tree: Tree, kernel: Node, inputs: Inputs, with_reals: bool) -> tuple[Trace, bool]:
+def _run(tree: Tree, kernel: AstNode, inputs: Inputs, with_reals: bool) -> tuple[Trace, bool]:
     """Returns the trace, and whether it follows the kernel to its end."""
     machine = Machine(inputs)
     interpreter, effects = Interpreter(tree, kernel, machine, with_reals), machine.effects

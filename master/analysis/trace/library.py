@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from ...plan.ndrange import NDRange
 from ...plan.tasks import Reduction
-from ..frontend.libclang import CAST
-from ..frontend.tree import LOCAL, Node, Tree, Type
+from ..frontend.syntax import CAST, LOCAL, AstNode, Type
+from ..frontend.tree import Tree
 from ..solve.accesses import READ, UPDATE, WRITE
 from ..solve.logic import both, either, equal, nonzero, truth
 from ..solve.terms import (
@@ -32,7 +32,7 @@ from .machine import Machine
 from .memory import Memory
 from .reals import Real
 from .unknowns import FROM_REAL
-from .values import Address, Pointer, Value, fitted
+from .values import Pointer, Value, VariableRef, fitted
 
 _VECTOR_ACCESS = re.compile(r"v(load|store)(a?)(_half)?(\d*)(_rt[enpz])?")
 _CONVERSION = re.compile(r"convert_[a-z]+\d*(_sat)?(?:_rt([enpz]))?")
@@ -72,7 +72,9 @@ class Library:
         self._unknowns, self._effects = machine.unknowns, machine.effects
         self._arithmetic = arithmetic
 
-    def built_in(self, name: str, node: Node, operands: list[Node], values: list[Value]) -> Value:
+    def built_in(
+        self, name: str, node: AstNode, operands: list[AstNode], values: list[Value]
+    ) -> Value:
         """Calls a built-in function. `values` are those of the operands."""
         if any(each.type.pointee for each in operands):
             return self._with_pointers(name, node, operands, values)
@@ -133,7 +135,7 @@ class Library:
         result: Type,
         values: tuple[Value, ...],
         kinds: tuple[Type, ...],
-        node: Node,
+        node: AstNode,
     ) -> Value:
         low, high = result.bounds
         if conversion := _CONVERSION.fullmatch(name):
@@ -178,7 +180,7 @@ class Library:
             return self._unknowns.fresh(0, 8 * result.size, f"{node.place}: {name} is not followed")
         return None
 
-    def _real_function(self, name: str, values: tuple[Real, ...], node: Node) -> Value:
+    def _real_function(self, name: str, values: tuple[Real, ...], node: AstNode) -> Value:
         if name in _ROUNDINGS:
             return reals.of_integer(self._arithmetic.rounded(values[0], name, node))
         if name in _ORDERINGS:
@@ -189,7 +191,7 @@ class Library:
         return self._unknowns.any(node.type.element or node.type, node, FROM_REAL)
 
     def _with_pointers(
-        self, name: str, node: Node, operands: list[Node], values: list[Value]
+        self, name: str, node: AstNode, operands: list[AstNode], values: list[Value]
     ) -> Value:
         def pointee(index: int) -> Type:
             """The type that an operand points to, before a conversion adds `volatile`."""
@@ -202,7 +204,7 @@ class Library:
         for each in values:
             if type(each) is not Pointer:
                 self._machine.escape(each, node, f"a pointer is passed to {name}")
-        pointers = [None if type(each) is Address else each for each in values]
+        pointers = [None if type(each) is VariableRef else each for each in values]
         if access := _VECTOR_ACCESS.fullmatch(name):
             size, count = operands[-1].type.pointee.size, int(access[4] or 1)
             stride = 4 if access[2] and count == 3 else count
@@ -237,7 +239,9 @@ class Library:
             self._machine.escape(tuple(values), node, f"a pointer is passed to {name}")
         return self._unknowns.any(node.type, node, f"a value comes from {name}")
 
-    def _atomic(self, name: str, node: Node, operands: list[Node], pointers: list[Value]) -> None:
+    def _atomic(
+        self, name: str, node: AstNode, operands: list[AstNode], pointers: list[Value]
+    ) -> None:
         kind, pointer = operands[0].type.pointee, pointers[0]
         in_buffers = any(type(each) is Pointer and max(each.targets) >= 0 for each in pointers)
         if kind and kind.space == LOCAL and not in_buffers:

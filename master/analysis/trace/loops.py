@@ -12,7 +12,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import steps
-from ..frontend.tree import Node, Tree, Type
+from ..frontend.syntax import AstNode, Type
+from ..frontend.tree import Tree
 from ..solve.accesses import UPDATE, Access
 from ..solve.logic import conjuncts
 from ..solve.recurrences import Carried, Recurrence
@@ -20,7 +21,7 @@ from ..solve.substitution import Substitution
 from ..solve.terms import ONE, Atom, Sum, minimum
 from .machine import Jumps, Machine, Path, State, all_of
 from .memory import Memory
-from .values import ELSEWHERE, Address, Pointer, Unsupported, Value, take
+from .values import ELSEWHERE, Pointer, Unsupported, Value, VariableRef, take
 
 _MOST_UNROLLED = 64
 _UNROLLING_SHARE = 1 / 3  # of the steps for the whole trace
@@ -29,11 +30,11 @@ _UNROLLING_SHARE = 1 / 3  # of the steps for the whole trace
 class Parts(NamedTuple):
     """A `for`, `while` or `do` loop, in one form."""
 
-    loop: Node
-    first_test: Node | None
-    body: Node
-    step: Node | None
-    last_test: Node | None
+    loop: AstNode
+    first_test: AstNode | None
+    body: AstNode
+    step: AstNode | None
+    last_test: AstNode | None
 
 
 class Trial(NamedTuple):
@@ -54,15 +55,15 @@ class Loops:
         machine: Machine,
         memory: Memory,
         jumps: Jumps,
-        test: Callable[[Node], Sum],
-        execute: Callable[[Node], None],
+        test: Callable[[AstNode], Sum],
+        execute: Callable[[AstNode], None],
     ) -> None:
         self._tree, self._machine, self._memory, self._jumps = tree, machine, memory, jumps
         self._unknowns, self._effects = machine.unknowns, machine.effects
         self._test, self._execute = test, execute
         self._unrolled_steps, self._most_unrolled_steps = 0, _UNROLLING_SHARE * steps.left()
 
-    def run(self, node: Node) -> None:
+    def run(self, node: AstNode) -> None:
         start, parts = self._parts(node)
         if start:
             self._execute(start)
@@ -77,7 +78,7 @@ class Loops:
         stays = (~all_of(each.path[len(path) :]) for each in self._jumps.returns[returned:])
         self._machine.join(ends, node, (*path, *stays))
 
-    def _parts(self, node: Node) -> tuple[Node | None, Parts]:
+    def _parts(self, node: AstNode) -> tuple[AstNode | None, Parts]:
         if node.kind == "WHILE_STMT":
             return None, Parts(node, node.operands[0], node.operands[1], None, None)
         if node.kind == "DO_STMT":
@@ -86,7 +87,7 @@ class Loops:
             raise Unsupported(f"{node.place}: the parts of a `for` cannot be told apart")
         return parts[0], Parts(node, parts[1], node.operands[-1], parts[2], None)
 
-    def _passes(self, test: Node | None) -> list[State]:
+    def _passes(self, test: AstNode | None) -> list[State]:
         """Goes on where the test holds, and returns the states that leave the loop."""
         other = (
             self._machine.split(self._test(test), test) if test and self._machine.is_live else None
@@ -184,7 +185,7 @@ class Loops:
         back: Value,
         kind: Type | None,
         starts: dict[Atom, tuple[Sum, Type | None]],
-        node: Node,
+        node: AstNode,
     ) -> Value:
         """Gives a value for the top of the loop that stands for both `head` and `back`."""
 
@@ -206,7 +207,7 @@ class Loops:
         if type(head) is type(back) is tuple:
             members = zip(head, back, kind.members)
             return tuple([self._widened(*each, starts, node) for each in members])
-        if Pointer not in (type(head), type(back)) or Address in (type(head), type(back)):
+        if Pointer not in (type(head), type(back)) or VariableRef in (type(head), type(back)):
             if head == back:
                 return head
             self._machine.escape(
@@ -220,7 +221,7 @@ class Loops:
             head.targets | back.targets,
         )
 
-    def _record_first_turn(self, made: list[Access], recurrence: Recurrence, node: Node) -> None:
+    def _record_first_turn(self, made: list[Access], recurrence: Recurrence, node: AstNode) -> None:
         """Records the first turn's sure accesses, as proof, though data decides if more follow."""
         if any(each.doubt for each in self._machine.state.path):
             return
@@ -277,7 +278,7 @@ class Loops:
 
 
 @functools.lru_cache(maxsize=256)
-def _assigned(loop: Node) -> list[int]:
+def _assigned(loop: AstNode) -> list[int]:
     changing = (each for each in loop.walk() if each.op and not each.is_pure and each.operands)
     targets = (each.operands[0] for each in changing)
     return list({each.declaration: 0 for each in targets if each.kind == "DECL_REF_EXPR"})

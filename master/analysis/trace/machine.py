@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ..frontend.tree import Node
+from ..frontend.syntax import AstNode
 from ..solve.accesses import Access, is_from_launch
 from ..solve.logic import both, either
 from ..solve.terms import TRUE, Sum, select
@@ -15,7 +15,7 @@ from .effects import Effects
 from .inputs import Inputs
 from .reals import Real
 from .unknowns import UNORDERED, Unknowns
-from .values import ELSEWHERE, Address, Pointer, Value
+from .values import ELSEWHERE, Pointer, Value, VariableRef
 
 Path = tuple[Sum, ...]
 _BY_POINTER = "a variable may be changed through a pointer"
@@ -47,7 +47,7 @@ class Jumps(NamedTuple):
 class VariableUse(NamedTuple):
     """A read or a write of a private variable, kept to check the order of evaluation."""
 
-    address: Address
+    address: VariableRef
     is_write: bool
     stored: Value
     depth: int  # how many functions were running
@@ -61,7 +61,7 @@ class Machine:
         self.effects = Effects(self.unknowns)
         self.state = State({}, (), {})
         self.is_live = True  # or else no work-item gets here
-        self.running: list[Node] = []  # the functions, from the kernel inwards
+        self.running: list[AstNode] = []  # the functions, from the kernel inwards
         self.uses: list[VariableUse] = []
         # Variables that code which is not followed may change, and why they are not known.
         self.loose: dict[int, str] = {}
@@ -70,22 +70,22 @@ class Machine:
     def resume(self, state: State) -> None:
         self.state, self.is_live = state, True
 
-    def note_use(self, address: Address, is_write: bool, stored: Value = None) -> None:
+    def note_use(self, address: VariableRef, is_write: bool, stored: Value = None) -> None:
         self.uses.append(VariableUse(address, is_write, stored, len(self.running)))
 
     def replace_uses(self, first: int, uses: list[VariableUse]) -> None:
         self.uses[first:] = uses
 
-    def escape(self, value: Value, node: Node, why: str) -> None:
+    def escape(self, value: Value, node: AstNode, why: str) -> None:
         """Gives up on whatever the value points to."""
         if type(value) is Pointer:
             for buffer in value.targets:
                 if buffer >= 0:
                     self.effects.lose(buffer, node, why)
-        elif type(value) is Address:
+        elif type(value) is VariableRef:
             if value.variable not in self.loose:
                 self.loose[value.variable] = why if why in (RAN_OUT, UNORDERED) else _BY_POINTER
-                self.uses.append(VariableUse(Address(value.variable), True, None, -1))
+                self.uses.append(VariableUse(VariableRef(value.variable), True, None, -1))
             held = self.state.variables.get(value.variable)
             self.state.variables[value.variable] = None
             self.escape(held, node, why)
@@ -93,7 +93,7 @@ class Machine:
             for each in value:
                 self.escape(each, node, why)
 
-    def note_guard(self, condition: Sum, node: Node) -> None:
+    def note_guard(self, condition: Sum, node: AstNode) -> None:
         if condition.doubt:
             self._guards[condition] = self._guards[~condition] = node.place
 
@@ -108,7 +108,7 @@ class Machine:
             return f"{place}: a condition is not known, since at {blamed.doubt}"
         return blamed.doubt
 
-    def split(self, condition: Sum, node: Node) -> State | None:
+    def split(self, condition: Sum, node: AstNode) -> State | None:
         """Goes on where the condition holds. Returns the state in which it does not, if any."""
         state, condition = self.state, self.inputs.decided(condition)
         if condition.low >= 0 or condition in state.path:
@@ -125,7 +125,7 @@ class Machine:
         was_live, self.is_live = self.is_live, False
         return [self.state] if was_live else []
 
-    def join(self, states: Sequence[State], node: Node, path: Path | None = None) -> None:
+    def join(self, states: Sequence[State], node: AstNode, path: Path | None = None) -> None:
         """Goes on from these states, which exclude each other. `path` is theirs, if it is known."""
         self.is_live = bool(states)
         if not states:
@@ -143,7 +143,7 @@ class Machine:
                         access._replace(conditions=self.state.path, guard=None), node
                     )
 
-    def _merge(self, other: State, node: Node) -> bool:
+    def _merge(self, other: State, node: AstNode) -> bool:
         """Merges another state into this one. Returns whether data chooses between them."""
         variables, path, made = self.state
         spend(12 + (len(variables) + len(path) + len(made)) // 8)
@@ -160,7 +160,7 @@ class Machine:
         self.state = State(variables, path, {k: v for k, v in made.items() if k in other.made})
         return bool(selector.doubt)
 
-    def chosen(self, condition: Sum, a: Value, b: Value, node: Node) -> Value:
+    def chosen(self, condition: Sum, a: Value, b: Value, node: AstNode) -> Value:
         """Gives `a` where the condition holds, and `b` elsewhere."""
         kinds = {type(a), type(b)}
         if a is b or condition.low >= 0 or condition.high < 0:
@@ -171,7 +171,7 @@ class Machine:
             return Real(select(condition, a.scaled, b.scaled), max(a.error, b.error))
         if kinds == {tuple} and len(a) == len(b):
             return tuple([self.chosen(condition, *pair, node) for pair in zip(a, b)])
-        if kinds == {Address} and a == b:
+        if kinds == {VariableRef} and a == b:
             return a
         for each in a, b:
             if type(each) is not Pointer:

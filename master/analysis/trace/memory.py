@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from ..frontend.tree import GLOBAL, LOCAL, Node, Tree, Type
+from ..frontend.syntax import GLOBAL, LOCAL, AstNode, Type
+from ..frontend.tree import Tree
 from ..solve.accesses import READ, WRITE, Access, Use
 from ..solve.logic import equal
 from ..solve.terms import Sum, number, wrapped
@@ -13,7 +14,7 @@ from ..steps import spend
 from .machine import Machine, Path
 from .unknowns import FROM_MEMORY, UNORDERED
 from .usage import used_bytes
-from .values import Address, Lanes, Pointer, Value, is_followed
+from .values import Lanes, Pointer, Value, VariableRef, is_followed
 
 _STRAYS = "an index may leave its private array"
 
@@ -43,39 +44,39 @@ class Memory:
     def define_constant(self, name: int, kind: Type, value: Value) -> None:
         self.types[name], self._constants[name] = kind, value
 
-    def declare(self, name: int, kind: Type, value: Value, node: Node) -> Address | None:
+    def declare(self, name: int, kind: Type, value: Value, node: AstNode) -> VariableRef | None:
         """Creates a private variable. Returns its address, or None if it is not followed."""
         if kind.space in (LOCAL, GLOBAL) or not is_followed(kind, self.with_reals):
             self._machine.escape(value, node, "a pointer is kept where it cannot be followed")
             return None
         self.types[name] = kind
-        self.store(Address(name), value, kind, node)
-        return Address(name)
+        self.store(VariableRef(name), value, kind, node)
+        return VariableRef(name)
 
-    def moved(self, pointer: Value, count: Sum, size: int, node: Node) -> Value:
+    def moved(self, pointer: Value, count: Sum, size: int, node: AstNode) -> Value:
         """Adds `count` elements of `size` bytes to a pointer."""
         if type(pointer) is Pointer:
             return pointer._replace(offset=wrapped(pointer.offset + count * size, *self.offsets))
-        if type(pointer) is not Address or count.low == count.high == 0:
+        if type(pointer) is not VariableRef or count.low == count.high == 0:
             return pointer
         *steps, last = pointer.steps or (count,)
-        holder = self.type_at(Address(pointer.variable, tuple(steps)))
+        holder = self.type_at(VariableRef(pointer.variable, tuple(steps)))
         if pointer.steps and holder.kind == "array":
-            return Address(pointer.variable, (*steps, last + count))
+            return VariableRef(pointer.variable, (*steps, last + count))
         self._machine.escape(pointer, node, "a pointer is kept where it cannot be followed")
         return None
 
-    def member(self, place: Value, holder: Type, index: Sum, node: Node) -> Value:
+    def member(self, place: Value, holder: Type, index: Sum, node: AstNode) -> Value:
         """Finds the place of a struct's field, or of an array's element."""
-        if type(place) is not Address:
+        if type(place) is not VariableRef:
             if holder.kind == "struct":
                 return self.moved(place, number(holder.offsets[index.constant]), 1, node)
             return self.moved(place, index, holder.element.size, node)
         if is_followed(holder, self.with_reals):
-            return Address(place.variable, (*place.steps, index))
+            return VariableRef(place.variable, (*place.steps, index))
         return None
 
-    def type_at(self, address: Address) -> Type:
+    def type_at(self, address: VariableRef) -> Type:
         kind = self.types[address.variable]
         for step in address.steps:
             kind = kind.element or kind.members[step.constant]
@@ -86,7 +87,7 @@ class Memory:
         pointer: Value,
         use: Use,
         size: int,
-        node: Node,
+        node: AstNode,
         *provided: Sum,
         kind: Type | None,
         has_padding: bool = False,
@@ -126,10 +127,10 @@ class Memory:
                 self._machine.state.made.setdefault((use, key), access)
             self._effects.record(access, node)
 
-    def load(self, place: Value, kind: Type, node: Node) -> Value:
+    def load(self, place: Value, kind: Type, node: AstNode) -> Value:
         if type(place) is Lanes:
             return self._load_lanes(place, kind, node)
-        if type(place) is not Address:
+        if type(place) is not VariableRef:
             self.touch(place, READ, kind.size, node, kind=kind)
             return self._unknowns.any(kind, node, FROM_MEMORY)
         value = self._machine.state.variables.get(
@@ -138,7 +139,7 @@ class Memory:
         if place.variable in self._machine.loose and place.variable not in self._constants:
             self._machine.escape(place, node, "a pointer is kept where it cannot be followed")
             return self._unknowns.any(kind, node, self._machine.loose[place.variable])
-        read = Address(place.variable) if self._strays(place) else place
+        read = VariableRef(place.variable) if self._strays(place) else place
         self._machine.note_use(read, is_write=False)
         if place.variable in self._hidden:
             return self._unknowns.any(kind, node, UNORDERED)
@@ -151,7 +152,7 @@ class Memory:
             value = self.picked(value, step, node)
         return self._unknowns.simple(value, kind, node)
 
-    def picked(self, members: Value, index: Sum, node: Node) -> Value:
+    def picked(self, members: Value, index: Sum, node: AstNode) -> Value:
         """Gives the member at an index that may differ between work-items."""
         if members is None or not 0 <= index.low <= index.high < len(members):
             return None
@@ -161,16 +162,16 @@ class Memory:
             value = self._machine.chosen(~index + (position + 1), members[position], value, node)
         return value
 
-    def store(self, place: Value, value: Value, kind: Type, node: Node) -> None:
+    def store(self, place: Value, value: Value, kind: Type, node: AstNode) -> None:
         if type(place) is Lanes:
             self._store_lanes(place, value, node)
-        elif type(place) is Address and place.variable not in self._machine.loose:
+        elif type(place) is VariableRef and place.variable not in self._machine.loose:
             held, whole = (
                 self._machine.state.variables.get(place.variable),
                 self.types[place.variable],
             )
             strays = self._strays(place)
-            changed = Address(place.variable) if strays else place
+            changed = VariableRef(place.variable) if strays else place
             self._machine.note_use(changed, is_write=True, stored=value)
             if place.variable in self._hidden:
                 value = self._unknowns.any(kind, node, UNORDERED)
@@ -187,7 +188,7 @@ class Memory:
             if kind.solid_bytes < kind.size:
                 self.touch(place, WRITE, kind.size, node, kind=kind, has_padding=True)
 
-    def _strays(self, address: Address) -> bool:
+    def _strays(self, address: VariableRef) -> bool:
         """Whether an index may leave its private array."""
         kind = self.types[address.variable]
         for step in address.steps:
@@ -196,7 +197,7 @@ class Memory:
             kind = kind.members[step.low]
         return False
 
-    def _replaced(self, held: Value, kind: Type, steps: Path, new: Value, node: Node) -> Value:
+    def _replaced(self, held: Value, kind: Type, steps: Path, new: Value, node: AstNode) -> Value:
         if not steps:
             return new
         index, members = steps[0], list(held or [None] * len(kind.members))
@@ -209,9 +210,9 @@ class Memory:
             members[position] = self._machine.chosen(is_here, changed, members[position], node)
         return tuple(members)
 
-    def _load_lanes(self, place: Lanes, kind: Type, node: Node) -> Value:
+    def _load_lanes(self, place: Lanes, kind: Type, node: AstNode) -> Value:
         if place.lanes is None:
-            if type(place.place) is Address:
+            if type(place.place) is VariableRef:
                 self.load(place.place, place.vector, node)
             some = self._unknowns.maybe(node, "it is not known which components are meant")
             self.touch(place.place, READ, place.vector.size, node, some, kind=place.vector)
@@ -221,10 +222,10 @@ class Memory:
         values = [self.load(each, element, node) for each in places]
         return tuple(values) if kind.kind == "vector" else values[0]
 
-    def _store_lanes(self, place: Lanes, value: Value, node: Node) -> None:
+    def _store_lanes(self, place: Lanes, value: Value, node: AstNode) -> None:
         base, vector, lanes = place
         if lanes is None:
-            if type(base) is Address:
+            if type(base) is VariableRef:
                 self.store(base, None, vector, node)
             others = self._unknowns.maybe(node, "it is not known which components are meant")
             self.touch(base, WRITE, vector.size, node, others, kind=vector)

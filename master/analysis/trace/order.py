@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ..frontend.tree import Node
+from ..frontend.syntax import AstNode
 from ..steps import spend
 from .machine import Machine, VariableUse
 from .memory import Memory
 from .unknowns import UNORDERED
-from .values import Address, Lanes, Value
+from .values import Lanes, Value, VariableRef
 
 
 class Order:
@@ -22,10 +22,10 @@ class Order:
         self._machine, self._memory = machine, memory
         self._unknowns, self._effects = machine.unknowns, machine.effects
         # Starting from these saves a second evaluation, which would double at each level.
-        self._hidden_before: dict[Node, list[set[int]]] = {}
+        self._hidden_before: dict[AstNode, list[set[int]]] = {}
 
     def in_any_order(
-        self, node: Node, operands: Sequence[Node], parts: Sequence[Callable[[], Value]]
+        self, node: AstNode, operands: Sequence[AstNode], parts: Sequence[Callable[[], Value]]
     ) -> list[Value]:
         """Runs the parts, which together evaluate the operands, and returns their values."""
         if len(parts) < 2 or all(each.is_pure for each in operands):
@@ -53,15 +53,15 @@ class Order:
             self._machine.replace_uses(first_use, [])
             for name in list(self._machine.loose)[loose:]:
                 self._machine.escape(variables.get(name), node, UNORDERED)
-                self._machine.note_use(Address(name), is_write=True)
+                self._machine.note_use(VariableRef(name), is_write=True)
 
-    def assignable(self, place: Value, value: Value, first_use: int, node: Node) -> Value:
+    def assignable(self, place: Value, value: Value, first_use: int, node: AstNode) -> Value:
         """Gives the value to store: unknown if an operand changed the place, as in `n = n++`.
 
         A function that they call has finished before the assignment, so its changes do not count.
         """
         address = place.place if type(place) is Lanes else place
-        if type(address) is not Address:
+        if type(address) is not VariableRef:
             return value
         spend((len(self._machine.uses) - first_use) // 8)
         rivals = [
@@ -103,7 +103,7 @@ class Order:
 
 def _conflicts(uses: list[list[VariableUse]]) -> list[set[int]]:
     """Finds, for each part, the variables that it uses and another part changes."""
-    writes: dict[int, dict[tuple[int, Address], None]] = {}
+    writes: dict[int, dict[tuple[int, VariableRef], None]] = {}
     for number, listed in enumerate(uses):
         for each in listed:
             if each.is_write:
@@ -118,7 +118,7 @@ def _conflicts(uses: list[list[VariableUse]]) -> list[set[int]]:
     return found
 
 
-def _overlap(a: Address, b: Address) -> bool:
+def _overlap(a: VariableRef, b: VariableRef) -> bool:
     return a.variable == b.variable and all(
         x.low <= y.high and y.low <= x.high for x, y in zip(a.steps, b.steps)
     )

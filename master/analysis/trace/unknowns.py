@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..frontend.tree import Node, Type
+from ..frontend.syntax import AstNode, Type
 from ..solve.terms import Sum, variable
 from .values import Value
 
@@ -23,22 +23,22 @@ class Unknowns:
         self.count += 1
         return variable(self.count, low, high, doubt)
 
-    def maybe(self, node: Node, why: str) -> Sum:
+    def maybe(self, node: AstNode, why: str) -> Sum:
         """Makes a condition that is not known."""
         return self.fresh(-1, 0, f"{node.place}: {why}")
 
-    def any(self, kind: Type, node: Node, why: str) -> Value:
+    def any(self, kind: Type, node: AstNode, why: str) -> Value:
         """Makes any value of that type. Only integers need a variable."""
         return self.fresh(*kind.bounds, f"{node.place}: {why}") if kind.is_integer else None
 
-    def simple(self, value: Value, kind: Type, node: Node, why: str = FROM_MEMORY) -> Value:
+    def simple(self, value: Value, kind: Type, node: AstNode, why: str = FROM_MEMORY) -> Value:
         """Replaces an integer with a variable if it has no formula, or too long a one."""
         if type(value) is Sum and (value.depth > _DEEPEST or _width(value) > _MOST_TERMS):
             why = value.doubt or f"{node.place}: {_INTRICATE}"
             return self.fresh(value.low, value.high, why)
         return self.any(kind, node, why) if value is None else value
 
-    def shallow(self, value: Sum, node: Node) -> Sum:
+    def shallow(self, value: Sum, node: AstNode) -> Sum:
         """Replaces a term with a variable if it is nested too deeply for the solver."""
         if value.depth <= _DEEPEST_SOLVED:
             return value

@@ -9,12 +9,13 @@ from __future__ import annotations
 import functools
 
 from ...plan.regions import Region
-from ..frontend.libclang import CAST, COMPONENT, kind_of
-from ..frontend.tree import Node, Tree
+from ..frontend.libclang import kind_of
+from ..frontend.syntax import CAST, COMPONENT, AstNode
+from ..frontend.tree import Tree
 from ..steps import spend
 
 
-def used_bytes(tree: Tree, value: Node) -> Region | None:
+def used_bytes(tree: Tree, value: AstNode) -> Region | None:
     """Of an expression's value, through copies to variables and parameters. None means all."""
     spans: list[tuple[int, int]] = []
     pending = [(value, 0)]  # each with its offset in the value
@@ -42,7 +43,7 @@ def used_bytes(tree: Tree, value: Node) -> Region | None:
     return Region.union([Region.span(start, start + size) for start, size in set(spans)])
 
 
-def _copied_to(tree: Tree, node: Node) -> Node | None:
+def _copied_to(tree: Tree, node: AstNode) -> AstNode | None:
     """The variable or parameter that takes the value, if nothing else does."""
     outer, first = node.parent, node.parent.operands[0]
     if outer.kind == "VAR_DECL":
@@ -57,7 +58,7 @@ def _copied_to(tree: Tree, node: Node) -> Node | None:
     return None
 
 
-def _references(variable: Node) -> list[Node]:
+def _references(variable: AstNode) -> list[AstNode]:
     function = variable
     while function.parent:
         function = function.parent
@@ -65,8 +66,8 @@ def _references(variable: Node) -> list[Node]:
 
 
 @functools.lru_cache(maxsize=256)
-def _references_in(function: Node) -> dict[int, list[Node]]:
-    found: dict[int, list[Node]] = {}
+def _references_in(function: AstNode) -> dict[int, list[AstNode]]:
+    found: dict[int, list[AstNode]] = {}
     for node in function.walk():
         if node.kind == "DECL_REF_EXPR":
             found.setdefault(node.declaration, []).append(node)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, TypeVar
 
-from ..frontend.tree import Type
+from ..frontend.syntax import Type
 from ..solve.terms import ZERO, Sum, checked, number, wrapped
 
 NOWHERE, ELSEWHERE = -1, -2  # the targets of a null pointer, and of None
@@ -36,7 +36,7 @@ class Pointer(NamedTuple):
 NULL = Pointer.to(NOWHERE)
 
 
-class Address(NamedTuple):
+class VariableRef(NamedTuple):
     """A private variable, or the part of it that these members' numbers lead to."""
 
     variable: int
