@@ -10,7 +10,7 @@ from master.analysis.frontend import parser
 from master.analysis.memo import Memo
 from master.analysis.program import Analysis
 from master.analysis.solve.footprints import Footprints
-from master.analysis.steps import Budget
+from master.analysis.steps import StepBudget
 from master.analysis.templates import Template, Templates
 from master.analysis.trace.inputs import Inputs
 from master.analysis.trace.kernel import FAULT
@@ -92,7 +92,7 @@ class Series:
         keys = ((whole, each.class_of(values)) for each in self.templates.classifiers)
         if not (key := next((each for each in keys if each in self.classes), None)):
             question, sizes = ((compiled,), whole, values), [nbytes for _, nbytes in arrays]
-            with Budget():
+            with StepBudget():
                 found = self.templates.instance(*question) or self.templates.trace(*question, sizes)
             self.classes[key := (whole, found[0])] = found[1][0]
         self._memo = Memo(self._memo)

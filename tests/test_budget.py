@@ -11,19 +11,19 @@ from footprints import traced
 from typical_kernels import LAUNCHES
 
 from master.analysis import steps
-from master.analysis.pieces import Limits, Operand
+from master.analysis.pieces import ArrayTraits, PieceLimits
 from master.ops.user.survey import Survey
 from master.plan.regions import Region
 
 N = 768
-ROOMY = Limits(1 << 40, 1 << 40, 4096, may_be_sparse=False, may_shift=True, is_far=True)
+ROOMY = PieceLimits(1 << 40, 1 << 40, 4096, may_be_sparse=False, may_shift=True, is_far=True)
 
 
 def planned(source, kernel, size, local, arguments, offset=None, limits=ROOMY, allowed=steps.USUAL):
     """Does all that planning for three devices would."""
-    with steps.Budget(allowed) as budget:
+    with steps.StepBudget(allowed) as budget:
         trace, whole, arrays = traced(source, kernel, size, local, arguments, offset)
-        operands = [Operand(nbytes, is_resident=False, is_written=True) for _, nbytes in arrays]
+        operands = [ArrayTraits(nbytes, is_resident=False, is_written=True) for _, nbytes in arrays]
         cutter = Survey([trace], whole, operands, budget).cutter
         cutter.loads(axis := cutter.best_axis(3), 3)
         blocks = tuple(whole.cut(axis, cutter.thrifty_count(axis, 6, 12)))

@@ -14,7 +14,7 @@ from footprints import Series, footprints, symbolic
 from generated_kernels import Kernel, program
 from tracing import Fault, Tracer, excess, unsound
 
-from master.analysis.steps import Budget
+from master.analysis.steps import StepBudget
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
@@ -45,9 +45,9 @@ def comparisons(tracer, seeds):
             for block in blocks:
                 case = f"{kernel.text}{size=} {local=} {offset=} {block=} {arguments[7:]}"
                 question = program([kernel]), *launch, block, offset
-                with Budget() as budget:
+                with StepBudget() as budget:
                     found = footprints(*question)
-                with Budget(int(budget.spent * chooser.uniform(0.2, 3))):
+                with StepBudget(int(budget.spent * chooser.uniform(0.2, 3))):
                     hurried = footprints(*question)
                 yield Comparison(case, found, hurried, trace.of(block))
 

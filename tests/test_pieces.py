@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from footprints import traced
 
-from master.analysis.pieces import Cutter, Limits, Operand, TooLarge
+from master.analysis.pieces import ArrayTraits, Cutter, PieceLimits, TooLarge
 from master.analysis.solve.footprints import Footprints
 from master.plan.costs import capped
 from master.plan.ndrange import NDRange
 from master.plan.regions import Region
 
-ROOMY = Limits(1 << 30, 1 << 30, 4096, may_be_sparse=False, may_shift=True, is_far=True)
+ROOMY = PieceLimits(1 << 30, 1 << 30, 4096, may_be_sparse=False, may_shift=True, is_far=True)
 STENCIL = """kernel void k(global const float *u, global float *v) {
     int x = get_global_id(0), y = get_global_id(1);
     v[y * 256 + x] = u[max(y - 1, 0) * 256 + x] + u[min(y + 1, 255) * 256 + x];
@@ -21,7 +21,7 @@ def cutter(source, size, *lengths):
     arrays = [np.empty(length, np.float32) for length in lengths]
     trace, whole, _ = traced(source, "k", size, [1] * len(size), arrays)
     sizes = [array.nbytes for array in arrays]
-    operands = [Operand(size, is_resident=False, is_written=True) for size in sizes]
+    operands = [ArrayTraits(size, is_resident=False, is_written=True) for size in sizes]
     return Cutter(whole, operands, Footprints(trace, whole, sizes).of)
 
 

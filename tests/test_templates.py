@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from footprints import Series, footprints, launch_of
 
-from master.analysis.pieces import Cutter, Operand
+from master.analysis.pieces import ArrayTraits, Cutter
 from master.ops.user.survey import Surveys
 
 N = 24
@@ -145,7 +145,7 @@ def surveyed(body, values):
     surveys = Surveys(launches[0][0])
 
     async def survey(_, compiled, whole, given, arrays):
-        launch = (compiled,), whole, tuple(Operand(n, True, True) for _, n in arrays)
+        launch = (compiled,), whole, tuple(ArrayTraits(n, True, True) for _, n in arrays)
         found = await surveys.get(launch, given)
         await found.ask(Cutter.best_axis, 3)
         assert surveys.class_of(launch, given) in surveys.classes(given)

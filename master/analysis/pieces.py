@@ -26,13 +26,13 @@ _WORTH_COMPARING = 4096
 _ENDLESS = 1 << 60
 
 
-class Operand(NamedTuple):
+class ArrayTraits(NamedTuple):
     nbytes: int
     is_resident: bool
     is_written: bool
 
 
-class Limits(NamedTuple):
+class PieceLimits(NamedTuple):
     """What holds of every device that may run the pieces."""
 
     memory: int
@@ -76,7 +76,7 @@ class Cutter:
     def __init__(
         self,
         whole: NDRange,
-        operands: Sequence[Operand],
+        operands: Sequence[ArrayTraits],
         footprints: Callable[[NDRange], list[Footprint]],
         memo: Memo | None = None,
     ) -> None:
@@ -134,7 +134,11 @@ class Cutter:
         return fewest
 
     def pieces(
-        self, blocks: tuple[NDRange, ...], limits: Limits, memories: tuple[int, ...], may_cut: bool
+        self,
+        blocks: tuple[NDRange, ...],
+        limits: PieceLimits,
+        memories: tuple[int, ...],
+        may_cut: bool,
     ) -> list[list[Piece]]:
         """Each block, in as many pieces as memory requires.
 
@@ -188,7 +192,7 @@ class Cutter:
         is_plain = ours <= least + _PLAIN_SPANS * len(whole)
         return is_plain and self._moved(axis, parts) <= _SLIGHT_OVERLAP * _traffic(whole)
 
-    def _memory(self, block: NDRange, limits: Limits) -> int:
+    def _memory(self, block: NDRange, limits: PieceLimits) -> int:
         """Endless, if a buffer would be too long."""
         total = 0
         for use, operand in zip(self.uses(block), self._operands):
@@ -196,7 +200,7 @@ class Cutter:
             total += _paged(room, limits) + _ENDLESS * (layout.nbytes > limits.largest_buffer)
         return total
 
-    def _fitted(self, block: NDRange, limits: Limits, most: int) -> list[NDRange]:
+    def _fitted(self, block: NDRange, limits: PieceLimits, most: int) -> list[NDRange]:
         needed = self._memory(block, limits)
         axes = [axis for axis, count in enumerate(block.groups) if count > 1]
         may_cut = bool(axes) and most > 1
@@ -219,7 +223,7 @@ class Cutter:
             return [block]
         return [each for half in halves for each in self._fitted(half, limits, most // 2)]
 
-    def _excess(self, block: NDRange, limits: Limits) -> TooLarge:
+    def _excess(self, block: NDRange, limits: PieceLimits) -> TooLarge:
         what = "the launch" if block == self.whole else "even a small part of the launch"
         extents = [
             _extent(use.touched, operand.nbytes, limits)
@@ -240,10 +244,10 @@ def _middle_piece(whole: NDRange, axis: int, parts: int) -> NDRange:
 
 
 def _frames(
-    operand: Operand,
+    operand: ArrayTraits,
     reductions: Reductions,
     uses: Sequence[Use],
-    limits: Limits,
+    limits: PieceLimits,
     margins: Sequence[int],
     spare: int,
 ) -> tuple[list[Frame], int]:
@@ -319,7 +323,7 @@ def _nominal(nbytes: int) -> Region:
     return Region.span(nbytes - 1, nbytes)
 
 
-def _extent(touched: Region, nbytes: int, limits: Limits) -> tuple[Region, Region]:
+def _extent(touched: Region, nbytes: int, limits: PieceLimits) -> tuple[Region, Region]:
     """A block's layout, and the part of that which needs memory."""
     touched = touched or _nominal(nbytes)
     whole = layout = Region.span(0, nbytes)
@@ -334,7 +338,7 @@ def _extent(touched: Region, nbytes: int, limits: Limits) -> tuple[Region, Regio
 
 
 def _with_margin(
-    layout: Region, room: Region, most: int, nbytes: int, limits: Limits
+    layout: Region, room: Region, most: int, nbytes: int, limits: PieceLimits
 ) -> tuple[Region, Region]:
     most = min(most, (limits.largest_buffer - layout.nbytes) // 2) - limits.page
     margin = min(layout.nbytes // _MARGIN, most)
@@ -345,5 +349,5 @@ def _with_margin(
     return wider, wider
 
 
-def _paged(room: Region, limits: Limits) -> int:
+def _paged(room: Region, limits: PieceLimits) -> int:
     return -(-room.nbytes // limits.page) * limits.page

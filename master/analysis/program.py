@@ -1,11 +1,10 @@
-"""What a kernel's source says about splitting it. Whatever is not proven is assumed the worst."""
+"""Analyses a program as each driver reads it. Of whatever is not proven, the worst is assumed."""
 
 from __future__ import annotations
 
 import functools
 import re
 import shlex
-import threading
 from typing import Any, NamedTuple
 
 from ..plan.ndrange import RANGE_FUNCTIONS, with_own_range_functions
@@ -39,11 +38,11 @@ _HAZARDS = {
         "ask the driver which work-group this is"
     ),
 }
-# Neither libclang's trees nor the table of terms is safe to share between threads.
-LOCK = threading.RLock()
 
 
 class Facts(NamedTuple):
+    """What holds of a kernel in any launch."""
+
     parameters: list[Parameter]
     written: frozenset[str]  # the parameters that it may write through
     range_functions: frozenset[str]  # those that it may call
@@ -54,7 +53,7 @@ class Facts(NamedTuple):
     has_loops: bool = True
 
     def disagreement(self, other: Facts) -> str | None:
-        """Why a device that sees the kernel as `other` cannot share launches with this one."""
+        """Says why a device that sees the kernel as `other` cannot share launches with this one."""
         # Drivers spell types differently, so the spellings are not compared.
         ours, theirs = (
             [(p.name, p.space, p.value.scalar, p.value.lanes) for p in facts.parameters]
@@ -68,7 +67,7 @@ class Facts(NamedTuple):
         return name and f"its compiler has another layout of {name} than the other devices'"
 
     def joined(self, other: Facts) -> Facts:
-        """What may be true of the kernel on either of two devices."""
+        """Combines the facts of two devices into what may be true on either."""
         return self._replace(
             written=self.written | other.written,
             range_functions=self.range_functions | other.range_functions,
@@ -79,12 +78,15 @@ class Facts(NamedTuple):
 
 @functools.cache
 def load_front_end() -> None:
-    """Loading libclang takes as long as analysing a long kernel."""
+    """Loads libclang ahead of need, since that takes as long as analysing a long kernel."""
     parser.parse("", [])
 
 
 class Analysis:
-    """Reads a program once for each way in which drivers read it."""
+    """Reads a program once for each way in which drivers read it.
+
+    Only one thread at a time may analyse, as libclang's trees and the table of terms are shared.
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -94,30 +96,26 @@ class Analysis:
         self.studied: dict[Compiled, tuple[Facts, str | None]] = {}
 
     def facts(self, kernel: Compiled) -> Facts:
-        with LOCK:
-            if kernel not in self._facts:
-                self._facts[kernel] = self._reading(kernel).facts(kernel)
-            return self._facts[kernel]
+        if kernel not in self._facts:
+            self._facts[kernel] = self._reading(kernel).facts(kernel)
+        return self._facts[kernel]
 
     def study(self, kernel: Compiled, program: dict[str, Compiled]) -> tuple[Facts, str | None]:
-        """Its facts, and the program with its pointers shifted if they can be."""
-        with LOCK:
-            reading, facts = self._reading(kernel), self.facts(kernel)
-            text, rewritten = reading.shifted(program)
-            self._split_texts[kernel] = reading.for_split(None, facts)
-            can_shift = kernel.name in rewritten
-            self.studied[kernel] = facts, reading.for_split(text, facts) if can_shift else None
-            return self.studied[kernel]
+        """Finds a kernel's facts, and rewrites the program with shifted pointers if it can."""
+        reading, facts = self._reading(kernel), self.facts(kernel)
+        text, rewritten = reading.shifted(program)
+        self._split_texts[kernel] = reading.for_split(None, facts)
+        can_shift = kernel.name in rewritten
+        self.studied[kernel] = facts, reading.for_split(text, facts) if can_shift else None
+        return self.studied[kernel]
 
     def split_text(self, kernel: Compiled) -> str:
-        """The program of a kernel that has been studied, as it follows a split's preamble."""
+        """Gives a studied kernel's program, in the form that follows a split's preamble."""
         return self._split_texts[kernel]
 
     def trace(self, kernel: Compiled, inputs: Inputs) -> Trace:
         """Finds the accesses of one launch, or with symbolic `inputs` of many."""
-        with LOCK:
-            facts = self.facts(kernel)
-            return self._reading(kernel).trace(kernel, facts, inputs)
+        return self._reading(kernel).trace(kernel, self.facts(kernel), inputs)
 
     def _reading(self, kernel: Compiled) -> _Reading:
         if (key := kernel.reading) not in self._readings:
@@ -141,9 +139,9 @@ class _Reading:
         self._hidden: dict[str, str | None] = {}  # by kernel: how it reaches code unseen
         parse = parser.parse_as_driver(text, shlex.split(source.options), bits, dialect)
         self._unit, self._tree = parse.unit, Tree(parse.unit, bits)
-        self._has_layout = parse.has_layout and not kernel.compiler
+        self._has_layout = parse.has_layout and kernel.is_understood
         self._is_faithful = self._knows_branches and self._has_layout and not parse.has_errors
-        self._rules = kernel.compiler or (dialect and dialect.layout)
+        self._rules = (dialect and dialect.layout) if kernel.is_understood else kernel.compiler
 
     def facts(self, kernel: Compiled) -> Facts:
         function = self._definition(kernel)
@@ -184,7 +182,7 @@ class _Reading:
         return self._shifted
 
     def for_split(self, text: str | None, facts: Facts) -> str:
-        """The text, or a rewritten one, such that a preamble before it changes nothing else.
+        """Adapts the text, or a rewritten one, so that a split's preamble changes nothing else.
 
         Where the branches are known, no conditional is left to notice the preamble's macros.
         """
@@ -192,7 +190,7 @@ class _Reading:
         return with_own_range_functions(text or self._text, redefined if self._is_faithful else ())
 
     def _quoted_function(self, walk: Walk) -> str | None:
-        """A split renames the range functions, which would show in a string that `#` makes."""
+        """Says if `#` may make a string of a range function, whose name a split changes."""
         for node in (node for each in walk.functions for node in each.walk() if self._words.quotes):
             if node.kind == "STRING_LITERAL" and (found := re.search(_RANGE_FUNCTION, node.name)):
                 return f"a macro may make a string of {found[0]}, which a split renames"

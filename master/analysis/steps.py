@@ -21,7 +21,7 @@ class OutOfSteps(Exception):
     """The innermost portion of the budget is spent."""
 
 
-class Budget:
+class StepBudget:
     """Within `with budget:`, steps are charged to it."""
 
     def __init__(self, size: int = USUAL) -> None:
@@ -35,7 +35,7 @@ class Budget:
         limit, self.limit = self.limit, limit
         return limit
 
-    def __enter__(self) -> Budget:
+    def __enter__(self) -> StepBudget:
         _budgets.append(self)
         return self
 
@@ -43,7 +43,7 @@ class Budget:
         _budgets.pop()
 
 
-_budgets = [Budget()]  # the last is in force; the first only stands in for none
+_budgets = [StepBudget()]  # the last is in force; the first only stands in for none
 
 
 def spend(count: int) -> None:
@@ -54,7 +54,7 @@ def spend(count: int) -> None:
     budget.spent += count
 
 
-def current() -> Budget:
+def current() -> StepBudget:
     return _budgets[-1]
 
 
@@ -70,7 +70,7 @@ def left() -> int:
 
 def budgeted() -> contextlib.AbstractContextManager[object]:
     """Gives the work a budget of its own, if its caller has none."""
-    return Budget() if len(_budgets) == 1 else contextlib.nullcontext()
+    return StepBudget() if len(_budgets) == 1 else contextlib.nullcontext()
 
 
 class Portion:

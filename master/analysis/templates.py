@@ -113,7 +113,7 @@ class Templates:
         def succeeds(free: Collection[Input], follows: bool = False, narrow: bool = False) -> bool:
             nonlocal best, traces
             self._followed += follows
-            with steps.Budget(budget.size) as spare:  # like the first, so that the two compare
+            with steps.StepBudget(budget.size) as spare:  # like the first, so that the two compare
                 template = self._template(kernels, Inputs(whole, arguments, free, follows, narrow))
                 found = template.instance(whole, arguments)
             if template.traces != exact.traces:
@@ -184,7 +184,7 @@ def _sample(traces: list[Trace], whole: NDRange, sizes: Sequence[int]) -> list[A
     """What the traces say of the whole range, and of a work-group in its middle."""
     at = tuple(s + g // 2 * n for s, g, n in zip(whole.offset, whole.groups, whole.local))
     found: list[Any] = [(t.escapes, t.signals, _doubts(t.accesses)) for t in traces]
-    with steps.Budget():
+    with steps.StepBudget():
         for footprints in (Footprints(trace, whole, sizes) for trace in traces):
             for block in whole, NDRange(whole.local, whole.local, at):
                 solved = footprints.with_proofs(block)

@@ -14,6 +14,8 @@ from .directives import without_comments
 from .syntax import AS_TYPE, CAST, COMPONENT, UNEXPOSED, AstNode
 
 _ACCESSOR = re.compile(r"[xyzw]+|[rgba]+|[sS][\da-fA-F]+|lo|hi|even|odd")
+# What may be loaded by an implicit cast, though its type shows no address space.
+_LOADED = "COMPOUND_LITERAL_EXPR", COMPONENT, CAST, "MEMBER_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR"
 _IN_A_TYPE = re.compile(r"\b(typeof\w*|__attribute__|_Alignas) ?\(")
 _NUMBER_OR_MEMBER = re.compile(r"\b\d[\w.]*|(?:\.|->)(\w+)")
 
@@ -75,7 +77,9 @@ def _kind(node: AstNode, operand: AstNode) -> tuple[str, bool]:
     if given.pointee:
         is_element = (result.element or result).is_like(given.pointee.element)
         return COMPONENT if is_element else CAST, not is_element
-    if result.space or result.count != given.count:
+    while operand.kind == "PAREN_EXPR":
+        operand = operand.operands[0]
+    if result.space or result.count != given.count or not (given.space or operand.kind in _LOADED):
         return COMPONENT, True
     return CAST, bool(given.space)  # a load leaves the address space behind
 

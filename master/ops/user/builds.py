@@ -1,4 +1,4 @@
-"""What one device's compiler makes of a program."""
+"""Builds a program on a device, and asks its driver how it reads the source."""
 
 from __future__ import annotations
 
@@ -23,21 +23,21 @@ from .source import with_users_lines
 _POCL_PREFIX = "_cl_"
 # Other options may include files or change the language, in ways that no probe asks about.
 _KNOWN_OPTION = re.compile(r"-(cl-(?!std=.*\+\+)\S+|[gw]|O\w?|W[^,]*)")
-_MOST_BRANCH_PROBES = 4
+_MOST_BRANCH_PROBES = 3
 
 
 async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
+    """Builds the program, and describes each of its kernels."""
     try:
         described = await device.build(source)
     except BuildError as error:
         raise BuildError(with_users_lines(str(error), source.text)) from None
     taken = answers = None
-    compiler: tuple[str, ...] = device.traits.arithmetic
+    is_understood = False
     with contextlib.suppress(BuildError, KernelError, ValueError):
         taken, defined = await _ask_for_branches(device, source)
         answers = await _ask_for_dialect(device, source, taken, defined)
-        if all(map(_KNOWN_OPTION.fullmatch, shlex.split(source.options))):
-            compiler = ()
+        is_understood = all(map(_KNOWN_OPTION.fullmatch, shlex.split(source.options)))
     kernels = (
         Compiled(
             name.removeprefix(_POCL_PREFIX),
@@ -46,7 +46,7 @@ async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
             group_limit,
             tuple(required_group),
             local_bytes,
-            *(taken, device.traits.address_bits, answers, compiler),
+            *(taken, device.traits.address_bits, answers, device.traits.arithmetic, is_understood),
         )
         for name, (parameters, group_limit, required_group, local_bytes, *_) in described.items()
     )
@@ -54,22 +54,22 @@ async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
 
 
 async def _ask_for_branches(device: RemoteDevice, source: Source) -> tuple[str, frozenset[str]]:
-    """The branches that the driver takes, and the unusual names in the source that it defines.
+    """Finds the branches that the driver takes, and the unusual names that it defines.
 
     Raises ValueError if they cannot be established.
     """
     unusual, text = _with_tests_of_names(source.text)
+    asked: list[str] = []
     question, answer = branches.probe(text), ""
-    for _ in range(_MOST_BRANCH_PROBES):
-        if not question:
-            bits = answer.removeprefix("b")
-            defined = frozenset(name for name, bit in zip(unusual, bits) if bit == "1")
-            return f"b{bits[len(unusual) :]}" if len(bits) > len(unusual) else "", defined
+    while question and [question] != asked[-1:]:
+        if len(asked) == _MOST_BRANCH_PROBES:
+            raise ValueError("the branches and the line numbers depend on each other")
+        asked.append(question)
         answer = branches.answer_in(await _build_probe(device, source, question))
         # The answer may show that a `#line` is skipped, and so that the probe's lines were off.
-        asked, question = question, branches.probe(text, answer)
-        question = None if question == asked else question
-    raise ValueError("the branches and the line numbers depend on each other")
+        question = branches.probe(text, answer)
+    defined = frozenset(name for name, bit in zip(unusual, answer) if bit == "1")
+    return answer[len(unusual) :], defined
 
 
 async def _ask_for_dialect(
@@ -89,7 +89,7 @@ async def _build_probe(device: RemoteDevice, source: Source, text: str) -> dict[
 
 @functools.lru_cache(maxsize=64)
 def _with_tests_of_names(text: str) -> tuple[list[str], str]:
-    """The unusual names in doubt, and the text after an `#ifdef` for each.
+    """Lists the unusual names in doubt, and puts an `#ifdef` for each before the text.
 
     So one build tells both which of them the driver defines and which branches it takes.
     """

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...analysis.pieces import Cutter, Limits, Load, Piece, TooLarge
+from ...analysis.pieces import Cutter, Load, Piece, PieceLimits, TooLarge
 from ...plan.costs import Choice, Offer, apportion, capped, interleave, seconds_with
 from ...plan.placement import Part, Placement, Split
 from ...runtime.device import RemoteDevice
@@ -169,7 +169,7 @@ class Divider:
         ]
         return max(parts, default=(0, 0, 1))[1:]
 
-    def _explained(self, error: TooLarge, limits: Limits) -> str:
+    def _explained(self, error: TooLarge, limits: PieceLimits) -> str:
         doubt = self._survey.cutter.doubts.get(error.operand)
         text = f"{error}; most is for {self._arrays[error.operand].name}"
         text += doubt_in_words(doubt, self._kernel.source.text)
@@ -232,7 +232,7 @@ class Divider:
     def _largest(self) -> int:
         return max((buffer.nbytes for buffer in self._buffers), default=0)
 
-    def _limits(self, shares: Shares) -> Limits:
+    def _limits(self, shares: Shares) -> PieceLimits:
         memory = min(map(self._memory, shares))
         largest_buffer = min(device.traits.largest_buffer for device in shares)
         page = max(device.memory.page for device in shares)
@@ -241,7 +241,7 @@ class Divider:
         is_cut = len(shares) > 1 or self._gains_from_pieces(next(iter(shares)))
         saves_much = is_cut and (self._largest() > _SHIFT_BYTES or 8 * total > memory)
         can_shift = all(self._fit.kernels[device] in self._fit.shifted for device in shares)
-        return Limits(
+        return PieceLimits(
             memory,
             largest_buffer,
             page,
@@ -251,7 +251,7 @@ class Divider:
             is_far=any(d.link.pipe.bytes_per_second < _COMPARE_BYTES_PER_SECOND for d in shares),
         )
 
-    async def _deal(self, shares: Shares, limits: Limits) -> dict[RemoteDevice, list[Piece]]:
+    async def _deal(self, shares: Shares, limits: PieceLimits) -> dict[RemoteDevice, list[Piece]]:
         ask, whole, axis, devices = self._survey.ask, self._whole, self._axis, list(shares)
         blocks = whole.divide(axis, list(shares.values()))
         if self._is_static(shares) if len(shares) > 1 else not self._gains_from_pieces(devices[0]):

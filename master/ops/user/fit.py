@@ -1,8 +1,7 @@
-"""A kernel's state, and which devices can run a launch of it."""
+"""Keeps what is known of a kernel, and finds which devices can run a launch of it."""
 
 from __future__ import annotations
 
-import functools
 import threading
 import time
 from dataclasses import dataclass, field
@@ -56,6 +55,7 @@ class KernelState:
     fits: dict[Any, Fit] = field(default_factory=dict)
     seen: dict[Any, str | None] = field(default_factory=dict)  # ranges; why one was rerun whole
     may_shift: bool = True  # until a driver refuses to build it so
+    _views: WeakKeyDictionary[RemoteDevice, Compiled] = field(default_factory=WeakKeyDictionary)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __post_init__(self) -> None:
@@ -69,7 +69,7 @@ class KernelState:
         return disagreement
 
     def rate_on(self, device: RemoteDevice) -> float:
-        """Work-items a second."""
+        """Estimates the device's speed, in work-items a second."""
         if device in self.rates and (rate := self.rates[device].current(0, time.monotonic())):
             return rate
         known = (rate.value / other.nominal_speed for other, rate in self.rates.items())
@@ -77,41 +77,24 @@ class KernelState:
         return float(max(known, default=guess) * device.nominal_speed)
 
     async def fit(self, devices: list[RemoteDevice], demand: Demand) -> Fit:
+        """Finds which of the devices can run a launch, and chooses its local size if need be."""
         if fit := self.fits.get(key := (*devices, demand)):
             return fit
-        left_out: dict[str, str] = {}
-        suited: dict[RemoteDevice, Compiled] = {}
+        new = [device for device in devices if device not in self._views]
+        errors = dict(zip(new, await together(map(self._study, new))))
+        left_out = {device.name: str(error) for device, error in errors.items() if error}
         shifted: dict[Compiled, str] = {}
-        may_change = False
-
-        async def examine(device: RemoteDevice) -> None:
-            nonlocal may_change
-            try:
-                program = await build(device, self.source)
-            except ClusterError as error:
-                left_out[device.name] = str(error)
-                may_change |= not isinstance(error, BuildError)
-                return
-            if not (compiled := program.get(self.name)):
-                left_out[device.name] = "its compiler sees no kernel of that name"
-                return
-            read = functools.partial(self.analysis.study, compiled, program)
-            facts, text = self.analysis.studied.get(compiled) or await in_background(read).result()
-            if reason := self.learn(facts) or _obstacle(device, compiled, facts, demand):
-                left_out[device.name] = reason
-            else:
-                suited[device] = compiled
-                shifted.update({compiled: text} if text else {})
-
-        await together(examine(device) for device in devices)
         able: dict[RemoteDevice, Compiled] = {}
         alike: dict[Any, Compiled] = {}  # devices of one model and driver share a split's text
-        for device in (device for device in devices if device in suited):
-            first = alike.setdefault(device.traits.arithmetic, compiled := suited[device])
-            if first.branches == compiled.branches:
-                able[device] = compiled
-            else:
+        for device in (device for device in devices if not errors.get(device)):
+            facts, text = self.analysis.studied[compiled := self._views[device]]
+            if reason := self.learn(facts) or _obstacle(device, compiled, facts, demand):
+                left_out[device.name] = reason
+            elif alike.setdefault(device.traits.arithmetic, compiled).branches != compiled.branches:
                 left_out[device.name] = "its compiler takes other #if branches than others like it"
+            else:
+                able[device] = compiled
+                shifted.update({compiled: text} if text else {})
         size, local, offset = demand[:3]
         if not local and able:
             limit = min(min(able[d].group_limit, d.traits.max_work_group_size) for d in able)
@@ -120,10 +103,25 @@ class KernelState:
         readings = {each.reading: each for each in able.values()}
         whole = NDRange(size, local or size, offset)
         fit = Fit(able, left_out, whole, tuple(readings.values()), shifted)
+        may_change = any(each and not isinstance(each, BuildError) for each in errors.values())
         return fit if may_change else remember(self.fits, key, fit)
+
+    async def _study(self, device: RemoteDevice) -> ClusterError | None:
+        """Builds the kernel on a device, and reads it as that does. Returns the error, if any."""
+        try:
+            program = await build(device, self.source)
+        except ClusterError as error:
+            return error
+        if not (compiled := program.get(self.name)):
+            return BuildError("its compiler sees no kernel of that name")
+        if compiled not in self.analysis.studied:
+            await in_background(lambda: self.analysis.study(compiled, program)).result()
+        self._views[device] = compiled
+        return None
 
 
 def _obstacle(device: RemoteDevice, compiled: Compiled, facts: Facts, demand: Demand) -> str | None:
+    """Says why the device cannot run the launch, if it cannot."""
     traits, (size, _, offset, local_bytes, written) = device.traits, demand
     if unforeseen := facts.written - written:
         return f"it came after the call, and its version of the kernel writes {min(unforeseen)}"

@@ -8,7 +8,7 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from ...analysis.pieces import Operand, Piece
+from ...analysis.pieces import ArrayTraits, Piece
 from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes
@@ -168,7 +168,7 @@ class LaunchJob(Job):
     def _question(self, fit: Fit) -> tuple[Any, list[Any]]:
         """All that footprints depend on."""
         operands = [
-            Operand(a.buffer.nbytes, a.buffer.home is None, a.is_written) for a in self._arrays
+            ArrayTraits(a.buffer.nbytes, a.buffer.home is None, a.is_written) for a in self._arrays
         ]
         return (fit.readings, fit.range, tuple(operands)), self._values()
 

@@ -26,7 +26,7 @@ from .builds import build
 from .fit import KernelState
 from .launch import LaunchJob
 from .source import prepare
-from .survey import in_background
+from .survey import LOCK, in_background
 
 _PROGRAMS_REMEMBERED = 256
 
@@ -123,12 +123,13 @@ class Program:
             # Untyped bytes must mean the same in every launch, so the standard layout goes first.
             views = sorted(self.__described[name], key=lambda each: not each.has_standard_layout)
             states: list[KernelState] = []
-            for view in views:
-                for state in states:
-                    if state.learn(state.analysis.facts(view)) is None:  # they agree
-                        break
-                else:
-                    states.append(self.__state(view))
+            with LOCK:
+                for view in views:
+                    for state in states:
+                        if state.learn(state.analysis.facts(view)) is None:  # they agree
+                            break
+                    else:
+                        states.append(self.__state(view))
             self.__kernels[name] = Kernel(self.__context, states, views[0].required_group)
         return self.__kernels[name]
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import sys
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -14,8 +15,8 @@ from ...analysis import steps
 from ...analysis.classes import Class
 from ...analysis.compiled import Compiled
 from ...analysis.memo import Memo
-from ...analysis.pieces import Cutter, Operand, Piece
-from ...analysis.program import LOCK, Analysis
+from ...analysis.pieces import ArrayTraits, Cutter, Piece
+from ...analysis.program import Analysis
 from ...analysis.solve.accesses import READ, WRITE, Trace
 from ...analysis.solve.footprints import Footprint, Footprints
 from ...analysis.solve.proofs import Overrun, Race, find_clash, find_overruns
@@ -26,8 +27,9 @@ from ...plan.ndrange import NDRange
 from ...plan.regions import EMPTY, Region
 
 T = TypeVar("T")
-Launch = tuple[tuple[Compiled, ...], NDRange, tuple[Operand, ...]]
+Launch = tuple[tuple[Compiled, ...], NDRange, tuple[ArrayTraits, ...]]
 
+LOCK = threading.RLock()  # held for all analysis
 _SURVEYS_KEPT, _SPANS_KEPT = 1024, 1 << 21
 _ANSWERS_KEPT = 24
 _TYPICAL_BLOCKS = 3
@@ -78,8 +80,8 @@ class Survey:
         self,
         traces: Sequence[Trace],
         whole: NDRange,
-        operands: Sequence[Operand],
-        budget: steps.Budget,
+        operands: Sequence[ArrayTraits],
+        budget: steps.StepBudget,
         earlier: Survey | None = None,
     ) -> None:
         self._budget, self._ran_out = budget, False
@@ -118,7 +120,7 @@ class Survey:
     def renew_budget(self) -> None:
         """Starts a new budget for another launch, whose pieces may differ."""
         self._ran_out |= self._budget.ran_out
-        self._budget = steps.Budget(self._budget.size)
+        self._budget = steps.StepBudget(self._budget.size)
 
     async def ask(self, question: Callable[..., T], *arguments: Hashable) -> T:
         """Calls a method of the cutter, or recalls what it said."""
@@ -246,7 +248,7 @@ class Surveys:
 
         def work(may_trace: bool) -> tuple[Class, Survey] | None:
             started = _clock()
-            with steps.Budget(size) as budget:
+            with steps.StepBudget(size) as budget:
                 found = earlier and self._templates.instance(kernels, whole, arguments)
                 if not found and may_trace:
                     sizes = [each.nbytes for each in operands]
