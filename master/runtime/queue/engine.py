@@ -31,8 +31,10 @@ class ProgressBar(Protocol):
 
 
 class _PerThread(threading.local):
+    """Each thread's queued operations, from the first that is unfinished."""
+
     def __init__(self) -> None:
-        self.backlog: deque[Operation] = deque()  # its queued operations, from the first unfinished
+        self.backlog: deque[Operation] = deque()
 
 
 class Engine:
@@ -73,15 +75,15 @@ class Engine:
         if len(backlog) >= _QUEUE_DEPTH:
             backlog[_QUEUE_DEPTH // 2].wait()
         # One that needs the result of unfinished work cannot be keeping a node idle.
-        self._start(operation, bool(backlog) and _needs_result(operation, backlog[-1]))
+        can_wait = bool(backlog) and not set(backlog[-1].writes).isdisjoint(operation.reads)
+        self._start(operation, can_wait)
         if not operation.prerequisites:  # or this thread might wait for an event that it is to end
             backlog.append(operation)
 
     def call(self, body: Callable[[Operation], Awaitable[Any]], **options: Any) -> Any:
         """Runs a coroutine as a blocking operation with these options, and returns its value."""
-        operation = Operation(body, **options)
-        self.submit(operation)
-        return operation.take_value()
+        self.submit(operation := Operation(body, **options))
+        return operation.value
 
     def wait(
         self, operation: Operation, progress: ProgressBar | None = None, start: bool = False
@@ -147,11 +149,3 @@ class Engine:
         finally:
             if not shared:
                 progress.close()
-
-
-def _needs_result(operation: Operation, earlier: Operation) -> bool:
-    """Whether the operation reads what `earlier` writes. One that has ended writes nothing."""
-    for buffer in earlier.writes:  # noqa: SIM110, since a generator costs three times as much
-        if buffer in operation.reads:
-            return True
-    return False

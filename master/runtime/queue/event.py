@@ -35,8 +35,6 @@ class Event:
     It takes no lock, which Ctrl-C could leave held. Each step that threads share is atomic.
     """
 
-    __slots__ = ("_listeners", "done", "error", "times")
-
     def __init__(self) -> None:
         self.times = [perf_counter()]  # when it reached each state so far, by that state's number
         self.done = False

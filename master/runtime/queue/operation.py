@@ -19,11 +19,6 @@ class Operation(Event):
     nodes uses them. That is when it ends, unless it calls `issue` sooner.
     """
 
-    __slots__ = (
-        "_interrupt", "_on_issue", "after", "body", "entry", "is_cancelled", "is_issued",
-        "prerequisites", "queued", "reads", "repeat", "reveals", "tally", "value", "writes",
-    )  # fmt: skip
-
     def __init__(
         self,
         body: Callable[[Operation], Awaitable[Any]] | None,
@@ -95,11 +90,6 @@ class Operation(Event):
             self.value = value
             self.tally.seconds += perf_counter() - self.times[0]
             self._end(error)
-
-    def take_value(self) -> Any:
-        """Returns what its body returned, and forgets it."""
-        value, self.value = self.value, None
-        return value
 
     def clear(self) -> None:
         """Drops its references to buffers and other operations, since a report may keep it."""

@@ -43,7 +43,6 @@ class Journal:
         self._entries: float = _ENTRIES
         self._seconds: float = _SECONDS
         self._bytes: float = _KEPT_BYTES
-        self._review_is_due = False
 
     def open(self, on_outage: Callable[[float, ClusterError], None]) -> None:
         """Takes what fails the operations that were submitted before a time, if no node is left."""
@@ -178,14 +177,12 @@ class Journal:
             del self._logs[log]
 
     def _review_if_due(self) -> None:
-        is_due = self._entries <= 0 or self._seconds <= 0 or self._bytes <= 0
-        if is_due and not self._review_is_due:
-            self._review_is_due = True
+        if self._entries <= 0 or self._seconds <= 0 or self._bytes <= 0:
+            self._entries = self._seconds = self._bytes = float("inf")  # until the review sets them
             asyncio.get_running_loop().call_soon(self._review)
 
     def _review(self) -> None:
         """Prunes the logs, and takes checkpoints if they still hold too much."""
-        self._review_is_due = False
         logs = [log for log in self._logs if log not in self._pauses]
         for log in logs:
             log.prune()
