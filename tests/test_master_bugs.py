@@ -12,7 +12,7 @@ from master import Cluster, ClusterError
 from master.net import members
 from master.net.addresses import parse_addresses
 from master.runtime import fleet
-from master.runtime.device import RemoteDevice
+from master.runtime.executor import BoundGraph
 from master.runtime.queue import sequencer
 from master.runtime.recovery import journal
 from node.keys import ClusterKey
@@ -79,19 +79,20 @@ def test_a_predicate_that_raises_in_a_replay_fails_the_arrays(services, kind):
 
 @pytest.mark.parametrize("resident", [False, True])
 def test_a_callbacks_bug_is_no_lost_node_and_strands_nobody(alone, monkeypatch, resident):
-    bump, run, woken = alone.program(SOURCE).bump, RemoteDevice.compute, []
+    bump, run, woken = alone.program(SOURCE).bump, BoundGraph.run, []
     x = alone.zeros(8, np.int32) if resident else np.zeros(8, np.int32)
     bump((8,), (1,), x).wait()
     links = list(alone._context.fleet.members.links.values())
 
-    def run_with_bug(*arguments):
-        outcome = run(*arguments)
+    def run_with_bug(*arguments, **options):
+        patch.undo()  # moves are graphs too, and each further bug would be kept for `finish`
+        outcome = run(*arguments, **options)
         outcome.when_done(faulty)
         outcome.when_done(lambda: woken.append(True))
         return outcome
 
     with monkeypatch.context() as patch:
-        patch.setattr(RemoteDevice, "compute", run_with_bug)
+        patch.setattr(BoundGraph, "run", run_with_bug)
         assert_raises_the_bug(lambda: bump((8,), (1,), x).wait())
     assert woken
     assert not any(link.ended.done for link in links)
