@@ -31,12 +31,7 @@ Record = dict[str, Any]
 def add_to(commands: Any) -> None:
     about = "time two jobs on 1 to n nodes, and say whether the network or the devices limit them"
     parser = terminal.add_command(commands, "bench", about, _DETAILS)
-    parser.add_argument(
-        "--seconds",
-        type=terminal.seconds,
-        default=1,
-        help="about how long a job should take on one node (default: %(default)s)",
-    )
+    terminal.add_seconds(parser, "--seconds", 1, "about how long a job should take on one node")
     parser.set_defaults(run=run)
 
 
@@ -63,14 +58,12 @@ def run(options: argparse.Namespace) -> int:
             jobs.append(_scale(scan.context, names, links, load, options.seconds))
             if not options.json:
                 print(f"\n{_render(jobs[-1])}", flush=True)
-    verdict = " ".join(map(_verdict, jobs))
+    verdicts = list(map(_verdict, jobs))
     if options.json:
-        left_out = [each._asdict() for each in unusable]
-        terminal.print_json(
-            {"nodes": names, "unusable": left_out, "jobs": jobs, "verdict": verdict}
-        )
+        report = {"nodes": names, "unusable": [each._asdict() for each in unusable], "jobs": jobs}
+        terminal.print_json({**report, "verdict": " ".join(verdicts)})
     else:
-        print("", *map(_verdict, jobs), sep="\n")
+        print("", *verdicts, sep="\n")
     return int(bool(unusable))
 
 
@@ -116,12 +109,8 @@ def _scale(
             raise ClusterError(f"lost {', '.join(sorted(lost))}, so the times would mislead")
         alone = rows[0]["seconds"] if rows else best.seconds
         rows.append(_row(count, best, alone, link))
-    return {
-        "name": load.name,
-        "work": load.describe(size),
-        "runs": rows,
-        "limit": rows[-1]["limit"],
-    }
+    work = load.describe(size)
+    return {"name": load.name, "work": work, "runs": rows, "limit": rows[-1]["limit"]}
 
 
 def _row(count: int, run: Run, alone: float, link: float) -> Record:

@@ -47,16 +47,8 @@ def add_to(commands: Any) -> None:
     )
     add = parser.add_argument
     add("hosts", nargs="*", metavar="HOST", help="[user@]host[:port]; the port is SSH's")
-    add(
-        "-f",
-        "--hosts",
-        dest="files",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="FILE",
-        help="a file of hosts; # starts a comment",
-    )
+    listed = "a file of hosts; # starts a comment"
+    add("-f", "--hosts", dest="files", action="append", type=Path, metavar="FILE", help=listed)
     either = parser.add_mutually_exclusive_group().add_argument
     either("--remove", action="store_true", help="delete the node, its settings and its key")
     either("--replace-key", action="store_true", help="move the hosts and this one to a new key")
@@ -104,7 +96,7 @@ def _hosts(options: argparse.Namespace) -> list[HostEntry]:
         if "@" not in word and os.path.isfile(word):
             raise ValueError(f"{word} is a file: write --hosts {word}, or USER@{word} for a host")
         hosts += parse_hosts(word)
-    for file in options.files:
+    for file in options.files or ():
         hosts += read_hosts(file)
     if not hosts:
         raise ValueError("no host is listed; name some, or a file of them with --hosts")

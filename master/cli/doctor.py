@@ -51,19 +51,10 @@ _FIXES = {
 def add_to(commands: Any) -> None:
     about = "check this machine and the nodes, and give the fix for each failure"
     parser = terminal.add_command(commands, "doctor", about, _DETAILS)
-    parser.add_argument(
-        "--port",
-        type=_port,
-        default=wire.DEFAULT_PORT,
-        help="the port that a node on this machine uses or would use (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--timeout",
-        type=terminal.seconds,
-        default=90,
-        metavar="SECONDS",
-        help="how long a device may take to build and run the kernel (default: %(default)s)",
-    )
+    port = "the port that a node on this machine uses or would use (default: %(default)s)"
+    parser.add_argument("--port", type=_port, default=wire.DEFAULT_PORT, help=port)
+    timeout = "how long a device may take to build and run the kernel"
+    terminal.add_seconds(parser, "--timeout", 90, timeout)
     parser.set_defaults(run=run)
 
 

@@ -88,12 +88,9 @@ def multicast() -> Iterator[Finding]:
     try:
         network.open_zeroconf().close()
     except (OSError, RuntimeError) as error:
-        yield Finding(
-            "discovery",
-            WARNING,
-            f"cannot share UDP port 5353 ({error}), so a node here cannot announce itself",
-            "stop the program that keeps the port to itself, or list the nodes in CLSPAN_NODES",
-        )
+        detail = f"cannot share UDP port 5353 ({error}), so a node here cannot announce itself"
+        fix = "stop the program that keeps the port to itself, or list the nodes in CLSPAN_NODES"
+        yield Finding("discovery", WARNING, detail, fix)
 
 
 def port(number: int, key: ClusterKey | None, instances: list[str]) -> Iterator[Finding]:
@@ -122,12 +119,10 @@ def _holder(address: Address, key: ClusterKey | None, instances: list[str]) -> F
         fix = "if it is a node, it and this user need the same key file and release of clspan"
         return Finding("port", FAILED, f"a service has {number}, but {problem}", fix)
     except (OSError, ValueError):
-        return Finding(
-            "port",
-            FAILED,
-            f"{number} is taken by a program that does not answer as a clspan node",
-            f"`sudo ss -ltnp sport = :{number}` names it; stop it, or give the node another --port",
-        )
+        detail = f"{number} is taken by a program that does not answer as a clspan node"
+        ss = f"sudo ss -ltnp sport = :{number}"
+        fix = f"`{ss}` names it; stop it, or give the node another --port"
+        return Finding("port", FAILED, detail, fix)
     session.control.close()
     session.pipe.close()
     instances.append(session.description["instance"])

@@ -45,13 +45,7 @@ def add_to(commands: Any) -> None:
     parser = terminal.add_command(commands, "nodes", about, _DETAILS)
     add = parser.add_argument
     add("--watch", action="store_true", help="until Ctrl-C; with --json, one line each time")
-    add(
-        "--interval",
-        type=terminal.seconds,
-        default=2,
-        metavar="SECONDS",
-        help="how often --watch looks (default: %(default)s)",
-    )
+    terminal.add_seconds(parser, "--interval", 2, "how often --watch looks")
     add("--no-speed", action="store_true", help="run nothing on the devices")
     parser.set_defaults(run=run)
 

@@ -55,8 +55,13 @@ def _addresses(word: str) -> list[Address]:
     return addresses
 
 
-def seconds(word: str) -> float:
-    """Parses an option that is a number of seconds."""
+def add_seconds(parser: argparse.ArgumentParser, flag: str, default: int, about: str) -> None:
+    """Adds an option that is a number of seconds."""
+    text = f"{about} (default: {default})"
+    parser.add_argument(flag, type=_seconds, default=default, metavar="SECONDS", help=text)
+
+
+def _seconds(word: str) -> float:
     try:
         value = float(word)
     except ValueError:

@@ -23,7 +23,7 @@ log = logging.getLogger("clspan")
 
 _USERS_FRAME = 5  # how far a warning is from the user's own call
 _BROWSE_SECONDS = 0.5
-_BROWSE_AGAIN_SECONDS = 1.3  # where a firewall drops direct answers, multicast ones take this long
+_BROWSE_AGAIN_SECONDS = 0.8  # more: where a firewall drops direct answers, multicast ones are slow
 _STRAGGLER_SECONDS = 0.5  # once there are enough nodes, others can join later
 
 
@@ -57,6 +57,8 @@ class Connector:
             )
         if addresses:
             context.engine.call(lambda _: self._dial(addresses, min_nodes or 1))
+            if problems := self._refusals() or self._fleet.problems():
+                warnings.warn(f"some nodes are left out:{problems}", stacklevel=_USERS_FRAME)
         elif not context.engine.call(lambda _: self._discover(min_nodes)):
             if not bootstrap.can_run_nodes():
                 raise NoNodesError(
@@ -70,10 +72,6 @@ class Connector:
             self.start_local(context, 1)
         elif problems := self._refusals():
             warnings.warn(f"some nodes are left out:{problems}", stacklevel=_USERS_FRAME)
-        if addresses and (problems := self._fleet.problems()):
-            warnings.warn(
-                f"some nodes are left out:{self._refusals() or problems}", stacklevel=_USERS_FRAME
-            )
 
     def start_local(self, context: Context, count: int) -> None:
         """Starts `count` nodes on this machine, and connects to them."""
@@ -106,13 +104,12 @@ class Connector:
         self._members.add_listed(addresses, self._key)
         contacts = self._members.contacts.values()
 
-        def is_hopeless() -> bool:
+        def is_settled() -> bool:
+            """Whether there are enough nodes, or all that are missing have refused this master."""
             unsettled = sum(not _is_refusal(each.problem) for each in contacts if not each.is_live)
-            return self._members.all_tried() and not unsettled
+            return self._count() >= needed or (self._members.all_tried() and not unsettled)
 
-        await self._members.until(
-            lambda: self._count() >= needed or is_hopeless(), self._scope.timeout
-        )
+        await self._members.until(is_settled, self._scope.timeout)
         await self._conclude(needed, patience=4 * _STRAGGLER_SECONDS)
 
     async def _discover(self, min_nodes: int | None) -> bool:
@@ -129,19 +126,13 @@ class Connector:
                 raise NoNodesError(problem) from None
             log.warning("clspan: %s", problem)
             return False
-        contacts = self._members.contacts
+        members, timeout = self._members, self._scope.timeout
         await asyncio.sleep(_BROWSE_SECONDS)
         if min_nodes:
-            await self._members.until(
-                lambda: self._count() >= min_nodes, self._scope.timeout - _BROWSE_SECONDS
-            )
+            await members.until(lambda: self._count() >= min_nodes, timeout - _BROWSE_SECONDS)
         else:
-            await self._members.until(
-                lambda: bool(contacts), _BROWSE_AGAIN_SECONDS - _BROWSE_SECONDS
-            )
-            await self._members.until(
-                lambda: self._count() > 0 or self._members.all_tried(), self._scope.timeout
-            )
+            await members.until(lambda: bool(members.contacts), _BROWSE_AGAIN_SECONDS)
+            await members.until(lambda: self._count() > 0 or members.all_tried(), timeout)
             if not self._members.links and not self._refusals():
                 return False
         await self._conclude(min_nodes or 1, _STRAGGLER_SECONDS)

@@ -13,7 +13,7 @@ from ...cluster import Cluster
 from ..training.chain import Chain
 from ..training.export import export
 from ..training.files import FilePath
-from ..training.fitting import Schedule
+from ..training.fitting import FitTask, Schedule
 from ..training.learner import History, Learner, Objective
 from ..training.optimizers import LBFGS, SGD, Adam, Stochastic
 from ..training.records import expect_keys
@@ -74,7 +74,7 @@ class StackedAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Perc
                 # Once the next layer has begun, it depends on this one's staying as it is.
                 if not (later and (later.history.losses or later.history.turn)):
                     method = self._method(learner.history)
-                    self._solve(fitting, learner, data, objective, method, self.max_iter)
+                    self._solve(fitting, FitTask(learner, data, objective), method, self.max_iter)
                 if later:
                     coefs, intercepts = matrices(learner)
                     data = data._replace(x=self._run(data.x, coefs[:1], intercepts[:1], True))

@@ -22,6 +22,7 @@ from ..training.arguments import number, one_of, whole
 from ..training.chain import Chain
 from ..training.export import export
 from ..training.files import FilePath
+from ..training.fitting import FitTask
 from ..training.learner import History, Learner, Objective
 from ..training.optimizers import LBFGS, SGD, Adam, Stochastic
 from ..training.records import expect, expect_keys, to_json
@@ -100,7 +101,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
 
             method = LBFGS(self.tol, 10, self.max_fun) if self.solver == "lbfgs" else schedule
             iterations = learner.history.before + self.max_iter
-            self._solve(fitting, learner, data, self._objective(facts), method, iterations)
+            self._solve(fitting, FitTask(learner, data, self._objective(facts)), method, iterations)
         return self
 
     def _is_stochastic(self) -> bool:
@@ -132,7 +133,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
                 return self._optimizer(history)
 
             settings = self._batch_size(), len(history.losses) + 1, bool(self.shuffle)
-            fitting.descend(learner, data, self._objective(facts), schedule, *settings)
+            fitting.descend(FitTask(learner, data, self._objective(facts)), schedule, *settings)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

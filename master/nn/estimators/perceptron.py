@@ -13,11 +13,10 @@ from sklearn.exceptions import ConvergenceWarning
 
 from ..training.arguments import number, one_of, whole
 from ..training.chain import Chain
-from ..training.fitting import Fitting, Schedule
+from ..training.fitting import FitTask, Fitting, Schedule
 from ..training.layers import Dense, Layer, Logistic, ReLU, Tanh
-from ..training.learner import History, Learner, Objective
+from ..training.learner import History, Learner
 from ..training.optimizers import LBFGS
-from ..training.samples import Data
 from .base import Estimator, new_history
 
 _ACTIVATIONS: dict[str, tuple[Layer, ...]] = {
@@ -110,21 +109,14 @@ class Perceptron(Estimator):
         return learner.outputs(self._context(), x)
 
     def _solve(
-        self,
-        fitting: Fitting,
-        learner: Learner,
-        data: Data,
-        objective: Objective,
-        method: LBFGS | Schedule,
-        iterations: int,
+        self, fitting: Fitting, fit: FitTask, method: LBFGS | Schedule, iterations: int
     ) -> None:
         """Trains the learner, and warns if it does not converge."""
-        history = learner.history
+        history = fit.learner.history
         if isinstance(method, LBFGS):
-            problem = fitting.minimise(learner, data, objective, method, iterations)
+            problem = fitting.minimise(fit, method, iterations)
         else:
-            batch, shuffle = self._batch_size(), bool(self.shuffle)
-            fitting.descend(learner, data, objective, method, batch, iterations, shuffle)
+            fitting.descend(fit, method, self._batch_size(), iterations, bool(self.shuffle))
             is_cut_short = len(history.losses) >= iterations and not history.has_converged
             problem = f"it reached max_iter={self.max_iter}" if is_cut_short else None
         if problem:

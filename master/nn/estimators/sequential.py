@@ -25,6 +25,7 @@ from ..training.arguments import one_of, whole
 from ..training.chain import Chain
 from ..training.export import export
 from ..training.files import FilePath
+from ..training.fitting import FitTask
 from ..training.layers import KINDS, Dense, Layer, Tensors
 from ..training.learner import Learner, Objective
 from ..training.optimizers import LBFGS, SGD, Adam
@@ -69,15 +70,14 @@ class Sequential(Estimator):
         learners = [learner if is_new else copy.deepcopy(learner)]
         learners[0].history.begin_fit()
         with self._fitting(learners, facts, data, checkpoint) as fitting:
-            (learner,), objective = learners, self._objective(learner.chain)
-            done = learner.history.before
+            (learner,), end = learners, learners[0].history.before + epochs
+            fit = FitTask(learner, data, self._objective(learner.chain))
             if isinstance(optimizer, LBFGS):
-                problem = fitting.minimise(learner, data, objective, optimizer, done + epochs)
-                if problem and len(learner.history.losses) < done + epochs:
+                problem = fitting.minimise(fit, optimizer, end)
+                if problem and len(learner.history.losses) < end:
                     warnings.warn(f"L-BFGS stopped early: {problem}", ConvergenceWarning, 2)
             else:
-                settings = batch, done + epochs, bool(self.shuffle)
-                fitting.descend(learner, data, objective, lambda: optimizer, *settings)
+                fitting.descend(fit, lambda: optimizer, batch, end, bool(self.shuffle))
         return self
 
     def build(self, sample_shape: int | Sequence[int], classes: Any = None) -> Sequential:
@@ -96,14 +96,13 @@ class Sequential(Estimator):
         learner, samples = self._batch(X, y, sample_weight)
         order, batch = samples.layout.order(None), [samples.layout.total]
         method = self._objective(learner.chain), optimizer
-        return float(learner.descend(self._context(), samples, order, batch, method)[0])
+        return float(learner.descend(samples, order, batch, method)[0])
 
     def gradients(self, X: Any, y: Any, sample_weight: Any = None) -> tuple[float, Tensors]:
         """The loss that the next `train_step` would see, and its gradient by weight."""
         learner, samples = self._batch(X, y, sample_weight)
         chain = learner.chain
-        given = samples, self._objective(chain), learner.weights
-        loss, vector = learner.gradient(self._context(), *given)
+        loss, vector = learner.gradient(samples, self._objective(chain), learner.weights, None)
         return loss, _copies(chain.tensors(vector[: chain.learnt_size]))
 
     def outputs(self, X: Any) -> np.ndarray:

@@ -21,11 +21,21 @@ class Value:
 
 
 @dataclass(eq=False)
-class Convolution:
-    """y = activation(scale * (x * weights) + bias + residual). A dense layer is a 1 by 1 one."""
+class _Node:
+    """An operation that writes the view `y`, from the view `x` and perhaps others."""
 
     y: View
     x: View
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.x]
+
+
+@dataclass(eq=False)
+class Convolution(_Node):
+    """y = activation(scale * (x * weights) + bias + residual). A dense layer is a 1 by 1 one."""
+
     channel_axis: int
     weights: np.ndarray  # OIHW
     groups: int
@@ -41,11 +51,9 @@ class Convolution:
 
 
 @dataclass(eq=False)
-class Map:
+class Map(_Node):
     """y = activation(x operation other), element by element."""
 
-    y: View
-    x: View
     operation: str = "copy"
     other: View | None = None
     activation: Activation = IDENTITY
@@ -56,32 +64,20 @@ class Map:
 
 
 @dataclass(eq=False)
-class Affine:
+class Affine(_Node):
     """y = activation(x * scale + shift), where the constants have as many axes as x."""
 
-    y: View
-    x: View
     scale: np.ndarray
     shift: np.ndarray
     activation: Activation = IDENTITY
 
-    @property
-    def reads(self) -> list[View]:
-        return [self.x]
-
 
 @dataclass(eq=False)
-class Pool:
+class Pool(_Node):
     """y = the maximum, sum or mean of each window of x. Both views are NCHW."""
 
-    y: View
-    x: View
     kind: str
     windows: Windows
-
-    @property
-    def reads(self) -> list[View]:
-        return [self.x]
 
 
 Node = Union[Convolution, Map, Affine, Pool]

@@ -14,6 +14,9 @@ from .registry import axis_of, integers, operator, scalar
 _ACTIVATIONS = {
     "Relu": RELU,
     "HardSwish": Activation("hard_swish", 1 / 6, 0.5),
+    "HardSigmoid": Activation("hard_sigmoid", 0.2, 0.5),
+    "LeakyRelu": Activation("leaky", 0.01),
+    "Elu": Activation("elu", 1.0),
     "Abs": Activation("leaky", -1),
     **{name: Activation(name.lower()) for name in ("Sigmoid", "Tanh", "Softplus")},
     **{name: Activation(name.lower()) for name in ("Erf", "Exp", "Log", "Sqrt")},
@@ -22,8 +25,11 @@ _OPERATIONS = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divid
 _REDUCTIONS = {"ReduceMean": "mean", "ReduceSum": "sum", "ReduceMax": "maximum"}
 
 
-def _activate(activation: Activation, graph: Graph, x: View) -> View:
-    return graph.activate(x, activation)
+def _activate(
+    usual: Activation, graph: Graph, x: View, *, alpha: Any = None, beta: Any = None
+) -> View:
+    alpha, beta = scalar("alpha", alpha, usual.alpha), scalar("beta", beta, usual.beta)
+    return graph.activate(x, Activation(usual.name, alpha, beta))
 
 
 def _combine(
@@ -65,21 +71,6 @@ for _name, _operation in _OPERATIONS.items():
     operator(_name)(functools.partial(_combine, _operation))
 for _name, _kind in _REDUCTIONS.items():
     operator(_name, constants=[1])(functools.partial(_reduce, _kind))
-
-
-@operator("LeakyRelu")
-def leaky_relu(graph: Graph, x: View, *, alpha: float = 0.01) -> View:
-    return graph.activate(x, Activation("leaky", alpha))
-
-
-@operator("Elu")
-def elu(graph: Graph, x: View, *, alpha: float = 1.0) -> View:
-    return graph.activate(x, Activation("elu", alpha))
-
-
-@operator("HardSigmoid")
-def hard_sigmoid(graph: Graph, x: View, *, alpha: float = 0.2, beta: float = 0.5) -> View:
-    return graph.activate(x, Activation("hard_sigmoid", alpha, beta))
 
 
 @operator("Gelu", approximate=lambda kind: kind in ("none", "tanh"))

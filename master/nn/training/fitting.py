@@ -6,7 +6,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 import numpy as np
 
@@ -26,6 +26,14 @@ _CHECKPOINT_SHARE = 0.05  # of the time, at most
 Schedule = Callable[[], Optional[Stochastic]]
 
 
+class FitTask(NamedTuple):
+    """A network, the samples to fit it to, and the function to minimise."""
+
+    learner: Learner
+    data: Data
+    objective: Objective
+
+
 class Fitting:
     """Runs one call of `fit`. It shows progress, and calls `save` for each checkpoint."""
 
@@ -39,18 +47,11 @@ class Fitting:
         self._progress.close()
 
     def descend(
-        self,
-        learner: Learner,
-        data: Data,
-        objective: Objective,
-        schedule: Schedule,
-        batch: int,
-        epochs: int,
-        shuffle: bool,
+        self, fit: FitTask, schedule: Schedule, batch: int, epochs: int, shuffle: bool
     ) -> None:
         """Trains by gradient descent until the history has `epochs`, or the schedule ends it."""
-        history, context, dtype = learner.history, self.context, learner.chain.dtype
-        samples = TrainingSet(data, batch, dtype, context)
+        (learner, data, objective), history = fit, fit.learner.history
+        samples = TrainingSet(data, batch, learner.chain.dtype, self.context)
         layout, total, most = samples.layout, samples.layout.total, samples.most_turns
         length, first = 1, len(history.losses)
         while (optimizer := schedule()) and (epoch := len(history.losses)) < epochs:
@@ -62,7 +63,7 @@ class Fitting:
                 job_started = time.perf_counter()
                 # The same slots fill the short batch in each epoch, so it must not count for more.
                 method = (objective, optimizer), self._watch, shuffle
-                losses = learner.descend(context, samples, picks, batches, *method)
+                losses = learner.descend(samples, picks, batches, *method)
                 history.add_steps(len(turns), float(losses @ batches))
                 pace = (time.perf_counter() - job_started) / len(turns)
                 length = max(min(int(_JOB_SECONDS / pace), 4 * length, most), 1)
@@ -81,14 +82,12 @@ class Fitting:
             self._checkpoint(0)
         self._finish(learner)
 
-    def minimise(
-        self, learner: Learner, data: Data, objective: Objective, optimizer: LBFGS, iterations: int
-    ) -> str | None:
+    def minimise(self, fit: FitTask, optimizer: LBFGS, iterations: int) -> str | None:
         """Trains by L-BFGS until the history has `iterations`. Says why if it did not converge."""
         from scipy.optimize import minimize
 
-        chain, history = learner.chain, learner.history
-        context, total = self.context, data.x.shape[0]
+        learner, data, objective = fit
+        chain, history, total = learner.chain, learner.history, data.x.shape[0]
         if any(isinstance(layer, Dropout) for layer in chain.layers):
             raise ValueError(
                 "L-BFGS needs the same loss at each evaluation, so it takes no Dropout"
@@ -96,14 +95,14 @@ class Fitting:
         if (left := iterations - len(history.losses)) <= 0:
             return None
         learner.withdraw()
-        samples, weights = TrainingSet(data, total, chain.dtype, context), learner.weights.copy()
-        share = 1 / samples.importance(np.arange(total))
+        samples = TrainingSet(data, total, chain.dtype, self.context)
+        weights, share = learner.weights.copy(), 1 / samples.importance(np.arange(total))
         learnt, evaluations, started = chain.learnt_size, 0, time.perf_counter()
 
         def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
             nonlocal evaluations
             weights[:learnt], evaluations = point, evaluations + 1
-            loss, result = learner.gradient(context, samples, objective, weights, self._watch)
+            loss, result = learner.gradient(samples, objective, weights, self._watch)
             weights[learnt:], gradient = result[learnt:], result[:learnt].astype(float)
             for part in chain.penalised if objective.penalty else ():
                 span = slice(part.start, part.stop)

@@ -43,6 +43,7 @@ class Layer:
     """The base of the layers. By default a layer has no weights and changes nothing."""
 
     _channels_last: ClassVar[bool | None] = None  # how it takes images, if it minds
+    _operator: ClassVar[str] = "Identity"  # in ONNX
     _activates: ClassVar[bool] = False  # its kernel can apply the activation that follows
 
     def _output_shape(self, shape: Shape) -> Shape:
@@ -71,7 +72,7 @@ class Layer:
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
         """Its ONNX operator, and that operator's attributes."""
-        return "Identity", {}
+        return self._operator, {}
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,7 @@ class _Sliding:
     size: Any
     stride: Any
     padding: Any
+    _operator: ClassVar[str]
 
     def _settle_window(self, stride: Any) -> None:
         size, padding = pair("size", self.size), self.padding
@@ -186,8 +188,9 @@ class _Sliding:
             raise ValueError("the window is larger than the padded image")
         return result
 
-    def _onnx_window(self) -> dict[str, Any]:
-        return {"kernel_shape": self.size, "strides": self.stride, "pads": self.padding * 2}
+    def _onnx(self) -> tuple[str, dict[str, Any]]:
+        window = {"kernel_shape": self.size, "strides": self.stride, "pads": self.padding * 2}
+        return self._operator, window
 
 
 @dataclass(frozen=True)
@@ -198,7 +201,7 @@ class Conv(_Sliding, _Product):
     size: Size
     stride: Size = 1
     padding: Size | str = 0
-    _channels_last = True
+    _channels_last, _operator = True, "Conv"
 
     def __post_init__(self) -> None:
         settle(self, filters=whole("filters", self.filters))
@@ -209,9 +212,6 @@ class Conv(_Sliding, _Product):
 
     def _convolution(self, shape: Shape, samples: int = 1) -> ConvShape:
         return ConvShape(samples, shape[1], shape[2], 1, shape[0], self.filters, self._windows)
-
-    def _onnx(self) -> tuple[str, dict[str, Any]]:
-        return "Conv", self._onnx_window()
 
 
 @dataclass(frozen=True)
@@ -252,10 +252,7 @@ class _Pool(_Sliding, Layer):
 class MaxPool(_Pool):
     """The maximum of each window."""
 
-    _keeps_shifts = True
-
-    def _onnx(self) -> tuple[str, dict[str, Any]]:
-        return "MaxPool", self._onnx_window()
+    _keeps_shifts, _operator = True, "MaxPool"
 
 
 @dataclass(frozen=True)
@@ -263,7 +260,7 @@ class AveragePool(_Pool):
     """The mean of each window. The padding counts towards it, as in PyTorch."""
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
-        return "AveragePool", {**self._onnx_window(), "count_include_pad": 1}
+        return "AveragePool", {**super()._onnx()[1], "count_include_pad": 1}
 
 
 @dataclass(frozen=True)
@@ -271,16 +268,12 @@ class _Activating(Layer):
     """The base of the activations. One gets a pass only if the layer before cannot apply it."""
 
     _activation: ClassVar[Activation]
-    _operator: ClassVar[str]
 
     def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
         size = tape.samples * math.prod(place.shape)
         y, given = tape.result(place.shape, x.buffer), View(x.buffer, (size,), (1,), x.start)
         tape.add(maps.apply(tape.arch, "copy", View.dense(y, (size,)), given, given, activation))
         return Batch(y), lambda dy: dy
-
-    def _onnx(self) -> tuple[str, dict[str, Any]]:
-        return self._operator, {}
 
 
 @dataclass(frozen=True)

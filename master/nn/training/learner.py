@@ -202,7 +202,6 @@ class Learner:
 
     def descend(
         self,
-        context: Context,
         samples: TrainingSet,
         order: np.ndarray,
         batches: list[int],
@@ -218,7 +217,7 @@ class Learner:
         if len(self._moments) != optimizer._moments:
             self.reset_moments(optimizer._moments)
             history.steps = 0
-        resident = self._on(context)
+        resident = self._on(context := samples.context)
         if resident.moments is None:
             resident.moments = _uploaded(context, self._moments)
         steps, totals = [], []
@@ -235,17 +234,13 @@ class Learner:
         state = resident.weights._buffer, resident.moments._buffer
         resident.is_ahead = True
         context.state_holders.add(self)
-        losses = self._run(context, recipe, samples, order, steps, state, watch)
+        job = TrainingJob(context, recipe, samples, np.ascontiguousarray(order), steps, state)
+        losses = self._run(context, job, watch)
         history.steps += len(steps)
         return np.asarray(losses * objective.factor / totals)
 
     def gradient(
-        self,
-        context: Context,
-        samples: TrainingSet,
-        objective: Objective,
-        weights: np.ndarray,
-        watch: Watch | None = None,
+        self, samples: TrainingSet, objective: Objective, weights: np.ndarray, watch: Watch | None
     ) -> tuple[float, np.ndarray]:
         """Returns the loss of all samples, and its gradient followed by the next running weights.
 
@@ -257,7 +252,8 @@ class Learner:
         step = Step(number, layout.total, self._values(number, 0, 1, {"scale": scale}))
         recipe = Recipe(self.chain, layout, objective.loss, None)
         state = Buffer.borrow(weights), Buffer.borrow(gradient, is_result=True)
-        (loss,) = self._run(context, recipe, samples, order, [step], state, watch)
+        job = TrainingJob(samples.context, recipe, samples, order, [step], state)
+        (loss,) = self._run(samples.context, job, watch)
         return float(loss * scale), gradient
 
     def _values(
@@ -270,20 +266,12 @@ class Learner:
         wholes = {"key": key, "turn": turn, "turns": turns}
         return {**values, **{name: struct.pack("<I", value) for name, value in wholes.items()}}
 
-    def _run(
-        self,
-        context: Context,
-        recipe: Recipe,
-        samples: TrainingSet,
-        order: np.ndarray,
-        steps: list[Step],
-        state: tuple[Buffer, Buffer],
-        watch: Watch | None,
-    ) -> np.ndarray:
-        job = TrainingJob(context, recipe, samples, np.ascontiguousarray(order), steps, state)
+    def _run(self, context: Context, job: TrainingJob, watch: Watch | None) -> np.ndarray:
+        """Runs the job, tells its planner how long a step took, and returns the steps' losses."""
         context.run(job, "training", job.reads, job.writes, watch)
         if job.team is self._last_team:  # or its time would include sending data, and compiling
-            job.planner.observe_step(job.team, (time.perf_counter() - job.planned_at) / len(steps))
+            seconds = time.perf_counter() - job.planned_at
+            job.planner.observe_step(job.team, seconds / len(job.losses))
         self._last_team = job.team
         return job.losses
 

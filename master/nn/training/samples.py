@@ -163,7 +163,7 @@ class TrainingSet:
         self, data: Data, batch: int, dtype: np.dtype[Any], context: Context, stays: bool = True
     ) -> None:
         self.layout, self._data, self._dtype = data.layout(batch), data, dtype
-        self._stored = self.layout.stored()
+        self.context, self._stored = context, self.layout.stored()
         rooms = [device.memory.capacity for device in context.fleet.within(context.scope)]
         nbytes, self.whole = data.nbytes(dtype), None
         if self.layout.turns == 1 or nbytes < (sum(rooms) or np.inf):
