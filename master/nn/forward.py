@@ -78,6 +78,7 @@ def run_forward(
 
 def _is_ready(x: Any, dtype: np.dtype[Any]) -> bool:
     is_dense = x.flags.c_contiguous if isinstance(x, np.ndarray) else isinstance(x, ClusterArray)
+    is_dense = is_dense and (isinstance(x, np.ndarray) or x.nbytes == x._buffer.nbytes)
     return bool(is_dense and x.dtype == dtype)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ from ..runtime.recovery.durable import DurableBuffer
 from ..runtime.recovery.entries import Patch
 from ..runtime.tally import Traffic
 
+# Filled in by the modules that implement them, which make cluster arrays in their turn.
+OPERATORS: dict[str, Callable[..., Any]] = {}
+
 
 class FreedError(ClusterError, ValueError):
     """The array was used after `free`."""
@@ -38,7 +42,7 @@ def new_result(
         return array, Buffer.borrow(array, is_result=True)
     if nbytes > sum(device.memory.capacity for device in context.fleet.devices):
         np.empty(shape, dtype)  # the rest would spill to the master: fail now if it cannot
-    result = ClusterArray(context, shape, dtype)
+    result = ClusterArray(context, shape, dtype, is_checked=True)
     return result, result._buffer
 
 
@@ -55,15 +59,24 @@ async def _kept(packed: Bytes, region: Region, part: Region) -> Bytes:
 class ClusterArray:
     """A C-ordered array on the nodes. Make one with `cluster.array` or `cluster.zeros`."""
 
-    def __init__(self, context: Context, shape: Any, dtype: DTypeLike) -> None:
+    # It is a typed view of a buffer's bytes, from this offset on. One that shares another
+    # array's buffer holds that array, whose end frees the buffer.
+    _start = 0
+    _base: ClusterArray | None = None
+
+    def __init__(
+        self, context: Context, shape: Any, dtype: DTypeLike, is_checked: bool = False
+    ) -> None:
         template = np.empty((), dtype)
         if template.dtype.hasobject or not template.dtype.isnative or template.shape:
             raise TypeError(f"a cluster array holds plain values in native byte order, not {dtype}")
         context.engine.check_open()
-        self._shape: tuple[int, ...] = np.broadcast_to(template, shape).shape
+        if not is_checked:
+            shape = np.broadcast_to(template, shape).shape
+        self._shape: tuple[int, ...] = shape
         self._dtype = template.dtype
         self._context = context
-        self._buffer = DurableBuffer(self.size * self._dtype.itemsize)
+        self._buffer = DurableBuffer(self.nbytes)
         self._release = weakref.finalize(self, context.engine.release, self._buffer)
         self._release.atexit = False
 
@@ -85,7 +98,7 @@ class ClusterArray:
 
     @property
     def nbytes(self) -> int:
-        return self._buffer.nbytes
+        return math.prod(self._shape) * self._dtype.itemsize
 
     def get(self) -> np.ndarray:
         """Waits for the queued work that writes the array, and returns its contents."""
@@ -109,7 +122,7 @@ class ClusterArray:
         """Queues a copy, which is made on the nodes."""
         context, source = self._context, self._buffer_for(self._context)
         twin = ClusterArray(context, self._shape, self._dtype)
-        copy = ArrayCopy(source, twin._buffer, context.fleet, context.lasting_scope)
+        copy = ArrayCopy(source, self._start, twin._buffer, context.fleet, context.lasting_scope)
         context.engine.submit(copy.operation())
         return twin
 
@@ -120,7 +133,7 @@ class ClusterArray:
     def __getitem__(self, index: Any) -> Any:
         buffer = self._buffer_for(self._context)
         selection = Selection(self._shape, self._dtype.itemsize, index)
-        region = selection.region
+        region = selection.region.shifted(self._start)
         packed = self._context.fleet.results.take(region.nbytes)
 
         async def read(_: Operation) -> None:
@@ -139,7 +152,8 @@ class ClusterArray:
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
         context, buffer = self._context, self._buffer_for(self._context)
         selection = Selection(self._shape, self._dtype.itemsize, index)
-        region, fleet, scope = selection.region, context.fleet, context.lasting_scope
+        region, fleet = selection.region.shifted(self._start), context.fleet
+        scope = context.lasting_scope
         given = np.asarray(values, self._dtype)
         if given.shape != selection.shape:
             spread = np.empty(selection.shape, self._dtype)
@@ -198,7 +212,7 @@ class ClusterArray:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """`ndarray @ cluster_array` runs on the cluster. NumPy does the rest on fetched copies."""
         if ufunc is np.matmul and method == "__call__" and not options:
-            return self._matmul(*inputs)
+            return OPERATORS["matmul"](self._context, *inputs)
         written = (*options.get("out", ()), *inputs[: method == "at"])
         if any(isinstance(each, ClusterArray) for each in written):
             return NotImplemented
@@ -206,10 +220,10 @@ class ClusterArray:
         return getattr(ufunc, method)(*fetched, **options)
 
     def __matmul__(self, other: Any) -> Any:
-        return self._matmul(self, other)
+        return OPERATORS["matmul"](self._context, self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        return self._matmul(other, self)
+        return OPERATORS["matmul"](self._context, other, self)
 
     def __copy__(self) -> ClusterArray:
         return self.copy()
@@ -224,10 +238,18 @@ class ClusterArray:
         freed = "" if self._release.alive else ", freed"
         return f"ClusterArray(shape={self._shape}, dtype={self._dtype}{freed})"
 
-    def _matmul(self, a: Any, b: Any) -> Any:
-        from .matmul import matmul  # which makes cluster arrays in its turn
+    def _view(self, start: int, shape: tuple[int, ...], dtype: DTypeLike) -> ClusterArray:
+        """An array that shares this one's bytes, from the offset `start` on."""
+        view = object.__new__(ClusterArray)
+        vars(view).update(vars(self), _shape=shape, _dtype=np.dtype(dtype), _base=self)
+        view._start += start
+        if not 0 <= start <= self.nbytes - view.nbytes:
+            raise ValueError(f"{view.nbytes} bytes at {start} are outside {self.nbytes} bytes")
+        return view
 
-        return matmul(self._context, a, b)
+    def _whole(self) -> ClusterArray:
+        """This array, or a copy if it is only part of its buffer, for the built-in operations."""
+        return self if self._base is None or self.nbytes == self._buffer.nbytes else self.copy()
 
     def _as_box(self, packed: np.ndarray, selection: Selection) -> np.ndarray:
         return packed.view(self._dtype).reshape(selection.box_shape)

@@ -50,7 +50,7 @@ def conv2d(
 
 
 def _floats(name: str, array: Any) -> Any:
-    array = array if isinstance(array, ClusterArray) else np.asarray(array)
+    array = array._whole() if isinstance(array, ClusterArray) else np.asarray(array)
     if array.dtype.kind != "f" or array.dtype.itemsize not in (4, 8):
         raise TypeError(
             f"conv2d takes float32 and float64, but {name} is {array.dtype}; "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -9,15 +10,20 @@ import numpy as np
 
 from ..runtime.context import Context
 from ..runtime.memory.buffer import Buffer
-from .arrays import ClusterArray, new_result
+from .arrays import OPERATORS, ClusterArray, new_result
 from .product import Operand, ProductJob
 from .tuning import Tuner
+
+Shape = tuple[int, ...]
+_ONLY = np.zeros(1, int)  # the picks of a single product
 
 
 def matmul(context: Context, a: Any, b: Any) -> Any:
     context.engine.check_open()
     resident = isinstance(a, ClusterArray) or isinstance(b, ClusterArray)
-    a, b = (each if isinstance(each, ClusterArray) else np.asarray(each) for each in (a, b))
+    a, b = (
+        each._whole() if isinstance(each, ClusterArray) else np.asarray(each) for each in (a, b)
+    )
     for name, operand in ("a", a), ("b", b):
         if operand.dtype.kind != "f" or operand.dtype.itemsize not in (4, 8):
             raise TypeError(
@@ -27,17 +33,7 @@ def matmul(context: Context, a: Any, b: Any) -> Any:
         if not operand.ndim:
             raise ValueError(f"matmul takes vectors and matrices, but {name} is a scalar")
     dtype = np.dtype(f"f{max(a.dtype.itemsize, b.dtype.itemsize)}")
-    a_shape = a.shape if a.ndim > 1 else (1, *a.shape)
-    b_shape = b.shape if b.ndim > 1 else (*b.shape, 1)
-    mismatch = f"cannot multiply shapes {a.shape} and {b.shape}"
-    if a_shape[-1] != b_shape[-2]:
-        raise ValueError(f"{mismatch}: {a_shape[-1]} columns meet {b_shape[-2]} rows")
-    try:
-        batch = np.broadcast_shapes(a_shape[:-2], b_shape[:-2])
-    except ValueError:
-        raise ValueError(f"{mismatch}: their batch dimensions do not broadcast") from None
-    shape = (*batch, *a.shape[-2:-1], *b.shape[-1:][: b.ndim - 1])
-
+    a_shape, b_shape, batch, shape = _shapes(a.shape, b.shape)
     result, target = new_result(context, shape, dtype, resident)
     if not result.size or not a_shape[-1]:
         if not resident:
@@ -57,13 +53,28 @@ def matmul(context: Context, a: Any, b: Any) -> Any:
     return result if resident or shape else result[()]
 
 
+OPERATORS["matmul"] = matmul
+
+
+@functools.lru_cache(256)
+def _shapes(a: Shape, b: Shape) -> tuple[Shape, Shape, Shape, Shape]:
+    """The operands' shapes as stacks of matrices, the batch's shape, and the result's."""
+    left, right = a if len(a) > 1 else (1, *a), b if len(b) > 1 else (*b, 1)
+    mismatch = f"cannot multiply shapes {a} and {b}"
+    if left[-1] != right[-2]:
+        raise ValueError(f"{mismatch}: {left[-1]} columns meet {right[-2]} rows")
+    try:
+        batch = np.broadcast_shapes(left[:-2], right[:-2])
+    except ValueError:
+        raise ValueError(f"{mismatch}: their batch dimensions do not broadcast") from None
+    return left, right, batch, (*batch, *a[-2:-1], *b[-1:][: len(b) - 1])
+
+
 def _is_resident(array: Any) -> bool:
     return isinstance(array, ClusterArray)
 
 
-def _operand(
-    context: Context, array: Any, shape: tuple[int, ...], batch: tuple[int, ...], dtype: np.dtype
-) -> Operand:
+def _operand(context: Context, array: Any, shape: Shape, batch: Shape, dtype: np.dtype) -> Operand:
     transposed = False
     if _is_resident(array):
         buffer = array._buffer_for(context)
@@ -77,5 +88,5 @@ def _operand(
         stored = array.swapaxes(-1, -2) if transposed else array
         buffer = Buffer.borrow(np.ascontiguousarray(stored, dtype))
     count = math.prod(shape[:-2])
-    picks = np.broadcast_to(np.arange(count).reshape(shape[:-2]), batch).ravel()
+    picks = np.broadcast_to(np.arange(count).reshape(shape[:-2]), batch).ravel() if batch else _ONLY
     return Operand(buffer, count, shape[-2], shape[-1], transposed, picks)

@@ -116,7 +116,7 @@ def compile_graph(
 ) -> CommandGraph:
     """Numbers the stages' slots and encodes them.
 
-    `starts` says where in its array each window's block starts. `outputs` are the slot keys of
+    `starts` says where in its buffer each window's block starts. `outputs` are the slot keys of
     buffers that launches write, though their type does not show it.
     """
     encoder = _Encoder(members, starts, outputs)
@@ -311,7 +311,8 @@ class _Encoder:
             elif kind is Source:
                 argument = wire.PROGRAMS, _number(part.programs, argument)
             elif kind is Origin:
-                argument = (self._starts[argument.window] // ALIGNMENT).to_bytes(4, "little")
+                start = self._starts[argument.window] - argument.window.frame.base
+                argument = (start // ALIGNMENT).to_bytes(4, "little")
             elif kind is Local:
                 argument = argument.nbytes
             fields.append(argument)

@@ -84,6 +84,13 @@ class Frame(NamedTuple):
     reductions: tuple[tuple[Reduction, Region], ...] = ()  # `writes`, as partial results
     is_shared: bool = False  # one block serves all of a device's pieces
     is_anchored: bool = True  # the block must start where the array does
+    base: int = 0  # where the array starts in its buffer, in which all these regions lie
+
+    def shifted(self, base: int) -> Frame:
+        """This frame, for an array that starts so far into its buffer."""
+        regions: Any = (region.shifted(base) for region in self[:6])
+        reductions = tuple((how, part.shifted(base)) for how, part in self.reductions)
+        return Frame._make((*regions, reductions, self.is_shared, self.is_anchored, base))
 
 
 class Window:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
@@ -21,7 +22,9 @@ from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
 from ..arrays import ClusterArray
 
-_UNSUPPORTED = re.compile(r"(\w+ )*(image[123]d\w*_t|sampler_t|queue_t)|pipe .*")
+_is_unsupported = functools.lru_cache(1024)(
+    re.compile(r"(\w+ )*(image[123]d\w*_t|sampler_t|queue_t)|pipe .*").fullmatch
+)
 
 
 @dataclass(eq=False)
@@ -29,6 +32,8 @@ class Array:
     """One array of a launch, however many parameters it is passed for."""
 
     buffer: Buffer
+    start: int  # of its bytes in the buffer
+    nbytes: int
     name: str
     is_written: bool = False
     unit: int = 1  # the size of the elements that are written
@@ -73,7 +78,7 @@ def bind(
     """Returns a value for each parameter, and the distinct arrays among them."""
     parameters = facts.parameters
     for parameter in parameters:
-        if _UNSUPPORTED.fullmatch(parameter.type_name):
+        if _is_unsupported(parameter.type_name):
             raise TypeError(
                 f"{_describe(kernel, parameter)}: images, samplers and pipes are not supported yet"
             )
@@ -140,11 +145,13 @@ def _array(
     if not isinstance(argument, (ClusterArray, np.ndarray)):
         raise TypeError(f"it takes a NumPy or cluster array, not {type(argument).__name__}")
     pointee, dtype, writes = parameter.value, argument.dtype, parameter.name in facts.written
-    _check_elements(pointee, dtype)
+    if dtype is not pointee.scalar:
+        _check_elements(pointee, dtype)
     if pointee.lanes == 3 and argument.shape[1:][-1:] == (3,) and dtype == pointee.scalar:
         raise ValueError("a vector of 3 takes the room of 4; pad the array's last axis to 4")
+    memory, nbytes = None, argument.nbytes
     if isinstance(argument, ClusterArray):
-        key: Any = argument._buffer_for(context)
+        memory, start = argument._buffer_for(context), argument._start
     else:
         if not argument.flags.c_contiguous:
             raise ValueError("the array is not C-contiguous; pass numpy.ascontiguousarray of it")
@@ -152,23 +159,21 @@ def _array(
             if not parameter.is_const:
                 raise ValueError("the array is read-only, and the kernel may write it")
             writes = False
-        key = range(argument.ctypes.data, argument.ctypes.data + argument.nbytes)
-        for other, array in arrays.items():
-            shared = type(other) is range and other.start < key.stop and key.start < other.stop
-            if shared and key and other != key:
-                raise ValueError(f"the array partly overlaps the one given for {array.name}")
-    if not argument.nbytes:
+        start = argument.ctypes.data
+    if not nbytes:
         return None
-    if key not in arrays:
-        buffer = Buffer.borrow(argument) if isinstance(argument, np.ndarray) else key
-        arrays[key] = Array(buffer, parameter.name)
-    array = arrays[key]
+    if not (array := arrays.get(key := (memory, start, nbytes))):
+        for (other, first, length), array in arrays.items():
+            if other is memory and first < start + nbytes and start < first + length:
+                raise ValueError(f"the array partly overlaps the one given for {array.name}")
+        buffer = memory or Buffer.borrow(np.asarray(argument))
+        array = arrays[key] = Array(buffer, start if memory else 0, nbytes, parameter.name)
     if writes:
         if isinstance(argument, np.ndarray):  # the first view given may have been read-only
             array.buffer.home = Buffer.borrow(argument).home
         element = pointee.size if pointee.size > 1 else dtype.itemsize
         unit = math.lcm(array.unit, element, facts.widest_cast)
-        array.is_written, array.unit = True, math.gcd(unit, argument.nbytes)
+        array.is_written, array.unit = True, math.gcd(unit, nbytes, array.start)
     return array
 
 
@@ -235,7 +240,7 @@ def _number(dtype: np.dtype[Any], argument: Any) -> bytes:
         ):
             return argument.tobytes()
         argument = argument.item()
-    wanted: Any = numbers.Real if dtype.kind == "f" else numbers.Integral
+    wanted: Any = (float, numbers.Real) if dtype.kind == "f" else (int, numbers.Integral)
     if not isinstance(argument, wanted):
         kind = "a number" if dtype.kind == "f" else "an integer"
         raise TypeError(f"it takes {kind}, not {type(argument).__name__}")

@@ -66,7 +66,7 @@ def explain(
 def _sent(array: Array, device: RemoteDevice, frames: Sequence[Frame]) -> int:
     needs = [frame.needs for frame in frames]
     if frames[0].is_shared or array.buffer.home is None:
-        return array.buffer.missing_from(device, Region.union(needs))
+        return array.buffer.missing_from(device, Region.union(needs).shifted(array.start))
     return sum(each.nbytes for each in needs)
 
 
@@ -79,7 +79,7 @@ def _received(array: Array, frames: Sequence[Frame], others: Sequence[Frame]) ->
 
 def _inferred(array: Array, footprint: Footprint) -> str:
     def amount(region: Region) -> str:
-        total = array.buffer.nbytes
+        total = array.nbytes
         if region.nbytes == total:
             return f"all {format_size(total)}"
         return f"{format_size(region.nbytes)} of {format_size(total)}"
@@ -106,7 +106,7 @@ def doubt_in_words(why: str | None, text: str) -> str:
 def overrun_in_words(overrun: Overrun, array: Array, text: str) -> str:
     side = "past the end" if overrun.is_past_end else "before the start"
     where = f", at {_quoted(overrun.place, text)}" if overrun.place else ""
-    distance, size = map(format_size, (overrun.distance, array.buffer.nbytes))
+    distance, size = map(format_size, (overrun.distance, array.nbytes))
     return f"{overrun.verb}s {distance} {side} of {array.name} ({size}){where}"
 
 

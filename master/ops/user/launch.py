@@ -84,7 +84,7 @@ class LaunchJob(Job):
         self._key = next(self.graph_keys())
         if survey:
             scalars = kernel.surveys.class_of(*question)
-            self._key = None if scalars is None else ((kernel, self._demand), scalars)
+            self._key = None if scalars is None else (self._launch_key(), scalars)
         in_place = len(pieces) == len(division.pieces) and _are_apart(pieces)
         return Assignment(
             {device: list(map(self._task, listed)) for device, listed in division.pieces.items()},
@@ -107,7 +107,7 @@ class LaunchJob(Job):
         return self._kernel.rate_on(device)
 
     def graph_keys(self) -> Iterator[Hashable]:
-        launch, values = (self._kernel, self._demand), self._values()
+        launch, values = self._launch_key(), self._values()
         yield launch, *[bytes if type(each) is bytes else each for each in values]  # unanalysed
         for scalars in self._kernel.surveys.classes(values):
             yield launch, scalars
@@ -168,9 +168,14 @@ class LaunchJob(Job):
     def _question(self, fit: Fit) -> tuple[Any, list[Any]]:
         """All that footprints depend on."""
         operands = [
-            ArrayTraits(a.buffer.nbytes, a.buffer.home is None, a.is_written) for a in self._arrays
+            ArrayTraits(a.nbytes, a.buffer.home is None, a.is_written) for a in self._arrays
         ]
         return (fit.readings, fit.range, tuple(operands)), self._values()
+
+    def _launch_key(self) -> Hashable:
+        """What a graph depends on, apart from the scalars and how the buffers lie."""
+        views = [(self.buffers.index(a.buffer), a.start, a.nbytes) for a in self._arrays]
+        return self._kernel, self._demand, *views
 
     def _values(self) -> list[Any]:
         """The arguments, with its number in place of each array."""
@@ -193,7 +198,7 @@ class LaunchJob(Job):
             is_short = is_queued or seconds < LONG_SECONDS
             if (is_alone and is_short) or seconds < _BRIEF_SECONDS + allowance:
                 moved = fetched + sum(array.buffer.missing_from(device) for array in arrays)
-                held = sum(array.buffer.nbytes + device.memory.page for array in arrays)
+                held = sum(array.nbytes + device.memory.page for array in arrays)
                 room = min(restrictions.memory_of(device), device.traits.largest_buffer)
                 if moved <= _SLIGHT_BYTES + allowance * link and held <= room:
                     costs[device] = seconds + moved / link
@@ -243,7 +248,10 @@ class LaunchJob(Job):
         )
 
     def _bind(self, frames: Sequence[Frame], is_shifted: bool) -> tuple[Any, ...]:
-        windows = {a: Window(a.buffer, frame, a.unit) for a, frame in zip(self._arrays, frames)}
+        windows = {
+            a: Window(a.buffer, frame.shifted(a.start) if a.start else frame, a.unit)
+            for a, frame in zip(self._arrays, frames)
+        }
         bound: list[Any] = []
         for number, argument in enumerate(self.arguments):
             if type(argument) is bytes:
@@ -267,7 +275,7 @@ def _preamble(whole: NDRange, pieces: list[Piece], called: frozenset[str]) -> st
 
 
 def _whole_frame(array: Array) -> Frame:
-    whole = array.buffer.whole
+    whole = Region.span(0, array.nbytes)
     return Frame(whole, whole, whole, whole, whole if array.is_written else EMPTY)
 
 

@@ -29,8 +29,11 @@ async def assign(
     fleet: Fleet,
     scope: Scope,
     condition: Outcome | None = None,
+    shift: int = 0,
 ) -> None:
     """Copies a region of `source` into `target`, on the devices where either has it now.
+
+    In `source`, the bytes lie `shift` further on.
 
     Failing changes nothing. It also fails if `condition` does, which is awaited once the bytes
     have moved.
@@ -46,8 +49,8 @@ async def assign(
             if not devices:
                 raise ClusterError(f"no device has room for {missing.nbytes} more bytes")
             try:
-                for device, piece in _placement(missing, [target, source], devices):
-                    await _stage(staged, device, piece, source, traffic)
+                for device, piece in _placement(missing, [(target, 0), (source, shift)], devices):
+                    await _stage(staged, device, piece, source, shift, traffic)
             except OutOfMemory as error:
                 full.add(error.memory)
             except NodeLost:
@@ -66,18 +69,20 @@ async def assign(
 
 
 def _placement(
-    region: Region, homes: list[Buffer], devices: list[RemoteDevice]
+    region: Region, homes: list[tuple[Buffer, int]], devices: list[RemoteDevice]
 ) -> Iterator[tuple[RemoteDevice, Region]]:
     """Yields a device for each part of the region. Each choice sees the memory that others took."""
     # A block may be much longer than the part that its device looks after.
-    for claim, buffer in itertools.product([attrgetter("valid"), attrgetter("room")], homes):
+    for claim, (buffer, shift) in itertools.product(
+        [attrgetter("valid"), attrgetter("room")], homes
+    ):
         for copy in sorted(buffer.copies, key=lambda copy: -claim(copy).nbytes):
             block = copy.block
             if (
                 block
                 and block.device in devices
                 and not copy.error
-                and (part := region & claim(copy))
+                and (part := region & claim(copy).shifted(-shift))
             ):
                 yield block.device, part
                 region -= part
@@ -98,12 +103,17 @@ def _largest(device: RemoteDevice) -> int:
 
 
 async def _stage(
-    staged: Buffer, device: RemoteDevice, piece: Region, source: Buffer, traffic: Traffic
+    staged: Buffer,
+    device: RemoteDevice,
+    piece: Region,
+    source: Buffer,
+    shift: int,
+    traffic: Traffic,
 ) -> None:
     async with reservation({device.memory: piece.nbytes}):
         block = await device.memory.allocate(piece.nbytes)
         try:
-            await source.fill(block, piece, piece, traffic)
+            await source.fill(block, piece.shifted(shift), piece.shifted(shift), traffic)
             Copy(staged, block, piece, piece)
         finally:
             block.unpin()

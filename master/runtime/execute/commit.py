@@ -19,16 +19,17 @@ _THREAD_BYTES = 1 << 20
 
 
 async def commit(every: list[Result], traffic: Traffic) -> None:
-    results: dict[Buffer, list[Result]] = {}
+    results: dict[tuple[Buffer, int], list[Result]] = {}
     for result in every:
-        results.setdefault(result.array, []).append(result)
+        results.setdefault((result.array, result.base), []).append(result)
     settled: dict[Buffer, list[Buffer]] = {}
-    for array, listed in results.items():
-        versions = settled[array] = [result.version for result in listed]
+    for (array, _), listed in results.items():
+        versions = [result.version for result in listed]
         if listed[0].reductions:
-            settled[array] = [await _reduce(array, listed, traffic)]
+            versions = [await _reduce(array, listed, traffic)]
         elif listed[0].unit and len(versions) > 1:
             versions.append(await _merge(array, versions, listed[0].unit, traffic))
+        settled.setdefault(array, []).extend(versions)
     deliveries = []
     copies = {
         array: [copy for version in versions for copy in version.copies if copy.valid]

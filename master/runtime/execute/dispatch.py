@@ -15,7 +15,7 @@ from ..fleet import Fleet, Scope
 from ..losses import is_refusal
 from ..pool import OutOfMemory
 from ..queue.operation import Operation
-from .in_place import InPlaceRun, commands_in_place
+from .in_place import InPlaceRun, launches_in_place
 from .job import Assignment, CannotSplit, DeviceFailed, Job, Restrictions
 from .repeats import find_repeat, keep_repeat, repeat
 from .schedule import ScheduleRun
@@ -143,10 +143,10 @@ class Dispatch:
             )
             await ScheduleRun(self._job, assignment.schedule, workspaces, self._tally, limit).run()
         elif self._operation.queued and (
-            commands := commands_in_place(assignment, self._restrictions)
+            launches := launches_in_place(assignment, self._restrictions)
         ):
-            await self._await_turn(next(iter(commands)))
-            run = InPlaceRun(self._job, commands, self.workspace)
+            await self._await_turn(next(iter(launches)))
+            run = InPlaceRun(self._job, launches, self.workspace)
             execution, kept = await run.issue(assignment, self._scope, self._tally)
             keep_repeat(kept, self._job.planned_key(), self._fleet, self._scope)
             await self._finish(execution)

@@ -16,6 +16,7 @@ _COMPARED_GAP = 4096  # a shorter gap is quicker to compare than to step over
 
 class Result(NamedTuple):
     array: Buffer
+    base: int  # tells apart the views of one buffer
     version: Buffer  # holds only what was written
     unit: int  # the size of an element, if other results may claim the same ones
     reductions: dict[Reduction, Region]  # where it holds partial results
@@ -32,9 +33,11 @@ class Draft:
         room: Region,
         unit: int,
         sure: Region = EMPTY,
+        base: int = 0,
     ) -> None:
         self.array, self.block, self.layout, self.room, self.unit = array, block, layout, room, unit
         self.reductions: dict[Reduction, Region] = {}
+        self.base = base
         self.sure = sure  # the bytes that are written, whether or not they change
         self._held = self._unsure = EMPTY
         self._original: Copy | None = None
@@ -48,7 +51,7 @@ class Draft:
     async def of_window(cls, device: RemoteDevice, window: Window) -> Draft:
         frame = window.frame
         block = await supply.allocate_frame(device, frame)
-        return cls(window.array, block, frame.layout, frame.room, window.unit)
+        return cls(window.array, block, frame.layout, frame.room, window.unit, base=frame.base)
 
     async def extend(self, frame: Frame, traffic: Traffic) -> None:
         """Gets ready for one more piece, and keeps what earlier ones wrote."""

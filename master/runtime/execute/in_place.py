@@ -5,25 +5,25 @@ The next operation then need not wait for it. What it loses in a fault is made a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import collections
+from collections.abc import Callable
 from typing import Any
 
-from ...errors import ClusterError
 from ...net.outcome import together
 from ...net.routes import open_route
 from ...plan import graphs
 from ...plan.graphs import Command, CommandGraph, Exchange, Stage, Transfer
 from ...plan.regions import EMPTY, Region
-from ...plan.tasks import Launch, Read, Scratch, Window, footprint
-from ..device import RemoteDevice
+from ...plan.tasks import Launch, Read, Scratch, footprint
+from ..device import Block, RemoteDevice
 from ..executor import Execution
 from ..fleet import Scope
 from ..memory import supply
 from ..memory.buffer import Buffer, Copy
 from ..memory.moves import QUEUED_BYTES, ZEROS
 from ..pool import reservation
-from ..tally import Tally
-from .job import Assignment, DeviceFailed, Job, Restrictions
+from ..tally import Tally, Traffic
+from .job import Assignment, Job, Restrictions, blame
 from .repeats import Recording, Repeat
 from .workspace import Bindings, Workspace
 
@@ -31,37 +31,42 @@ from .workspace import Bindings, Workspace
 _BRIEF_SECONDS, _MOST_TASKS = 0.02, 16
 _CONSTANT_BYTES = 4096
 
-Commands = dict[RemoteDevice, list[Any]]
+Launches = dict[RemoteDevice, list[Launch]]
+Sources = list[tuple[Copy, Region]]
 
 
-def commands_in_place(assignment: Assignment, restrictions: Restrictions) -> Commands | None:
-    """Each device's tasks as one list of commands, if the job suits being one graph."""
-    commands: Commands = {}
+def launches_in_place(assignment: Assignment, restrictions: Restrictions) -> Launches | None:
+    """Each device's tasks as one list of launches, if the job suits being one graph."""
+    if assignment.may_update_in_place is False:
+        return None
+    found: Launches = {}
     for device, tasks in assignment.tasks.items():
-        is_brief = sum(task.work for task in tasks) < _BRIEF_SECONDS * assignment.rates[device]
-        if assignment.may_update_in_place is None:
-            if not is_brief or len(tasks) > _MOST_TASKS:
-                return None
-        elif not assignment.may_update_in_place:
-            return None
         launches = (each for task in tasks for step in task.steps(device.traits) for each in step)
-        commands[device] = graphs.inline_derived(launches, None)
-        needed = sum(footprint([commands[device]], device.memory.page))
-        if assignment.may_update_in_place is None and 2 * needed > restrictions.memory_of(device):
+        if assignment.may_update_in_place:
+            found[device] = list(launches)
+            continue
+        seconds = sum(task.work for task in tasks) / assignment.rates[device]
+        if seconds > _BRIEF_SECONDS or len(tasks) > _MOST_TASKS:
             return None
-    return commands
+        found[device] = graphs.inline_derived(launches, None)
+        if 2 * sum(footprint([found[device]], device.memory.page)) > restrictions.memory_of(device):
+            return None
+    return found
 
 
 class InPlaceRun:
-    """Binds a job's commands, adds the moves that they need, and queues all as one graph."""
+    """Binds a job's launches, adds the moves that they need, and queues all as one graph."""
 
     def __init__(
-        self, job: Job, commands: Commands, workspace: Callable[[RemoteDevice], Workspace]
+        self, job: Job, launches: Launches, workspace: Callable[[RemoteDevice], Workspace]
     ) -> None:
-        self._job, self._commands = job, {d: _with_constants(c) for d, c in commands.items()}
-        self._workspaces = {device: workspace(device) for device in commands}
-        self._bindings = {device: Bindings({}, in_place=True) for device in commands}
-        self._needs = {d.memory: sum(footprint([c], d.memory.page)) for d, c in commands.items()}
+        self._job = job
+        self._commands = {
+            d: _with_constants(c) if job.temporaries else c for d, c in launches.items()
+        }
+        self._workspaces = {device: workspace(device) for device in launches}
+        self._bindings = {device: Bindings({}, in_place=True) for device in launches}
+        self._needs = {d.memory: sum(footprint([c], d.memory.page)) for d, c in launches.items()}
 
     async def issue(
         self, assignment: Assignment, scope: Scope, tally: Tally
@@ -69,103 +74,95 @@ class InPlaceRun:
         """Queues the graph. Also returns it, ready for later jobs that are alike."""
         async with reservation(self._needs):
             try:
-                await together(map(self._bind, self._commands))
-                while far := {c: part for c, part in self._missing() if not _sources(c, part)}:
-                    await together(self._complete(copy, part) for copy, part in far.items())
+                moves = await self._prepare(tally.traffic)
                 # Nothing waits from here on, so the arrays stay as the graph finds them.
-                return self._compile_and_start(assignment, scope, tally)
+                members, graph, blocks = self._compile(moves)
+                claimed = (
+                    copy for each in self._bindings.values() for copy in each.copies.values()
+                )
+                recording = Recording(
+                    self._job.buffers, {c for c in claimed if not c.valid}, blocks
+                )
+                repeat = Repeat(self._job, assignment, graph, members, recording)
+                execution = repeat.run_first(self._job, blocks, scope, tally)
+                recording.finish(self._commit(moves))
+                return execution, repeat
             finally:
                 for device, bindings in self._bindings.items():
                     self._workspaces[device].close(bindings)
 
-    async def _bind(self, device: RemoteDevice) -> None:
-        def is_absent(argument: Any) -> bool:
-            return not (isinstance(argument, (Read, Window)) and supply.find(device, argument))
-
-        # Those that are there come first, or making room for the others might evict them.
-        arguments = sorted(graphs.buffer_arguments(self._commands[device]), key=is_absent)
-        try:
-            await self._workspaces[device].bind(arguments, self._bindings[device], [])
-        except ClusterError as error:
-            raise DeviceFailed(device, error) from None
-
-    def _missing(self) -> Iterator[tuple[Copy, Region]]:
-        """Each bound copy that lacks bytes, with those bytes."""
+    async def _prepare(self, traffic: Traffic) -> dict[Copy, Sources]:
+        """Binds every buffer, and brings the bytes that a graph cannot. Returns the other moves."""
+        binding = []
+        for device, bindings in self._bindings.items():
+            # Those that are there are pinned first, or making room for others might evict them.
+            arguments = graphs.buffer_arguments(self._commands[device])
+            if absent := [each for each in arguments if not bindings.hold_present(device, each)]:
+                binding.append(blame(device, self._workspaces[device].bind(absent, bindings, [])))
+        await together(binding)
         needs: dict[Copy, Region] = {}
         for bindings in self._bindings.values():
             for argument, copy in bindings.copies.items():
                 needs[copy] = needs.get(copy, EMPTY) | argument.frame.needs
-        return ((copy, part) for copy, needed in needs.items() if (part := needed - copy.valid))
+        while True:
+            moves = {
+                c: _sources(c, part) for c, needed in needs.items() if (part := needed - c.valid)
+            }
+            if all(moves.values()):
+                return moves
+            await together(
+                blame(copy.on_device.device, supply.complete(copy, needs[copy], traffic))
+                for copy, sources in moves.items()
+                if not sources
+            )
 
-    async def _complete(self, copy: Copy, part: Region) -> None:
-        device = copy.on_device.device
-        try:
-            # All that it needs, since devices that ask for the same region share the fetching.
-            needs = [a.frame.needs for a, c in self._bindings[device].copies.items() if c is copy]
-            await supply.complete(copy, Region.union(needs), self._workspaces[device].traffic)
-        except ClusterError as error:
-            raise DeviceFailed(device, error) from None
-
-    def _compile_and_start(
-        self, assignment: Assignment, scope: Scope, tally: Tally
-    ) -> tuple[Execution, Repeat]:
-        members, missing = list(self._commands), list(self._missing())
-        graph = self._compile(members, missing)
-        tables = [self._bindings[d].blocks if d in self._bindings else {} for d in members]
+    def _compile(
+        self, moves: dict[Copy, Sources]
+    ) -> tuple[list[RemoteDevice], CommandGraph, list[list[Block]]]:
+        """The graph that moves and then launches, with its members and their slots' blocks."""
+        members = {device: number for number, device in enumerate(self._commands)}
+        local: dict[int, list[Command]] = collections.defaultdict(list)
+        exchange = Exchange([])
+        for copy, sources in moves.items():
+            receiver = members[copy.on_device.device]
+            for source, part in sources:
+                to, origin = part.within(copy.layout), part.within(source.layout)
+                if not source.block:
+                    local[receiver] += graphs.span_commands("fill", copy, to, b"\0")
+                elif (sender := members.setdefault(source.block.device, len(members))) == receiver:
+                    local[receiver] += graphs.copy_commands(copy, to, source, origin)
+                else:
+                    exchange.transfers.append(Transfer(sender, source, origin, receiver, copy, to))
+        launches = {number: self._commands.get(device, []) for device, number in members.items()}
+        stages: list[Any] = [Stage(local, is_move=True), exchange, Stage(launches, [exchange])]
+        starts = {w: n for each in self._bindings.values() for w, n in each.starts.items()}
+        graph = graphs.compile_graph(stages, len(members), starts)
         blocks = [
-            [table.get(key) or key.on_device for key in keys]
-            for table, keys in zip(tables, graph.slots)
+            [
+                key.on_device if type(key) is Copy else self._bindings[device].blocks[key]
+                for key in keys
+            ]
+            for device, keys in zip(members, graph.slots)
         ]
-        claimed = {
-            copy for bindings in self._bindings.values() for copy in bindings.copies.values()
-        }
-        recording = Recording(self._job.buffers, {c for c in claimed if not c.valid}, blocks)
-        repeat = Repeat(self._job, assignment, graph, members, recording)
-        execution = repeat.run_first(self._job, scope, tally)
-        for copy, part in missing:
-            copy.add(part)
-        written: dict[Buffer, dict[Copy, Region]] = {}
+        return list(members), graph, blocks
+
+    def _commit(self, moves: dict[Copy, Sources]) -> dict[Buffer, Region]:
+        """Has the arrays show what the graph will leave. Returns what it writes of each."""
+        for copy, sources in moves.items():
+            copy.add(Region.union([part for _, part in sources]))
+        written: dict[Buffer, dict[Copy, Region]] = collections.defaultdict(dict)
         for bindings in self._bindings.values():
             for window, copy in bindings.copies.items():
                 if window.frame.writes:
-                    written.setdefault(copy.buffer, {})[copy] = window.frame.writes
+                    written[copy.buffer][copy] = window.frame.writes
             for draft in bindings.drafts.values():
-                copy = Copy(draft.array, draft.block, draft.layout, EMPTY)
-                written.setdefault(draft.array, {})[copy] = draft.sure
-        for buffer, parts in written.items():
-            buffer.supersede(parts)
-        recording.finish({b: Region.union(list(parts.values())) for b, parts in written.items()})
-        return execution, repeat
-
-    def _compile(
-        self, members: list[RemoteDevice], missing: list[tuple[Copy, Region]]
-    ) -> CommandGraph:
-        """The graph that brings the missing bytes and then launches. Senders join `members`."""
-        numbers = {device: number for number, device in enumerate(members)}
-        local: dict[int, list[Command]] = {}
-        exchange = Exchange([])
-        for copy, needed in missing:
-            receiver = numbers[copy.on_device.device]
-            for source, part in _sources(copy, needed):
-                to, origin = part.within(copy.layout), part.within(source.layout)
-                if not source.block:
-                    local.setdefault(receiver, []).extend(
-                        graphs.span_commands("fill", copy, to, b"\0")
-                    )
-                elif (sender := numbers.setdefault(source.block.device, len(numbers))) == receiver:
-                    local.setdefault(receiver, []).extend(
-                        graphs.copy_commands(copy, to, source, origin)
-                    )
-                else:
-                    exchange.transfers.append(Transfer(sender, source, origin, receiver, copy, to))
-        members[:] = numbers
-        launches = {number: self._commands.get(device, []) for device, number in numbers.items()}
-        stages: list[Any] = [Stage(local, is_move=True), exchange, Stage(launches, [exchange])]
-        starts = {w: n for each in self._bindings.values() for w, n in each.starts.items()}
-        return graphs.compile_graph(stages, len(members), starts)
+                written[draft.array][Copy(draft.array, draft.block, draft.layout, EMPTY)] = (
+                    draft.sure
+                )
+        return {buffer: buffer.supersede(parts) for buffer, parts in written.items()}
 
 
-def _sources(copy: Copy, needed: Region) -> list[tuple[Copy, Region]]:
+def _sources(copy: Copy, needed: Region) -> Sources:
     """Where a graph can take these bytes from. Empty if some must come another way."""
     device, found = copy.on_device.device, []
     for source in () if copy.filling else copy.buffer.nearest_first(device):
@@ -186,8 +183,6 @@ def _with_constants(launches: list[Launch]) -> list[Any]:
         for read in graphs.buffer_arguments(launches)
         if type(read) is Read and read.array.home is not None and read.nbytes <= _CONSTANT_BYTES
     }
-    if not tables:
-        return launches
     writes: list[Any] = [
         Command("write", (scratch, graphs.packed_spans(read.region), read.array.home.tobytes()))
         for read, scratch in tables.items()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -106,6 +106,14 @@ class Job(ABC):
     @abstractmethod
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         """Learns how long the device's kernels took over that much work."""
+
+
+async def blame(device: RemoteDevice, work: Awaitable[object]) -> None:
+    """Awaits work that gets a device ready, and raises its error as that device's failure."""
+    try:
+        await work
+    except ClusterError as error:
+        raise DeviceFailed(device, error) from None
 
 
 def credit(job: Job, tally: Tally, device: RemoteDevice, work: float, seconds: float) -> None:

@@ -39,19 +39,16 @@ class Recording:
     ) -> None:
         """Made before the graph changes the arrays. The `new` copies were made for it."""
         self._before = {b: [copy for copy in b.copies if copy not in new] for b in buffers}
-        self._buffers, self.first_blocks = buffers, blocks
+        self._buffers = buffers
         self.residences = [buffer.residence_of(self._before[buffer]) for buffer in buffers]
         held = [copy.block for buffer in buffers for copy in self._before[buffer]]
-        known = {block: number for number, block in enumerate(held)}
+        known = set(held)
         others = [b for b in dict.fromkeys(b for own in blocks for b in own) if b not in known]
         self.derived = [b.owner for b in others if isinstance(b.owner, DerivedBlock)]
         fresh = [b for b in others if not isinstance(b.owner, DerivedBlock)]
         self.fresh = [(block.memory, block.nbytes) for block in fresh]
         others = [each.block for each in self.derived] + fresh
-        self._numbers: dict[Any, int] = {
-            **known,
-            **{block: n for n, block in enumerate(others, len(held))},
-        }
+        self._numbers = {block: number for number, block in enumerate([*held, *others])}
         self.slots = [[self._numbers[block] for block in own] for own in blocks]
         # Spare blocks are dense, and a table that the job made for itself goes with the job.
         self.is_repeatable = not any(
@@ -71,7 +68,7 @@ class Recording:
                 dropped = [n for n, copy in enumerate(before) if copy not in buffer.copies]
                 change = Change(region, valid, dropped[::-1], added, buffer.residence)
                 self.changes.append((number, change))
-        del self._before, self._buffers, self._numbers, self.first_blocks
+        del self._before, self._buffers, self._numbers
 
 
 class Repeat:
@@ -112,9 +109,11 @@ class Repeat:
             longer = min(_BACK_OFF * earlier._patience, _LONGEST_SECONDS)
             self._patience = self.seconds_left = max(longer, self._patience)
 
-    def run_first(self, job: Job, scope: Scope, tally: Tally) -> Execution:
+    def run_first(
+        self, job: Job, blocks: list[list[Block]], scope: Scope, tally: Tally
+    ) -> Execution:
         """Queues the run that is being recorded."""
-        bound = BoundGraph(self._parts, self.members, self.recording.first_blocks, self._routes)
+        bound = BoundGraph(self._parts, self.members, blocks, self._routes)
         return self._start(bound, job, scope, tally)
 
     def run(self, job: Job, scope: Scope, tally: Tally) -> Execution | None:

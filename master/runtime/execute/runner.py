@@ -151,7 +151,7 @@ class DeviceRunner:
             await moves.move(array.home, written, block, there, self._traffic)
             return
         version = Buffer(array.nbytes)
-        result = Result(array, version, draft.unit, draft.reductions)
+        result = Result(array, draft.base, version, draft.unit, draft.reductions)
         self._unfinished.setdefault(owner, []).append(result)
         if array.home is None:
             Copy(version, block, layout, written, draft.room)

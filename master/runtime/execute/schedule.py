@@ -17,7 +17,7 @@ from ..memory import moves
 from ..memory.buffer import Buffer, Copy
 from ..pool import reservation
 from ..tally import Tally
-from .job import DeviceFailed, Job, credit
+from .job import DeviceFailed, Job, blame, credit
 from .workspace import Bindings, Workspace
 
 
@@ -53,10 +53,8 @@ class ScheduleRun:
     async def _bind(self, member: int) -> None:
         ports, blocks = self._schedule.ports[member], self._blocks[member]
         arguments = [*ports.values(), *self._schedule.scratch(member)]
-        try:
-            await self._workspaces[member].bind(arguments, self._bindings[member], [])
-        except ClusterError as error:
-            raise DeviceFailed(self._devices[member], error) from None
+        workspace = self._workspaces[member]
+        await blame(workspace.device, workspace.bind(arguments, self._bindings[member], []))
         blocks.update({(Port, number): blocks[bound] for number, bound in ports.items()})
 
     async def _execute(self) -> None:

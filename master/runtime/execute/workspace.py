@@ -11,7 +11,7 @@ from ...plan.tasks import OUTPUT, Derived, Read, Scratch, Step, Task, Window, Wr
 from ..device import Block, RemoteDevice
 from ..executor import BoundGraph
 from ..memory import supply
-from ..memory.buffer import Buffer, Copy
+from ..memory.buffer import Copy
 from ..tally import Traffic
 from .drafts import Draft
 
@@ -53,9 +53,21 @@ class Bindings:
         """
         self.drafts, self.in_place = drafts, in_place
         self.blocks: dict[Hashable, Block] = {}  # by slot key
-        self.starts: dict[Window, int] = {}  # of each window's block in its array
+        self.starts: dict[Window, int] = {}  # of each window's block in its buffer
         self.copies: dict[Read | Window, Copy] = {}
         self.pinned: list[Block] = []
+
+    def hold(self, argument: Any, copy: Copy) -> Block:
+        """Binds an argument to a copy, whose block the caller pins."""
+        self.copies[argument], self.starts[argument] = copy, copy.layout.start
+        self.blocks[argument] = block = copy.on_device
+        self.pinned.append(block)
+        return block
+
+    def hold_present(self, device: RemoteDevice, argument: Any) -> bool:
+        """Binds an argument if the device has a copy that serves. Returns whether it has."""
+        copy = isinstance(argument, (Read, Window)) and supply.find(device, argument)
+        return bool(copy and self.hold(argument, copy).pin())
 
     def close(self) -> None:
         while self.pinned:
@@ -69,7 +81,7 @@ class Workspace:
         self, device: RemoteDevice, traffic: Traffic, label: str, limit: float | None
     ) -> None:
         self.device = device
-        self.drafts: dict[Buffer, Draft] = {}  # those that its tasks share, open until `close`
+        self.drafts: dict[Any, Draft] = {}  # those that its tasks share, open until `close`
         self.traffic = traffic
         self._label, self._limit = label, limit
         self._derived: dict[Derived, DerivedBlock] = {}
@@ -166,18 +178,16 @@ class Workspace:
             return bindings.drafts[argument].block
         if kind is Window and argument.is_written and not bindings.in_place:
             holder = self.drafts if argument.frame.is_shared else bindings.drafts
-            if argument.array not in holder:
-                holder[argument.array] = await Draft.of_window(device, argument)
-            await (draft := holder[argument.array]).extend(argument.frame, self.traffic)
+            if (view := (argument.array, argument.frame.base)) not in holder:
+                holder[view] = await Draft.of_window(device, argument)
+            await (draft := holder[view]).extend(argument.frame, self.traffic)
             bindings.starts[argument] = draft.layout.start
             return draft.block
         if bindings.in_place:
             copy = await supply.claim(device, argument)
         else:
             copy = await supply.provide(device, argument, self.traffic)
-        bindings.copies[argument], bindings.starts[argument] = copy, copy.layout.start
-        bindings.pinned.append(copy.on_device)
-        return copy.on_device
+        return bindings.hold(argument, copy)
 
     async def _derive(self, buffer: Derived, queued: list[Outcome]) -> Block:
         cache: dict[Derived, DerivedBlock] = (

@@ -123,10 +123,13 @@ class Copy:
             self.drop()
 
     def suits(self, frame: Frame) -> bool:
-        layout = self.layout
-        is_aligned = layout.start == 0 if frame.is_anchored else layout.start % ALIGNMENT == 0
+        """Whether a kernel can be given its block for a window with this frame."""
+        layout, start = self.layout, self.layout.start - frame.base
+        is_aligned = start == 0 if frame.is_anchored else start >= 0 and start % ALIGNMENT == 0
         # The end is rounded up as a frame's is, for drivers that load 3 lanes as 4.
-        is_aligned &= layout.stop % ALIGNMENT == 0 or layout.stop == self.buffer.nbytes
+        is_aligned &= (
+            layout.stop - frame.base
+        ) % ALIGNMENT == 0 or layout.stop >= frame.layout.stop
         return is_aligned and len(layout.spans) == 1 and not frame.touched - self.room
 
     async def save(self) -> None:
@@ -251,8 +254,8 @@ class Buffer:
             copy.move_to(self)
         self.supersede(adopted)
 
-    def supersede(self, written: dict[Copy, Region]) -> None:
-        """These of its copies now hold the next version of these bytes."""
+    def supersede(self, written: dict[Copy, Region]) -> Region:
+        """Has these of its copies hold the next version of these bytes. Returns all those bytes."""
         stale = Region.union(list(written.values()))
         self.note_written(stale)
         for copy in self.copies[:]:
@@ -260,6 +263,7 @@ class Buffer:
             copy.valid = copy.valid | own if own is stale else (copy.valid - stale) | own
             if not copy.valid:
                 copy.drop()
+        return stale
 
     def note_written(self, region: Region) -> None:
         """Starts a new version, in which `region` has changed."""

@@ -25,9 +25,13 @@ _COPY_BYTES_PER_SECOND = 2e9
 class ArrayCopy(Computation):
     """Copies one cluster array to another, on the nodes."""
 
-    def __init__(self, source: Buffer, target: Buffer, fleet: Fleet, scope: Scope) -> None:
+    def __init__(
+        self, source: Buffer, start: int, target: Buffer, fleet: Fleet, scope: Scope
+    ) -> None:
+        """The target gets the source's bytes from the offset `start` on."""
         super().__init__("copy", (source,), (target,), scope)
-        self._fleet, self.seconds = fleet, source.nbytes / _COPY_BYTES_PER_SECOND
+        self._start, self._fleet = start, fleet
+        self.seconds = target.nbytes / _COPY_BYTES_PER_SECOND
 
     def operation(self) -> Operation:
         """A queued operation that makes the copy."""
@@ -37,7 +41,7 @@ class ArrayCopy(Computation):
 
     async def run(self, operation: Operation, scope: Scope) -> None:
         (source,), (target,) = self.reads, self.writes
-        await assign(target, target.whole, source, self._fleet, scope)
+        await assign(target, target.whole, source, self._fleet, scope, shift=self._start)
         target.follow(source.placement)
 
 
