@@ -37,14 +37,14 @@ class Classifier:
         self.rule = self._fixed, self._free, self._guards, self._terms
 
     def constants(self, arguments: Sequence[Any]) -> tuple[Hashable, ...]:
-        """What the trace took as given: the fixed scalars, and which buffer each pointer has."""
+        """Lists what the trace took as given: the fixed scalars, and each pointer's buffer."""
         return (
             *[b"" if type(each) is bytes else each for each in arguments],
             *[arguments[index][start:stop] for index, start, stop, _ in self._fixed],
         )
 
     def class_of(self, arguments: Sequence[Argument]) -> Class | None:
-        """Returns None if the trace does not hold for these values of the free scalars."""
+        """Computes the arguments' class. Returns None if the trace does not hold for them."""
         values = {}
         for field, atom in self._free:
             values[atom] = value = field.read(None, arguments)
@@ -59,7 +59,7 @@ class Classifier:
 
 
 def _key_terms(access: Access, scalars: frozenset[Atom]) -> Iterator[Sum]:
-    """Terms in the scalars alone, whose values settle which bytes the access reaches."""
+    """Yields terms in the scalars alone, whose values settle which bytes the access reaches."""
     if scalars.isdisjoint(access.variables):
         return
     parts = [part for each in access.conditions for part in conjuncts(each)]
@@ -91,7 +91,7 @@ def _key_terms(access: Access, scalars: frozenset[Atom]) -> Iterator[Sum]:
 
 
 def _what_matters(atom: Atom, modulus: int) -> tuple[int, ...]:
-    """What matters of each operand, if the result matters only modulo `modulus`, or wholly."""
+    """Says what matters of each operand, given what matters of the atom's value."""
     if atom.op in ("div", "mod") and not (divisor := atom.operands[1]).terms:
         return (divisor.constant * (modulus if atom.op == "div" else 1),)
     if atom.op == "select":

@@ -27,6 +27,8 @@ _ENDLESS = 1 << 60
 
 
 class ArrayTraits(NamedTuple):
+    """What cutting needs to know of one of a launch's arrays."""
+
     nbytes: int
     is_resident: bool
     is_written: bool
@@ -44,7 +46,7 @@ class PieceLimits(NamedTuple):
 
 
 class Use(NamedTuple):
-    """A footprint, as it is worth moving."""
+    """The bytes of one array that are moved for a block: its footprint, with small gaps filled."""
 
     needs: Region
     writes: Region
@@ -53,6 +55,8 @@ class Use(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """A block of work-groups, with its frame in each array."""
+
     range: NDRange
     frames: tuple[Frame, ...]
 
@@ -65,7 +69,7 @@ class Load(NamedTuple):
 
 
 class TooLarge(Exception):
-    """Even the smallest piece does not fit. `operand` takes most of the room."""
+    """Raised if even the smallest piece does not fit. Array `operand` takes most of the room."""
 
     def __init__(self, reason: str, operand: int) -> None:
         super().__init__(reason)
@@ -73,6 +77,8 @@ class TooLarge(Exception):
 
 
 class Cutter:
+    """Cuts one launch into pieces, given a function that finds any block's footprints."""
+
     def __init__(
         self,
         whole: NDRange,
@@ -92,7 +98,7 @@ class Cutter:
         return self._known.get(block) or self._used(block, self._footprints(block))
 
     def best_axis(self, parts: int) -> int:
-        """Of the axes that give the most parts, the one that moves least."""
+        """Chooses, of the axes that give the most parts, the one that moves the fewest bytes."""
         groups = self.whole.groups
         parts = min(parts, max(groups))
         axes = [axis for axis, count in enumerate(groups) if count >= parts]
@@ -103,7 +109,7 @@ class Cutter:
         return max(axis for axis in axes if moved[axis] <= 1.001 * min(moved.values()))
 
     def loads(self, axis: int, parts: int) -> list[tuple[Load, Load]]:
-        """For each array, what goes to a device and what comes from it."""
+        """Estimates, for each array, the bytes that go to a device and those that come from it."""
         middle, share = self._middle(axis, parts)
 
         def load(part: Region, whole: Region) -> Load:
@@ -117,7 +123,7 @@ class Cutter:
         ]
 
     def thrifty_count(self, axis: int, fewest: int, most: int) -> int:
-        """As many pieces as can be had before their halos add noticeably to the traffic."""
+        """Finds the most pieces that can be had before their halos add noticeably to traffic."""
         whole = self.uses(self.whole)
         middle, share = self._middle(axis, fewest)
         divided = [  # the others go to each device once, however many pieces it takes
@@ -140,7 +146,7 @@ class Cutter:
         memories: tuple[int, ...],
         may_cut: bool,
     ) -> list[list[Piece]]:
-        """Each block, in as many pieces as memory requires.
+        """Cuts each block into as many pieces as memory requires, and frames them.
 
         Blocks that stay with their devices come with those devices' `memories`.
         """
@@ -175,7 +181,7 @@ class Cutter:
         return uses
 
     def _middle(self, axis: int, parts: int) -> tuple[NDRange, float]:
-        """A typical piece, and its share of the range."""
+        """Picks a typical piece. Also returns its share of the range."""
         middle = _middle_piece(self.whole, axis, parts)
         return middle, middle.size[axis] / self.whole.size[axis]
 
@@ -193,7 +199,7 @@ class Cutter:
         return is_plain and self._moved(axis, parts) <= _SLIGHT_OVERLAP * _traffic(whole)
 
     def _memory(self, block: NDRange, limits: PieceLimits) -> int:
-        """Endless, if a buffer would be too long."""
+        """Adds up the memory that a block needs. It is endless if a buffer would be too long."""
         total = 0
         for use, operand in zip(self.uses(block), self._operands):
             layout, room = self._memo.call(_extent, use.touched, operand.nbytes, limits)
@@ -201,6 +207,7 @@ class Cutter:
         return total
 
     def _fitted(self, block: NDRange, limits: PieceLimits, most: int) -> list[NDRange]:
+        """Halves a block until its parts fit in memory, into at most `most` parts."""
         needed = self._memory(block, limits)
         axes = [axis for axis, count in enumerate(block.groups) if count > 1]
         may_cut = bool(axes) and most > 1
@@ -251,7 +258,7 @@ def _frames(
     margins: Sequence[int],
     spare: int,
 ) -> tuple[list[Frame], int]:
-    """One array's frame in each piece, and how much of the spare memory they take.
+    """Frames one array in each piece. Also returns how much of the spare memory that takes.
 
     Only pieces that stay with their devices have `margins`: the most that each may have.
     """
@@ -319,12 +326,12 @@ def _traffic(uses: Sequence[Use]) -> int:
 
 
 def _nominal(nbytes: int) -> Region:
-    """Stands in for nothing, as a kernel may test its pointer. Stray accesses are near the end."""
+    """Gives one byte for an array that is not touched, as a kernel may test its pointer."""
     return Region.span(nbytes - 1, nbytes)
 
 
 def _extent(touched: Region, nbytes: int, limits: PieceLimits) -> tuple[Region, Region]:
-    """A block's layout, and the part of that which needs memory."""
+    """Finds the layout of a device's copy of an array, and the part of it that needs memory."""
     touched = touched or _nominal(nbytes)
     whole = layout = Region.span(0, nbytes)
     if limits.may_shift:  # rounding up also covers a load of 3 lanes that is made as one of 4

@@ -172,6 +172,7 @@ class _Reading:
         return trace(self._tree, root, inputs)
 
     def shifted(self, program: dict[str, Compiled]) -> tuple[str, set[str]]:
+        """Rewrites the program with shifted pointers. Also returns the kernels that have them."""
         if not self._shifted:
             kernels = {
                 name: (function, [each.space for each in self._parameters(kernel, function)])

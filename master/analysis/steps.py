@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Iterator
 
 USUAL = 700_000  # about a second
 GENEROUS = 10 * USUAL  # for a launch whose widened footprints do not fit in memory
@@ -22,18 +23,13 @@ class OutOfSteps(Exception):
 
 
 class StepBudget:
-    """Within `with budget:`, steps are charged to it."""
+    """A number of steps. Within `with budget:`, work is charged to it."""
 
     def __init__(self, size: int = USUAL) -> None:
         self.size = self.end = size
         self.spent = 0
         self.limit = math.inf  # where the innermost portion ends
         self.ran_out = False  # something was widened for lack of steps
-
-    def swap_limit(self, limit: float) -> float:
-        """Sets where the innermost portion ends. Returns where it did before."""
-        limit, self.limit = self.limit, limit
-        return limit
 
     def __enter__(self) -> StepBudget:
         _budgets.append(self)
@@ -47,7 +43,7 @@ _budgets = [StepBudget()]  # the last is in force; the first only stands in for 
 
 
 def spend(count: int) -> None:
-    """Within a portion that has too few left, raises `OutOfSteps` and charges nothing."""
+    """Charges steps. If the portion has too few left, raises `OutOfSteps` and charges nothing."""
     budget = _budgets[-1]
     if budget.spent + count > budget.limit:
         raise OutOfSteps
@@ -63,7 +59,7 @@ def spent() -> int:
 
 
 def left() -> int:
-    """In the innermost portion."""
+    """Counts the steps that are left in the innermost portion."""
     budget = _budgets[-1]
     return max(int(min(budget.limit, budget.end)) - budget.spent, 0)
 
@@ -73,18 +69,16 @@ def budgeted() -> contextlib.AbstractContextManager[object]:
     return StepBudget() if len(_budgets) == 1 else contextlib.nullcontext()
 
 
-class Portion:
+@contextlib.contextmanager
+def portion(share: float, keep: float = 0) -> Iterator[None]:
     """Limits the work to a share of the steps that are left, less `keep` times the whole budget."""
-
-    def __init__(self, share: float, keep: float = 0) -> None:
-        budget = self._budget = _budgets[-1]
-        self._limit: float = budget.spent + int(share * max(left() - keep * budget.size, 0))
-
-    def __enter__(self) -> None:
-        self._limit = self._budget.swap_limit(self._limit)
-
-    def __exit__(self, *_: object) -> None:
-        self._budget.swap_limit(self._limit)
+    budget = _budgets[-1]
+    spare = max(left() - keep * budget.size, 0)
+    outer, budget.limit = budget.limit, budget.spent + int(share * spare)
+    try:
+        yield
+    finally:
+        budget.limit = outer
 
 
 def note_shortage() -> None:

@@ -42,7 +42,7 @@ class Template:
         self._doubts: set[str] | None = None  # of the first instance
 
     def instance(self, whole: NDRange, arguments: Sequence[Argument]) -> list[Trace] | None:
-        """The traces for one launch. Returns None if the template is not sure to suit it."""
+        """Makes the traces of one launch. Returns None if the template may not suit it."""
         found = len(whole.size) == self._axes and self.classifier.class_of(arguments)
         if not found or found[1] != self._constants:
             return None
@@ -88,7 +88,7 @@ class Templates:
     def instance(
         self, kernels: tuple[Compiled, ...], whole: NDRange, arguments: Sequence[Argument]
     ) -> tuple[Class, list[Trace]] | None:
-        """A launch's class and traces, if a template has them."""
+        """Finds a launch's class and traces, if a template has them."""
         for template in self._templates:
             if template.kernels == kernels and (traces := template.instance(whole, arguments)):
                 return self._class_of(template, arguments), traces
@@ -111,6 +111,7 @@ class Templates:
         traces, expected = exact.traces, list[Any]()
 
         def succeeds(free: Collection[Input], follows: bool = False, narrow: bool = False) -> bool:
+            """Makes a template with these numbers free, and keeps it if it loses nothing."""
             nonlocal best, traces
             self._followed += follows
             with steps.StepBudget(budget.size) as spare:  # like the first, so that the two compare
@@ -166,7 +167,7 @@ class Templates:
 
 
 def _substituted(access: Access, substitute: Substitution) -> Access | None:
-    """Returns None if the access is never made."""
+    """Puts a launch's numbers into an access. Returns None if it is then never made."""
     conditions = [substitute(each) for each in access.conditions]
     if any(each.high < 0 for each in conditions):
         return None
@@ -181,7 +182,7 @@ def _doubts(accesses: Iterable[Access | None]) -> set[str]:
 
 
 def _sample(traces: list[Trace], whole: NDRange, sizes: Sequence[int]) -> list[Any]:
-    """What the traces say of the whole range, and of a work-group in its middle."""
+    """Solves the traces for the whole range and for one work-group, to compare them by."""
     at = tuple(s + g // 2 * n for s, g, n in zip(whole.offset, whole.groups, whole.local))
     found: list[Any] = [(t.escapes, t.signals, _doubts(t.accesses)) for t in traces]
     with steps.StepBudget():

@@ -24,6 +24,8 @@ _FEWEST_CHOSEN_GROUPS = 64
 
 
 class NDRange(NamedTuple):
+    """A launch's global size, work-group size and offset, or those of a block of it."""
+
     size: Sizes
     local: Sizes
     offset: Sizes
@@ -33,13 +35,13 @@ class NDRange(NamedTuple):
         return tuple(size // local for size, local in zip(self.size, self.local))
 
     def cut(self, axis: int, count: int) -> list[NDRange]:
-        """At most `count` pieces, of nearly equal size."""
+        """Cuts an axis into at most `count` pieces, of nearly equal size."""
         groups = self.groups[axis]
         count = min(count, groups)
         return self._between(axis, [groups * piece // count for piece in range(count + 1)])
 
     def divide(self, axis: int, shares: Sequence[float]) -> list[NDRange]:
-        """A piece for each share. The axis has at least as many work-groups."""
+        """Cuts a piece for each share. The axis must have at least as many work-groups."""
         groups, total, edges = self.groups[axis], sum(shares), [0]
         for number, reached in enumerate(itertools.accumulate(shares), 1):
             edge = max(round(groups * reached / total), edges[-1] + 1)
@@ -58,7 +60,7 @@ class NDRange(NamedTuple):
         ]
 
     def preamble(self, axes: Collection[int], called: Collection[str]) -> str:
-        """Code that makes the `called` functions answer for this range, when `axes` are cut.
+        """Writes code that makes the `called` functions answer for this range when it is cut.
 
         Only those are redefined, so that most kernels keep one binary for all sizes.
         """
@@ -117,7 +119,7 @@ def with_own_range_functions(text: str, redefined: Collection[str]) -> str:
 
 
 def choose_local_size(size: Sizes, group_limit: int, axis_limits: Sequence[int]) -> Sizes:
-    """Depends only on the range and the limits, so that splitting never changes the answer."""
+    """Picks a work-group size from the range and the limits alone, split or not."""
     room = min(group_limit, _LARGEST_CHOSEN_GROUP, max(math.prod(size) // _FEWEST_CHOSEN_GROUPS, 1))
     local = []
     for extent, axis_limit in zip(size, axis_limits):

@@ -25,7 +25,7 @@ class Region:
     __slots__ = ("_key", "nbytes", "spans", "start", "stop")
 
     def __init__(self, spans: ArrayLike = ()) -> None:
-        """Takes sorted spans that do not overlap; they may touch or be empty."""
+        """Makes a region of sorted spans that do not overlap; they may touch or be empty."""
         pairs = np.asarray(spans, np.int64).reshape(-1, 2)
         pairs = pairs[pairs[:, 0] < pairs[:, 1]]
         self._take(_merged(pairs[:, 0], pairs[:, 1]) if len(pairs) > 1 else pairs)
@@ -49,14 +49,14 @@ class Region:
 
     @staticmethod
     def strided(start: int, stop: int, length: int, step: int) -> Region:
-        """Runs of `length` bytes, `step` apart. The step is longer than a run."""
+        """Makes runs of `length` bytes, `step` apart. The step is longer than a run."""
         pairs = np.arange(start, stop, step, dtype=np.int64).repeat(2).reshape(-1, 2)
         pairs[:, 1] += length
         return _region(pairs, length * len(pairs))
 
     @staticmethod
     def covering(starts: Spans, stops: Spans) -> Region:
-        """The union of spans, none empty, that come in any order and may overlap."""
+        """Unites spans, none empty, that come in any order and may overlap."""
         if not len(starts):
             return EMPTY
         return _region(_merged(np.sort(starts, kind="stable"), np.sort(stops, kind="stable")))
@@ -76,7 +76,7 @@ class Region:
 
     @classmethod
     def box(cls, shape: Sequence[int], itemsize: int, picks: Sequence[Pick]) -> Region:
-        """The elements of a C-ordered array whose index on each axis is in that axis's pick.
+        """Selects the elements of a C-ordered array whose index on each axis is in its pick.
 
         Picks are ascending and without repeats. Axes past the last pick are whole.
         """
@@ -137,7 +137,7 @@ class Region:
         return self._combine(other, keep=_EITHER)
 
     def within(self, layout: Region) -> Region:
-        """Where these bytes lie in a buffer that holds `layout` packed. `layout` covers them."""
+        """Finds where these bytes lie in a buffer that holds `layout` packed, and covers them."""
         if self == layout:
             return Region.span(0, self.nbytes)
         if len(layout.spans) == 1:
@@ -146,7 +146,7 @@ class Region:
         return Region(self.spans - layout._gaps_before()[holder, None])
 
     def select(self, packed: Region) -> Region:
-        """The bytes that lie at `packed` in a buffer holding this region: `within`'s inverse."""
+        """Finds the bytes at `packed` in a buffer that holds this region: `within`'s inverse."""
         if len(self.spans) == 1:
             return Region(packed.spans + self.start) if self.start else packed
         gaps = self._gaps_before()
@@ -156,7 +156,7 @@ class Region:
         return Region(pairs + gaps[np.searchsorted(seams, pairs[:, 0], "right") - 1, None])
 
     def widened(self, unit: int) -> Region:
-        """The whole elements, of `unit` bytes, that this region touches."""
+        """Extends the region to the whole elements, of `unit` bytes, that it touches."""
         if len(self.spans) == 1:
             return Region.span(self.start // unit * unit, -(-self.stop // unit) * unit)
         starts, stops = self.spans[:, 0] // unit * unit, -(-self.spans[:, 1] // unit) * unit
@@ -164,7 +164,7 @@ class Region:
         return Region(np.stack([starts, stops], axis=1))
 
     def bridged(self, gap: int) -> Region:
-        """With the gaps of up to `gap` bytes filled in."""
+        """Fills in the gaps of up to `gap` bytes."""
         if len(self.spans) < 2:
             return self
         edges = np.ones(self.spans.size, bool)
@@ -189,7 +189,7 @@ class Region:
                 yield group.select(Region.span(start, min(start + max_bytes, group.nbytes)))
 
     def _gaps_before(self) -> Spans:
-        """For each span, how many offsets below it are outside the region."""
+        """Counts, for each span, the offsets below it that are outside the region."""
         return np.asarray(self.spans[:, 1] - np.cumsum(self.spans[:, 1] - self.spans[:, 0]))
 
     def _misses(self, other: Region) -> bool:
@@ -203,7 +203,7 @@ class Region:
         return np.asarray(np.searchsorted(self.spans.ravel(), offsets, "right") % 2, bool)
 
     def _combine(self, other: Region, keep: tuple[bool, ...]) -> Region:
-        """`keep` says which bytes stay: those in neither, in self, in other, in both."""
+        """Combines two regions. `keep` says if bytes stay: in neither, self, other or both."""
         is_small = len(self.spans) + len(other.spans) <= _FEW_SPANS
         return (_recall_combination if is_small else Region._work_out)(self, other, keep)
 

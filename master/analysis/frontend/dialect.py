@@ -135,7 +135,7 @@ def is_reserved(name: str) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def probe(names: frozenset[str], redefined: frozenset[str]) -> str:
-    """A kernel that writes the layout's numbers, then a line of text for each defined macro.
+    """Writes a kernel that reports the layout's numbers, and a line for each defined macro.
 
     The `redefined` names stay unexpanded in the other macros, which must follow their new values.
     """
@@ -165,7 +165,7 @@ def probe(names: frozenset[str], redefined: frozenset[str]) -> str:
 
 @functools.lru_cache(maxsize=64)
 def decode(answer: bytes, wanted: Doubts) -> Dialect:
-    """Raises ValueError if the probe's answer is not whole."""
+    """Reads the probe's answer. Raises ValueError if it is not whole."""
     words = np.frombuffer(answer.ljust(MAX_ANSWER, b"\0"), "<u4")
     layout, fences, text = np.split(words, np.cumsum([len(LAYOUT_QUESTIONS), len(_FENCES)]))
     *lines, end = text.astype("u1").tobytes().rstrip(b"\0").decode().split("\n")

@@ -28,7 +28,7 @@ _PASTE = re.compile("##|%:%:")
 
 
 def name_of(directive: re.Match[str]) -> str:
-    """Such as `ifdef`. Empty for the other things that `DIRECTIVE` matches."""
+    """Gives a directive's name, such as `ifdef`, or "" for `DIRECTIVE`'s other matches."""
     return without_splices(directive["name"] or "")
 
 
@@ -37,7 +37,7 @@ def without_splices(text: str) -> str:
 
 
 def without_comments(text: str) -> str:
-    """Also without strings and characters, and with continued lines joined."""
+    """Removes comments, strings and characters, and joins continued lines."""
     return re.sub(f"(?m){_MESSAGE}|{_SKIPPED}", " ", without_splices(text))
 
 

@@ -11,11 +11,13 @@ _MEASURES = "CXX_UNARY_EXPR", UNEXPOSED  # sizeof and alignof; offsetof
 
 
 class Layouts(NamedTuple):
+    """How one driver lays out the types that a kernel shares."""
+
     rules: Hashable = None  # equal for drivers that lay out every type alike
     types: Mapping[str, frozenset[Hashable]] | None = None  # None if they are not all known
 
     def disagreement(self, other: Layouts) -> str | None:
-        """What the two drivers may lay out differently, if anything."""
+        """Names a type that the two drivers may lay out differently, if there is one."""
         if self.types is None or other.types is None:
             return None if self.rules == other.rules else "the kernel's structs"
         ours, theirs = self.types, other.types
@@ -23,7 +25,7 @@ class Layouts(NamedTuple):
 
 
 def shared_types(kernel: AstNode, functions: Iterable[AstNode]) -> dict[str, frozenset[Hashable]]:
-    """The layout of each type, by its name, whose bytes another device or the host may see."""
+    """Finds, by name, the layout of each type that another device or the host may see."""
     kinds = [each.type.pointee or each.type for each in kernel.parameters]
     found: dict[str, set[Hashable]] = {}
     for node in (node for function in functions for node in function.walk()):

@@ -10,7 +10,7 @@ _SUPPRESS_INITIALIZERS, _TERSE_OUTPUT = 6, 17  # of CXPrintingPolicyProperty
 
 
 def kind_of(cursor_or_type: Any) -> str:
-    """The name of its kind, such as `FOR_STMT` or `POINTER`."""
+    """Names the kind of a cursor or a type, such as `FOR_STMT` or `POINTER`."""
     return _kind_name(type(cursor_or_type).__name__, cursor_or_type._kind_id)
 
 

@@ -42,9 +42,10 @@ def hidden_code(tree: Tree, declared: Sequence[Any], functions: Iterable[AstNode
 
 
 def _unsure_call(tree: Tree, nodes: list[AstNode]) -> str | None:
-    """A function of the program's hides built-ins of its name from clang, but not from drivers.
+    """Says if a call may mean either the program's function or a built-in of that name.
 
-    They choose among them all by the arguments' types, so only an exact match is certain.
+    The program's function hides the built-ins from clang. Drivers choose among them all by the
+    arguments' types, so only an exact match is certain.
     """
     converting = {
         call.name
@@ -65,7 +66,7 @@ def _is_converted(argument: AstNode) -> bool:
 
 
 def _attributes(declaration: Any) -> str:
-    """The declaration as clang prints it, after macros, if it has any attributes."""
+    """Prints a declaration with its macros expanded, if it has any attributes."""
     if not libclang.library().clang_Cursor_hasAttrs(declaration):
         return ""
     printed = without_comments(libclang.printed(declaration, is_whole=False))

@@ -40,6 +40,8 @@ class ValueType(NamedTuple):
 
 
 class Parameter(NamedTuple):
+    """One parameter of a kernel."""
+
     name: str
     type_name: str
     space: str  # "global", "constant", "local", "private" for a value, or UNKNOWN_SPACE

@@ -35,7 +35,7 @@ _ERROR = 3
 
 @functools.cache
 def _prelude() -> str:
-    """What clang's own OpenCL header would declare: the wheel does not ship it."""
+    """Declares what clang's own OpenCL header would, as the wheel does not ship that."""
     lines = [
         "#pragma OPENCL EXTENSION cl_khr_fp16 : enable",
         f"#define {_SHOWS_BUILT_INS} 1",
@@ -73,7 +73,7 @@ def parse(
     epilogue: str = "",
     mode: int = 0,
 ) -> Any:
-    """A translation unit, whose diagnostics the caller must check. None if clang gave up."""
+    """Parses the text. The caller must check the diagnostics. Returns None if clang gave up."""
     from clang import cindex
 
     # 1.2 reads older code too, and the prelude needs it.
@@ -94,6 +94,8 @@ def parse(
 
 
 class Parse(NamedTuple):
+    """A program as clang has parsed it for one driver."""
+
     unit: Any  # None if clang gave up
     has_layout: bool  # it lays types out as the driver does
     has_errors: bool
@@ -122,7 +124,7 @@ def parse_as_driver(
 
 
 def built_ins_among(names: Iterable[str]) -> set[str]:
-    """Those of the names that are also OpenCL's built-in functions."""
+    """Picks out the names that are also OpenCL's built-in functions."""
     listed = list(names)
     calls = "".join(f"{name}(0, 0, 0, 0, 0, 0, 0, 0, 0);\n" for name in listed)
     unit = parse(f"void clspan_f() {{\n{calls}}}", (), flags=["-ferror-limit=0"])
@@ -132,7 +134,7 @@ def built_ins_among(names: Iterable[str]) -> set[str]:
 
 @functools.cache
 def _flags_for(layout: tuple[int, ...]) -> tuple[str, ...] | None:
-    """Flags with which clang answers the layout's questions as the driver did, if any do."""
+    """Finds flags with which clang lays types out as the driver does, if there are any."""
     answers = {question: n for question, n in zip(LAYOUT_QUESTIONS, layout) if n}
     listed = ", ".join(f"answer_{i} = {question}" for i, question in enumerate(answers))
     extra = ["-cl-single-precision-constant"] * (answers.get(LITERAL_SIZE) == 4)
@@ -149,7 +151,7 @@ def _flags_for(layout: tuple[int, ...]) -> tuple[str, ...] | None:
 
 @functools.cache
 def _predefined(flags: tuple[str, ...]) -> frozenset[str]:
-    """The macros that clang defines by itself."""
+    """Lists the macros that clang defines by itself."""
     from clang import cindex
 
     with_macros = cindex.TranslationUnit.PARSE_DETAILED_PROCESSING_RECORD
@@ -159,12 +161,12 @@ def _predefined(flags: tuple[str, ...]) -> frozenset[str]:
 
 
 def is_in_program(declaration: Any) -> bool:
-    """As opposed to in what the master puts before it."""
+    """Whether a declaration is the user's, rather than in the master's prelude."""
     return bool(declaration.location.file and declaration.location.file.name != _PRELUDE_NAME)
 
 
 def is_valid(declaration: Any) -> bool:
-    """After an error, clang gives `int` to a declaration whose type it does not know."""
+    """Whether clang understood a declaration. If not, it gives it the type `int`."""
     from clang import cindex
 
     return not cindex.conf.lib.clang_isInvalidDeclaration(declaration)
@@ -173,7 +175,7 @@ def is_valid(declaration: Any) -> bool:
 def computed_includes(
     text: str, path: Path | None, macros: Sequence[str], folders: Sequence[Path]
 ) -> dict[tuple[Path | None, int], set[Path]]:
-    """The files that each #include may reach, by its place. This resolves `#include MACRO`.
+    """Finds the files that each #include may reach, to resolve `#include MACRO`.
 
     The choice may hang on macros that only a driver knows, so they are tried unset and set.
     """

@@ -30,7 +30,7 @@ Edit = tuple[int, int, str]  # start, stop, and what replaces that
 
 
 def shifted(text: str, kernels: Mapping[str, tuple[Any, list[str]]]) -> tuple[str, set[str]]:
-    """Takes each kernel's definition, and its parameters' address spaces.
+    """Rewrites the `kernels`, each given as its definition and its parameters' spaces.
 
     Returns the new text, and the kernels that could be rewritten. All are done at once, so that
     a program needs only one more build.
@@ -49,7 +49,7 @@ def shifted(text: str, kernels: Mapping[str, tuple[Any, list[str]]]) -> tuple[st
 
 
 def _edits(text: bytes, function: Any, spaces: list[str]) -> list[Edit] | None:
-    """None if a macro writes a part that must change."""
+    """Lists the edits to one kernel. Returns None if a macro writes a part that must change."""
     edits: list[Edit] = []
     declarations = ""
     for parameter, space in zip(function.get_arguments(), spaces):

@@ -102,7 +102,7 @@ class Tree:
         return self._parts_of_loops(function).get(loop)
 
     def identity(self, declaration: Any) -> int:
-        """A number that is the same for all the cursors of one declaration."""
+        """Gives a number that is the same for all the cursors of one declaration."""
         alike = self._declarations.setdefault(declaration.hash, [])
         if declaration not in alike:
             alike.append(declaration)

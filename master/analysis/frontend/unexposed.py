@@ -59,7 +59,7 @@ def parts_of_loops(root: AstNode) -> dict[AstNode, list[AstNode | None]]:
 
 
 def _kind(node: AstNode, operand: AstNode) -> tuple[str, bool]:
-    """The likeliest kind of an unexposed expression with one operand, and whether it is certain."""
+    """Finds the likeliest kind of an expression with one operand, and says if it is certain."""
     result, given = node.type, operand.type
     may_be_component = (given.pointee or given).kind == "vector" and not result.pointee
     if not may_be_component and node.cursor.location == operand.cursor.location:
@@ -85,7 +85,7 @@ def _kind(node: AstNode, operand: AstNode) -> tuple[str, bool]:
 
 
 def _accessed(nodes: list[AstNode]) -> list[AstNode]:
-    """The components, and the members of structs whose names might be a component's."""
+    """Lists the components, and the structs' members whose names might be a component's."""
 
     def is_member(node: AstNode) -> bool:
         is_designator = node.kind == "MEMBER_REF" and not node.parent.type.size

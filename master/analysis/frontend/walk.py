@@ -18,6 +18,8 @@ _SPELLS_TYPE = (
 
 
 class Walk:
+    """Collects what a kernel may call and write, from all the code that it can reach."""
+
     def __init__(self, tree: Tree, kernel: AstNode) -> None:
         self.called: set[str] = set()  # the functions that the driver supplies
         self.written: set[str] = set()
@@ -72,7 +74,7 @@ class Walk:
 
 
 def _is_opaque(node: AstNode) -> bool:
-    """`__atomic_fetch_add(p, ...)` and its kin are not calls: they have no kind in libclang."""
+    """Whether it is assembly, or a built-in that is no call, like `__atomic_fetch_add`."""
     if node.kind == UNEXPOSED and len(node.operands) > 1:
         first = node.operands[0]
         return first.kind != "MEMBER_REF" and first.type.points_to_global

@@ -48,12 +48,12 @@ class Trace(NamedTuple):
 
 
 def global_id(axis: int, size: int) -> Sum:
-    """The variable for a work-item's id, counted from the launch's offset."""
+    """Makes the variable for a work-item's id, counted from the launch's offset."""
     return variable(-1 - axis, 0, size - 1)
 
 
 def scalar_input(index: int, low: int, high: int) -> Sum:
-    """The variable for a number that is given with the launch, and is left symbolic."""
+    """Makes the variable for one of a launch's numbers that is left symbolic."""
     return variable(-4 - index, low, high)
 
 

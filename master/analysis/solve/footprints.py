@@ -1,4 +1,4 @@
-"""Which bytes of each buffer a block of work-groups may read, may write and is sure to write."""
+"""Finds the bytes that a block of work-groups may read, may write and is sure to write."""
 
 from __future__ import annotations
 
@@ -20,11 +20,8 @@ from .terms import FALSE, Sum
 
 # What one buffer may take in one block: a share of the steps that are left, less a part of the
 # whole budget. That part is kept for cheaper work in later blocks.
-_AT_FIRST, _AFTER_RUNNING_OUT, _FOR_BOUNDS = (
-    (1 / 3, 0),
-    (0.1, steps.RESERVE),
-    (0.1, steps.RESERVE / 2),
-)
+_AT_FIRST, _AFTER_RUNNING_OUT = (1 / 3, 0), (0.1, steps.RESERVE)
+_FOR_BOUNDS = 0.1, steps.RESERVE / 2
 _NARROWING_SHARE = 2 / 3  # of the buffer's
 _GROUP_STEPS = 12
 _MOST_BOXED, _HEAVIEST_BOX = 12, 24  # more groups are solved together; heavier ones are no boxes
@@ -44,7 +41,7 @@ class Footprint(NamedTuple):
     has_atomics: bool = False  # a reduction may reach it, whatever else does
 
     def joined(self, other: Footprint) -> Footprint:
-        """What holds of a block that may do either."""
+        """Combines two footprints into that of a block which may do either."""
         same = self.reductions == other.reductions
         return Footprint(
             self.reads | other.reads,
@@ -70,6 +67,8 @@ class _AccessGroup(NamedTuple):
 
 
 class _Reached(NamedTuple):
+    """The bytes that one group of accesses may reach in a block, and is sure to."""
+
     access: Access
     region: Region
     proven: Region
@@ -106,22 +105,19 @@ class Footprints:
         return [found[each] for each in self._buffers]
 
     def cost(self, block: NDRange) -> int:
-        """The steps that solving the block took, in this launch or an earlier one."""
+        """Counts the steps that solving the block took, in this launch or an earlier one."""
         return sum(each.costs[block] for each in self._buffers)
 
-    def proof(self, block: NDRange, buffer: int) -> Proof:
-        return self._buffers[buffer].solve(block, self._solver, self._memo)[1]
-
     def place_of(self, block: NDRange, buffer: int, verb: str, region: Region) -> str | None:
-        """The line of an access that is sure to reach some of the region, if one is found."""
+        """Finds the line of an access that is sure to reach some of the region, if it can."""
         with steps.budgeted():
             inside = _inside(self._buffers[buffer].ids_in(block))
-            with contextlib.suppress(steps.OutOfSteps, RecursionError), steps.Portion(*_AT_FIRST):
+            with contextlib.suppress(steps.OutOfSteps, RecursionError), steps.portion(*_AT_FIRST):
                 for access in self._buffers[buffer].accesses:
                     if access.verb == verb and access.is_sure:
                         case = self._solver.narrowed(access.offset, (*access.conditions, *inside))
                         base = Region.span(0, access.size)
-                        if self._solver.reach(base, *case).proven(base) & region:
+                        if self._solver.reach(*case, base).proven(base) & region:
                             return access.place
         return None
 
@@ -158,6 +154,7 @@ class _BufferFootprints:
         return tuple([(atom, at - zero, at - zero + n - 1) for atom, at, zero, n in sides if atom])
 
     def solve(self, block: NDRange, solver: Solver, memo: Memo) -> tuple[Footprint, Proof]:
+        """Finds a block's footprint and proof, or recalls them."""
         if not (found := self._solved.get(block)):
             before = steps.spent()
             reached = self._reached(self.ids_in(block), solver, memo)
@@ -172,14 +169,14 @@ class _BufferFootprints:
     def _reached(self, ids: Ids, solver: Solver, memo: Memo) -> list[_Reached]:
         """Solves exactly while the steps last, then by bounds, and then as for the whole range."""
         reached: list[_Reached] = []
-        with steps.Portion(*_AFTER_RUNNING_OUT if self._rough else _AT_FIRST):
+        with steps.portion(*_AFTER_RUNNING_OUT if self._rough else _AT_FIRST):
             others = self._solve_boxes(ids, memo, reached)
             if not (unsolved := others and _solve(others, ids, solver, reached)):
                 return reached
         self._rough = self._rough or _grouped(map(_roughened, self._groups))
         why = f"{unsolved.place}: {steps.RAN_OUT}"
         try:
-            with steps.Portion(*_FOR_BOUNDS):
+            with steps.portion(*_FOR_BOUNDS):
                 inside = _inside(ids)
                 bounds = [self._bounds(group, inside, solver, why) for group in self._rough]
         except steps.OutOfSteps:
@@ -194,10 +191,8 @@ class _BufferFootprints:
             return self._groups
         try:
             for group in self._groups[len(self._boxes) :]:
-                case, is_light = (
-                    (group.access.offset, group.access.conditions),
-                    _weight(group) <= _HEAVIEST_BOX,
-                )
+                case = group.access.offset, group.access.conditions
+                is_light = _weight(group) <= _HEAVIEST_BOX
                 self._boxes.append(memo.call(as_boxes, *case) if is_light else None)
             for group, boxes in zip(self._groups, self._boxes):
                 if boxes:
@@ -249,7 +244,7 @@ class _BufferFootprints:
 
 
 def _inside(ids: Ids) -> list[Sum]:
-    """The conditions that the ids are within those bounds."""
+    """Gives the conditions under which the ids are within those bounds."""
     return [c for atom, low, high in ids for c in (atom.value - low, -atom.value + high)]
 
 
@@ -259,7 +254,7 @@ def _solve(
     """Adds to `reached`. Returns the access at which the steps ran out, if they did."""
     narrowed, access, unsolved = [], groups[0].access, None
     try:
-        with steps.Portion(_NARROWING_SHARE):
+        with steps.portion(_NARROWING_SHARE):
             inside = _inside(ids)
             for access, base, sure in groups:
                 steps.spend(_GROUP_STEPS)
@@ -271,11 +266,8 @@ def _solve(
     try:
         # Within one block most guards always hold, which makes more accesses alike.
         for group in _grouped(narrowed):
-            access = group.access
-            reach = functools.partial(
-                solver.reach, offset=access.offset, conditions=access.conditions
-            )
-            reached.append(_reached(group, reach))
+            case = (access := group.access).offset, access.conditions
+            reached.append(_reached(group, functools.partial(solver.reach, *case)))
     except (steps.OutOfSteps, RecursionError):
         unsolved = access
     return unsolved
@@ -301,7 +293,7 @@ def _weight(group: _AccessGroup) -> int:
 
 
 def _roughened(group: _AccessGroup) -> _AccessGroup:
-    """With only the conditions that bound one of its offset's variables."""
+    """Drops all of a group's conditions but those that bound a variable of its offset."""
     variables = group.access.offset.variables
     plain = tuple(each for each in group.access.conditions if each.atom in variables)
     return _AccessGroup(group.access._replace(conditions=plain, guard=None), group.base, EMPTY)
@@ -316,7 +308,7 @@ def _spans(reached: list[_Reached]) -> dict[Use, Region]:
 
 
 def _bounded(access: Access, nbytes: int) -> Access:
-    """An endless reduction would be widened, and then overlap those on a struct's other fields."""
+    """Keeps a reduction inside its buffer, or it would be widened over a struct's other fields."""
     if not (isinstance(access.use, Reduction) and access.offset.doubt):
         return access
     return access._replace(conditions=(*access.conditions, access.offset, ~access.offset + nbytes))
@@ -350,14 +342,12 @@ def _shift(offset: Sum) -> int:
 
 
 def _footprint(uses: Mapping[Use | None, Region], why: str | None) -> Footprint:
-    """`uses[None]` is what is sure to be written."""
+    """Makes a footprint of each use's bytes. `uses[None]` is what is sure to be written."""
     reads, writes, overwrites = (uses.get(use, EMPTY) for use in (READ, WRITE, None))
     reductions = sorted((use, each) for use, each in uses.items() if isinstance(use, Reduction))
     if not reductions:
         return Footprint(reads, writes, overwrites, why)
     reduced = Region.union([region for _, region in reductions])
-    is_pure = len(reductions) == len(uses) and reduced.nbytes == sum(
-        r.nbytes for _, r in reductions
-    )
-    pure = tuple(reductions) if is_pure else ()
+    are_apart = reduced.nbytes == sum(region.nbytes for _, region in reductions)
+    pure = tuple(reductions) if are_apart and len(reductions) == len(uses) else ()
     return Footprint(reads | reduced, writes | reduced, overwrites, why, pure, has_atomics=True)

@@ -25,6 +25,7 @@ def equal(a: Sum, b: Sum) -> Sum:
 
 
 def nonzero(a: Sum) -> Sum:
+    """Gives the condition that a term is not zero."""
     if (atom := a.atom) and atom.op == "select":
         condition, *arms = atom.operands
         if not any(arm.terms for arm in arms):
@@ -34,12 +35,12 @@ def nonzero(a: Sum) -> Sum:
 
 
 def truth(condition: Sum) -> Sum:
-    """1 or 0."""
+    """Gives 1 where the condition holds, and 0 elsewhere."""
     return select(condition, ONE, ZERO)
 
 
 def conjuncts(condition: Sum) -> tuple[Sum, ...]:
-    """Simpler conditions that all hold exactly when this one does."""
+    """Splits a condition into simpler ones, which all hold exactly when it does."""
     pending, found = [condition], []
     for _ in range(_MOST_CONJUNCTS):
         if not pending:
@@ -54,12 +55,12 @@ def conjuncts(condition: Sum) -> tuple[Sum, ...]:
                 pending += (each + (side - atom.value) * factor for side in atom.operands)
                 break
         else:
-            found.append(divide(each, number(each.step)))
+            found.append(each if each.step == 1 else divide(each, number(each.step)))
     return (*found, *pending)
 
 
 def bitwise(op: str, a: Sum, b: Sum) -> Sum:
-    """`op` is "&", "|" or "^"."""
+    """Applies a bit operator: and, or, or exclusive or, written as in C."""
     for first, second in (a, b), (b, a):
         if (shared := _shared_bits(first, second)) is not None:
             return shared if op == "&" else a + b - shared * (1 if op == "|" else 2)
@@ -72,7 +73,7 @@ def bitwise(op: str, a: Sum, b: Sum) -> Sum:
 
 
 def _shared_bits(a: Sum, b: Sum) -> Sum | None:
-    """`a & b`, where arithmetic can say it."""
+    """Gives `a & b` as plain arithmetic, if it can."""
     if not b.terms:
         mask, fields = b.constant if b.constant >= 0 else ~b.constant, []
         while mask:

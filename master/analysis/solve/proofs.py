@@ -1,4 +1,4 @@
-"""What sure accesses prove: that pieces of a launch race, or that it leaves an array."""
+"""Proves from sure accesses that pieces of a launch race, or that it leaves an array."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ class Clash(NamedTuple):
 
 
 class Race(NamedTuple):
+    """An array that one piece of a launch is sure to read where another writes."""
+
     array: int
     read_at: str | None  # file and line
     written_at: str | None
@@ -38,7 +40,7 @@ class Overrun(NamedTuple):
 
 
 def find_clash(reads: Sequence[Region], writes: Sequence[Region]) -> Clash | None:
-    """Takes each piece's regions in one array.
+    """Finds a piece that reads what another writes, given each one's regions in an array.
 
     Neighbouring runs of pieces are compared and then merged, as there may be thousands of pieces.
     """
@@ -54,6 +56,8 @@ def find_clash(reads: Sequence[Region], writes: Sequence[Region]) -> Clash | Non
                     reader = next(n for n in readers if reads[n] & shared)
                     writer = next(n for n in writers if writes[n] & reads[reader])
                     return Clash(reader, writer, reads[reader] & writes[writer])
+            if len(runs) == 2:
+                return None
             merged.append((range(a[0].start, b[0].stop), a[1] | b[1], a[2] | b[2]))
         runs = merged + runs[2 * len(merged) :]
     return None

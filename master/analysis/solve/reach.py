@@ -50,14 +50,14 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
 
 
 def ordered(conditions: Iterable[Sum]) -> Conditions:
-    """Without repeats, and in an order that is the same in every run."""
+    """Drops repeated conditions, and sorts the rest in the same way in every run."""
     found = tuple(sorted(set(conditions), key=operator.attrgetter("order")))
     spend(1 + len(found) // 4)
     return found
 
 
 class Solver:
-    """Remembers its answers, since the blocks of one launch have most of their sets in common."""
+    """Solves accesses. It remembers answers, as a launch's blocks have most sets in common."""
 
     def __init__(self) -> None:
         self._narrowings: dict[Conditions, tuple[Conditions, list[Substitution]]] = {}
@@ -75,8 +75,8 @@ class Solver:
             offset = substitute(offset)
         return offset, others
 
-    def reach(self, base: Region, offset: Sum, conditions: Conditions) -> Reach:
-        """`base`, moved by each value of `offset`. The conditions are narrowed already."""
+    def reach(self, offset: Sum, conditions: Conditions, base: Region) -> Reach:
+        """Moves `base` by each value of `offset`. The conditions must be narrowed already."""
         self._cases_left, self._points_left = _MOST_CASES, _MOST_POINTS
         return self._reach(base, offset, conditions)
 
@@ -164,7 +164,7 @@ def _narrow(
 
 
 def _independent_parts(offset: Sum, conditions: list[Sum]) -> list[Case]:
-    """The finest steps come first, as they make runs that coarser ones need only repeat."""
+    """Splits an access into parts that share no variable, with the finest steps first."""
     parts: list[tuple[frozenset[Atom], list[Any]]] = []
     terms = [(term[0].variables, term) for term in offset.terms]
     for variables, item in [*terms, *((each.variables, each) for each in conditions)]:
@@ -185,7 +185,7 @@ def _independent_parts(offset: Sum, conditions: list[Sum]) -> list[Case]:
 
 
 def _solvable(offset: Sum, atoms: list[Atom]) -> Atom | None:
-    """The widest variable for whose values the conditions allow one run of the offset's."""
+    """Picks the widest variable whose allowed values give one run of the offset's."""
     nested = frozenset().union(*(atom.variables for atom in atoms if atom.operands))
     candidates = [
         atom
@@ -206,7 +206,7 @@ def _fits_numpy(sums: list[Sum], atoms: list[Atom]) -> bool:
 
 
 def _try_all(offset: Sum, conditions: Conditions, tried: list[Atom], solved: Atom | None) -> Region:
-    """The offset's values, in units of its step."""
+    """Finds the offset's values, in units of its step, by trying every point."""
     ranges = (np.arange(atom.low, atom.high + 1, dtype=np.int64) for atom in tried)
     values: dict[Any, Any] = {solved: 0, **dict(zip(tried, np.ix_(*ranges)))}
 
@@ -273,7 +273,7 @@ def simpler_cases(
 
 
 def _as_rows(whole: Atom, width: int) -> list[Sum]:
-    """The variable's values as rows and columns: a first partial row, full ones, and a last."""
+    """Splits a variable into rows and columns: a first partial row, full ones, and a last."""
 
     def rows(first: int, last: int, left: int, right: int) -> list[Sum]:
         if first > last or left > right:

@@ -45,8 +45,9 @@ class Limit(NamedTuple):
 
 
 class Recurrence:
-    """`going_on` all hold when a turn is followed by another; `tested`, when its body begins.
+    """Solves a loop from how one turn changes its variables, and from its conditions.
 
+    `going_on` all hold when a turn is followed by another; `tested`, when its body begins.
     Variables that were made within the loop have `first_name` or a higher one.
     """
 
@@ -89,6 +90,7 @@ class Recurrence:
         return list(self._steps)
 
     def values_in(self, turn: Sum) -> dict[Atom, Sum]:
+        """Gives the value of each counter in that turn."""
         values = {}
         for atom, step in self._steps.items():
             start, _, may_wrap = self.carried[atom]
@@ -97,7 +99,7 @@ class Recurrence:
         return values
 
     def conditions_for(self, turn: Sum) -> list[Sum]:
-        """That the turn gets past the loop's first test."""
+        """Gives the conditions under which a turn gets past the loop's first test."""
         conditions = []
         for start, fall, is_tested_first in self._limits:
             if is_tested_first:

@@ -25,7 +25,7 @@ class Reach(NamedTuple):
     flaw: str | None = None  # why it may hold bytes that are never reached
 
     def proven(self, base: Region) -> Region:
-        """The bytes that are sure to be reached. `base` is the one that was solved for."""
+        """Finds the bytes that are sure to be reached. `base` is the one that was solved for."""
         if self.flaw != _SCATTERED:
             return EMPTY if self.flaw else self.region
         start, stop = self.region.start, self.region.stop  # only gaps were filled in
@@ -36,7 +36,7 @@ WRAPS = Reach(EVERYTHING, "the index may wrap around")
 
 
 def worst_flaw(flaws: Iterable[str | None]) -> str | None:
-    """The first, except that gaps which were filled in are the least of them."""
+    """Picks the first flaw, but any other before that of gaps which were filled in."""
     return max(filter(None, flaws), key=lambda flaw: flaw != _SCATTERED, default=None)
 
 

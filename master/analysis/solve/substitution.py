@@ -83,7 +83,7 @@ class Substitution:
 
 
 def atoms_in(sums: Iterable[Sum]) -> list[Atom]:
-    """At any depth, each after those within it."""
+    """Lists the atoms at any depth in these terms, each after those within it."""
     found: dict[Atom, None] = {}
 
     def visit(a: Sum) -> None:

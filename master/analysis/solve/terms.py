@@ -23,7 +23,10 @@ _SUM_STEPS, _ATOM_STEPS = 3, 6
 
 
 class Atom:
-    """`doubt` says why a variable's value is not known. Without one, it takes every value."""
+    """A variable, or an operation that is not linear.
+
+    `doubt` says why a variable's value is not known. Without one, it takes every value.
+    """
 
     def __init__(
         self, op: str, operands: tuple[Sum, ...], low: int, high: int, name: Hashable = None
@@ -45,6 +48,8 @@ class Atom:
 
 
 class Sum:
+    """A constant plus multiples of atoms. Its value is always from `low` to `high`."""
+
     __slots__ = (
         *("__weakref__", "constant", "depth", "doubt", "high"),
         *("low", "order", "terms", "variables"),
@@ -78,7 +83,7 @@ class Sum:
         return self * -1
 
     def __invert__(self) -> Sum:
-        """The complement of each bit, and so also the opposite condition."""
+        """Flips each bit, which also gives the opposite condition."""
         return -self - 1
 
     def __mul__(self, other: Sum | int) -> Sum:
@@ -97,11 +102,11 @@ class Sum:
 
     @property
     def step(self) -> int:
-        """Any two of its values differ by a multiple of this."""
+        """The greatest number that divides the difference between any two of its values."""
         return math.gcd(*(factor for _, factor in self.terms))
 
     def factor_of(self, variable: Atom) -> int | None:
-        """None unless the sum is linear in the variable."""
+        """Finds the variable's factor. Returns None unless the sum is linear in it."""
         factors = [(atom, k) for atom, k in self.terms if variable in atom.variables]
         if any(atom is not variable for atom, _ in factors):
             return None
@@ -117,6 +122,7 @@ def _sum(terms: tuple[tuple[Atom, int], ...], constant: int) -> Sum:
 
 
 def operation(op: str, operands: tuple[Sum, ...], low: int, high: int) -> Sum:
+    """Makes the atom for an operation as it is given, with no simplifying."""
     if low == high:
         return number(low)
     spend(_ATOM_STEPS)
@@ -140,6 +146,7 @@ ONE = number(1)
 
 
 def variable(name: Hashable, low: int, high: int, doubt: str | None = None) -> Sum:
+    """Makes a variable, or a number if it can have only one value."""
     if low == high:
         return number(low)
     spend(_ATOM_STEPS)
@@ -151,6 +158,7 @@ def variable(name: Hashable, low: int, high: int, doubt: str | None = None) -> S
 
 
 def linear(terms: Iterable[tuple[Atom, int]], constant: int = 0) -> Sum:
+    """Adds up multiples of atoms, and a constant."""
     factors: dict[Atom, int] = {}
     for atom, factor in terms:
         factors[atom] = factors.get(atom, 0) + factor
@@ -166,7 +174,7 @@ def linear(terms: Iterable[tuple[Atom, int]], constant: int = 0) -> Sum:
 
 
 def divide(a: Sum, by: Sum) -> Sum:
-    """Rounds down. `by` is positive."""
+    """Divides, rounding down. `by` is positive."""
     if by.terms:
         corners = [n // d for n in (a.low, a.high) for d in (by.low, by.high)]
         return operation("div", (a, by), min(corners), max(corners))
@@ -182,7 +190,7 @@ def divide(a: Sum, by: Sum) -> Sum:
 
 
 def modulo(a: Sum, by: Sum) -> Sum:
-    """From 0 to `by` - 1. `by` is positive."""
+    """Gives the remainder, from 0 to `by` - 1. `by` is positive."""
     if by.terms:
         if a.low >= 0 and a.high < by.low:
             return a
@@ -202,21 +210,21 @@ def modulo(a: Sum, by: Sum) -> Sum:
 
 
 def wrapped(a: Sum, low: int, high: int) -> Sum:
-    """As an integer type with that range holds it."""
+    """Wraps a term around, as an integer type with that range does."""
     if low <= a.low and a.high <= high:
         return a
     return modulo(a - low, number(high - low + 1)) + low
 
 
 def checked(a: Sum, low: int, high: int) -> Sum:
-    """`a` where it is within the range, and anything in the range where it overflows."""
+    """Gives `a` where it is within the range, and anything in the range where it overflows."""
     if not (low <= a.low and a.high <= high):
         a = without_wraps(a, high - low + 1, ("checked",))
     return a if low <= a.low and a.high <= high else operation("checked", (a,), low, high)
 
 
 def without_wraps(a: Sum, modulus: int, ops: tuple[str, ...] = ("checked", "mod")) -> Sum:
-    """Equal to `a` modulo `modulus`."""
+    """Removes the wrapping that makes no difference to `a` modulo `modulus`."""
     for atom, factor in a.terms:
         is_wrap = atom.op in ops and not any(each.terms for each in atom.operands[1:])
         if is_wrap and factor * (atom.high - atom.low + 1) % modulus == 0:
@@ -237,6 +245,7 @@ def maximum(a: Sum, b: Sum) -> Sum:
 
 
 def select(condition: Sum, a: Sum, b: Sum) -> Sum:
+    """Gives `a` where the condition holds, and `b` elsewhere."""
     if condition.low >= 0 or a is b:
         return a
     if condition.high < 0:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..frontend.syntax import AstNode, Type
-from ..frontend.tree import Tree
 from ..solve import logic, terms
 from ..solve.logic import truth
 from ..solve.terms import ONE, TRUE, ZERO, Sum, divide, maximum, modulo, number, select
@@ -15,7 +14,7 @@ from .machine import Machine
 from .memory import Memory
 from .reals import UNIT, Real
 from .unknowns import FROM_MEMORY, FROM_REAL
-from .values import ELSEWHERE, NOWHERE, NULL, Pointer, Value, VariableRef, fitted, is_followed
+from .values import ELSEWHERE, NOWHERE, NULL, Pointer, Value, VariableRef, fitted
 
 COMPARISONS: dict[str, Callable[[Sum], Sum]] = {  # of the left operand less the right
     "<": lambda d: ~d,
@@ -25,13 +24,14 @@ COMPARISONS: dict[str, Callable[[Sum], Sum]] = {  # of the left operand less the
     "==": lambda d: ~logic.nonzero(d),
     "!=": logic.nonzero,
 }
+_AS_NUMBER = "a pointer is turned into a number"
+_BY_ADDRESS = "pointers are compared by their addresses"
 _BY_REALS = "a condition is on floating-point values"
 
 
 class Arithmetic:
-    def __init__(self, tree: Tree, machine: Machine, memory: Memory) -> None:
-        self._tree, self._machine, self._memory = tree, machine, memory
-        self._unknowns = machine.unknowns
+    def __init__(self, machine: Machine, memory: Memory) -> None:
+        self._machine, self._memory, self._unknowns = machine, memory, machine.unknowns
 
     def by_lane(
         self,
@@ -41,7 +41,7 @@ class Arithmetic:
         *operands: tuple[Value, Type],
     ) -> Value:
         """Calls `operate` with the result's scalar type, and each operand's value and type."""
-        if not is_followed(result, self._memory.with_reals):
+        if not self._machine.follows(result):
             return None
         if result.kind != "vector":
             return operate(result, *(each for operand in operands for each in operand))
@@ -56,9 +56,8 @@ class Arithmetic:
         """Lists a vector's components. A scalar is its own only one."""
         if kind.kind != "vector":
             return [value]
-        return [
-            self._unknowns.simple(each, kind.element, node) for each in value or [None] * kind.count
-        ]
+        lanes = value or [None] * kind.count
+        return [self._unknowns.simple(each, kind.element, node) for each in lanes]
 
     def condition(self, value: Value, node: AstNode) -> Sum:
         """Gives the condition under which C takes the value to be true."""
@@ -69,15 +68,15 @@ class Arithmetic:
         return TRUE if type(value) is VariableRef else self._unknowns.maybe(node, _BY_REALS)
 
     def converted(self, value: Value, source: Type, target: Type, node: AstNode) -> Value:
+        """Converts a value from one type to another, as a cast does."""
         if source is target:
             return value
         if target.pointee:
             if type(value) is Sum:
                 return NULL if value is ZERO else None
-            if type(value) is VariableRef and not self._memory.type_at(value).is_like(
-                target.pointee
-            ):
-                self._machine.escape(value, node, "a pointer is kept where it cannot be followed")
+            held = type(value) is VariableRef and self._memory.type_at(value)
+            if held and not held.is_like(target.pointee):
+                self._machine.escape(value, node)
                 return None
             return value if source.pointee else None
         if target.kind == "struct":
@@ -91,11 +90,10 @@ class Arithmetic:
             return None  # the same bits, as another type
         if source.pointee and target.kind != "bool":
             if target.size:
-                self._machine.escape(value, node, "a pointer is turned into a number")
-            return self._unknowns.any(target, node, "a pointer is turned into a number")
-        return self.by_lane(
-            lambda to, v, _: self.scalar(v, to, node), target, node, (value, source)
-        )
+                self._machine.escape(value, node, _AS_NUMBER)
+            return self._unknowns.any(target, node, _AS_NUMBER)
+        operand = value, source
+        return self.by_lane(lambda to, v, _: self.scalar(v, to, node), target, node, operand)
 
     def scalar(self, value: Value, target: Type, node: AstNode) -> Value:
         """Converts one number to another type."""
@@ -125,25 +123,23 @@ class Arithmetic:
         if not error and not scaled.step % UNIT and not scaled.constant % UNIT:
             return divide(scaled, number(UNIT))
         is_floor = mode == "floor" or (mode == "trunc" and scaled.low - error > -UNIT)
-        slack = self._unknowns.fresh(
-            0, 2 * error // UNIT + 2 - is_floor, f"{node.place}: {FROM_REAL}"
-        )
+        slack = self._unknowns.within(0, 2 * error // UNIT + 2 - is_floor, node, FROM_REAL)
         integer = divide(scaled - error, number(UNIT)) + slack
         return maximum(integer, ZERO) if is_floor and mode == "trunc" else integer
 
     def binary(
         self, op: str, a: Value, left: Type, b: Value, right: Type, result: Type, node: AstNode
     ) -> Value:
+        """Applies a binary operator to pointers, numbers or vectors."""
         if left.pointee and right.pointee:
             return self._relate(op, a, b, left.pointee.size or 1, result, node)
         if left.pointee or right.pointee:
             if op in COMPARISONS:  # with a number
-                self._machine.escape((a, b), node, "a pointer is turned into a number")
-                return self._unknowns.any(result, node, "a pointer is turned into a number")
+                self._machine.escape((a, b), node, _AS_NUMBER)
+                return self._unknowns.any(result, node, _AS_NUMBER)
             pointer, kind, count = (a, left, b) if left.pointee else (b, right, a)
-            return self._memory.moved(
-                pointer, count if op == "+" else -count, kind.pointee.size or 1, node
-            )
+            count = count if op == "+" else -count
+            return self._memory.moved(pointer, count, kind.pointee.size or 1, node)
         yes = -1 if result.kind == "vector" else 1
 
         def operate(to: Type, a: Value, _: Type, b: Value, __: Type) -> Value:
@@ -153,9 +149,7 @@ class Arithmetic:
             if type(a) is Sum and type(b) is Sum:
                 if op in COMPARISONS:
                     return truth(COMPARISONS[op](a - b)) * yes
-                return self._unknowns.simple(
-                    self.integers(op, a, b, to, node), to, node, FROM_MEMORY
-                )
+                return self._unknowns.simple(self.integers(op, a, b, to, node), to, node)
             if op in COMPARISONS:
                 return truth(self._unknowns.maybe(node, _BY_REALS)) * yes
             if type(a) is Real and type(b) is Real:
@@ -165,6 +159,7 @@ class Arithmetic:
         return self.by_lane(operate, result, node, (a, left), (b, right))
 
     def integers(self, op: str, a: Sum, b: Sum, result: Type, node: AstNode) -> Sum:
+        """Applies an arithmetic or bit operator to two integers."""
         if op in ("+", "-", "*"):
             return fitted(a * b if op == "*" else a + b if op == "+" else a - b, result)
         if op in ("<<", ">>"):
@@ -187,17 +182,12 @@ class Arithmetic:
             return truth(is_set if op == "!=" else ~is_set)
         is_in_one = type(a) is type(b) is Pointer and a.which is b.which and min(a.targets) >= 0
         # A buffer's start lies outside a piece's part of it, and so may wrap in 32 bits.
-        if is_in_one and (op in ("-", "==", "!=") or self._tree.address_bits == 64):
+        if is_in_one and (op in ("-", "==", "!=") or self._machine.tree.address_bits == 64):
             distance = a.offset - b.offset
             if op == "-":
                 return self.integers("/", distance, number(size), result, node)
             return truth(COMPARISONS[op](distance))
-        for each in a, b:
-            if type(each) is Pointer:
-                self._machine.escape(each, node, "pointers are compared by their addresses")
-        why = "pointers are compared by their addresses"
-        return (
-            self._unknowns.any(result, node, why)
-            if op == "-"
-            else truth(self._unknowns.maybe(node, why))
-        )
+        self._machine.escape(tuple(e for e in (a, b) if type(e) is Pointer), node, _BY_ADDRESS)
+        if op == "-":
+            return self._unknowns.any(result, node, _BY_ADDRESS)
+        return truth(self._unknowns.maybe(node, _BY_ADDRESS))

@@ -12,6 +12,8 @@ _ACCESS_STEPS = 40  # with its sorting into groups, later
 
 
 class Effects:
+    """The accesses so far, and the reasons why they may not tell the whole story."""
+
     def __init__(self, unknowns: Unknowns) -> None:
         self._unknowns = unknowns
         self.accesses: list[Access] = []

@@ -13,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from .. import steps
 from ..frontend.syntax import CAST, AstNode
-from ..frontend.tree import Tree
 from ..frontend.walk import Walk
 from .machine import Machine
 from .memory import Memory
@@ -26,8 +25,10 @@ _JUMPS = "GOTO_STMT", "INDIRECT_GOTO_STMT", "StmtExpr"
 
 
 class Effort:
-    def __init__(self, tree: Tree, kernel: AstNode, machine: Machine, memory: Memory) -> None:
-        self._tree, self._kernel, self._machine, self._memory = tree, kernel, machine, memory
+    """Meters the tracer's work, and skips the code that it cannot afford."""
+
+    def __init__(self, kernel: AstNode, machine: Machine, memory: Memory) -> None:
+        self._kernel, self._machine, self._memory = kernel, machine, memory
         self._unknowns, self._effects = machine.unknowns, machine.effects
         self.allowance = steps.left()
         self.latest = kernel  # the node that was entered last
@@ -75,7 +76,7 @@ class Effort:
         steps.spend(len(nodes) // 2)
         if any(each.kind in _JUMPS for each in nodes):
             return False
-        variables, reached = self._machine.state.variables, []
+        variables, reached = self._machine.variables, []
         for each in nodes:
             if each.kind == "DECL_REF_EXPR" and (name := each.declaration) in variables:
                 if (
@@ -96,7 +97,7 @@ class Effort:
 
     def adds_nothing(self, statement: AstNode) -> bool:
         """Whether a statement names buffers, but only ones that have escaped already."""
-        held = [self._machine.state.variables.get(each.declaration) for each in statement.walk()]
+        held = [self._machine.variables.get(each.declaration) for each in statement.walk()]
         steps.spend(len(held) // 2)
         buffers = {n for each in held if type(each) is Pointer for n in each.targets if n >= 0}
         return bool(buffers) and buffers <= self._effects.escapes.keys()
@@ -104,7 +105,7 @@ class Effort:
     @functools.cached_property
     def _hazard(self) -> str | None:
         """Why code that is skipped may let work-groups see each other's work."""
-        return Walk(self._tree, self._kernel).why_whole
+        return Walk(self._machine.tree, self._kernel).why_whole
 
     def _give_up(self, reached: Value, node: AstNode) -> None:
         steps.note_shortage()

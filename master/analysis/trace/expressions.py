@@ -7,7 +7,6 @@ from functools import partial
 
 from ..frontend.libclang import kind_of
 from ..frontend.syntax import AS_TYPE, CAST, COMPONENT, CONSTANT, INT, UNEXPOSED, AstNode, Type
-from ..frontend.tree import Tree
 from ..solve.logic import both, either, truth
 from ..solve.terms import ONE, ZERO, Sum, number, select, wrapped
 from . import reals
@@ -17,38 +16,36 @@ from .machine import Machine
 from .memory import Memory
 from .order import Order
 from .reals import Real
-from .values import NULL, Lanes, Unsupported, Value, VariableRef, is_followed, zeros
+from .values import NULL, Lanes, Unsupported, Value, VariableRef, zeros
 
 _PLACES = "DECL_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", "MEMBER_REF_EXPR", COMPONENT
+_IN_A_LIST = "a pointer is put in a list"
+_GLOBAL_VARIABLE = "it uses a global variable, of which each device would have its own"
 _CASTS = CAST, "CSTYLE_CAST_EXPR"
 
 
 class Expressions:
-    """Statements inside an expression go to `call`, and `block_value` for `({ ... })`."""
+    """Evaluates expressions. `run` runs the statements within one: a call, or `({ ... })`."""
 
     def __init__(
         self,
-        tree: Tree,
         machine: Machine,
         memory: Memory,
         arithmetic: Arithmetic,
         effort: Effort,
-        call: Callable[[AstNode], Value],
-        block_value: Callable[[AstNode], Value],
+        run: Callable[[AstNode], Value],
     ) -> None:
-        self._tree, self._machine, self._memory = tree, machine, memory
-        self._unknowns, self._effects = machine.unknowns, machine.effects
-        self._arithmetic, self._effort, self._order = arithmetic, effort, Order(machine, memory)
-        self._call, self._block_value = call, block_value
+        self._machine, self._unknowns, self._effects = machine, machine.unknowns, machine.effects
+        self._memory, self._arithmetic, self._effort = memory, arithmetic, effort
+        self._order, self._run = Order(machine, memory), run
 
     def value(self, node: AstNode) -> Value:
         return self._effort.descend(self._value, node)
 
     def values(self, operands: Sequence[AstNode], node: AstNode) -> list[Value]:
         """Evaluates operands whose order is left to the compiler."""
-        return self._order.in_any_order(
-            node, operands, [partial(self.value, each) for each in operands]
-        )
+        parts = [partial(self.value, each) for each in operands]
+        return self._order.in_any_order(node, operands, parts)
 
     def perhaps(self, evaluate: Callable[[], Value], node: AstNode) -> Value:
         """Evaluates an operand that the compiler may leave out."""
@@ -71,8 +68,8 @@ class Expressions:
             return self._binary(node)
         if kind == "UNARY_OPERATOR":
             return self._unary(node)
-        if kind == "CALL_EXPR":
-            return self._call(node)
+        if kind in ("CALL_EXPR", "StmtExpr"):
+            return self._run(node)
         if kind == "CONDITIONAL_OPERATOR":
             return self._conditional(node)
         if kind in ("COMPOUND_LITERAL_EXPR", "INIT_LIST_EXPR"):
@@ -81,8 +78,6 @@ class Expressions:
             return self.initial(node if kind == "INIT_LIST_EXPR" else operands[-1], node.type)
         if kind == AS_TYPE:
             return self._reinterpreted(node, operands[-1])
-        if kind == "StmtExpr":
-            return self._block_value(operands[0])
         if kind == "STRING_LITERAL":
             return None
         if node.is_pure and node.type.is_integer and node.constant is not None:  # as `offsetof`
@@ -108,19 +103,14 @@ class Expressions:
                 parts = partial(self.place, base), partial(self.value, index)
                 place, lane = self._order.in_any_order(node, operands, parts)
                 return self._lanes(place, base.type, [lane], base)
-            first, second = self.values(operands, node)
-            return self._arithmetic.binary(
-                "+", first, base.type, second, index.type, node.type, node
-            )
-        if kind == COMPONENT:
-            base = operands[0]
-            vector = base.type.pointee or base.type
-            place = self.value(base) if base.type.pointee else self.place(base)
-            return self._lanes(place, vector, self._tree.lanes(node, vector.count), base)
-        if kind == "MEMBER_REF_EXPR":
+            return self._operate("+", node)
+        if kind in (COMPONENT, "MEMBER_REF_EXPR"):
             base = operands[0]
             holder = base.type.pointee or base.type
             place = self.value(base) if base.type.pointee else self.place(base)
+            if kind == COMPONENT:
+                lanes = self._machine.tree.lanes(node, holder.count)
+                return self._lanes(place, holder, lanes, base)
             if (field := holder.field_number(node.name)) is None:
                 self._machine.escape(place, node, "a struct has members with no name")
                 return None
@@ -134,9 +124,7 @@ class Expressions:
         if node is None:
             return NULL if kind.kind == "pointer" else None
         if node.kind == UNEXPOSED and not node.type.size:  # has a designator
-            self._machine.escape(
-                self.initial(node.operands[-1], Type()), node, "a pointer is put in a list"
-            )
+            self._machine.escape(self.initial(node.operands[-1], Type()), node, _IN_A_LIST)
             return None
         if node.kind != "INIT_LIST_EXPR":
             value = self.value(node)
@@ -151,7 +139,7 @@ class Expressions:
                 for lane in self._arithmetic.lanes_of(value, each.type, node)
             ]
             return tuple(lanes) if len(lanes) == kind.count else None
-        if is_followed(kind, self._memory.with_reals) and _matches(items, members):
+        if self._machine.follows(kind) and _matches(items, members):
             parts = [partial(self.initial, *pair) for pair in zip(items, members)]
             given = self._order.in_any_order(node, items, parts)
             return (*given, *map(zeros, members[len(given) :]))
@@ -160,7 +148,7 @@ class Expressions:
             """Evaluates an item that may be left out: one too many, or one that is overridden."""
             evaluate = partial(self.initial, item, Type())
             value = evaluate() if item.is_pure else self.perhaps(evaluate, item)
-            self._machine.escape(value, item, "a pointer is put in a list")
+            self._machine.escape(value, item, _IN_A_LIST)
 
         self._order.in_any_order(node, items, [partial(unmatched, each) for each in items])
         return None
@@ -177,31 +165,23 @@ class Expressions:
     def _literal(self, node: AstNode) -> Value:
         if node.type.is_integer and type(node.constant) is int:
             return wrapped(number(node.constant), *node.type.bounds)
-        if self._memory.with_reals and node.type.kind == "float" and node.constant is not None:
+        if self._machine.with_reals and node.type.kind == "float" and node.constant is not None:
             return reals.of_constant(node.constant)
         return self._unknowns.any(node.type, node, "a constant is not known")
 
     def _variable(self, node: AstNode) -> Value:
         name = node.declaration
         if name not in self._memory.types and node.type.space == CONSTANT:
-            is_small = is_followed(
-                node.type, self._memory.with_reals
-            )  # a long table is slow to convert
-            definition = self._tree.definition(node.referent) if is_small else None
-            if (
-                definition
-                and definition.operands
-                and is_followed(definition.type, self._memory.with_reals)
-            ):
+            is_small = self._machine.follows(node.type)  # a long table is slow to convert
+            definition = self._machine.tree.definition(node.referent) if is_small else None
+            if definition and definition.operands and self._machine.follows(definition.type):
                 self._memory.define_constant(name, definition.type, None)  # it may name itself
                 value = self.initial(definition.operands[0], definition.type)
                 self._memory.define_constant(name, definition.type, value)
         if kind_of(node.referent) == "FUNCTION_DECL":
             raise Unsupported(f"{node.place}: a function is used as a value")
         if node.type.may_be_global and kind_of(node.referent) == "VAR_DECL":
-            self._effects.signal(
-                "it uses a global variable, of which each device would have its own", node
-            )
+            self._effects.signal(_GLOBAL_VARIABLE, node)
         return VariableRef(name) if name in self._memory.types else None
 
     def _contents(self, place: Value, node: AstNode) -> Value:
@@ -228,20 +208,19 @@ class Expressions:
             first_use = len(self._machine.uses)
             parts = partial(self.place, left), partial(self.value, right)
             place, value = self._order.in_any_order(node, node.operands, parts)
-            value = self._arithmetic.converted(value, right.type, left.type, node)
-            value = self._order.assignable(place, value, first_use, node)
-            self._memory.store(place, value, left.type, node)
-            return value
+            return self._assign(place, value, right.type, first_use, node)
         if node.kind == "COMPOUND_ASSIGNMENT_OPERATOR":
             return self._update(op[:-1], partial(self.value, right), right.type, node)[1]
         if op in ("&&", "||") and node.type.kind != "vector":
             first = self.test(left)
-            second = self._either_way(
-                first if op == "&&" else ~first, lambda: self.test(right), lambda: None, node
-            )[0]
+            goes_on = first if op == "&&" else ~first
+            second, _ = self._either_way(goes_on, lambda: self.test(right), lambda: None, node)
             combined = (both if op == "&&" else either)(first, second or first)
             return truth(self._unknowns.shallow(combined, node))
-        a, b = self.values(node.operands, node)
+        return self._operate(op, node)
+
+    def _operate(self, op: str, node: AstNode) -> Value:
+        (a, b), (left, right) = self.values(node.operands, node), node.operands
         return self._arithmetic.binary(op, a, left.type, b, right.type, node.type, node)
 
     def _update(
@@ -261,11 +240,15 @@ class Expressions:
             working = INT if kind.is_integer and kind.size < INT.size else kind
         widened = self._arithmetic.converted(before, kind, working, node)
         result = self._arithmetic.binary(op, widened, working, operand, right, working, node)
-        after = self._order.assignable(
-            place, self._arithmetic.converted(result, working, kind, node), first_use, node
-        )
-        self._memory.store(place, after, kind, node)
-        return before, after
+        return before, self._assign(place, result, working, first_use, node)
+
+    def _assign(self, place: Value, value: Value, source: Type, first: int, node: AstNode) -> Value:
+        """Stores a value in the node's first operand. Its uses of variables start at `first`."""
+        kind = node.operands[0].type
+        value = self._arithmetic.converted(value, source, kind, node)
+        value = self._order.assignable(place, value, first, node)
+        self._memory.store(place, value, kind, node)
+        return value
 
     def _unary(self, node: AstNode) -> Value:
         op, (operand,), kind = node.op, node.operands, node.type
@@ -293,12 +276,9 @@ class Expressions:
 
         def negated(to: Type, each: Value, _: Type) -> Value:
             if type(each) is Sum:
-                is_minus = op == "-"
-                return (
-                    self._arithmetic.integers("-", ZERO, each, to, node)
-                    if is_minus
-                    else wrapped(~each, *to.bounds)
-                )
+                if op == "-":
+                    return self._arithmetic.integers("-", ZERO, each, to, node)
+                return wrapped(~each, *to.bounds)
             return each and Real(-each.scaled, each.error)
 
         return self._arithmetic.by_lane(negated, kind, node, (value, operand.type))
@@ -314,16 +294,14 @@ class Expressions:
 
             return self._arithmetic.by_lane(choose, node.type, node, *operands)
         condition = self.test(test)
-        values = self._either_way(
-            condition,
-            lambda: [self._arithmetic.converted(self.value(first), first.type, node.type, node)],
-            lambda: [self._arithmetic.converted(self.value(second), second.type, node.type, node)],
-            node,
-        )
+
+        def arm(operand: AstNode) -> list[Value]:
+            return [self._arithmetic.converted(self.value(operand), operand.type, node.type, node)]
+
+        values = self._either_way(condition, partial(arm, first), partial(arm, second), node)
         arms = [each[0] for each in values if each]
-        return self._unknowns.simple(
-            self._machine.chosen(condition, arms[0], arms[-1], node), node.type, node
-        )
+        chosen = self._machine.chosen(condition, arms[0], arms[-1], node)
+        return self._unknowns.simple(chosen, node.type, node)
 
     def _either_way(
         self,
@@ -333,13 +311,13 @@ class Expressions:
         node: AstNode,
     ) -> tuple[Value, Value]:
         """Evaluates both arms of a choice. The value of an arm that nobody takes is None."""
-        path, other = self._machine.state.path, self._machine.split(condition, node)
+        path, other = self._machine.path, self._machine.split(condition, node)
         first = then() if self._machine.is_live else None
         states, second = self._machine.leave(), None
         if other:
-            self._machine.join([other], node)
+            self._machine.resume(other)
             second = otherwise()
-        self._machine.join([*states, *self._machine.leave()], node, path)
+        self._machine.join(states, node, path)
         return first, second
 
     def _reinterpreted(self, node: AstNode, operand: AstNode) -> Value:

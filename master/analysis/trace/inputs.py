@@ -69,7 +69,7 @@ class Inputs:
         self._scalars: dict[Atom, int] = {}  # the values of the variables for free fields
 
     def argument(self, index: int, kind: Type, with_reals: bool) -> Value:
-        """The value of the kernel's parameter at that index."""
+        """Gives the value of the kernel's parameter at that index."""
 
         def decoded(start: int, kind: Type) -> Value:
             field = Field(index, start, start + kind.size, kind.is_signed)
@@ -94,11 +94,11 @@ class Inputs:
         return self._symbol(RangeNumber(part, axis), 0, (1 << 64) - 1)
 
     def global_id(self, axis: int) -> Sum:
-        """A work-item's id, counted from the launch's offset."""
+        """Gives the variable for a work-item's id, counted from the launch's offset."""
         return global_id(axis, self.extent("size", axis).high)
 
     def decided(self, condition: Sum) -> Sum:
-        """TRUE or FALSE if this launch's branch is to be followed, or else the condition."""
+        """Replaces a condition with TRUE or FALSE, if this launch's branch is to be followed."""
         if self._follows and condition.variables and condition.variables <= self._scalars.keys():
             with contextlib.suppress(OverflowError):
                 holds = evaluate(condition, dict(self._scalars)) >= 0

@@ -6,17 +6,16 @@ from functools import partial
 
 from ..frontend.libclang import kind_of
 from ..frontend.syntax import AstNode
-from ..frontend.tree import Tree
 from ..solve.accesses import READ
 from ..solve.logic import either, equal
 from ..solve.terms import FALSE, ZERO
-from ..steps import RAN_OUT, OutOfSteps, Portion, spend
+from ..steps import RAN_OUT, OutOfSteps, portion, spend
 from .arithmetic import Arithmetic
 from .effort import Effort
 from .expressions import Expressions
 from .library import Library
 from .loops import Loops
-from .machine import Jumps, Machine
+from .machine import Machine
 from .memory import Memory
 from .unknowns import UNORDERED
 from .values import Unsupported, Value, take
@@ -33,19 +32,15 @@ _LABEL = 1  # the one that holds where a `goto` leads. Until there, its state is
 class Interpreter:
     """Runs a kernel as one symbolic work-item. What it touches is left in `machine.effects`."""
 
-    def __init__(self, tree: Tree, kernel: AstNode, machine: Machine, with_reals: bool) -> None:
-        self._tree, self._machine, self._jumps = tree, machine, Jumps([], [], [])
+    def __init__(self, kernel: AstNode, machine: Machine) -> None:
+        self._machine, self._jumps = machine, machine.jumps
         self._unknowns, self._effects = machine.unknowns, machine.effects
-        memory = self._memory = Memory(tree, machine, with_reals)
-        arithmetic = self._arithmetic = Arithmetic(tree, machine, memory)
-        self.effort = Effort(tree, kernel, machine, memory)
-        self._library = Library(tree, machine, memory, arithmetic)
-        self._expressions = Expressions(
-            tree, machine, memory, arithmetic, self.effort, self._call, self._block_value
-        )
-        self._loops = Loops(
-            tree, machine, memory, self._jumps, self._expressions.test, self._execute
-        )
+        memory = self._memory = Memory(machine)
+        arithmetic = self._arithmetic = Arithmetic(machine, memory)
+        self.effort = Effort(kernel, machine, memory)
+        self._library = Library(machine, memory, arithmetic)
+        self._expressions = Expressions(machine, memory, arithmetic, self.effort, self._run_within)
+        self._loops = Loops(machine, memory, self._expressions.test, self._execute)
         self.settled = 0  # how many accesses the kernel's finished outermost statements made
         self._has_run_out = False
 
@@ -53,25 +48,24 @@ class Interpreter:
         """Runs a function, and returns its result."""
         if function in self._machine.running:
             raise Unsupported(f"{function.place}: {function.name} calls itself")
-        path, names = self._machine.state.path, set(self._machine.state.variables)
+        path, names = self._machine.path, set(self._machine.variables)
         spend(_CALL_STEPS + len(names) // 16)
         returned = len(self._jumps.returns)
         self._machine.running.append(function)
-        for parameter, argument in zip(function.parameters, arguments):
-            self._memory.declare(
-                parameter.declaration, parameter.type.as_parameter, argument, parameter
-            )
+        for each, argument in zip(function.parameters, arguments):
+            self._memory.declare(each.declaration, each.type.as_parameter, argument, each)
         self._execute(next(each for each in function.operands if each.kind == "COMPOUND_STMT"))
-        self._machine.join(
-            [*take(self._jumps.returns, returned), *self._machine.leave()], function, path
-        )
+        self._machine.join(take(self._jumps.returns, returned), function, path)
         if not self._machine.is_live:
             raise Unsupported(f"{function.place}: {function.name} never returns")
-        result = self._machine.state.variables.pop(_RESULT, None)
+        result = self._machine.variables.pop(_RESULT, None)
         self._machine.running.pop()
-        for name in self._machine.state.variables.keys() - names:
-            del self._machine.state.variables[name]
+        for name in self._machine.variables.keys() - names:
+            del self._machine.variables[name]
         return result
+
+    def _run_within(self, node: AstNode) -> Value:
+        return self._call(node) if node.kind == "CALL_EXPR" else self._block_value(node.operands[0])
 
     def _call(self, node: AstNode) -> Value:
         callee, *operands = node.operands
@@ -79,13 +73,10 @@ class Interpreter:
             callee = callee.operands[0]
         if not callee.referent or kind_of(callee.referent) != "FUNCTION_DECL":
             raise Unsupported(f"{node.place}: a function is called through a value")
-        if callee.name.startswith("__builtin_") and callee.name[10:] in _UNEVALUATED:
-            values = self._expressions.perhaps(
-                partial(self._expressions.values, operands, node), node
-            )
-        else:
-            values = self._expressions.values(operands, node)
-        if not (function := self._tree.definition(callee.referent)):
+        evaluate = partial(self._expressions.values, operands, node)
+        is_optional = callee.name.startswith("__builtin_") and callee.name[10:] in _UNEVALUATED
+        values = self._expressions.perhaps(evaluate, node) if is_optional else evaluate()
+        if not (function := self._machine.tree.definition(callee.referent)):
             return self._library.built_in(callee.name, node, operands, values)
         if len(function.parameters) != len(values):
             raise Unsupported(f"{node.place}: a call does not match its function")
@@ -96,9 +87,9 @@ class Interpreter:
             result = self.run(function, values)
         # A compiler may drop or merge the calls of a function that claims to have no effects.
         if any(each.kind in ("CONST_ATTR", "PURE_ATTR") for each in function.operands):
-            changed = {each.address.variable for each in self._machine.uses[uses:] if each.is_write}
+            changed = self._machine.changed_since(uses)
             writes = any(each.use != READ for each in self._effects.accesses[accesses:])
-            if writes or not changed.isdisjoint(self._machine.state.variables):
+            if writes or not changed.isdisjoint(self._machine.variables):
                 raise Unsupported(f"{node.place}: {function.name} is declared pure, but is not")
         return self._unknowns.simple(result, node.type, node)
 
@@ -107,11 +98,8 @@ class Interpreter:
         jumps = self._jumps.counts()
         value = None
         for statement in block.operands:
-            if (
-                self._machine.is_live
-                and statement is block.operands[-1]
-                and "_STMT" not in statement.kind
-            ):
+            is_result = statement is block.operands[-1] and "_STMT" not in statement.kind
+            if self._machine.is_live and is_result:
                 value = self._expressions.value(statement)
             else:
                 self._execute(statement)
@@ -145,14 +133,13 @@ class Interpreter:
         elif kind == "RETURN_STMT":
             if operands:
                 value = self._expressions.value(operands[0])
-                self._machine.state.variables[_RESULT] = value
+                self._machine.variables[_RESULT] = value
             self._jumps.returns.extend(self._machine.leave())
         elif kind in ("BREAK_STMT", "CONTINUE_STMT"):
-            (self._jumps.breaks if kind == "BREAK_STMT" else self._jumps.continues).extend(
-                self._machine.leave()
-            )
+            waiting = self._jumps.breaks if kind == "BREAK_STMT" else self._jumps.continues
+            waiting.extend(self._machine.leave())
         elif kind == "GOTO_STMT" and (label := _label_ahead(node)):
-            self._machine.state.variables[_LABEL] = label
+            self._machine.variables[_LABEL] = label
             self._jumps.returns.extend(self._machine.leave())
         elif kind.endswith("_STMT"):
             what = kind.removesuffix("_STMT").lower()
@@ -163,18 +150,13 @@ class Interpreter:
     def _define(self, variable: AstNode) -> None:
         name, kind, given = variable.declaration, variable.type, next(iter(variable.operands), None)
         # It exists while its initializer runs, which may take its address or change it.
-        address, first_use = (
-            self._memory.declare(name, kind, None, variable),
-            len(self._machine.uses),
-        )
+        address = self._memory.declare(name, kind, None, variable)
+        first_use = len(self._machine.uses)
         if given and self.effort.skip_if_short(given):
             self._machine.escape(address, variable, RAN_OUT)
             return
         value = self._expressions.initial(given, kind)
-        if any(
-            each.is_write and each.address.variable == name
-            for each in self._machine.uses[first_use:]
-        ):
+        if name in self._machine.changed_since(first_use):
             self._machine.escape((value, address), variable, UNORDERED)
         else:
             self._memory.declare(name, kind, value, variable)
@@ -184,14 +166,10 @@ class Interpreter:
         for statement in statements if self._machine.is_live else ():
             if statement.kind == "DECL_STMT":
                 for each in statement.operands:
-                    self._machine.state.variables.pop(each.declaration, None)
+                    self._machine.variables.pop(each.declaration, None)
 
     def _block(self, node: AstNode) -> None:
-        path, jumps, returned = (
-            self._machine.state.path,
-            self._jumps.counts(),
-            len(self._jumps.returns),
-        )
+        path, jumps, returned = self._machine.path, self._jumps.counts(), len(self._jumps.returns)
         for statement in node.operands:
             if statement.kind == "LABEL_STMT":
                 arriving = []
@@ -202,9 +180,7 @@ class Interpreter:
                     else:
                         self._jumps.returns.append(state)
                 all_arrive = jumps == self._jumps.counts()
-                self._machine.join(
-                    [*arriving, *self._machine.leave()], statement, path if all_arrive else None
-                )
+                self._machine.join(arriving, statement, path if all_arrive else None)
             if self._machine.is_live and node.parent is self._machine.running[0]:
                 self._execute_or_skip(statement)
                 self.settled = len(self._effects.accesses)
@@ -214,19 +190,13 @@ class Interpreter:
 
     def _execute_or_skip(self, statement: AstNode) -> None:
         """Runs an outermost statement, or skips it if it takes too long, so later ones run."""
-        if (
-            self._has_run_out
-            and self.effort.adds_nothing(statement)
-            and self._skip_statement(statement)
-        ):
+        is_needless = self._has_run_out and self.effort.adds_nothing(statement)
+        if is_needless and self._skip_statement(statement):
             return
-        state, accesses, jumps = (
-            self._machine.state.fork(),
-            len(self._effects.accesses),
-            self._jumps.counts(),
-        )
+        state, jumps = self._machine.state.fork(), self._jumps.counts()
+        accesses = len(self._effects.accesses)
         try:
-            with Portion(1 / 2) if self._has_run_out else Portion(1, keep=_FOR_LATER):
+            with portion(1 / 2) if self._has_run_out else portion(1, keep=_FOR_LATER):
                 self._execute(statement)
         except OutOfSteps:
             self._machine.resume(state)
@@ -251,20 +221,15 @@ class Interpreter:
     def _branch(self, node: AstNode) -> None:
         test, then, *otherwise = node.operands
         condition = self._expressions.test(test)
-        path, jumps, other = (
-            self._machine.state.path,
-            self._jumps.counts(),
-            self._machine.split(condition, test),
-        )
+        path, jumps = self._machine.path, self._jumps.counts()
+        other = self._machine.split(condition, test)
         self._execute(then)
         states = self._machine.leave()
         if other:
-            self._machine.join([other], node)
+            self._machine.resume(other)
             for each in otherwise:
                 self._execute(each)
-        self._machine.join(
-            [*states, *self._machine.leave()], node, path if jumps == self._jumps.counts() else None
-        )
+        self._machine.join(states, node, path if jumps == self._jumps.counts() else None)
 
     def _switch(self, node: AstNode) -> None:
         subject, body = node.operands
@@ -275,13 +240,11 @@ class Interpreter:
                 *label, statement = statement.operands
                 if len(label) > 1 or (label and type(label[0].constant) is not int):
                     raise Unsupported(f"{statement.place}: a range of cases is not followed")
-                values = (
-                    self._arithmetic.scalar(ZERO + int(e.constant or 0), subject.type, node)
-                    for e in label
+                given = (ZERO + int(each.constant or 0) for each in label)
+                tests = (
+                    equal(chosen, self._arithmetic.scalar(v, subject.type, node)) for v in given
                 )
-                matches.append(
-                    next((self._machine.inputs.decided(equal(chosen, v)) for v in values), None)
-                )
+                matches.append(next(map(self._machine.inputs.decided, tests), None))
             if _has_label(statement):
                 raise Unsupported(f"{statement.place}: a `case` is inside another statement")
             statements.append((matches, statement))
@@ -289,21 +252,17 @@ class Interpreter:
         is_listed = FALSE
         for each in labels:
             is_listed = either(is_listed, each or FALSE)
-        (entry,), broken, jumps = (
-            self._machine.leave(),
-            len(self._jumps.breaks),
-            self._jumps.counts(),
-        )
+        (entry,), jumps = self._machine.leave(), self._jumps.counts()
         for matches, statement in statements:
             conditions = [each or ~is_listed for each in matches]
             for each in conditions:
                 self._machine.note_guard(each, subject)
             entering = [entry.fork(each) for each in conditions if each.high >= 0]
             if entering:
-                self._machine.join([*entering, *self._machine.leave()], node)
+                self._machine.join(entering, node)
             self._execute(statement)
         missed = [entry.fork(~is_listed)] if None not in labels and is_listed.low < 0 else []
-        ends = [*take(self._jumps.breaks, broken), *self._machine.leave(), *missed]
+        ends = [*take(self._jumps.breaks, jumps[0]), *self._machine.leave(), *missed]
         self._machine.join(ends, node, entry.path if jumps == self._jumps.counts() else None)
 
 

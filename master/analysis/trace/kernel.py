@@ -25,7 +25,7 @@ def trace(tree: Tree, kernel: AstNode, inputs: Inputs) -> Trace:
 
     Floating-point values are followed only in a second run, if the first finds an index from one.
     """
-    with steps.budgeted(), steps.Portion(_SHARE):
+    with steps.budgeted(), steps.portion(_SHARE):
         found, _ = _run(tree, kernel, inputs, with_reals=False)
         offsets = dict.fromkeys(access.offset for access in found.accesses)
         doubts = (v.doubt for offset in offsets for v in offset.variables if v.doubt)
@@ -36,9 +36,9 @@ def trace(tree: Tree, kernel: AstNode, inputs: Inputs) -> Trace:
 
 
 def _run(tree: Tree, kernel: AstNode, inputs: Inputs, with_reals: bool) -> tuple[Trace, bool]:
-    """Returns the trace, and whether it follows the kernel to its end."""
-    machine = Machine(inputs)
-    interpreter, effects = Interpreter(tree, kernel, machine, with_reals), machine.effects
+    """Interprets the kernel once. Returns the trace, and whether it reached the kernel's end."""
+    machine = Machine(tree, inputs, with_reals)
+    interpreter, effects = Interpreter(kernel, machine), machine.effects
     try:
         kinds = enumerate(each.type for each in kernel.parameters)
         interpreter.run(kernel, [inputs.argument(*each, with_reals) for each in kinds])

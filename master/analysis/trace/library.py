@@ -9,23 +9,10 @@ from collections.abc import Callable
 from ...plan.ndrange import NDRange
 from ...plan.tasks import Reduction
 from ..frontend.syntax import CAST, LOCAL, AstNode, Type
-from ..frontend.tree import Tree
+from ..solve import terms
 from ..solve.accesses import READ, UPDATE, WRITE
 from ..solve.logic import both, either, equal, nonzero, truth
-from ..solve.terms import (
-    FALSE,
-    ONE,
-    TRUE,
-    ZERO,
-    Sum,
-    divide,
-    maximum,
-    minimum,
-    modulo,
-    number,
-    select,
-    wrapped,
-)
+from ..solve.terms import ZERO, Sum, divide, maximum, minimum, modulo, number, select, wrapped
 from . import reals
 from .arithmetic import Arithmetic
 from .machine import Machine
@@ -65,12 +52,9 @@ _INTEGER_FUNCTIONS: dict[str, Callable[..., Sum]] = {
 
 
 class Library:
-    def __init__(
-        self, tree: Tree, machine: Machine, memory: Memory, arithmetic: Arithmetic
-    ) -> None:
-        self._tree, self._machine, self._memory = tree, machine, memory
+    def __init__(self, machine: Machine, memory: Memory, arithmetic: Arithmetic) -> None:
+        self._machine, self._memory, self._arithmetic = machine, memory, arithmetic
         self._unknowns, self._effects = machine.unknowns, machine.effects
-        self._arithmetic = arithmetic
 
     def built_in(
         self, name: str, node: AstNode, operands: list[AstNode], values: list[Value]
@@ -82,7 +66,7 @@ class Library:
             return answer
         if name in ("any", "all"):
             signs = [~each for each in self._arithmetic.lanes_of(values[0], operands[0].type, node)]
-            start, combine = (FALSE, either) if name == "any" else (TRUE, both)
+            start, combine = (terms.FALSE, either) if name == "any" else (terms.TRUE, both)
             return truth(functools.reduce(combine, signs, start))
         for each in values:
             self._machine.escape(each, node, f"a pointer is passed to {name}")
@@ -123,7 +107,7 @@ class Library:
             return total
         if name not in answers or values[0].high > 2:  # drivers differ there, despite the standard
             return None
-        answer = ONE if name.endswith(("size", "groups")) else ZERO
+        answer = terms.ONE if name.endswith(("size", "groups")) else ZERO
         for axis in axes:
             if (is_meant := equal(values[0], number(axis))).high >= 0:
                 answer = select(is_meant, answers[name](axis), answer)
@@ -194,7 +178,7 @@ class Library:
         self, name: str, node: AstNode, operands: list[AstNode], values: list[Value]
     ) -> Value:
         def pointee(index: int) -> Type:
-            """The type that an operand points to, before a conversion adds `volatile`."""
+            """Finds the type that an operand points to, before a conversion adds `volatile`."""
             operand = operands[index]
             while operand.kind == CAST and operand.operands[-1].type.pointee:
                 operand = operand.operands[-1]
@@ -220,7 +204,7 @@ class Library:
         elif name in ("async_work_group_copy", "async_work_group_strided_copy"):
             count, kind = values[2], operands[0].type.pointee
             index = self._unknowns.fresh(0, max(count.high - 1, 0), None)
-            gap = values[3] if "strided" in name else ONE
+            gap = values[3] if "strided" in name else terms.ONE
             for position, use in enumerate((WRITE, READ)):
                 element = self._memory.moved(pointers[position], index * gap, kind.size, node)
                 padded, exists = use == WRITE and kind.solid_bytes < kind.size, ~index + count
@@ -249,7 +233,7 @@ class Library:
         match = _ATOMIC.fullmatch(name)
         operation = _REDUCTIONS.get(match[1]) if match and kind and kind.is_integer else None
         is_followed = type(pointer) is Pointer and min(pointer.targets) >= -1
-        if operation and is_followed and not self._tree.is_used(node):
+        if operation and is_followed and not self._machine.tree.is_used(node):
             is_signed = kind.is_signed and operation in ("minimum", "maximum")
             use = Reduction(operation, f"<{'i' if is_signed else 'u'}{kind.size}")
             self._memory.touch(pointer, use, kind.size, node, kind=None)

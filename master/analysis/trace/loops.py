@@ -13,16 +13,17 @@ from typing import NamedTuple
 
 from .. import steps
 from ..frontend.syntax import AstNode, Type
-from ..frontend.tree import Tree
 from ..solve.accesses import UPDATE, Access
 from ..solve.logic import conjuncts
 from ..solve.recurrences import Carried, Recurrence
 from ..solve.substitution import Substitution
 from ..solve.terms import ONE, Atom, Sum, minimum
-from .machine import Jumps, Machine, Path, State, all_of
+from .machine import Machine, Path, State, all_of
 from .memory import Memory
 from .values import ELSEWHERE, Pointer, Unsupported, Value, VariableRef, take
 
+_IRREGULAR = "a loop is not regular enough to follow"
+_MOVES_POINTER = "a loop changes a pointer in a way that is not followed"
 _MOST_UNROLLED = 64
 _UNROLLING_SHARE = 1 / 3  # of the steps for the whole trace
 
@@ -47,18 +48,16 @@ class Trial(NamedTuple):
 
 
 class Loops:
-    """`test` evaluates a condition, and `execute` runs a statement."""
+    """Runs loops. `test` evaluates a condition, and `execute` runs a statement."""
 
     def __init__(
         self,
-        tree: Tree,
         machine: Machine,
         memory: Memory,
-        jumps: Jumps,
         test: Callable[[AstNode], Sum],
         execute: Callable[[AstNode], None],
     ) -> None:
-        self._tree, self._machine, self._memory, self._jumps = tree, machine, memory, jumps
+        self._machine, self._memory, self._jumps = machine, memory, machine.jumps
         self._unknowns, self._effects = machine.unknowns, machine.effects
         self._test, self._execute = test, execute
         self._unrolled_steps, self._most_unrolled_steps = 0, _UNROLLING_SHARE * steps.left()
@@ -67,7 +66,7 @@ class Loops:
         start, parts = self._parts(node)
         if start:
             self._execute(start)
-        path, returned, ends = self._machine.state.path, len(self._jumps.returns), []
+        path, returned, ends = self._machine.path, len(self._jumps.returns), []
         trial = self._try(parts)
         if not trial.recurrence or trial.recurrence.is_better_unrolled(_MOST_UNROLLED):
             ends = self._unroll(parts, at_least=int(not trial.recurrence))
@@ -83,41 +82,32 @@ class Loops:
             return None, Parts(node, node.operands[0], node.operands[1], None, None)
         if node.kind == "DO_STMT":
             return None, Parts(node, None, node.operands[0], None, node.operands[1])
-        if not (parts := self._tree.loop_parts(node)):
+        if not (parts := self._machine.tree.loop_parts(node)):
             raise Unsupported(f"{node.place}: the parts of a `for` cannot be told apart")
         return parts[0], Parts(node, parts[1], node.operands[-1], parts[2], None)
 
     def _passes(self, test: AstNode | None) -> list[State]:
         """Goes on where the test holds, and returns the states that leave the loop."""
-        other = (
-            self._machine.split(self._test(test), test) if test and self._machine.is_live else None
-        )
+        other = test and self._machine.is_live and self._machine.split(self._test(test), test)
         return [other] if other else []
 
     def _rest_of_turn(self, parts: Parts) -> list[State]:
         """Runs a turn from its body on, and returns the states that leave the loop."""
-        path, (broken, continued, returned) = self._machine.state.path, self._jumps.counts()
+        path, (broken, continued, returned) = self._machine.path, self._jumps.counts()
         self._execute(parts.body)
         all_go_on = (broken, returned) == (len(self._jumps.breaks), len(self._jumps.returns))
-        self._machine.join(
-            [*take(self._jumps.continues, continued), *self._machine.leave()],
-            parts.loop,
-            path if all_go_on else None,
-        )
+        continuing = take(self._jumps.continues, continued)
+        self._machine.join(continuing, parts.loop, path if all_go_on else None)
         if parts.step:
             self._execute(parts.step)
         return take(self._jumps.breaks, broken) + self._passes(parts.last_test)
 
     def _unroll(self, parts: Parts, at_least: int) -> list[State]:
         """Runs turns one by one while that is cheap. Returns the states that leave the loop."""
-        ends, before, depth = (
-            [],
-            steps.spent() - self._unrolled_steps,
-            len(self._machine.state.path),
-        )
+        ends, before, depth = ([], steps.spent() - self._unrolled_steps, len(self._machine.path))
         for turn in range(_MOST_UNROLLED + 1):
             is_costly = steps.spent() - before > self._most_unrolled_steps
-            is_lost = turn > 8 and any(each.doubt for each in self._machine.state.path[depth:])
+            is_lost = turn > 8 and any(each.doubt for each in self._machine.path[depth:])
             if not self._machine.is_live or (turn >= at_least and is_lost):
                 break
             if turn >= at_least and is_costly:
@@ -137,29 +127,24 @@ class Loops:
         for name in _assigned(node):  # only saves a trial
             value, kind = head.get(name), self._memory.types.get(name)
             if kind and isinstance(value, (Sum, Pointer)):
-                other = (
-                    self._memory.moved(value, ONE, 1, node)
-                    if isinstance(value, Pointer)
-                    else value + 1
-                )
+                is_integer = isinstance(value, Sum)
+                other = head[name] + 1 if is_integer else self._memory.moved(value, ONE, 1, node)
                 head[name] = self._widened(value, other, kind, starts, node)
         while True:
-            self._machine.join([State(dict(head), entry.path, dict(entry.made))], node)
+            self._machine.resume(State(dict(head), entry.path, dict(entry.made)))
             loose = len(self._machine.loose)
             steps.spend(10 + len(head))
             self._passes(parts.first_test)
-            tested = self._machine.state.path
+            tested = self._machine.path
             leaves_midway = bool(self._rest_of_turn(parts)) or len(self._jumps.returns) > returned
             made = self._effects.take_back(accesses)
             take(self._jumps.returns, returned)
             if not self._machine.is_live:
-                self._machine.join([entry], node)
+                self._machine.resume(entry)
                 return Trial(head, None, True, made)
-            back = self._machine.state.variables
+            back, types = self._machine.variables, self._memory.types
             wider = {
-                name: self._widened(
-                    value, back.get(name), self._memory.types.get(name), starts, node
-                )
+                name: self._widened(value, back.get(name), types.get(name), starts, node)
                 for name, value in head.items()
             }
             if wider == head and loose == len(self._machine.loose):
@@ -172,11 +157,9 @@ class Loops:
                     start, kind = starts[atom]
                     may_wrap = not (kind and kind.is_signed and kind.size >= 4)
                     carried[atom] = Carried(start, after, may_wrap)
-        depth = len(entry.path)
-        recurrence = Recurrence(
-            carried, _flat(self._machine.state.path[depth:]), _flat(tested[depth:]), first_name
-        )
-        self._machine.join([entry], node)
+        going_on, begun = (_flat(each[len(entry.path) :]) for each in (self._machine.path, tested))
+        recurrence = Recurrence(carried, going_on, begun, first_name)
+        self._machine.resume(entry)
         return Trial(head, recurrence, leaves_midway, made)
 
     def _widened(
@@ -193,9 +176,7 @@ class Loops:
             if start is end or start.atom in starts:
                 return start
             why = end.doubt if end.doubt and "loop" not in end.doubt else None
-            made = self._unknowns.fresh(
-                *bounds, why or f"{node.place}: a loop is not regular enough to follow"
-            )
+            made = self._unknowns.fresh(*bounds, why or f"{node.place}: {_IRREGULAR}")
             assert made.atom
             starts[made.atom] = start, kind
             return made
@@ -210,9 +191,7 @@ class Loops:
         if Pointer not in (type(head), type(back)) or VariableRef in (type(head), type(back)):
             if head == back:
                 return head
-            self._machine.escape(
-                (head, back), node, "a loop changes a pointer in a way that is not followed"
-            )
+            self._machine.escape((head, back), node, _MOVES_POINTER)
             return None
         head, back = head or Pointer.to(ELSEWHERE), back or Pointer.to(ELSEWHERE)
         return Pointer(
@@ -223,7 +202,7 @@ class Loops:
 
     def _record_first_turn(self, made: list[Access], recurrence: Recurrence, node: AstNode) -> None:
         """Records the first turn's sure accesses, as proof, though data decides if more follow."""
-        if any(each.doubt for each in self._machine.state.path):
+        if any(each.doubt for each in self._machine.path):
             return
         at_start = Substitution({atom: each.start for atom, each in recurrence.carried.items()})
         for access in made:
@@ -242,9 +221,7 @@ class Loops:
             steps.spend(10 + len(trial.head))
             substitute = Substitution(recurrence.values_in(turn) if turn else uncounted)
             variables = {name: _mapped(each, substitute) for name, each in trial.head.items()}
-            self._machine.join(
-                [State(variables, (*entry.path, *conditions), dict(entry.made))], node
-            )
+            self._machine.resume(State(variables, (*entry.path, *conditions), dict(entry.made)))
 
         why, returned = "it is not known when a loop ends", len(self._jumps.returns)
         unsure = [] if recurrence.is_exact else [self._unknowns.maybe(node, why)]
@@ -252,9 +229,7 @@ class Loops:
         if not (count and recurrence.is_exact) or count.doubt:
             self._record_first_turn(trial.accesses, recurrence, node)
         counters = () if count else recurrence.counters
-        uncounted = {
-            c: self._unknowns.fresh(c.low, c.high, f"{node.place}: {why}") for c in counters
-        }
+        uncounted = {c: self._unknowns.within(c.low, c.high, node, why) for c in counters}
         if last >= 0:
             turn = self._unknowns.fresh(0, last, None) if count else None
             bounds = recurrence.conditions_for(turn) if turn else []
@@ -265,7 +240,7 @@ class Loops:
             self._rest_of_turn(parts)
             take(self._jumps.returns, returned)
         if count and not recurrence.is_exact:
-            count = minimum(count, self._unknowns.fresh(0, count.high, f"{node.place}: {why}"))
+            count = minimum(count, self._unknowns.within(0, count.high, node, why))
         begin(count)
         if not trial.leaves_midway and parts.first_test:
             self._test(parts.first_test)

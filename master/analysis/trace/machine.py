@@ -6,7 +6,8 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ..frontend.syntax import AstNode
+from ..frontend.syntax import AstNode, Type
+from ..frontend.tree import Tree
 from ..solve.accesses import Access, is_from_launch
 from ..solve.logic import both, either
 from ..solve.terms import TRUE, Sum, select
@@ -15,9 +16,10 @@ from .effects import Effects
 from .inputs import Inputs
 from .reals import Real
 from .unknowns import UNORDERED, Unknowns
-from .values import ELSEWHERE, Pointer, Value, VariableRef
+from .values import ELSEWHERE, Pointer, Value, VariableRef, is_followed
 
 Path = tuple[Sum, ...]
+_KEPT = "a pointer is kept where it cannot be followed"
 _BY_POINTER = "a variable may be changed through a pointer"
 
 
@@ -56,16 +58,30 @@ class VariableUse(NamedTuple):
 class Machine:
     """Holds the state, forks it at branches, and merges the forks where they meet again."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, tree: Tree, inputs: Inputs, with_reals: bool) -> None:
+        self.tree, self.with_reals = tree, with_reals
         self.inputs, self.unknowns = inputs, Unknowns()
         self.effects = Effects(self.unknowns)
         self.state = State({}, (), {})
         self.is_live = True  # or else no work-item gets here
+        self.jumps = Jumps([], [], [])
         self.running: list[AstNode] = []  # the functions, from the kernel inwards
         self.uses: list[VariableUse] = []
         # Variables that code which is not followed may change, and why they are not known.
         self.loose: dict[int, str] = {}
         self._guards: dict[Sum, str] = {}  # the line of each condition that is not known
+
+    @property
+    def path(self) -> Path:
+        return self.state.path
+
+    @property
+    def variables(self) -> dict[int, Value]:
+        return self.state.variables
+
+    def follows(self, kind: Type) -> bool:
+        """Whether values of that type are followed. Floating-point ones are only `with_reals`."""
+        return is_followed(kind, self.with_reals)
 
     def resume(self, state: State) -> None:
         self.state, self.is_live = state, True
@@ -73,10 +89,13 @@ class Machine:
     def note_use(self, address: VariableRef, is_write: bool, stored: Value = None) -> None:
         self.uses.append(VariableUse(address, is_write, stored, len(self.running)))
 
+    def changed_since(self, first_use: int) -> set[int]:
+        return {each.address.variable for each in self.uses[first_use:] if each.is_write}
+
     def replace_uses(self, first: int, uses: list[VariableUse]) -> None:
         self.uses[first:] = uses
 
-    def escape(self, value: Value, node: AstNode, why: str) -> None:
+    def escape(self, value: Value, node: AstNode, why: str = _KEPT) -> None:
         """Gives up on whatever the value points to."""
         if type(value) is Pointer:
             for buffer in value.targets:
@@ -126,7 +145,8 @@ class Machine:
         return [self.state] if was_live else []
 
     def join(self, states: Sequence[State], node: AstNode, path: Path | None = None) -> None:
-        """Goes on from these states, which exclude each other. `path` is theirs, if it is known."""
+        """Merges these states into the current one. `path` is that of them all, if it is known."""
+        states = [*states, *self.leave()]
         self.is_live = bool(states)
         if not states:
             return
@@ -175,7 +195,7 @@ class Machine:
             return a
         for each in a, b:
             if type(each) is not Pointer:
-                self.escape(each, node, "a pointer is kept where it cannot be followed")
+                self.escape(each, node)
         if Pointer not in kinds:
             return None
         a, b = (each if type(each) is Pointer else Pointer.to(ELSEWHERE) for each in (a, b))

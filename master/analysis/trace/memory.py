@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator
 
 from ..frontend.syntax import GLOBAL, LOCAL, AstNode, Type
-from ..frontend.tree import Tree
 from ..solve.accesses import READ, WRITE, Access, Use
 from ..solve.logic import equal
 from ..solve.terms import Sum, number, wrapped
@@ -14,23 +13,23 @@ from ..steps import spend
 from .machine import Machine, Path
 from .unknowns import FROM_MEMORY, UNORDERED
 from .usage import used_bytes
-from .values import Lanes, Pointer, Value, VariableRef, is_followed
+from .values import Lanes, Pointer, Value, VariableRef
 
+_VOLATILE = "it uses volatile global memory, so work-groups may signal each other"
+_WHICH_LANES = "it is not known which components are meant"
 _STRAYS = "an index may leave its private array"
 
 
 class Memory:
-    """Floating-point variables are followed only `with_reals`."""
-
-    def __init__(self, tree: Tree, machine: Machine, with_reals: bool) -> None:
-        self._tree, self._machine, self.with_reals = tree, machine, with_reals
-        self._unknowns, self._effects = machine.unknowns, machine.effects
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._unknowns, self._effects = machine, machine.unknowns, machine.effects
         self.types: dict[int, Type] = {}  # of the variables that are followed
         self._constants: dict[int, Value] = {}  # the variables at program scope
         self._hidden: set[int] = set()
         buffers = [each for each in machine.inputs.arguments if type(each) is int]
         self._aliased = {each for each in buffers if buffers.count(each) > 1}
-        self.offsets = -(1 << tree.address_bits - 2), (3 << tree.address_bits - 2) - 1
+        quarter = 1 << machine.tree.address_bits - 2
+        self.offsets = -quarter, 3 * quarter - 1  # the bounds at which a pointer wraps
 
     @contextlib.contextmanager
     def hiding(self, names: set[int]) -> Iterator[None]:
@@ -46,8 +45,8 @@ class Memory:
 
     def declare(self, name: int, kind: Type, value: Value, node: AstNode) -> VariableRef | None:
         """Creates a private variable. Returns its address, or None if it is not followed."""
-        if kind.space in (LOCAL, GLOBAL) or not is_followed(kind, self.with_reals):
-            self._machine.escape(value, node, "a pointer is kept where it cannot be followed")
+        if kind.space in (LOCAL, GLOBAL) or not self._machine.follows(kind):
+            self._machine.escape(value, node)
             return None
         self.types[name] = kind
         self.store(VariableRef(name), value, kind, node)
@@ -63,7 +62,7 @@ class Memory:
         holder = self.type_at(VariableRef(pointer.variable, tuple(steps)))
         if pointer.steps and holder.kind == "array":
             return VariableRef(pointer.variable, (*steps, last + count))
-        self._machine.escape(pointer, node, "a pointer is kept where it cannot be followed")
+        self._machine.escape(pointer, node)
         return None
 
     def member(self, place: Value, holder: Type, index: Sum, node: AstNode) -> Value:
@@ -72,7 +71,7 @@ class Memory:
             if holder.kind == "struct":
                 return self.moved(place, number(holder.offsets[index.constant]), 1, node)
             return self.moved(place, index, holder.element.size, node)
-        if is_followed(holder, self.with_reals):
+        if self._machine.follows(holder):
             return VariableRef(place.variable, (*place.steps, index))
         return None
 
@@ -94,50 +93,41 @@ class Memory:
     ) -> None:
         """Records an access. `kind` is the type through which it is made."""
         if kind and kind.is_volatile and kind.may_be_global:
-            self._effects.signal(
-                "it uses volatile global memory, so work-groups may signal each other", node
-            )
+            self._effects.signal(_VOLATILE, node)
         if type(pointer) is not Pointer:
             return
         is_whole_value = node.type.members and size == node.type.size
-        used = used_bytes(self._tree, node) if use == READ and is_whole_value else None
+        used = used_bytes(self._machine.tree, node) if use == READ and is_whole_value else None
         # A compiler may move a read ahead of a write that is made through another type, or through
         # another `restrict` parameter.
-        scalar = kind and (kind.element or kind)
+        scalar, made = kind and (kind.element or kind), self._machine.state.made
         for buffer in pointer.targets:
             key = buffer, pointer.offset, size, scalar and (scalar.kind, scalar.size)
-            is_own = (
-                use == READ
-                and (WRITE, key) in self._machine.state.made
-                and buffer not in self._aliased
-            )
+            is_own = use == READ and (WRITE, key) in made and buffer not in self._aliased
             if buffer < 0 or is_own:
                 continue
             conditions = provided
             if len(pointer.targets) > 1:
                 conditions += (equal(pointer.which, number(buffer)),)
-            path = (*self._machine.state.path, *conditions)
-            place, guard = node.place, self._machine.guard_of(pointer.offset)
-            access = Access(
-                buffer, use, pointer.offset, size, path, place, guard, used, has_padding
-            )
+            path = (*self._machine.path, *conditions)
+            place, guard = node.place, self._machine.guard_of(offset := pointer.offset)
+            access = Access(buffer, use, offset, size, path, place, guard, used, has_padding)
             if not (conditions or has_padding) and use == WRITE:
-                self._machine.state.made[use, key] = access
-            elif not (conditions or pointer.offset.doubt) and use == READ:
-                self._machine.state.made.setdefault((use, key), access)
+                made[use, key] = access
+            elif not (conditions or offset.doubt) and use == READ:
+                made.setdefault((use, key), access)
             self._effects.record(access, node)
 
     def load(self, place: Value, kind: Type, node: AstNode) -> Value:
+        """Reads the value at a place. What comes from a buffer is not known."""
         if type(place) is Lanes:
             return self._load_lanes(place, kind, node)
         if type(place) is not VariableRef:
             self.touch(place, READ, kind.size, node, kind=kind)
             return self._unknowns.any(kind, node, FROM_MEMORY)
-        value = self._machine.state.variables.get(
-            place.variable, self._constants.get(place.variable)
-        )
+        value = self._machine.variables.get(place.variable, self._constants.get(place.variable))
         if place.variable in self._machine.loose and place.variable not in self._constants:
-            self._machine.escape(place, node, "a pointer is kept where it cannot be followed")
+            self._machine.escape(place, node)
             return self._unknowns.any(kind, node, self._machine.loose[place.variable])
         read = VariableRef(place.variable) if self._strays(place) else place
         self._machine.note_use(read, is_write=False)
@@ -146,9 +136,7 @@ class Memory:
         for step in place.steps:
             if value is not None and not 0 <= step.low <= step.high < len(value):
                 # Code walks from one row of an array into the next, though C does not allow it.
-                self._machine.escape(
-                    self._machine.state.variables.get(place.variable), node, _STRAYS
-                )
+                self._machine.escape(self._machine.variables.get(place.variable), node, _STRAYS)
             value = self.picked(value, step, node)
         return self._unknowns.simple(value, kind, node)
 
@@ -163,13 +151,11 @@ class Memory:
         return value
 
     def store(self, place: Value, value: Value, kind: Type, node: AstNode) -> None:
+        """Writes a value to a place."""
         if type(place) is Lanes:
             self._store_lanes(place, value, node)
         elif type(place) is VariableRef and place.variable not in self._machine.loose:
-            held, whole = (
-                self._machine.state.variables.get(place.variable),
-                self.types[place.variable],
-            )
+            held, whole = (self._machine.variables.get(place.variable), self.types[place.variable])
             strays = self._strays(place)
             changed = VariableRef(place.variable) if strays else place
             self._machine.note_use(changed, is_write=True, stored=value)
@@ -180,7 +166,7 @@ class Memory:
                 value = None
             else:
                 value = self._replaced(held, whole, place.steps, value, node)
-            self._machine.state.variables[place.variable] = value
+            self._machine.variables[place.variable] = value
         else:
             self._machine.escape(value, node, "a pointer is stored in memory")
             if kind.solid_bytes:
@@ -203,20 +189,19 @@ class Memory:
         index, members = steps[0], list(held or [None] * len(kind.members))
         for position in range(index.low, index.high + 1):
             spend(2)
-            changed = self._replaced(
-                members[position], kind.members[position], steps[1:], new, node
-            )
+            old = members[position]
+            changed = self._replaced(old, kind.members[position], steps[1:], new, node)
             is_here = equal(index, number(position))
-            members[position] = self._machine.chosen(is_here, changed, members[position], node)
+            members[position] = self._machine.chosen(is_here, changed, old, node)
         return tuple(members)
 
     def _load_lanes(self, place: Lanes, kind: Type, node: AstNode) -> Value:
         if place.lanes is None:
             if type(place.place) is VariableRef:
                 self.load(place.place, place.vector, node)
-            some = self._unknowns.maybe(node, "it is not known which components are meant")
+            some = self._unknowns.maybe(node, _WHICH_LANES)
             self.touch(place.place, READ, place.vector.size, node, some, kind=place.vector)
-            return self._unknowns.any(kind, node, "it is not known which components are meant")
+            return self._unknowns.any(kind, node, _WHICH_LANES)
         element = place.vector.element
         places = (self.member(place.place, place.vector, lane, node) for lane in place.lanes)
         values = [self.load(each, element, node) for each in places]
@@ -227,7 +212,7 @@ class Memory:
         if lanes is None:
             if type(base) is VariableRef:
                 self.store(base, None, vector, node)
-            others = self._unknowns.maybe(node, "it is not known which components are meant")
+            others = self._unknowns.maybe(node, _WHICH_LANES)
             self.touch(base, WRITE, vector.size, node, others, kind=vector)
             return
         values = value if type(value) is tuple else [value] * len(lanes)

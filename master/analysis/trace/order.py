@@ -30,7 +30,7 @@ class Order:
         """Runs the parts, which together evaluate the operands, and returns their values."""
         if len(parts) < 2 or all(each.is_pure for each in operands):
             return [part() for part in parts]
-        variables, path = dict(self._machine.state.variables), self._machine.state.path
+        variables, path = dict(self._machine.variables), self._machine.path
         accesses, first_use = len(self._effects.accesses), len(self._machine.uses)
         hidden = self._hidden_before.get(node) or [set() for _ in parts]
         while True:
@@ -88,7 +88,7 @@ class Order:
                 values.append(part())
             spend(3 + (len(self._machine.uses) - first) // 2)
             # The variables of functions that have returned are gone.
-            alive = self._machine.state.variables
+            alive = self._machine.variables
             uses.append([e for e in self._machine.uses[first:] if e.address.variable in alive])
             self._machine.replace_uses(first, uses[-1])
             made += self._take_accesses(sure)

@@ -18,6 +18,8 @@ _ROUNDING_BITS = 20  # 8 units in a float's last place: more than any one operat
 
 
 class Real(NamedTuple):
+    """A number times UNIT, and how far from that the device's value may be."""
+
     scaled: Sum
     error: int
 
@@ -35,6 +37,7 @@ def of_integer(value: Sum) -> Real | None:
 
 
 def operate(op: str, a: Real, b: Real) -> Real | None:
+    """Applies `+`, `-`, `*` or `/`. Returns None if the result cannot be followed."""
     if op in "+-":
         # Of the operands, since a compiler may regroup a sum.
         slack = (_magnitude(a.scaled) + _magnitude(b.scaled)) >> _ROUNDING_BITS

@@ -23,13 +23,17 @@ class Unknowns:
         self.count += 1
         return variable(self.count, low, high, doubt)
 
+    def within(self, low: int, high: int, node: AstNode, why: str) -> Sum:
+        """Makes an integer of which only the bounds are known."""
+        return self.fresh(low, high, f"{node.place}: {why}")
+
     def maybe(self, node: AstNode, why: str) -> Sum:
         """Makes a condition that is not known."""
-        return self.fresh(-1, 0, f"{node.place}: {why}")
+        return self.within(-1, 0, node, why)
 
     def any(self, kind: Type, node: AstNode, why: str) -> Value:
         """Makes any value of that type. Only integers need a variable."""
-        return self.fresh(*kind.bounds, f"{node.place}: {why}") if kind.is_integer else None
+        return self.within(*kind.bounds, node, why) if kind.is_integer else None
 
     def simple(self, value: Value, kind: Type, node: AstNode, why: str = FROM_MEMORY) -> Value:
         """Replaces an integer with a variable if it has no formula, or too long a one."""
@@ -40,12 +44,11 @@ class Unknowns:
 
     def shallow(self, value: Sum, node: AstNode) -> Sum:
         """Replaces a term with a variable if it is nested too deeply for the solver."""
-        if value.depth <= _DEEPEST_SOLVED:
-            return value
-        return self.fresh(value.low, value.high, f"{node.place}: {_INTRICATE}")
+        is_shallow = value.depth <= _DEEPEST_SOLVED
+        return value if is_shallow else self.within(value.low, value.high, node, _INTRICATE)
 
 
 def _width(value: Sum) -> int:
-    """A running total that may overflow is one term, but all its addends are within that."""
+    """Counts a value's terms, or those in one of its atoms if they are more."""
     inner = (len(each.terms) for atom, _ in value.terms for each in atom.operands)
     return max(len(value.terms), *inner, 0)

@@ -16,7 +16,7 @@ from ..steps import spend
 
 
 def used_bytes(tree: Tree, value: AstNode) -> Region | None:
-    """Of an expression's value, through copies to variables and parameters. None means all."""
+    """Finds which bytes of a value are used, following its copies. None means all."""
     spans: list[tuple[int, int]] = []
     pending = [(value, 0)]  # each with its offset in the value
     seen: set[tuple[int, int]] = set()
@@ -44,7 +44,7 @@ def used_bytes(tree: Tree, value: AstNode) -> Region | None:
 
 
 def _copied_to(tree: Tree, node: AstNode) -> AstNode | None:
-    """The variable or parameter that takes the value, if nothing else does."""
+    """Finds the variable or parameter that takes the value, if nothing else does."""
     outer, first = node.parent, node.parent.operands[0]
     if outer.kind == "VAR_DECL":
         return outer

@@ -24,6 +24,8 @@ class Unsupported(Exception):
 
 
 class Pointer(NamedTuple):
+    """A pointer into one of a few buffers."""
+
     which: Sum  # one of the targets
     offset: Sum  # in bytes
     targets: frozenset[int]
@@ -52,6 +54,7 @@ class Lanes(NamedTuple):
 
 
 def is_followed(kind: Type, with_reals: bool) -> bool:
+    """Whether the tracer keeps track of values of that type."""
     if kind.kind in ("array", "vector"):
         return (
             kind.count > 0
@@ -64,7 +67,7 @@ def is_followed(kind: Type, with_reals: bool) -> bool:
 
 
 def fitted(value: Sum, kind: Type) -> Sum:
-    """The result of arithmetic. Where a signed one overflows, a compiler may give anything."""
+    """Fits a result into its type. Where a signed one overflows, a compiler may give anything."""
     return (checked if kind.is_signed and kind.size >= 4 else wrapped)(value, *kind.bounds)
 
 

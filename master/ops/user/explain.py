@@ -29,6 +29,7 @@ def explain(
     why_whole: str | None,
     overruns: dict[int, list[Overrun]],
 ) -> Plan:
+    """Describes a planned launch: who gets what, which bytes move, and why."""
     every, whole = [piece for listed in pieces.values() for piece in listed], cutter.whole
     frames = {d: list(zip(*(piece.frames for piece in listed))) for d, listed in pieces.items()}
     return Plan(

@@ -62,7 +62,7 @@ class KernelState:
         self.surveys = Surveys(self.analysis)
 
     def learn(self, facts: Facts) -> str | None:
-        """Takes in another device's view, or says why it cannot share launches with these."""
+        """Merges in another device's facts, or says why it cannot share launches with these."""
         with self._lock:
             if not (disagreement := self.facts.disagreement(facts)):
                 self.facts = self.facts.joined(facts)

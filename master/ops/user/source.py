@@ -29,7 +29,7 @@ _GUARD = re.compile(r"(?:ifndef\s+|if\s*!\s*defined\s*\(?\s*)(\w+)\s*\)?\s*")
 
 
 def prepare(source: str | os.PathLike[str], options: str | Sequence[str] | None) -> Source:
-    """`#line` directives keep the compiler's messages pointing into the user's own files."""
+    """Joins a program, its includes and its -D options into one text, keeping their lines."""
     folders, macros, passed_on = _split_options(options)
     if isinstance(source, os.PathLike):
         path: Path | None = Path(source)
@@ -48,7 +48,7 @@ def prepare(source: str | os.PathLike[str], options: str | Sequence[str] | None)
 
 
 def _split_options(options: str | Sequence[str] | None) -> tuple[list[Path], list[str], list[str]]:
-    """Returns the include folders, the -D and -U options, and the rest."""
+    """Splits build options into the include folders, the -D and -U options, and the rest."""
     items: list[Any] = list(options) if isinstance(options, (list, tuple)) else [options or ""]
     if not all(isinstance(item, (str, os.PathLike)) for item in items):
         raise TypeError(f"build options are a string or a list of strings, not {options!r}")
@@ -71,7 +71,7 @@ def _split_options(options: str | Sequence[str] | None) -> tuple[list[Path], lis
 
 
 def _words(item: str, previous: str, is_command_line: bool) -> list[str]:
-    """One string is quoted as for a shell. A list's items are not, but may hold several options."""
+    """Splits one item into options. A lone string is quoted as for a shell; a list is not."""
     if previous == "-I" or (item.startswith("-I") and os.path.isdir(item[2:].strip())):
         return [item]
     if not is_command_line:
@@ -95,6 +95,8 @@ def _read(path: Path) -> str:
 
 
 class _Flattener:
+    """Replaces each #include with the file's text."""
+
     def __init__(self, folders: list[Path], macros: list[str], text: str, path: Path | None):
         pyopencl = importlib.util.find_spec("pyopencl")
         bundled = [Path(pyopencl.origin).parent / "cl"] if pyopencl and pyopencl.origin else []
@@ -148,7 +150,7 @@ class _Flattener:
         return body
 
     def _include(self, operand: str, includer: Path | None, line: int) -> str:
-        """A missing file is an #error, since it may be in a branch that is not taken."""
+        """Gives an included file's text. A missing one is an #error, as it may be skipped."""
         if header := _HEADER_NAME.match(operand):
             name, found = header["quoted"] or header["angled"], self._find(header, includer)
         else:
@@ -195,7 +197,7 @@ def _is_guarded(text: str) -> bool:
 
 
 def with_users_lines(log: str, text: str) -> str:
-    """Oclgrind ignores #line in its messages, and numbers the whole text as `input.cl`."""
+    """Puts the user's files and lines into a log of Oclgrind's, which ignores #line."""
     lines = text.split("\n")
 
     def original(place: re.Match[str]) -> str:
@@ -208,7 +210,7 @@ def with_users_lines(log: str, text: str) -> str:
 
 
 def users_line(text: str, file: str, number: int) -> str:
-    """The code on that line of one of the files that `text` was made of."""
+    """Finds the code on that line of one of the files that `text` was made of."""
     place = "", 0
     for line in text.split("\n"):
         if mark := re.fullmatch(r'#line (\d+) "(.*)"', line):

@@ -166,9 +166,10 @@ class Survey:
         return [functools.reduce(Footprint.joined, each) for each in zip(*found)]
 
     def _find_race(self, blocks: tuple[NDRange, ...]) -> Race | None:
+        solved = [[each.with_proofs(block) for each in self._readings] for block in blocks]
         for number in self._updated:
             inside = Region.span(0, self._sizes[number])
-            proofs = [[each.proof(block, number) for each in self._readings] for block in blocks]
+            proofs = [[reading[number][1] for reading in each] for each in solved]
             reads, writes = (
                 [Region.union([p.get(verb, EMPTY) for p in each]) & inside for each in proofs]
                 for verb in (READ, WRITE)
@@ -191,7 +192,7 @@ class Survey:
             found = [
                 (overrun, reading, block)
                 for block, reading in itertools.product(blocks, self._readings)
-                for overrun in find_overruns(reading.proof(block, number), nbytes)
+                for overrun in find_overruns(reading.with_proofs(block)[number][1], nbytes)
             ]
             for side in dict.fromkeys(each[0].is_past_end for each in found):
                 ours = (each for each in found if each[0].is_past_end == side)
@@ -213,13 +214,13 @@ class Surveys:
         self.seconds = 0.0  # about what the latest cost, with its pieces
 
     def classes(self, arguments: Sequence[Argument]) -> Iterator[Class]:
-        """The classes that these arguments belong to. All in one class have the same footprints."""
+        """Yields the classes that the arguments belong to. All in one have the same footprints."""
         for classifier in self._templates.classifiers:
             if found := classifier.class_of(arguments):
                 yield found
 
     def class_of(self, launch: Hashable, arguments: Sequence[Argument]) -> Class | None:
-        """The one of `classes` whose survey `find` and `get` return, if there is one."""
+        """Finds the one of `classes` whose survey `find` and `get` return, if there is one."""
         known = (each for each in self.classes(arguments) if (launch, each) in self._known)
         return next(known, None)
 
