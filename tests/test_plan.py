@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
-from master.plan.costs import Choice, Offer, apportion, interleave
+from master.plan.costs import GRAPH_SECONDS, Choice, Offer, apportion, interleave
 from master.plan.regions import Region
 from master.plan.slices import Selection
 from master.plan.tiles import Extent, choose_tile, deal_in_grid, order_tiles
@@ -159,13 +159,34 @@ def test_an_operand_that_is_relayed_does_not_limit_the_number_of_nodes():
     assert chosen(32, compute=100, stream=0, setup=5, relays=True) >= 30
 
 
-def test_a_grid_covers_the_product_and_gives_each_device_few_panels():
-    whole, tile = Extent(1, 4096, 4096, 4096), Extent(1, 256, 512, 4096)
-    dealt = deal_in_grid(whole, tile, [1 / 46] * 8, 4 / 12e6)
-    every = [each for own in dealt for each in own]
-    assert sorted(every, key=repr) == sorted(order_tiles(whole, tile, 1), key=repr)
-    for own in dealt:
+@given(
+    st.builds(Extent, st.just(1), *[st.integers(1, 1500)] * 3),
+    st.sampled_from([(1, 1), (6, 16), (128, 128)]),
+    st.lists(st.floats(0.1, 10), min_size=2, max_size=12),
+    st.integers(1, 40),
+)
+def test_a_grid_covers_the_product_once(whole, multiples, speeds, each):
+    if dealt := deal_in_grid(whole, multiples, speeds, each, 1e-7):
+        covered = np.zeros(whole[1:3], np.int8)
+        for _, rows, columns in itertools.chain(*dealt):
+            assert rows and columns and rows.stop <= whole.m and columns.stop <= whole.n
+            covered[rows.start : rows.stop, columns.start : columns.stop] += 1
+        assert (covered == 1).all() and len(dealt) == len(speeds) and all(dealt)
+
+
+def test_a_grid_follows_speeds_and_gives_each_device_few_panels():
+    def dealt(speeds):
+        return deal_in_grid(Extent(1, 4096, 4096, 4096), (1, 1), speeds, 16, 4 / 118e6)
+
+    for own in dealt([1 / 46] * 8):
         rows, columns = ({each[axis] for each in own} for axis in (1, 2))
-        assert (len(own), sum(map(len, [*rows, *columns]))) == (16, 3072)
-    unequal = deal_in_grid(whole, tile, [6 / 46, 1 / 46, 1 / 46], 4 / 118e6)
-    assert list(map(len, unequal)) == [96, 16, 16]
+        assert 14 <= len(own) <= 20
+        assert sum(map(len, [*rows, *columns])) == pytest.approx(3072, abs=16)
+    for speeds in [6, 1, 1], [1] * 13:
+        tiles = dealt([speed / 46 for speed in speeds])
+        shares = [sum(len(t.rows) * len(t.columns) for t in own) / 4096**2 for own in tiles]
+        assert shares == pytest.approx([speed / sum(speeds) for speed in speeds], rel=0.1)
+
+
+def test_a_queued_stencil_of_ten_milliseconds_uses_many_nodes():
+    assert chosen(32, compute=0.32, stream=0, setup=0, halo=3e-4, master=GRAPH_SECONDS) == 32

@@ -23,7 +23,9 @@ from .gemm import Matrices
 
 _MEASURABLE_SECONDS, _TELLING_SECONDS = 0.005, 0.5
 _FEW = 512  # products of a batch whose graph is worth keeping
-_SLOW_ARRIVAL, _DIVISIBLE_SECONDS = 0.5, 0.1
+# Limits on cutting finer: the part of the job's time that computing may lag by anyway, panels
+# along a device's side, a tile's seconds on a device, and what a tile may cost the master.
+_BEHIND, _MOST_PANELS, _SHORTEST_SECONDS, _MASTER_SECONDS = 0.025, 10, 0.03, 0.0007
 
 
 class Operand(NamedTuple):
@@ -64,7 +66,7 @@ class ProductJob(BuiltinJob):
         return [(*shapes, self._itemsize, a.buffer is b.buffer)] if len(a.picks) <= _FEW else []
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
-        """Brief products run below a device's rate, so they count for little."""
+        """Updates the device's rate. Brief products run below it, so they count for little."""
         tuned, weight = self._tuned[device], min(seconds / _TELLING_SECONDS, 1) / 2
         if seconds > _MEASURABLE_SECONDS:
             tuned.measured.observe(work / seconds, weight, time.monotonic(), tuned.usual)
@@ -89,31 +91,37 @@ class ProductJob(BuiltinJob):
             return all(self._fits(tile, room, in_flight) for room in rooms)
 
         multiples = self._tuned[devices[0]].variant.tile_multiple
-        wanted, best = self._tasks_wanted(choice), self._offer(devices[0])
-        is_relayed = len(devices) > 1 and best.relays
-        # Where the operands take long to arrive, small squares let computing keep up with them.
-        is_slow = is_relayed and best.setup + best.stream > _SLOW_ARRIVAL * choice.seconds
-        if is_slow and choice.compute_seconds * len(devices) / wanted > _DIVISIBLE_SECONDS:
-            wanted *= 2
-        tile = choose_tile(whole, multiples, fits, wanted, len(devices), is_square=is_slow)
-        if not tile:
-            return None
-        tiles = None
-        if is_relayed:
+        wanted = self._tasks_wanted(choice)
+        if len(devices) > 1 and self._offer(devices[0]).relays:
             link = min(device.link.pipe.bytes_per_second for device in devices)
-            tiles = deal_in_grid(whole, tile, choice.speeds, self._itemsize / link)
-        if not (tiles and self._holds_panels(tiles, min(room.memory for room in rooms))):
-            tiles = in_runs(order_tiles(whole, tile, len(devices)), choice)
+            each = max(wanted // len(devices), self._tiles_to_keep_up(choice))
+            tiles = deal_in_grid(whole, multiples, choice.speeds, each, self._itemsize / link)
+            if tiles and self._holds_grid(tiles, rooms):
+                return [[self._task(tile, whole.k) for tile in own] for own in tiles]
+        if not (tile := choose_tile(whole, multiples, fits, wanted, len(devices))):
+            return None
+        tiles = in_runs(order_tiles(whole, tile, len(devices)), choice)
         return [[self._task(each, tile.k) for each in own] for own in tiles]
 
-    def _holds_panels(self, tiles: list[list[Tile]], memory: int) -> bool:
-        """Whether each device can keep all that it reads, both plain and packed."""
-        panels = (
-            ({t.rows for t in own} for own in tiles),
-            ({t.columns for t in own} for own in tiles),
-        )
-        widest = max(sum(map(len, (*rows, *columns))) for rows, columns in zip(*panels))
-        return 3 * widest * self._whole.k * self._itemsize <= memory
+    def _tiles_to_keep_up(self, choice: Choice[RemoteDevice]) -> int:
+        """How many tiles each device needs for computing to follow close on arriving operands.
+
+        With u by u tiles, it is behind by half the time in which a u-th of the operands arrives.
+        """
+        best, computing = self._offer(choice.chosen[0]), choice.compute_seconds
+        arriving = (best.setup + best.stream) * best.trunk_share
+        seconds = max(arriving, computing)
+        affordable = seconds / _MASTER_SECONDS / len(choice.chosen)
+        side = min(arriving / (2 * _BEHIND * seconds), _MOST_PANELS)
+        return int(min(side**2, computing / _SHORTEST_SECONDS, affordable))
+
+    def _holds_grid(self, tiles: list[list[Tile]], rooms: set[Room]) -> bool:
+        """Whether each device has room for its tiles, and for all its panels, plain and packed."""
+        rows, columns = ([{tile[axis] for tile in own} for own in tiles] for axis in (1, 2))
+        m, n = (max(len(panel) for own in side for panel in own) for side in (rows, columns))
+        widest = max(sum(map(len, (*down, *across))) for down, across in zip(rows, columns))
+        largest, held = Extent(1, m, n, self._whole.k), 3 * widest * self._whole.k * self._itemsize
+        return all(held <= room.memory and self._fits(largest, room, 3) for room in rooms)
 
     def _fits(self, tile: Extent, room: Room, in_flight: int) -> bool:
         batch, m, n, k = tile

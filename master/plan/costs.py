@@ -10,7 +10,8 @@ from typing import Generic, NamedTuple, TypeVar
 D = TypeVar("D", bound=Hashable)
 
 _SPLIT_SECONDS = 0.002  # tasks, and gathering their results
-_SECONDS_PER_DEVICE = 0.0005
+# The master's time for each further device: for tasks, and for a graph that nodes keep.
+_TASK_SECONDS, GRAPH_SECONDS = 0.0005, 0.00005
 CHUNK_SECONDS = 0.06  # of a relay. Shorter reach the last node sooner; longer cost the master less.
 _HOP_LOSS = 0.04  # of the set-up's time, for each doubling of the nodes that it is relayed to
 _LEAST_EFFICIENCY = 0.12
@@ -26,6 +27,8 @@ class Offer(NamedTuple):
     join: float = 0.0  # what it costs more as one of several
     trunk_share: float = 1.0  # how much of the master's link its own can fill
     relays: bool = False  # nodes pass the set-up on to each other, so the master sends it once
+    halo: float = 0.0  # to trade bytes with the other devices, which all do at the same time
+    master: float = _TASK_SECONDS
 
     @property
     def pace(self) -> float:
@@ -37,7 +40,7 @@ class Offer(NamedTuple):
 
 
 class Choice(Generic[D]):
-    """The devices to use, best first, and why not the others."""
+    """Chooses the devices to use, best first, and says why each other one is left out."""
 
     def __init__(self, offers: dict[D, Offer], most: int, always_split: bool) -> None:
         ranked = sorted(offers, key=lambda device: offers[device].alone)
@@ -61,20 +64,22 @@ class _Group(NamedTuple):
     join: float = 0.0
     direct_setup: float = 0.0  # of those that the master serves one after another
     relayed_setup: float = 0.0
+    halo: float = 0.0
     trunk: float = math.inf  # the streamed bytes' time on the master's one link
 
     def including(self, offer: Offer) -> _Group:
         return _Group(
             self.size + 1,
             self.speed + 1 / offer.pace,
-            self.join + offer.join,
+            self.join + offer.join + offer.master * bool(self.size),
             self.direct_setup + (0 if offer.relays else offer.setup),
             max(self.relayed_setup, offer.setup if offer.relays else 0),
+            max(self.halo, offer.halo),
             min(self.trunk, offer.stream * offer.trunk_share),
         )
 
     def seconds(self, longest_share: float) -> float:
-        fixed = _SPLIT_SECONDS + _SECONDS_PER_DEVICE * (self.size - 1) + self.join
+        fixed = _SPLIT_SECONDS + self.join + self.halo
         hop = min(self.relayed_setup, CHUNK_SECONDS) + _HOP_LOSS * self.relayed_setup
         setup = self.direct_setup + self.relayed_setup + hop * math.log2(self.size)
         # Computing and streaming never overlap fully, so the shorter still counts for a little.
@@ -107,7 +112,7 @@ def _worthwhile(ranked: list[D], offers: dict[D, Offer], most: int) -> list[D]:
 
 
 def capped(shares: dict[D, float], caps: dict[D, float]) -> dict[D, float]:
-    """What one may not take goes to the others. Caps that leave work undone are ignored."""
+    """Limits each share to its cap, and gives the rest to the others, if they can take it all."""
     if sum(caps[device] for device in shares) < 1:
         return shares
     result, left, weight = dict(shares), 1.0, sum(shares.values())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from .costs import apportion, interleave
@@ -12,10 +12,12 @@ from .costs import apportion, interleave
 # Thinner tiles compute poorly, and their rows are too short to move well.
 _THINNEST = 64
 _BYTE_WEIGHT = 32  # fetching an element from memory, in floating-point operations
+_GRIDS_TRIED = 4
+_EXPOSED = 0.5  # of the time that a device's operands take to arrive, the part that it waits
 
 
 class Extent(NamedTuple):
-    """`batch` products of m by k and k by n matrices."""
+    """The size of `batch` products of m by k and k by n matrices."""
 
     batch: int
     m: int
@@ -44,7 +46,6 @@ def choose_tile(
     fits: Callable[[Extent], bool],
     wanted: int,
     needed: int,
-    is_square: bool = False,
 ) -> Extent | None:
     """The largest tile that fits and gives `needed` tasks, or `wanted` if not too thin."""
     units = {"batch": 1, "m": multiples[0], "n": multiples[1], "k": 1}
@@ -61,8 +62,7 @@ def choose_tile(
     # Batches share nothing, so they are cut first. Rows come before columns, being contiguous.
     first = float("inf")
     tile = whole
-    m = 0.95 if is_square else 2
-    while whole.count(tile) < wanted and (half := halve(tile, _THINNEST, batch=first, m=m, n=1)):
+    while whole.count(tile) < wanted and (half := halve(tile, _THINNEST, batch=first, m=2, n=1)):
         tile = half
     while whole.count(tile) < needed and (half := halve(tile, 1, batch=first, m=2, n=1)):
         tile = half
@@ -115,52 +115,82 @@ def order_tiles(whole: Extent, tile: Extent, devices: int) -> list[Tile]:
 
 
 def deal_in_grid(
-    whole: Extent, tile: Extent, speeds: Sequence[float], seconds_per_element: float
+    whole: Extent,
+    multiples: tuple[int, int],
+    speeds: Sequence[float],
+    each: int,
+    seconds_per_element: float,
 ) -> list[list[Tile]] | None:
-    """Each device's tiles of one product, for when operands arrive slowly. None if too few.
+    """Gives each device about `each` tiles of one product, for when operands arrive slowly.
 
-    Devices form teams, which each take a band of columns and share out its rows. A device goes
-    through its tiles in growing squares, since those give the most work for the bytes so far.
-    `speeds` are in products a second.
+    Devices form teams, which each take a band of columns and share out its rows. All teams cut the
+    rows into the same panels, so that they can pass them on to each other. A device goes through
+    its tiles in growing squares, since those give the most work for the bytes so far.
+    `speeds` are in products a second. Returns None if the product is too small, or is a batch.
     """
-    rows, columns = steps_of(whole.m, tile.m), steps_of(whole.n, tile.n)
+    _, m, n, k = whole
+    count = len(speeds)
+    least_rows, least_columns = (max(_THINNEST, multiple) for multiple in multiples)
+    most_rows, most_columns = max(m // least_rows, 1), max(n // least_columns, 1)
 
-    def grid(bands: int) -> list[tuple[list[range], list[range]]]:
-        teams: list[list[int]] = [[] for _ in range(bands)]
-        totals = [0.0] * bands
-        for device in sorted(range(len(speeds)), key=lambda device: -speeds[device]):
-            slowest = totals.index(min(totals))
-            teams[slowest].append(device)
-            totals[slowest] += speeds[device]
-        parts, start = {}, 0
-        for team, width in zip(teams, apportion(len(columns), totals)):
-            if len(team) > len(rows):
-                return []
-            # In turns, so that all teams want the same rows at the same time.
-            owners = interleave(apportion(len(rows), [speeds[device] for device in team]))
-            for place, device in enumerate(team):
-                own = [each for each, owner in zip(rows, owners) if owner == place]
-                parts[device] = own, columns[start : start + width]
-            start += width
-        return [parts[device] for device in range(len(speeds))]
-
-    def seconds(parts: list[tuple[list[range], list[range]]]) -> float:
-        sizes = [(sum(map(len, own)), sum(map(len, band))) for own, band in parts]
-        # Others take over the tiles that a device has too many of, so half of that excess counts.
-        excess = max(m * n / (whole.m * whole.n * speed) for (m, n), speed in zip(sizes, speeds))
-        return excess / 2 + max(m + n for m, n in sizes) * whole.k * seconds_per_element
-
-    most = min(len(speeds), len(columns), 2 * math.isqrt(len(speeds)) + 1)
-    grids = [parts for parts in map(grid, range(1, most + 1)) if parts]
-    if whole.batch > 1 or not grids:
-        return None
-    return [
-        [
-            Tile(range(1), own[row], band[column])
-            for row, column in sorted(
-                itertools.product(range(len(own)), range(len(band))),
-                key=lambda place: max(place[0] / len(own), place[1] / len(band)),
+    def grids(bands: int) -> Iterator[_Grid]:
+        teams = _teams(speeds, bands)
+        across = min(math.sqrt(each * count * n / m), most_columns) / bands  # for square tiles
+        usual = each / min(max(across, 1), each) * count / bands
+        fewest = max(min(int(0.85 * usual), most_rows), *map(len, teams))
+        for panels in range(fewest, min(max(int(1.2 * usual), fewest), most_rows) + 1):
+            dealt = [apportion(panels, [speeds[device] for device in team]) for team in teams]
+            # A team is as fast as its busiest member allows, and its band is as wide as that.
+            weights = [min(speeds[d] / c for d, c in zip(*pair)) for pair in zip(teams, dealt)]
+            fetched = max(
+                m * max(own) / panels + n * weight / sum(weights)
+                for own, weight in zip(dealt, weights)
             )
-        ]
-        for own, band in min(grids, key=seconds)
-    ]
+            seconds = 1 / (panels * sum(weights)) + _EXPOSED * fetched * k * seconds_per_element
+            yield _Grid(seconds, teams, dealt, weights)
+
+    leanest = sorted(range(1, min(count, most_columns) + 1), key=lambda b: m * b / count + n / b)
+    best = min((grid for bands in leanest[:_GRIDS_TRIED] for grid in grids(bands)), default=None)
+    if whole.batch > 1 or not best:
+        return None
+    rows = even_parts(m, sum(best.panels[0]), multiples[0])
+    tiles, start = {}, 0
+    widths = apportion(ceiling(n, multiples[1]), best.weights)
+    for team, panels, units in zip(best.teams, best.panels, widths):
+        width = min(units * multiples[1], n - start)
+        across = max(min(round(each * len(team) / len(rows)), width // least_columns), 1)
+        parts = even_parts(width, across, multiples[1])
+        band = [range(start + part.start, start + part.stop) for part in parts]
+        # In turns, so that all teams want the same rows at the same time.
+        owners = interleave(panels)
+        for place, device in enumerate(team):
+            own = [panel for panel, owner in zip(rows, owners) if owner == place]
+            tiles[device] = _in_growing_squares(own, band)
+        start += width
+    return [tiles[device] for device in range(count)]
+
+
+class _Grid(NamedTuple):
+    seconds: float
+    teams: list[list[int]]
+    panels: list[list[int]]  # how many panels of rows each member of each team takes
+    weights: list[float]  # of the teams' bands
+
+
+def _teams(speeds: Sequence[float], count: int) -> list[list[int]]:
+    """Deals the devices into `count` teams of nearly equal speed."""
+    teams: list[list[int]] = [[] for _ in range(count)]
+    totals = [0.0] * count
+    for device in sorted(range(len(speeds)), key=lambda device: -speeds[device]):
+        slowest = totals.index(min(totals))
+        teams[slowest].append(device)
+        totals[slowest] += speeds[device]
+    return teams
+
+
+def _in_growing_squares(rows: list[range], columns: list[range]) -> list[Tile]:
+    places = sorted(
+        itertools.product(range(len(rows)), range(len(columns))),
+        key=lambda place: max((place[0] + 0.5) / len(rows), (place[1] + 0.5) / len(columns)),
+    )
+    return [Tile(range(1), rows[row], columns[column]) for row, column in places]

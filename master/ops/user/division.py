@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...analysis.pieces import Cutter, Load, Piece, PieceLimits, TooLarge
-from ...plan.costs import Choice, Offer, apportion, capped, interleave, seconds_with
+from ...plan.costs import GRAPH_SECONDS, Choice, Offer, apportion, capped, interleave, seconds_with
 from ...plan.placement import Part, Placement, Split
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Restrictions, offer
@@ -181,18 +181,20 @@ class Divider:
 
     def _offer(self, device: RemoteDevice) -> Offer:
         """The device's costs for each launch, once the cluster arrays are in place."""
-        setup = sent = received = exchanged = 0.0
+        setup = sent = received = halo = merged = 0.0
         for buffer, (up, down) in zip(self._buffers, self._loads):
             if buffer.home is not None:
                 setup += up.fixed
                 sent += up.divided
                 received += down.divided
             elif buffer.version > 1:  # it changes, so what several devices read travels again
-                exchanged += up.fixed
-            exchanged += down.fixed
+                halo += up.fixed
+            merged += down.fixed
         link = device.link.pipe.bytes_per_second
         compute = math.prod(self._whole.size) / self._kernel.rate_on(device)
-        return offer(device, compute, setup / link, sent / link, received / link, exchanged / link)
+        found = offer(device, compute, setup / link, sent / link, received / link, merged / link)
+        is_graph = len(self._resident) == len(self._buffers) and not merged
+        return found._replace(halo=halo / link, master=GRAPH_SECONDS if is_graph else found.master)
 
     def _first_offer(self, device: RemoteDevice, rivals: int) -> Offer:
         """The device's costs for this launch, with its build and the arrays that it lacks."""

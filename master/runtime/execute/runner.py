@@ -12,7 +12,7 @@ from ...net.outcome import Outcome, together
 from ...net.pipes import SharedPipe
 from ...plan.balancer import Action, Balancer, Decision
 from ...plan.regions import Region
-from ...plan.tasks import Task, footprint
+from ...plan.tasks import Read, Task, footprint
 from ..device import Block, RemoteDevice
 from ..memory import moves
 from ..memory.buffer import Buffer, Copy
@@ -22,6 +22,9 @@ from .workspace import Workspace
 
 # One task is being sent, one computes, and one is being fetched.
 _DEPTH = 3
+# So few devices all wait for one input. Asking for several keeps the master's link busy while they
+# pass that one on. More devices keep it busy anyway, and would only get their inputs out of order.
+_FEW_DEVICES = 3
 
 
 class DeviceRunner:
@@ -59,16 +62,21 @@ class DeviceRunner:
 
         async def read_ahead() -> None:
             """Keeps the links busy with what later tasks read, while the device computes."""
-            for task in state.held:
-                if task in state.held and not await self._workspace.fetch_early(task):
-                    return
+            for read in upcoming:
+                if type(read) is Read and read not in asked:
+                    asked.add(read)
+                    if not await self._workspace.fetch_early(read):
+                        return
 
+        held = (task for task in state.held if task in state.held)  # as of each task's turn
+        upcoming, asked = (read for task in held for read in self._workspace.inputs(task)), set()
         needed = per_job + depth * per_task
         self._room_to_borrow = (memory.capacity - needed) // 2 - sum(b.size for b in self._borrowed)
         await memory.reserve(needed)
         try:
             self._tell(self._balancer.ready, self.device, depth)
-            workers = [work] * depth + [read_ahead] * assignment.reads_ahead
+            readers = _DEPTH if len(assignment.tasks) <= _FEW_DEVICES else 1
+            workers = [work] * depth + [read_ahead] * (readers * assignment.reads_ahead)
             await together(each() for each in workers)
             for draft in self._workspace.drafts.values():
                 await self._keep(draft, None)

@@ -118,20 +118,19 @@ class Workspace:
 
     def seconds_to_fetch(self, task: Task) -> float:
         missing = 0
-        for each in self._inputs(task):
+        for each in self.inputs(task):
             if isinstance(each, Window):
                 missing += each.array.missing_from(self.device, each.frame.needs)
             elif not each.array.is_current_on(self.device, each.region):
                 missing += each.nbytes  # working out a panel's overlaps would take too long
         return float(missing / self.device.link.pipe.bytes_per_second)
 
-    async def fetch_early(self, task: Task) -> bool:
+    async def fetch_early(self, read: Read) -> bool:
         """Brings what a later task reads. Returns False if there is no room to spare for that."""
-        for read in self._inputs(task):
-            if isinstance(read, Read) and not read.array.is_current_on(self.device, read.region):
-                if not self.device.memory.has_to_spare(read.nbytes):
-                    return False
-                (await supply.provide(self.device, read, self.traffic)).on_device.unpin()
+        if not read.array.is_current_on(self.device, read.region):
+            if not self.device.memory.has_to_spare(read.nbytes):
+                return False
+            (await supply.provide(self.device, read, self.traffic)).on_device.unpin()
         return True
 
     def close(self, bindings: Bindings | None = None) -> None:
@@ -147,7 +146,8 @@ class Workspace:
         while self._scratch:
             self._scratch.popitem()[1].unpin()
 
-    def _inputs(self, task: Task) -> Iterable[Read | Window]:
+    def inputs(self, task: Task) -> Iterable[Read | Window]:
+        """What the task takes from arrays, less that for derived buffers which exist."""
         steps = task.steps(self.device.traits)
         return inputs(steps, lambda each: each in self._derived or each in self.device.derived)
 

@@ -7,6 +7,7 @@ every byte once, and all the links work at the same time.
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from node import wire
@@ -22,6 +23,7 @@ from .buffer import Copy
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 256 << 10, 16 << 20
 _PULLS = 2  # from other nodes at once, to hide the master's part in each
+_FAN_OUT = 2  # nodes that get a chunk from one holder at once; the rest get it sooner from those
 _CHOICES = 8  # of chunks, and of holders for each
 _TOO_SLOW = 0.3  # a node with so much slower a link than another's would hold that one up
 
@@ -38,6 +40,7 @@ class Swarm:
         self.filling: set[Copy] = set()
         self.holders: list[dict[Copy, None]] = [{} for _ in self.chunks]
         self.takers: list[set[Copy]] = [set() for _ in self.chunks]  # now, from the source
+        self.passing: Counter[tuple[Copy, int]] = Counter()  # now, by holder and chunk
         self.changed = Signal()
 
     async def serve(self, copy: Copy, traffic: Traffic) -> None:
@@ -116,6 +119,7 @@ class _Downloader:
             to, origin = (self._swarm.place_in(each, number) for each in (self._copy, holder))
             source = holder.on_device.pin()
             source.device.link.relays += 1
+            self._swarm.passing[holder, number] += 1
             try:
                 has_come = await moves.hand_on(
                     self._block, to, source, origin, self._traffic, may_queue=False
@@ -126,6 +130,7 @@ class _Downloader:
                 has_come = False
             finally:
                 source.device.link.relays -= 1
+                self._swarm.passing[holder, number] -= 1
                 source.unpin()
                 self._swarm.trunk.relays += 1
             if not has_come:
@@ -152,8 +157,8 @@ class _Downloader:
 
     def _best_holder(self, number: int) -> Copy | None:
         able = filter(self._can_serve, reversed(self._swarm.holders[number]))
-        newest = itertools.islice(able, _CHOICES)
-        return min(newest, key=_delay, default=None)
+        free = (holder for holder in able if self._swarm.passing[holder, number] < _FAN_OUT)
+        return min(itertools.islice(free, _CHOICES), key=_delay, default=None)
 
     def _can_serve(self, other: Copy) -> bool:
         theirs, ours = other.on_device.device, self._block.device
