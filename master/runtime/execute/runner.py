@@ -69,7 +69,8 @@ class DeviceRunner:
                         return
 
         held = (task for task in state.held if task in state.held)  # as of each task's turn
-        upcoming, asked = (read for task in held for read in self._workspace.inputs(task)), set()
+        upcoming = (read for task in held for read in self._workspace.inputs(task))
+        asked: set[Read] = set()
         needed = per_job + depth * per_task
         self._room_to_borrow = (memory.capacity - needed) // 2 - sum(b.size for b in self._borrowed)
         await memory.reserve(needed)
