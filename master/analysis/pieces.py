@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 from ..plan.ndrange import NDRange
 from ..plan.regions import EMPTY, Region
@@ -14,6 +14,8 @@ from . import steps
 from .memo import Memo
 from .solve.footprints import Footprint, Reductions
 from .solve.spread import spend_on
+
+Parts = Union[int, tuple[float, ...]]  # how many equal parts, or the share of each
 
 _SPAN_BYTES = 16  # what it takes to name a span
 _FEW_SPANS, _GAP_BYTES = 4096, 128  # among more spans, such gaps are quicker to send than to skip
@@ -97,18 +99,18 @@ class Cutter:
     def uses(self, block: NDRange) -> list[Use]:
         return self._known.get(block) or self._used(block, self._footprints(block))
 
-    def best_axis(self, parts: int) -> int:
+    def best_axis(self, parts: Parts) -> int:
         """Chooses, of the axes that give the most parts, the one that moves the fewest bytes."""
         groups = self.whole.groups
-        parts = min(parts, max(groups))
-        axes = [axis for axis, count in enumerate(groups) if count >= parts]
+        wanted = min(parts if isinstance(parts, int) else len(parts), max(groups))
+        axes = [axis for axis, count in enumerate(groups) if count >= wanted]
         if len(axes) == 1 or self._cuts_cleanly(axes[-1], parts):
             return axes[-1]
         moved = {axis: self._moved(axis, parts) for axis in axes}
         # The last axis usually runs over rows, which kernels walk fastest.
         return max(axis for axis in axes if moved[axis] <= 1.001 * min(moved.values()))
 
-    def loads(self, axis: int, parts: int) -> list[tuple[Load, Load]]:
+    def loads(self, axis: int, parts: Parts) -> list[tuple[Load, Load]]:
         """Estimates, for each array, the bytes that go to a device and those that come from it."""
         middle, share = self._middle(axis, parts)
 
@@ -180,16 +182,16 @@ class Cutter:
         self.doubts.update({n: each.why for n, each in enumerate(footprints) if each.why})
         return uses
 
-    def _middle(self, axis: int, parts: int) -> tuple[NDRange, float]:
+    def _middle(self, axis: int, parts: Parts) -> tuple[NDRange, float]:
         """Picks a typical piece. Also returns its share of the range."""
         middle = _middle_piece(self.whole, axis, parts)
         return middle, middle.size[axis] / self.whole.size[axis]
 
-    def _moved(self, axis: int, parts: int) -> float:
+    def _moved(self, axis: int, parts: Parts) -> float:
         middle, share = self._middle(axis, parts)
         return _traffic(self.uses(middle)) / share
 
-    def _cuts_cleanly(self, axis: int, parts: int) -> bool:
+    def _cuts_cleanly(self, axis: int, parts: Parts) -> bool:
         """Whether no other axis could do much better. Trying one across the rows takes long."""
         whole, (middle, _) = self.uses(self.whole), self._middle(axis, parts)
         ours, least = (
@@ -245,8 +247,8 @@ class Cutter:
 
 
 @functools.lru_cache(maxsize=64)
-def _middle_piece(whole: NDRange, axis: int, parts: int) -> NDRange:
-    pieces = whole.cut(axis, parts)
+def _middle_piece(whole: NDRange, axis: int, parts: Parts) -> NDRange:
+    pieces = whole.cut(axis, parts) if isinstance(parts, int) else whole.divide(axis, parts)
     return pieces[len(pieces) // 2]
 
 

@@ -34,7 +34,7 @@ _CONVERTED_BYTES = 128 << 20  # inputs that need a copy are copied this much at 
 
 
 class Runnable(Protocol):
-    """`Network` describes these."""
+    """What the job needs of a network. `Network` describes each member."""
 
     scales: bool
     port_sizes: list[int]
@@ -58,7 +58,10 @@ def run_forward(
     results: Sequence[np.ndarray],
     speeds: MutableMapping[RemoteDevice, float],
 ) -> None:
-    """A sample is `rows` of each input, or with 0 all of it, and one row of each result."""
+    """Runs the network on the arrays, and fills the results.
+
+    A sample is `rows` of each input, or with 0 all of it, and one row of each result.
+    """
     dtype, samples = results[0].dtype, len(results[0])
     is_ready = all(_is_ready(x, dtype) for x in arrays)
     sample_bytes = sum(network.port_sizes[: len(arrays)]) * dtype.itemsize
@@ -91,6 +94,8 @@ def _buffer(context: Context, x: Any) -> Buffer:
 
 
 class ForwardJob(BuiltinJob):
+    """Runs a network's forward pass, with a micro-batch of the samples in each task."""
+
     def __init__(
         self,
         network: Runnable,

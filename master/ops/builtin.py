@@ -60,12 +60,14 @@ class Room(NamedTuple):
 
 
 def in_runs(tasks: list[T], choice: Choice[RemoteDevice]) -> list[list[T]]:
-    """A run of neighbours for each device, as long as its speed deserves."""
+    """Gives each device a run of neighbouring tasks, in proportion to its speed."""
     remaining = iter(tasks)
     return [list(itertools.islice(remaining, n)) for n in apportion(len(tasks), choice.speeds)]
 
 
 class TunedJob(Job):
+    """A job that runs on each device the kernel variant that was tuned for it."""
+
     def __init__(self, dtype: np.dtype[Any], tuned_for: TunedFor, always_split: bool) -> None:
         self._dtype = dtype
         self._tuned_for = tuned_for
@@ -79,7 +81,7 @@ class TunedJob(Job):
         return self._rate(device)
 
     async def _admit_all(self, devices: list[RemoteDevice]) -> dict[str, str]:
-        """Returns why each of those that cannot take part cannot."""
+        """Tunes the devices that are new to the job. Returns why any cannot take part, by name."""
         left_out: dict[str, str] = {}
 
         async def prepare(device: RemoteDevice) -> None:
@@ -104,7 +106,7 @@ class TunedJob(Job):
 
 
 class BuiltinJob(TunedJob):
-    """Its tasks are independent, so any device may take any."""
+    """A job of built-in kernels whose tasks are independent, so that any device may take any."""
 
     _reads_ahead = False  # tasks share inputs, and later ones need others than the first
 
@@ -117,7 +119,7 @@ class BuiltinJob(TunedJob):
 
     @abstractmethod
     def _tasks(self, choice: Choice[RemoteDevice], rooms: set[Room]) -> list[list[Task]] | None:
-        """Each chosen device's. None if none fit the rooms."""
+        """Makes each chosen device's tasks. Returns None if no task fits the rooms."""
 
     async def plan(self, devices: list[RemoteDevice], restrictions: Restrictions) -> Assignment:
         left_out = await self._admit_all(devices)

@@ -40,6 +40,8 @@ class Operand(NamedTuple):
 
 
 class ProductJob(BuiltinJob):
+    """Multiplies two operands, with a tile of the result in each task."""
+
     _reads_ahead = True
 
     def __init__(

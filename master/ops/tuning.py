@@ -50,7 +50,7 @@ class Tuner:
         return tuner
 
     async def tuned_for(self, device: RemoteDevice) -> Tuned:
-        """The fastest variant whose binary on this device passes its known-answer check."""
+        """Finds the fastest variant whose binary on this device passes its known-answer check."""
         key = Tuner, self._dtype
         if key not in device.memos:
             variants = {variant.name: variant for variant in candidates(device.traits, self._dtype)}
@@ -73,7 +73,10 @@ class Tuner:
         return tuned
 
     async def _rates(self, device: RemoteDevice, variants: list[Variant]) -> Rates:
-        """Like devices share one measurement, which goes on even if its caller is cancelled."""
+        """Loads or measures the variants' rates.
+
+        Like devices share one measurement, which goes on even if its caller is cancelled.
+        """
         room = min(device.memory.capacity // 8, device.traits.largest_buffer // 2)
         sizes = [n for n in _SIZES if n * n * self._dtype.itemsize <= room] or [_SIZES[0]]
         sources = [(variant.source.text, variant.source.options) for variant in variants]
@@ -165,7 +168,7 @@ def _units(device: RemoteDevice) -> float:
 
 
 def _load(path: Path, variants: list[Variant]) -> Rates:
-    """This is only a cache, so whatever is wrong with the file, the answer is to tune again."""
+    """Reads the cached rates. A damaged file counts as empty, so that they are measured again."""
     try:
         stored = json.loads(path.read_bytes())
         rates = {v.name: float(stored[v.name]) for v in variants if stored.get(v.name, -1) >= 0}

@@ -57,7 +57,7 @@ class Choice(Generic[D]):
 
 
 class _Group(NamedTuple):
-    """What decides how long some devices take together."""
+    """The sums and maxima of some devices' offers, which decide how long they take together."""
 
     size: int = 0
     speed: float = 0.0
@@ -135,6 +135,6 @@ def apportion(count: int, weights: Sequence[float]) -> list[int]:
 
 
 def interleave(counts: Sequence[int]) -> list[int]:
-    """An owner for each position, with each owner's positions spread evenly."""
+    """Gives each position an owner, with each owner's `counts` positions spread evenly."""
     turns = [((turn + 0.5) / n, owner) for owner, n in enumerate(counts) for turn in range(n)]
     return [owner for _, owner in sorted(turns)]

@@ -74,7 +74,8 @@ class Split(Generic[D]):
         patience = max(self.patience - _CALMING * launches * ours, _PATIENCE_SECONDS)
         if not lost:
             return Split(kept.shares, kept.part, patience=patience)
-        if lost > patience * (len(self.shares) > 1) + move_seconds(shares) / _EXPECTED_REPEATS:
+        excess = lost - patience * (len(self.shares) > 1)
+        if excess > 0 and excess > move_seconds(shares) / _EXPECTED_REPEATS:
             return replace(rival, patience=patience * (_BACKOFF if is_among_same else 1))
         return Split(kept.shares, kept.part, rival, lost, patience)
 

@@ -47,7 +47,7 @@ def choose_tile(
     wanted: int,
     needed: int,
 ) -> Extent | None:
-    """The largest tile that fits and gives `needed` tasks, or `wanted` if not too thin."""
+    """Finds the largest tile that fits and gives `needed` tasks, or `wanted` if it can."""
     units = {"batch": 1, "m": multiples[0], "n": multiples[1], "k": 1}
 
     def halve(tile: Extent, thinnest: int, **weights: float) -> Extent | None:
@@ -84,7 +84,7 @@ def round_up(count: int, unit: int) -> int:
 
 
 def even_parts(length: int, count: int, unit: int = 1) -> list[range]:
-    """At most `count` parts, as equal as can be, that start at multiples of `unit`."""
+    """Cuts a length into at most `count` nearly equal parts, which start at multiples of `unit`."""
     units = ceiling(length, unit)
     count = min(count, units)
     edges = [min(-(units * part // -count) * unit, length) for part in range(count + 1)]
@@ -96,7 +96,7 @@ def steps_of(length: int, step: int) -> list[range]:
 
 
 def order_tiles(whole: Extent, tile: Extent, devices: int) -> list[Tile]:
-    """An order in which equal runs of tiles, one a device, need the fewest operand bytes."""
+    """Lists the tiles so that equal runs of them, one a device, need the fewest operand bytes."""
     columns = steps_of(whole.n, tile.n)
     bands = min(
         range(1, min(devices, len(columns)) + 1),

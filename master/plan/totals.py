@@ -18,14 +18,20 @@ _WORTHWHILE = 0.95
 
 
 class Slice(NamedTuple):
-    """Every other member sends it to each of its summers. The first tells those that are none."""
+    """A part of a vector, and the members that sum it.
+
+    Every other member sends its values to each summer. The first sends the sum to non-summers.
+    """
 
     elements: range
     summers: tuple[int, ...]
 
 
 def slices(size: int, itemsize: int, members: int, is_alike: bool, may_cut: bool) -> list[Slice]:
-    """Two members that round alike get one sum in either order, and so can save a hop."""
+    """Cuts a vector into slices, and says who sums each.
+
+    Two members that round alike get one sum in either order, so both sum, and save a hop.
+    """
     count = min(max(size * itemsize // _SLICE_BYTES, 1), members) if may_cut else 1
     if members == 2 and is_alike and size * itemsize < 4 * _SLICE_BYTES:
         return [Slice(range(size), (0, 1))]
@@ -41,7 +47,7 @@ class Recruit(NamedTuple):
 
 
 def step_seconds(team: Sequence[Recruit], totals: Sequence[int], waits: int) -> float:
-    """`totals` are the bytes of each sum. `waits` is how many of them nothing can overlap."""
+    """Estimates a step. `totals` are each sum's bytes, and nothing overlaps `waits` of them."""
     size = len(team)
     compute = 1 / sum(1 / each.alone for each in team) + max(each.fixed for each in team)
     if size == 1:
@@ -63,7 +69,7 @@ def choose_team(
     sizes: range,
     measured: Callable[[frozenset[D]], float],
 ) -> list[D]:
-    """The fastest devices, as many as save time. `measured` gives 0 for an untried team."""
+    """Picks the fastest devices, as many as save time. `measured` is 0 for an untried team."""
     ranked = sorted(recruits, key=lambda device: recruits[device].alone + recruits[device].fixed)
     best, least = ranked[: sizes[0]], float("inf")
     unexplained = 0.0  # what a smaller team took beyond its estimate, a larger will take too

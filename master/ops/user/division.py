@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...analysis.pieces import Cutter, Load, Piece, PieceLimits, TooLarge
+from ...analysis.pieces import Cutter, Load, Parts, Piece, PieceLimits, TooLarge
 from ...plan.costs import GRAPH_SECONDS, Choice, Offer, apportion, capped, interleave, seconds_with
 from ...plan.placement import Part, Placement, Split
 from ...runtime.device import RemoteDevice
@@ -53,16 +53,13 @@ class Divider:
         why_whole: str | None,
         always_split: bool,
     ) -> None:
-        self._kernel, self._fit, self._survey, self._restrictions = (
-            kernel,
-            fit,
-            survey,
-            restrictions,
-        )
+        self._kernel, self._fit, self._survey = kernel, fit, survey
+        self._memory = restrictions.memory_of
         self._why_whole, self._always_split = why_whole, always_split
         self._whole, self._arrays = fit.range, arrays
         self._buffers = [array.buffer for array in arrays]
         self._resident = [buffer for buffer in self._buffers if buffer.home is None]
+        self._largest = max((buffer.nbytes for buffer in self._buffers), default=0)
         self._split: Split[RemoteDevice] | None = None
 
     async def divide(self) -> Division:
@@ -91,7 +88,10 @@ class Divider:
                 buffer.follow(placement)
 
     async def _shares(self, devices: list[RemoteDevice]) -> tuple[Shares, dict[str, str]]:
-        parts = max(len(devices), 2)
+        former = self._former = self._former_placement(devices)
+        parts: Parts = max(len(devices), 2)
+        if former and 2 <= len(former.split.shares) == len(devices) <= max(self._whole.groups):
+            parts = tuple(former.split.shares.values())  # so the sample is a piece, solved once
         self._axis = await self._survey.ask(Cutter.best_axis, parts)
         self._loads = await self._survey.ask(Cutter.loads, self._axis, parts)
         self._offers = {device: self._offer(device) for device in devices}
@@ -99,7 +99,6 @@ class Divider:
         # Otherwise they would pass through one device at every launch.
         resident_bytes = sum(buffer.nbytes for buffer in self._resident)
         must_split = self._always_split or resident_bytes > max(map(self._memory, devices))
-        former = self._former = self._former_placement(devices)
         self._split, part = None, self._part()
         if former and len(former.split.shares) <= most and not self._why_whole:
             split = self._split = self._reviewed(former.split, part, most, must_split)
@@ -217,7 +216,7 @@ class Divider:
         return Load(fixed / link, divided / link)
 
     def _build_seconds(self) -> float:
-        is_rebuilt = self._kernel.facts.range_functions or self._largest() > _SHIFT_BYTES
+        is_rebuilt = self._kernel.facts.range_functions or self._largest > _SHIFT_BYTES
         return _BUILD_SECONDS if is_rebuilt and self._whole not in self._kernel.seen else 0
 
     def _move_seconds(self, shares: Shares) -> float:
@@ -228,20 +227,14 @@ class Divider:
             for buffer in self._resident
         )
 
-    def _memory(self, device: RemoteDevice) -> int:
-        return self._restrictions.memory_of(device)
-
-    def _largest(self) -> int:
-        return max((buffer.nbytes for buffer in self._buffers), default=0)
-
     def _limits(self, shares: Shares) -> PieceLimits:
         memory = min(map(self._memory, shares))
         largest_buffer = min(device.traits.largest_buffer for device in shares)
         page = max(device.memory.page for device in shares)
         total = sum(buffer.nbytes + page for buffer in self._buffers)
-        is_cramped = total > memory or self._largest() > largest_buffer
+        is_cramped = total > memory or self._largest > largest_buffer
         is_cut = len(shares) > 1 or self._gains_from_pieces(next(iter(shares)))
-        saves_much = is_cut and (self._largest() > _SHIFT_BYTES or 8 * total > memory)
+        saves_much = is_cut and (self._largest > _SHIFT_BYTES or 8 * total > memory)
         can_shift = all(self._fit.kernels[device] in self._fit.shifted for device in shares)
         return PieceLimits(
             memory,

@@ -76,7 +76,7 @@ async def _reduce(array: Buffer, results: list[Result], traffic: Traffic) -> Buf
 
 
 async def _merge(array: Buffer, versions: list[Buffer], unit: int, traffic: Traffic) -> Buffer:
-    """Settles the bytes that several versions claim, and takes those from their claims.
+    """Merges the bytes that several versions wrote into a new one, and drops them from the others.
 
     Whole elements are compared: merging by bytes would turn writes of 5 and 768 into 773.
     """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ _FEW_DEVICES = 3
 
 
 class DeviceRunner:
+    """Sends one device its tasks, and tells the balancer how far each has come."""
+
     def __init__(
         self,
         workspace: Workspace,
@@ -36,15 +38,13 @@ class DeviceRunner:
     ) -> None:
         """`tell` passes one of the balancer's events to it, and carries out the decisions."""
         self.device: RemoteDevice = workspace.device
-        self.results: list[Result] = []  # of its finished tasks
+        self.results: dict[Task, list[Result]] = {}
         self.left_running: list[Outcome] = []
         self.seconds_to_fetch = workspace.seconds_to_fetch
         self._workspace, self._traffic = workspace, workspace.traffic
         self._balancer, self._tell = balancer, tell
-        self._unfinished: dict[Task | None, list[Result]] = {}  # under None, those to keep last
         self._borrowed: list[Block] = []
         self._room_to_borrow = 0
-        self._leaves_kernels = False
         self._one_at_a_time = asyncio.Lock()
 
     async def run(self, largest: Task, assignment: Assignment) -> None:
@@ -57,7 +57,7 @@ class DeviceRunner:
 
         async def work() -> None:
             while task := await self._inbox.get():
-                await self._run_task(task, assignment.shares_drafts)
+                await self._run_task(task)
             self.post(None)  # for the other workers
 
         async def read_ahead() -> None:
@@ -80,8 +80,7 @@ class DeviceRunner:
             workers = [work] * depth + [read_ahead] * (readers * assignment.reads_ahead)
             await together(each() for each in workers)
             for draft in self._workspace.drafts.values():
-                await self._keep(draft, None)
-            self.results += self._unfinished.pop(None, ())
+                await self._keep(draft, state.drafted[0])
         finally:
             self._workspace.close()
             memory.unreserve(needed)
@@ -90,34 +89,29 @@ class DeviceRunner:
         """Gives it a task to run, or with None, tells it to stop."""
         self._inbox.put_nowait(task)
 
-    def leave_kernels_running(self) -> None:
-        """Keeps a cancellation from ending its kernels, which would cost the node its worker."""
-        self._leaves_kernels = True
-
     def has_lost_results(self) -> bool:
-        return any(copy.error for result in self.results for copy in result.version.copies)
+        results = (result for own in self.results.values() for result in own)
+        return any(copy.error for result in results for copy in result.version.copies)
 
-    def abandon(self) -> bool:
-        """Drops the results that are not safe on the master. Returns whether any were finished."""
-        if are_on_device := any(result.array.home is None for result in self.results):
-            self.close()
-        self._drop_unfinished()
-        return are_on_device
+    def abandon(self, finished: Collection[Task]) -> bool:
+        """Drops all results but those of `finished` tasks, and those too if any is on the device.
 
-    def close(self) -> None:
-        """Frees all of its results."""
-        self._drop_unfinished()
-        while self.results:
-            self.results.pop().version.clear()
-        while self._borrowed:
+        Returns whether it dropped all.
+        """
+        results = (result for task in finished for result in self.results.get(task, ()))
+        is_on_device = any(result.array.home is None for result in results)
+        self.close(() if is_on_device else finished)
+        return is_on_device
+
+    def close(self, kept: Collection[Task] = ()) -> None:
+        """Frees its results, except those of the `kept` tasks."""
+        for task in self.results.keys() - kept:
+            for result in self.results.pop(task):
+                result.version.clear()
+        while self._borrowed and not kept:
             self._borrowed.pop().unpin()
 
-    def _drop_unfinished(self) -> None:
-        while self._unfinished:
-            for result in self._unfinished.popitem()[1]:
-                result.version.clear()
-
-    async def _run_task(self, task: Task, shares_drafts: bool) -> None:
+    async def _run_task(self, task: Task) -> None:
         outputs: dict[Any, Draft] = {}
         try:
             seconds = await self._compute(task, outputs)
@@ -125,11 +119,10 @@ class DeviceRunner:
             if Decision(Action.DELIVER, self.device, task) not in decisions:
                 return
             for draft in outputs.values():
-                await self._keep(draft, None if shares_drafts else task)
+                await self._keep(draft, task)
         finally:
             for draft in outputs.values():
                 draft.close()
-        self.results += self._unfinished.pop(task, ())
         self._tell(self._balancer.delivered, self.device, task)
 
     async def _compute(self, task: Task, outputs: dict[Any, Draft]) -> float:
@@ -141,16 +134,16 @@ class DeviceRunner:
                     await self._workspace.issue(step, outputs, queued)
             seconds: list[float] = [(await outcome.result())[0] for outcome in queued]
         finally:
-            if not self._leaves_kernels:
+            if not self._balancer.devices[self.device].is_cancelled:
                 self.device.cancel(queued)
-            elif queued:
+            elif queued:  # ending a kernel costs the node its worker, which is worse than waiting
                 self.device.lagging = queued[-1]
                 self.left_running += queued
         for outcome in queued:
             self._traffic.note_execution(outcome)
         return sum(seconds)
 
-    async def _keep(self, draft: Draft, owner: Task | None) -> None:
+    async def _keep(self, draft: Draft, owner: Task) -> None:
         """Makes a draft a result. One for a NumPy array is fetched, so the commit cannot fail."""
         if not (written := await draft.written()):
             return
@@ -161,7 +154,7 @@ class DeviceRunner:
             return
         version = Buffer(array.nbytes)
         result = Result(array, draft.base, version, draft.unit, draft.reductions)
-        self._unfinished.setdefault(owner, []).append(result)
+        self.results.setdefault(owner, []).append(result)
         if array.home is None:
             Copy(version, block, layout, written, draft.room)
         elif isinstance(pipe, SharedPipe) and block.size <= self._room_to_borrow:

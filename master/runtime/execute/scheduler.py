@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -49,7 +48,7 @@ class Scheduler:
             assignment.shares_drafts,
         )
         self._runners: dict[RemoteDevice, DeviceRunner] = {}
-        self._busy: dict[RemoteDevice, asyncio.Future[Any]] = {}  # being admitted, or running
+        self._busy: dict[asyncio.Future[None], RemoteDevice] = {}  # being admitted, or running
         self._changed = Signal()
         self._is_over = False
         self._error: BaseException | None = None
@@ -81,20 +80,20 @@ class Scheduler:
                 return
             self._tally.fraction_done = balancer.fraction_done
             for device, runner in list(self._runners.items()):
-                if device not in self._busy and runner.has_lost_results():
+                if not balancer.devices[device].is_active and runner.has_lost_results():
                     self._tally.retries += 1
-                    self._tell(balancer.failed, device, runner.abandon())
+                    self._note_failure(device)
             devices = usable()
             for device in (device for device in devices if device not in considered):
                 considered.add(device)
-                self._spawn(device, self._admit(device), self._note_admission)
+                self._spawn(device, self._admit(device))
             self._tell(balancer.tick, devices)
 
     async def _end_runners(self) -> None:
         """Waits for them even if it is cancelled, as they use the caller's memory."""
         self._is_over, is_cancelled = True, False
         self._tally.duplicates += self._balancer.duplicates
-        for future in self._busy.values():
+        for future in self._busy:
             future.cancel()
         while self._busy:
             try:
@@ -107,9 +106,9 @@ class Scheduler:
             raise asyncio.CancelledError
 
     async def _commit(self) -> bool:
-        results = [result for runner in self._runners.values() for result in runner.results]
+        kept = (own for runner in self._runners.values() for own in runner.results.values())
         try:
-            await commit(results, self._tally.traffic)
+            await commit([result for own in kept for result in own], self._tally.traffic)
         except NodeLost:
             self._tally.retries += 1
             return False
@@ -123,16 +122,14 @@ class Scheduler:
         now = time.perf_counter()
         decisions = [] if self._is_over else event(*facts, now)
         for action, device, task in decisions:
-            runner = self._runner(device)
             if action is Action.START:
-                self._spawn(device, runner.run(self._largest, self._assignment), self._note_stop)
+                self._spawn(device, self._work(device))
             elif action is Action.CANCEL:
-                runner.leave_kernels_running()
-                self._busy[device].cancel()
+                [future for future, each in self._busy.items() if each is device][-1].cancel()
                 if overdue := self._balancer.devices[device].overdue(now):
                     self._job.observe(device, *overdue)
             elif action is not Action.DELIVER:  # that one is the answer to the runner's own event
-                runner.post(task)
+                self._runners[device].post(task)
         if self._balancer.is_done:
             self._changed.notify()
         return decisions
@@ -143,51 +140,45 @@ class Scheduler:
             self._runners[device] = DeviceRunner(workspace, self._balancer, self._tell)
         return self._runners[device]
 
-    async def _admit(self, device: RemoteDevice) -> float:
-        """Gets a newcomer ready for the job's tasks, and returns its rate."""
-        rate = await self._job.admit(device)
-        steps = self._largest.steps(device.traits)
-        if not fits(steps, device.traits, device.memory.capacity, device.memory.page):
-            raise ClusterError("it came late, and has no room for the job's tasks")
-        return rate
-
-    def _note_admission(self, device: RemoteDevice, future: asyncio.Future[float]) -> None:
+    async def _admit(self, device: RemoteDevice) -> None:
+        """Gets a newcomer ready for the job's tasks, and has it join."""
         try:
-            self._tell(self._balancer.joined, device, future.result())
+            rate = await self._job.admit(device)
         except ClusterError as error:
             self._tally.left_out[device.name] = str(error)
-
-    def _note_stop(self, device: RemoteDevice, future: asyncio.Future[None]) -> None:
-        balancer, runner = self._balancer, self._runners[device]
-        try:
-            future.result()
-        except (ClusterError, asyncio.CancelledError) as error:
-            culprit = next(iter(balancer.devices[device].computing), None)
-            self.furthest = max(self.furthest, balancer.fraction_done)
-            self._tell(balancer.failed, device, runner.abandon())
-            if isinstance(error, ClusterError):
-                self._on_failure(device, error, culprit)
+            return
+        steps = self._largest.steps(device.traits)
+        if fits(steps, device.traits, device.memory.capacity, device.memory.page):
+            self._tell(self._balancer.joined, device, rate)
         else:
-            self._tell(balancer.stopped, device)
+            self._tally.left_out[device.name] = "it came late, and has no room for the job's tasks"
 
-    def _spawn(
-        self,
-        device: RemoteDevice,
-        work: Coroutine[Any, Any, Any],
-        on_end: Callable[[RemoteDevice, asyncio.Future[Any]], None],
-    ) -> None:
-        self._busy[device] = asyncio.ensure_future(work)
-        self._busy[device].add_done_callback(functools.partial(self._note_end, device, on_end))
-
-    def _note_end(
-        self, device: RemoteDevice, on_end: Callable[..., None], future: asyncio.Future[Any]
-    ) -> None:
-        del self._busy[device]
-        self._changed.notify()
+    async def _work(self, device: RemoteDevice) -> None:
+        """Runs a device from START until it stops, fails or is cancelled."""
         try:
+            await self._runner(device).run(self._largest, self._assignment)
+        except (ClusterError, asyncio.CancelledError) as error:
+            # Once the job is done, its results must stay as they are for the commit.
             if not (self._is_over or self._balancer.is_done):
-                on_end(device, future)
-            elif not future.cancelled():
-                future.exception()  # a duplicate's failure no longer matters
-        except Exception as error:
+                culprit = next(iter(self._balancer.devices[device].computing), None)
+                self._note_failure(device)
+                if isinstance(error, ClusterError):
+                    self._on_failure(device, error, culprit)
+        else:
+            self._tell(self._balancer.stopped, device)
+
+    def _note_failure(self, device: RemoteDevice) -> None:
+        self.furthest = max(self.furthest, self._balancer.fraction_done)
+        lost_results = self._runners[device].abandon(self._balancer.devices[device].finished)
+        self._tell(self._balancer.failed, device, lost_results)
+
+    def _spawn(self, device: RemoteDevice, work: Coroutine[Any, Any, None]) -> None:
+        future = asyncio.ensure_future(work)
+        self._busy[future] = device
+        future.add_done_callback(self._note_end)
+
+    def _note_end(self, future: asyncio.Future[None]) -> None:
+        del self._busy[future]
+        self._changed.notify()
+        if error := not future.cancelled() and future.exception():
             self._error = self._error or error
