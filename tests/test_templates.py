@@ -78,6 +78,7 @@ TRACED_ONCE = {
     "for (uint j = 0; j < t; j++) b[i] += a[j * n + x];": EACH,
     "for (int j = x; j < n; j += t) b[y * n + j] = 1;": EACH,
     "b[t + (a[i] & 7)] = 1;": EACH,
+    "int at = 1; while (at < n) at = 2 * at + (a[at] > i); b[t] = at;": EACH,
     "atomic_inc(b + t + x / 8);": EACH,
 }
 # A symbolic trace would lose something here, unless it follows a branch or fixes the scalar.
@@ -103,6 +104,10 @@ def test_new_values_are_not_traced(body):
 @pytest.mark.parametrize("body", TRACED_AGAIN)
 def test_tightness_is_not_given_up_for_a_template(body):
     run(body, VALUES)
+
+
+def test_a_loop_that_is_too_long_to_unroll_at_first_is_unrolled_when_it_is_short():
+    run("int at = 0;\nfor (int j = 0; j < t; j++) { b[at] = 1; at += j; }", [200, 100, 90, 5, 7])
 
 
 def test_a_scalar_that_must_be_fixed_does_not_fix_the_others():

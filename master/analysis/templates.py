@@ -115,8 +115,12 @@ class Templates:
             nonlocal best, traces
             self._followed += follows
             with steps.StepBudget(budget.size) as spare:  # like the first, so that the two compare
-                template = self._template(kernels, Inputs(whole, arguments, free, follows, narrow))
+                inputs = Inputs(whole, arguments, free, follows, narrow)
+                template = self._template(kernels, inputs)
                 found = template.instance(whole, arguments)
+            doubts = _doubts(access for trace in template.traces for access in trace.accesses)
+            if any(each.startswith(inputs.lost_loops) for each in doubts):
+                return False
             if template.traces != exact.traces:
                 # Unlike accesses, these have no conditions that another launch could make false.
                 has_hazards = any(each.escapes or each.signals for each in template.traces)

@@ -55,6 +55,7 @@ class Recurrence:
         self, carried: dict[Atom, Carried], going_on: list[Sum], tested: list[Sum], first_name: int
     ) -> None:
         self.carried, self._first_name = carried, first_name
+        self.given = [*going_on, *(each.start for each in carried.values())]  # decide its turns
         self._steps = {atom: step for atom in carried if (step := self._step(atom))}
         self._limits: list[Limit] = []
         self._irregular: list[Sum] = []
@@ -72,14 +73,19 @@ class Recurrence:
                 self.count = select(limit.start, self.count, ZERO)
         self.last_full_turn = min((e.turns.high - e.is_tested_first for e in falling), default=0)
 
-    def is_better_unrolled(self, most: int) -> bool:
-        """Whether some variable is not regular, but would be known in each turn."""
-        lost = {
+    @property
+    def lost(self) -> set[Atom]:
+        """The variables that are not regular, but would be known if the loop were unrolled."""
+        return {
             atom
             for atom, carried in self.carried.items()
             if atom not in self._steps
             if all(each in self.carried or not each.doubt for each in carried.following.variables)
         }
+
+    def is_better_unrolled(self, most: int) -> bool:
+        """Whether unrolling would save a lost variable: in a short loop, or one that it ends."""
+        lost = self.lost
         if self.count and self.count.high <= most:
             return bool(lost)
         return any(lost & condition.variables for condition in self._irregular)

@@ -66,6 +66,7 @@ class Inputs:
         self._free, self._follows, self._is_narrow = free, follows, is_narrow
         self.symbols: dict[Input, Sum] = {}  # each number that was asked for
         self.guards: dict[Sum, None] = {}
+        self.lost_loops: tuple[str, ...] = ()  # how the doubts that they cause begin
         self._scalars: dict[Atom, int] = {}  # the values of the variables for free fields
 
     def argument(self, index: int, kind: Type, with_reals: bool) -> Value:
@@ -105,6 +106,11 @@ class Inputs:
                 self.guards[condition if holds else ~condition] = None
                 return TRUE if holds else FALSE
         return condition
+
+    def note_lost_loop(self, place: str, given: Sequence[Sum]) -> None:
+        """Records a loop that is not followed, if other numbers might let it be unrolled."""
+        if any(e.atom in term.variables for e in self.symbols.values() for term in given):
+            self.lost_loops += (f"{place}: ",)
 
     def _symbol(self, which: Input, least: int, most: int) -> Sum:
         if which not in self.symbols:

@@ -72,6 +72,8 @@ class Loops:
             ends = self._unroll(parts, at_least=int(not trial.recurrence))
             trial = self._try(parts) if self._machine.is_live else trial
         if self._machine.is_live:
+            if trial.recurrence and trial.recurrence.lost:
+                self._machine.inputs.note_lost_loop(node.place, trial.recurrence.given)
             ends += self._all_turns(parts, trial)
         # The loop is taken to end, since a kernel that does not has no result to get wrong.
         stays = (~all_of(each.path[len(path) :]) for each in self._jumps.returns[returned:])
