@@ -167,6 +167,12 @@ def test_launches_of_one_class_share_a_survey():
     assert odd[0] != even[0] and later == [odd, even] * 4
 
 
+def test_surveys_that_are_quick_to_make_are_kept_only_if_they_are_wanted_again():
+    found = [survey for _, survey in surveyed("b[t] = a[i];", [*range(1, 61)] * 3)]
+    assert found[10] is not found[70]
+    assert found[60:120] == found[120:]
+
+
 def test_a_new_value_starts_no_thread_and_solves_only_its_own_buffer(monkeypatch):
     started, start = [], threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda it: started.append(it.name) or start(it))

@@ -7,7 +7,8 @@ another launch only if it has no new doubts there. Otherwise the launch is trace
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from ..plan.ndrange import NDRange
@@ -17,6 +18,7 @@ from .compiled import Compiled
 from .program import Analysis
 from .solve.accesses import Access, Trace, global_id
 from .solve.footprints import Footprints
+from .solve.logic import conjuncts
 from .solve.substitution import Substitution
 from .solve.terms import Atom, Sum, number
 from .trace.inputs import Argument, Input, Inputs, RangeNumber
@@ -36,6 +38,7 @@ class Template:
         self._constants = self.classifier.constants(inputs.arguments)
         self._axes = len(inputs.whole.size)
         self._variables = {a: a.variables for trace in traces for a in trace.accesses}
+        self._conjuncts = functools.cache(conjuncts)
         # The latest instance, of which the next redoes only the accesses that change.
         self._values: dict[Atom, Sum] = {}
         self._instances: dict[Access, Access | None] = {each: each for each in self._variables}
@@ -58,7 +61,7 @@ class Template:
         changed = {atom for atom, value in values.items() if self._values.get(atom) is not value}
         substitute = Substitution(values)
         redone = {
-            access: _substituted(access, substitute)
+            access: _substituted(access, substitute, self._conjuncts)
             for access, variables in self._variables.items()
             if not changed.isdisjoint(variables)
         }
@@ -170,9 +173,11 @@ class Templates:
         return found
 
 
-def _substituted(access: Access, substitute: Substitution) -> Access | None:
+def _substituted(
+    access: Access, substitute: Substitution, parts_of: Callable[[Sum], Iterable[Sum]]
+) -> Access | None:
     """Puts a launch's numbers into an access. Returns None if it is then never made."""
-    conditions = [substitute(each) for each in access.conditions]
+    conditions = [substitute(part) for each in access.conditions for part in parts_of(each)]
     if any(each.high < 0 for each in conditions):
         return None
     kept = tuple([each for each in conditions if each.low < 0])

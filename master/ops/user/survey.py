@@ -31,7 +31,7 @@ Launch = tuple[tuple[Compiled, ...], NDRange, tuple[ArrayTraits, ...]]
 
 LOCK = threading.RLock()  # held for all analysis
 _SURVEYS_KEPT, _SPANS_KEPT = 1024, 1 << 21
-_ANSWERS_KEPT = 24
+_ANSWERS_KEPT, _QUICK_SURVEYS_KEPT = 24, 32
 _TYPICAL_BLOCKS = 3
 _QUICK_STEPS, _HARD_BLOCK_STEPS = 8000, 30_000  # these limit how long the event loop is held up
 _STEP_SECONDS = 1.5e-6
@@ -69,6 +69,31 @@ def in_background(work: Callable[[], object], is_quick: bool = False) -> Outcome
     return outcome
 
 
+class _Blocks:
+    """Solves the blocks of a launch for every reading of its kernel, and measures the work."""
+
+    def __init__(self, readings: list[Footprints]) -> None:
+        self._readings = readings
+        self.solved: list[NDRange] = []
+        self.is_quick = True  # all of them took little work, and one more would not take long
+        self._steps_left = _QUICK_STEPS
+        # What a block costs: the least so far, as the first ones cost most.
+        self.least_seconds = self.least_steps = math.inf
+
+    def footprints(self, block: NDRange) -> list[Footprint]:
+        started, before = time.perf_counter(), steps.spent()
+        found = [reading.of(block) for reading in self._readings]
+        spent, seconds = steps.spent() - before, time.perf_counter() - started
+        cost = sum(reading.cost(block) for reading in self._readings)
+        self.solved.append(block)
+        self._steps_left -= spent
+        self.is_quick &= self._steps_left > 0 and cost < _HARD_BLOCK_STEPS
+        self.least_steps = min(self.least_steps, cost)
+        reused = max(cost - spent, 0) * _STEP_SECONDS  # a new block would not be spared these
+        self.least_seconds = min(self.least_seconds, seconds + reused)
+        return [functools.reduce(Footprint.joined, each) for each in zip(*found)]
+
+
 class Survey:
     """One launch's footprints, as every device that may run it reads the kernel.
 
@@ -91,21 +116,21 @@ class Survey:
         self._readings = [
             Footprints(trace, whole, self._sizes, self._memo) for trace in dict.fromkeys(traces)
         ]
-        self._blocks: list[NDRange] = []  # those that have been solved
-        self._steps, self._is_hard = 0, False  # spent on them; one of them takes long to solve
-        # What a block costs: the least so far, as the first ones cost most.
-        self.block_seconds = self._block_steps = math.inf
+        self._blocks = _Blocks(self._readings)
         self.race: Race | None = None  # between the pieces of some cut
         verbs = {(a.buffer, a.use) for trace in traces for a in trace.accesses}
         self._updated = [n for n in range(len(operands)) if {(n, READ), (n, WRITE)} <= verbs]
-        self.cutter = Cutter(whole, operands, self._footprints, self._memo)
+        self.cutter = Cutter(whole, operands, self._blocks.footprints, self._memo)
         self.signals = next((trace.signals for trace in traces if trace.signals), None)
         self._answers: dict[Hashable, Outcome] = {}
 
     @property
     def is_quick(self) -> bool:
-        """Whether its blocks together took little work, and one more would not take long."""
-        return self._steps < _QUICK_STEPS and not self._is_hard
+        return self._blocks.is_quick
+
+    @property
+    def block_seconds(self) -> float:
+        return self._blocks.least_seconds
 
     @property
     def may_improve(self) -> bool:
@@ -115,7 +140,7 @@ class Survey:
     @property
     def affordable_blocks(self) -> float:
         """How many blocks leave room in the budget, as each may take only part of what is left."""
-        return self._budget.size / 2 / max(self._block_steps, 1)
+        return self._budget.size / 2 / max(self._blocks.least_steps, 1)
 
     def renew_budget(self) -> None:
         """Starts a new budget for another launch, whose pieces may differ."""
@@ -152,19 +177,6 @@ class Survey:
         value: T = answer.value
         return value
 
-    def _footprints(self, block: NDRange) -> list[Footprint]:
-        started, before = time.perf_counter(), steps.spent()
-        found = [reading.of(block) for reading in self._readings]
-        self._blocks.append(block)
-        cost = sum(reading.cost(block) for reading in self._readings)
-        spent, seconds = steps.spent() - before, time.perf_counter() - started
-        self._steps += spent
-        self._is_hard |= cost > _HARD_BLOCK_STEPS
-        self._block_steps = min(self._block_steps, cost)
-        reused = max(cost - spent, 0) * _STEP_SECONDS  # a new block would not be spared these
-        self.block_seconds = min(self.block_seconds, seconds + reused)
-        return [functools.reduce(Footprint.joined, each) for each in zip(*found)]
-
     def _find_race(self, blocks: tuple[NDRange, ...]) -> Race | None:
         solved = [[each.with_proofs(block) for each in self._readings] for block in blocks]
         for number in self._updated:
@@ -183,7 +195,7 @@ class Survey:
         return None
 
     def _find_overruns(self) -> dict[int, list[Overrun]]:
-        blocks, (size, local, offset) = self._blocks, self.cutter.whole
+        blocks, (size, local, offset) = self._blocks.solved, self.cutter.whole
         if self.cutter.doubts:  # an index that overflows in the whole range may not in one group
             last = tuple(start + n - each for n, each, start in zip(size, local, offset))
             blocks = [*blocks, NDRange(local, local, offset), NDRange(local, local, last)]
@@ -208,6 +220,8 @@ class Surveys:
     def __init__(self, analysis: Analysis) -> None:
         self._templates = Templates(analysis)
         self._known: dict[tuple[Hashable, Class], Survey] = {}
+        self._on_trial: list[tuple[Hashable, Class]] = []  # quick ones that were made only once
+        self._made_before: dict[int, None] = {}
         self._latest: Survey | None = None
         self._spans_added = 0  # since they were last counted
         self.made = 0
@@ -267,6 +281,12 @@ class Surveys:
         key, survey = made or await in_background(lambda: work(may_trace=True)).result()
         self.made += 1
         self._make_room()
+        # Most quick ones are never wanted again, and would only slow the garbage collector down.
+        if made and (mark := hash((launch, key))) not in self._made_before:
+            remember(self._made_before, mark, None, _SURVEYS_KEPT)
+            self._on_trial.append((launch, key))
+            if len(self._on_trial) > _QUICK_SURVEYS_KEPT:
+                self._known.pop(self._on_trial.pop(0), None)
         self._latest = remember(self._known, (launch, key), survey, _SURVEYS_KEPT)
         return self._latest
 
