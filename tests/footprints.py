@@ -8,6 +8,7 @@ import numpy as np
 from master.analysis.compiled import Compiled
 from master.analysis.frontend import parser
 from master.analysis.memo import Memo
+from master.analysis.pieces import ArrayTraits
 from master.analysis.program import Analysis
 from master.analysis.solve.footprints import Footprints
 from master.analysis.steps import StepBudget
@@ -79,8 +80,8 @@ class Series:
     `classes` has the trace of each class that a launch has fallen into.
     """
 
-    def __init__(self, source, kernel):
-        self._kernel = source, kernel
+    def __init__(self, source, kernel, may_widen=False):
+        self._kernel, self._may_widen = (source, kernel), may_widen
         self.templates = Templates(_program(source, "")[0])
         self.classes, self._memo = {}, Memo()
 
@@ -91,9 +92,10 @@ class Series:
         )
         keys = ((whole, each.class_of(values)) for each in self.templates.classifiers)
         if not (key := next((each for each in keys if each in self.classes), None)):
-            question, sizes = ((compiled,), whole, values), [nbytes for _, nbytes in arrays]
+            launch = (compiled,), whole, tuple(ArrayTraits(n, True, True) for _, n in arrays)
             with StepBudget():
-                found = self.templates.instance(*question) or self.templates.trace(*question, sizes)
+                found = self.templates.instance(launch, values, self._may_widen)
+                found = found or self.templates.trace(launch, values)
             self.classes[key := (whole, found[0])] = found[1][0]
         self._memo = Memo(self._memo)
         return [solved(self.classes[key], whole, arrays, block, self._memo) for block in blocks]

@@ -144,14 +144,56 @@ def test_a_range_that_changes_is_not_traced(body, range_of):
     assert run(body, VALUES, range_of).templates.traced <= 3
 
 
-def surveyed(body, values):
+def sound_and_looser(body, values):
+    """Runs launches that may be widened. Returns their series, and the most bytes that it adds."""
+    series, added = Series(source(body), "k", may_widen=True), 0
+    blocks = (range(6), range(12)), (range(1), range(10, 11))
+    for t in values:
+        for block, found in zip(blocks, series.footprints((N, N), (4, 2), arguments(t), blocks)):
+            alone = footprints(source(body), "k", (N, N), (4, 2), arguments(t), block)
+            for wide, exact in zip(found.values(), alone.values()):
+                assert not (exact.reads - wide.reads or exact.writes - wide.writes), (t, block)
+                assert not wide.overwrites - exact.overwrites, (t, block)
+                added = max(added, (wide.reads - exact.reads | wide.writes - exact.writes).nbytes)
+    return series, added
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a[i] += 1; if (i == 20 * n + 3) b[t] = a[i];",
+        "if (x == 3 && y == 20) { b[2 * t + 1] = b[2 * t - 1]; b[2 * t] = 1; }",
+        "a[i] += b[clock.step];",
+        "if ((x + y + t) & 1) a[i] = 1; if (x == 3 && y == 20) b[t] = 1;",
+    ],
+)
+def test_launches_that_record_one_value_each_come_to_share_a_class(body):
+    series, added = sound_and_looser(body, [*range(1, 30), *range(250, 262)])
+    assert len(series.classes) <= 16 and 0 < added <= 4096
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if (x == 3) b[t + y * 30] = 1;",
+        "atomic_inc(b + t);",
+        "a[i] = b[t - 1]; if (i == 0) b[t] = 1;",
+        "if (x > t && y > t) a[i] -= a[y * n + t] * a[t * n + x];",
+        "if (x == t && y == 0) b[t] = 1;",
+    ],
+)
+def test_nothing_is_widened_that_work_groups_share_or_that_gains_nothing(body):
+    assert sound_and_looser(body, range(1, 30))[1] == 0
+
+
+def surveyed(body, values, exact=True):
     """Each launch's class and survey."""
     launches = [launch_of(source(body), "k", (N, N), (4, 2), arguments(t)) for t in values]
     surveys = Surveys(launches[0][0])
 
     async def survey(_, compiled, whole, given, arrays):
         launch = (compiled,), whole, tuple(ArrayTraits(n, True, True) for _, n in arrays)
-        found = await surveys.get(launch, given)
+        found = await surveys.get(launch, given, exact)
         await found.ask(Cutter.best_axis, 3)
         assert surveys.class_of(launch, given) in surveys.classes(given)
         return surveys.class_of(launch, given), found
@@ -165,6 +207,11 @@ def surveyed(body, values):
 def test_launches_of_one_class_share_a_survey():
     _, odd, even, *later = surveyed("if ((x + y + t) & 1) b[i] = a[i];", range(1, 12))
     assert odd[0] != even[0] and later == [odd, even] * 4
+
+
+def test_a_widened_survey_serves_the_launches_after_it():
+    found = surveyed("if (i == 0) b[t] = 1;", range(1, 30), exact=False)
+    assert len(set(found[15:])) == 1
 
 
 def test_surveys_that_are_quick_to_make_are_kept_only_if_they_are_wanted_again():

@@ -12,9 +12,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from ..plan.ndrange import NDRange
-from . import steps
+from . import steps, widening
 from .classes import Class, Classifier
 from .compiled import Compiled
+from .pieces import ArrayTraits
 from .program import Analysis
 from .solve.accesses import Access, Trace, global_id
 from .solve.footprints import Footprints
@@ -23,6 +24,9 @@ from .solve.substitution import Substitution
 from .solve.terms import Atom, Sum, number
 from .trace.inputs import Argument, Input, Inputs, RangeNumber
 
+Launch = tuple[tuple[Compiled, ...], NDRange, tuple[ArrayTraits, ...]]
+
+_RECENT = 10  # new classes in a row, after which widening is tried
 _TEMPLATES_KEPT = _CLASSIFIERS_KEPT = 8
 _CHEAP_TRACE = steps.USUAL // 10
 _MOST_FOLLOWED = 12  # traces that follow one launch's branches, until the next fresh start
@@ -34,6 +38,7 @@ class Template:
 
     def __init__(self, kernels: tuple[Compiled, ...], inputs: Inputs, traces: list[Trace]) -> None:
         self.kernels, self.symbols, self.traces = kernels, inputs.symbols, traces
+        self._inputs = inputs
         self.classifier = Classifier(inputs, (a for trace in traces for a in trace.accesses))
         self._constants = self.classifier.constants(inputs.arguments)
         self._axes = len(inputs.whole.size)
@@ -74,6 +79,28 @@ class Template:
         instances = (filter(None, map(self._instances.get, each.accesses)) for each in self.traces)
         return [t._replace(accesses=tuple(each)) for t, each in zip(self.traces, instances)]
 
+    def widened(self, launch: Launch, recent: list[Sequence[Argument]]) -> Template | None:
+        """Widens what it harmlessly can, if that would have put `recent` launches in few classes.
+
+        The last of them is the one that it is checked for.
+        """
+        _, whole, arrays = launch
+        values = {s.atom: {e.read(whole, a) for a in recent} for e, s in self.symbols.items()}
+        scalars = [atom for atom in values if atom and len(values[atom]) > 1]
+
+        def within(buffers: set[int]) -> Template:
+            traces = [widening.widened(trace, scalars, buffers) for trace in self.traces]
+            return Template(self.kernels, self._inputs, traces)
+
+        moved = {a.buffer for a in self._variables if not a.offset.variables.isdisjoint(scalars)}
+        traces = within(moved).instance(whole, recent[-1]) or []
+        wide = within(
+            {n for n in moved if all(widening.is_harmless(t, whole, n, arrays[n]) for t in traces)}
+        )
+        classes = set(map(wide.classifier.class_of, recent))
+        is_gain = wide.traces != self.traces and 2 * len(classes) <= len(recent)
+        return wide if traces and is_gain else None
+
 
 class Templates:
     """Gives the traces of one kernel's launches, and learns which numbers to leave symbolic."""
@@ -87,24 +114,34 @@ class Templates:
         self._changed: set[Input] = set()
         self._fixed: set[Input] = set()  # those that would cost tightness if they were symbolic
         self._followed = self.traced = 0
+        self._recent: list[Sequence[Argument]] = []  # of launches that were not widened
+        self._narrow, self._next_widening = 0, _RECENT  # how many those are; when to try next
+        self.wide: set[Classifier] = set()  # the classifiers of widened templates
 
     def instance(
-        self, kernels: tuple[Compiled, ...], whole: NDRange, arguments: Sequence[Argument]
+        self, launch: Launch, arguments: Sequence[Argument], may_widen: bool = False
     ) -> tuple[Class, list[Trace]] | None:
         """Finds a launch's class and traces, if a template has them."""
+        kernels, whole, _ = launch
         for template in self._templates:
             if template.kernels == kernels and (traces := template.instance(whole, arguments)):
-                return self._class_of(template, arguments), traces
-        return None
+                break
+        else:
+            return None
+        if may_widen and self._narrow >= self._next_widening:
+            wide = template.widened(launch, [*self._recent, arguments])
+            if wide and (wide_traces := wide.instance(whole, arguments)):
+                found = self._class_of(wide, arguments)
+                self.wide = {e for e in self.classifiers if e in self.wide or e is found[0]}
+                return found, wide_traces
+            self._next_widening = 2 * self._narrow
+        self._narrow += may_widen
+        self._recent = [*self._recent[1 - _RECENT :], arguments]
+        return self._class_of(template, arguments), traces
 
-    def trace(
-        self,
-        kernels: tuple[Compiled, ...],
-        whole: NDRange,
-        arguments: Sequence[Argument],
-        sizes: Sequence[int],
-    ) -> tuple[Class, list[Trace]]:
-        """Traces a launch, and tries to make a template of it. `sizes` are the buffers'."""
+    def trace(self, launch: Launch, arguments: Sequence[Argument]) -> tuple[Class, list[Trace]]:
+        """Traces a launch, and tries to make a template of it."""
+        kernels, whole, sizes = *launch[:2], [each.nbytes for each in launch[2]]
         self.traced += 1
         if not self.traced & (self.traced - 1):  # what failed may suit later values
             self._fixed, self._followed = set(), 0

@@ -64,8 +64,8 @@ class Region:
     @classmethod
     def union(cls, regions: Sequence[Region]) -> Region:
         regions = [region for region in regions if region.nbytes]
-        if len(regions) <= 2:
-            return regions[0] | regions[-1] if regions else EMPTY
+        if len(regions) <= 2 or sum(len(each.spans) for each in regions) <= 8:
+            return functools.reduce(Region.__or__, regions, EMPTY)
         return cls.covering(*np.concatenate([region.spans for region in regions]).T)
 
     @classmethod
@@ -204,10 +204,8 @@ class Region:
 
     def _combine(self, other: Region, keep: tuple[bool, ...]) -> Region:
         """Combines two regions. `keep` says if bytes stay: in neither, self, other or both."""
-        is_small = len(self.spans) + len(other.spans) <= _FEW_SPANS
-        return (_recall_combination if is_small else Region._work_out)(self, other, keep)
-
-    def _work_out(self, other: Region, keep: tuple[bool, ...]) -> Region:
+        if len(self.spans) + len(other.spans) <= _FEW_SPANS:
+            return _combine_few(self._key, other._key, keep)
         if keep == _EITHER:
             return Region.covering(*np.concatenate([self.spans, other.spans]).T)
         edges = np.concatenate([self.spans.ravel(), other.spans.ravel()])
@@ -220,6 +218,20 @@ def _region(pairs: Spans, nbytes: int | None = None) -> Region:
     return Region.__new__(Region)._take(pairs, nbytes)
 
 
+@functools.lru_cache(4096)  # repeated launches ask the same few questions
+def _combine_few(a: bytes, b: bytes, keep: tuple[bool, ...]) -> Region:
+    """Combines two regions, given as their spans' bytes. NumPy is slow on a handful of numbers."""
+    flips = dict.fromkeys(memoryview(a).cast("q"), 1)
+    for edge in memoryview(b).cast("q"):
+        flips[edge] = flips.get(edge, 0) | 2
+    edges, inside = list[int](), 0
+    for edge in sorted(flips):
+        inside ^= flips[edge]
+        if keep[inside] != len(edges) % 2:
+            edges.append(edge)
+    return _region(np.array(edges, np.int64).reshape(-1, 2), sum(edges[1::2]) - sum(edges[::2]))
+
+
 def _merged(starts: Spans, stops: Spans) -> Spans:
     """Joins the spans that touch or overlap. The starts are sorted, and so are the stops."""
     (gaps,) = (starts[1:] > stops[:-1]).nonzero()
@@ -230,5 +242,3 @@ def _merged(starts: Spans, stops: Spans) -> Spans:
 
 
 EMPTY = Region()
-# Repeated launches ask the same few questions, and NumPy is slow on a handful of numbers.
-_recall_combination = functools.lru_cache(4096)(Region._work_out)

@@ -11,8 +11,8 @@ from ..solve.terms import ONE, TRUE, ZERO, Sum, divide, maximum, modulo, number,
 from ..steps import spend
 from . import reals
 from .machine import Machine
-from .memory import Memory
 from .reals import UNIT, Real
+from .storage import Storage
 from .unknowns import FROM_MEMORY, FROM_REAL
 from .values import ELSEWHERE, NOWHERE, NULL, Pointer, Value, VariableRef, fitted
 
@@ -30,8 +30,8 @@ _BY_REALS = "a condition is on floating-point values"
 
 
 class Arithmetic:
-    def __init__(self, machine: Machine, memory: Memory) -> None:
-        self._machine, self._memory, self._unknowns = machine, memory, machine.unknowns
+    def __init__(self, machine: Machine, storage: Storage) -> None:
+        self._machine, self._storage, self._unknowns = machine, storage, machine.unknowns
 
     def by_lane(
         self,
@@ -74,7 +74,7 @@ class Arithmetic:
         if target.pointee:
             if type(value) is Sum:
                 return NULL if value is ZERO else None
-            held = type(value) is VariableRef and self._memory.type_at(value)
+            held = type(value) is VariableRef and self._storage.type_at(value)
             if held and not held.is_like(target.pointee):
                 self._machine.escape(value, node)
                 return None
@@ -139,7 +139,7 @@ class Arithmetic:
                 return self._unknowns.any(result, node, _AS_NUMBER)
             pointer, kind, count = (a, left, b) if left.pointee else (b, right, a)
             count = count if op == "+" else -count
-            return self._memory.moved(pointer, count, kind.pointee.size or 1, node)
+            return self._storage.moved(pointer, count, kind.pointee.size or 1, node)
         yes = -1 if result.kind == "vector" else 1
 
         def operate(to: Type, a: Value, _: Type, b: Value, __: Type) -> Value:

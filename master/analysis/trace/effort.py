@@ -15,7 +15,7 @@ from .. import steps
 from ..frontend.syntax import CAST, AstNode
 from ..frontend.walk import Walk
 from .machine import Machine
-from .memory import Memory
+from .storage import Storage
 from .values import Pointer, Unsupported, Value, VariableRef
 
 _NODE_STEPS, _THREAD_STEPS = 3, 200
@@ -27,8 +27,8 @@ _JUMPS = "GOTO_STMT", "INDIRECT_GOTO_STMT", "StmtExpr"
 class Effort:
     """Meters the tracer's work, and skips the code that it cannot afford."""
 
-    def __init__(self, kernel: AstNode, machine: Machine, memory: Memory) -> None:
-        self._kernel, self._machine, self._memory = kernel, machine, memory
+    def __init__(self, kernel: AstNode, machine: Machine, storage: Storage) -> None:
+        self._kernel, self._machine, self._storage = kernel, machine, storage
         self._unknowns, self._effects = machine.unknowns, machine.effects
         self.allowance = steps.left()
         self.latest = kernel  # the node that was entered last
@@ -80,7 +80,7 @@ class Effort:
         for each in nodes:
             if each.kind == "DECL_REF_EXPR" and (name := each.declaration) in variables:
                 if (
-                    each.parent.kind == CAST and self._memory.types[name].kind != "array"
+                    each.parent.kind == CAST and self._storage.types[name].kind != "array"
                 ):  # only read
                     self._machine.note_use(VariableRef(name), is_write=False)
                     reached.append(variables[name])

@@ -13,9 +13,9 @@ from . import reals
 from .arithmetic import Arithmetic
 from .effort import Effort
 from .machine import Machine
-from .memory import Memory
 from .order import Order
 from .reals import Real
+from .storage import Storage
 from .values import NULL, Lanes, Unsupported, Value, VariableRef, zeros
 
 _PLACES = "DECL_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", "MEMBER_REF_EXPR", COMPONENT
@@ -30,14 +30,14 @@ class Expressions:
     def __init__(
         self,
         machine: Machine,
-        memory: Memory,
+        storage: Storage,
         arithmetic: Arithmetic,
         effort: Effort,
         run: Callable[[AstNode], Value],
     ) -> None:
         self._machine, self._unknowns, self._effects = machine, machine.unknowns, machine.effects
-        self._memory, self._arithmetic, self._effort = memory, arithmetic, effort
-        self._order, self._run = Order(machine, memory), run
+        self._storage, self._arithmetic, self._effort = storage, arithmetic, effort
+        self._order, self._run = Order(machine, storage), run
 
     def value(self, node: AstNode) -> Value:
         return self._effort.descend(self._value, node)
@@ -114,10 +114,10 @@ class Expressions:
             if (field := holder.field_number(node.name)) is None:
                 self._machine.escape(place, node, "a struct has members with no name")
                 return None
-            return self._memory.member(place, holder, number(field), node)
+            return self._storage.member(place, holder, number(field), node)
         is_literal = kind == "COMPOUND_LITERAL_EXPR"
         value = self.initial(operands[-1], node.type) if is_literal else self.value(node)
-        return self._memory.declare(id(node), node.type, value, node)
+        return self._storage.declare(id(node), node.type, value, node)
 
     def initial(self, node: AstNode | None, kind: Type) -> Value:
         """Evaluates the initializer, if there is one, of a variable of that type."""
@@ -171,32 +171,32 @@ class Expressions:
 
     def _variable(self, node: AstNode) -> Value:
         name = node.declaration
-        if name not in self._memory.types and node.type.space == CONSTANT:
+        if name not in self._storage.types and node.type.space == CONSTANT:
             is_small = self._machine.follows(node.type)  # a long table is slow to convert
             definition = self._machine.tree.definition(node.referent) if is_small else None
             if definition and definition.operands and self._machine.follows(definition.type):
-                self._memory.define_constant(name, definition.type, None)  # it may name itself
+                self._storage.define_constant(name, definition.type, None)  # it may name itself
                 value = self.initial(definition.operands[0], definition.type)
-                self._memory.define_constant(name, definition.type, value)
+                self._storage.define_constant(name, definition.type, value)
         if kind_of(node.referent) == "FUNCTION_DECL":
             raise Unsupported(f"{node.place}: a function is used as a value")
         if node.type.may_be_global and kind_of(node.referent) == "VAR_DECL":
             self._effects.signal(_GLOBAL_VARIABLE, node)
-        return VariableRef(name) if name in self._memory.types else None
+        return VariableRef(name) if name in self._storage.types else None
 
     def _contents(self, place: Value, node: AstNode) -> Value:
         # The type of `int x[]` as a parameter is an array's, though the variable is a pointer.
-        kind = self._memory.type_at(place) if type(place) is VariableRef else node.type
+        kind = self._storage.type_at(place) if type(place) is VariableRef else node.type
         if kind.kind == "array":
-            return self._memory.member(place, kind, ZERO, node)
-        return self._memory.load(place, node.type, node)
+            return self._storage.member(place, kind, ZERO, node)
+        return self._storage.load(place, node.type, node)
 
     def _lanes(self, place: Value, vector: Type, lanes: list[Sum] | None, base: AstNode) -> Lanes:
         if type(place) is not Lanes:
             return Lanes(place, vector, lanes)
         if not (lanes and place.lanes):
             return place._replace(lanes=None)
-        picked = [self._memory.picked(tuple(place.lanes), lane, base) for lane in lanes]
+        picked = [self._storage.picked(tuple(place.lanes), lane, base) for lane in lanes]
         return place._replace(lanes=None if None in picked else picked)
 
     def _binary(self, node: AstNode) -> Value:
@@ -232,7 +232,7 @@ class Expressions:
 
         def fetch() -> tuple[Value, Value]:
             place = self.place(target)
-            return place, self._memory.load(place, kind, node)
+            return place, self._storage.load(place, kind, node)
 
         (place, before), operand = self._order.in_any_order(node, node.operands, (fetch, evaluate))
         working = right  # clang has given it the type in which the operation is done
@@ -247,7 +247,7 @@ class Expressions:
         kind = node.operands[0].type
         value = self._arithmetic.converted(value, source, kind, node)
         value = self._order.assignable(place, value, first, node)
-        self._memory.store(place, value, kind, node)
+        self._storage.store(place, value, kind, node)
         return value
 
     def _unary(self, node: AstNode) -> Value:

@@ -11,8 +11,8 @@ from ..frontend.tree import Tree
 from ..frontend.walk import Walk
 from ..solve.accesses import Trace
 from .inputs import Inputs
-from .interpreter import Interpreter
 from .machine import Machine
+from .tracer import Tracer
 from .unknowns import FROM_REAL
 from .values import Unsupported
 
@@ -38,15 +38,15 @@ def trace(tree: Tree, kernel: AstNode, inputs: Inputs) -> Trace:
 def _run(tree: Tree, kernel: AstNode, inputs: Inputs, with_reals: bool) -> tuple[Trace, bool]:
     """Interprets the kernel once. Returns the trace, and whether it reached the kernel's end."""
     machine = Machine(tree, inputs, with_reals)
-    interpreter, effects = Interpreter(kernel, machine), machine.effects
+    tracer, effects = Tracer(kernel, machine), machine.effects
     try:
         kinds = enumerate(each.type for each in kernel.parameters)
-        interpreter.run(kernel, [inputs.argument(*each, with_reals) for each in kinds])
+        tracer.run(kernel, [inputs.argument(*each, with_reals) for each in kinds])
     except Unsupported as reason:
         why = str(reason)
     except steps.OutOfSteps:
         steps.note_shortage()
-        why = f"{interpreter.effort.latest.place}: {steps.RAN_OUT}"
+        why = f"{tracer.effort.latest.place}: {steps.RAN_OUT}"
     except (RuntimeError, ctypes.ArgumentError):  # no stack is left, or no thread can be started
         why = f"{kernel.place}: the kernel is nested too deeply to follow"
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -58,7 +58,7 @@ def _run(tree: Tree, kernel: AstNode, inputs: Inputs, with_reals: bool) -> tuple
                 effects.signal(f"it uses global atomics, and at {escapes[access.buffer]}")
         return Trace(accesses, tuple(sorted(escapes.items())), effects.signals), True
     # The statements before the one that failed can still prove a race or an overrun.
-    sure = dict.fromkeys(each for each in effects.accesses[: interpreter.settled] if each.is_sure)
+    sure = dict.fromkeys(each for each in effects.accesses[: tracer.settled] if each.is_sure)
     return untraced(inputs, why, Walk(tree, kernel).why_whole)._replace(accesses=tuple(sure)), False
 
 

@@ -16,8 +16,8 @@ from ..solve.terms import ZERO, Sum, divide, maximum, minimum, modulo, number, s
 from . import reals
 from .arithmetic import Arithmetic
 from .machine import Machine
-from .memory import Memory
 from .reals import Real
+from .storage import Storage
 from .unknowns import FROM_REAL
 from .values import Pointer, Value, VariableRef, fitted
 
@@ -52,8 +52,8 @@ _INTEGER_FUNCTIONS: dict[str, Callable[..., Sum]] = {
 
 
 class Library:
-    def __init__(self, machine: Machine, memory: Memory, arithmetic: Arithmetic) -> None:
-        self._machine, self._memory, self._arithmetic = machine, memory, arithmetic
+    def __init__(self, machine: Machine, storage: Storage, arithmetic: Arithmetic) -> None:
+        self._machine, self._storage, self._arithmetic = machine, storage, arithmetic
         self._unknowns, self._effects = machine.unknowns, machine.effects
 
     def built_in(
@@ -192,11 +192,11 @@ class Library:
         if access := _VECTOR_ACCESS.fullmatch(name):
             size, count = operands[-1].type.pointee.size, int(access[4] or 1)
             stride = 4 if access[2] and count == 3 else count
-            start = self._memory.moved(pointers[-1], values[-2], stride * size, node)
+            start = self._storage.moved(pointers[-1], values[-2], stride * size, node)
             use = READ if access[1] == "load" else WRITE
-            self._memory.touch(start, use, count * size, node, kind=pointee(-1))
+            self._storage.touch(start, use, count * size, node, kind=pointee(-1))
             if stride > count:
-                self._memory.touch(
+                self._storage.touch(
                     start, use, stride * size, node, self._unknowns.maybe(node, name), kind=None
                 )
         elif "atom" in name or name.startswith("__sync"):
@@ -206,9 +206,9 @@ class Library:
             index = self._unknowns.fresh(0, max(count.high - 1, 0), None)
             gap = values[3] if "strided" in name else terms.ONE
             for position, use in enumerate((WRITE, READ)):
-                element = self._memory.moved(pointers[position], index * gap, kind.size, node)
+                element = self._storage.moved(pointers[position], index * gap, kind.size, node)
                 padded, exists = use == WRITE and kind.solid_bytes < kind.size, ~index + count
-                self._memory.touch(
+                self._storage.touch(
                     element,
                     use,
                     kind.size,
@@ -218,7 +218,7 @@ class Library:
                     has_padding=padded,
                 )
         elif name in _WITH_SECOND_RESULT:
-            self._memory.store(pointers[-1], None, operands[-1].type.pointee, node)
+            self._storage.store(pointers[-1], None, operands[-1].type.pointee, node)
         elif name != "prefetch":
             self._machine.escape(tuple(values), node, f"a pointer is passed to {name}")
         return self._unknowns.any(node.type, node, f"a value comes from {name}")
@@ -236,10 +236,10 @@ class Library:
         if operation and is_followed and not self._machine.tree.is_used(node):
             is_signed = kind.is_signed and operation in ("minimum", "maximum")
             use = Reduction(operation, f"<{'i' if is_signed else 'u'}{kind.size}")
-            self._memory.touch(pointer, use, kind.size, node, kind=None)
+            self._storage.touch(pointer, use, kind.size, node, kind=None)
         else:
             how = "whose result is used" if operation and is_followed else "that cannot be combined"
             self._effects.signal(f"it uses global atomics ({name}, {how})", node)
             self._machine.escape(tuple(pointers), node, f"a pointer is passed to {name}")
             if match and kind and kind.size:  # it can still prove an overrun
-                self._memory.touch(pointer, UPDATE, kind.size, node, kind=None)
+                self._storage.touch(pointer, UPDATE, kind.size, node, kind=None)

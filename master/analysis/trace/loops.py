@@ -19,7 +19,7 @@ from ..solve.recurrences import Carried, Recurrence
 from ..solve.substitution import Substitution
 from ..solve.terms import ONE, Atom, Sum, minimum
 from .machine import Machine, Path, State, all_of
-from .memory import Memory
+from .storage import Storage
 from .values import ELSEWHERE, Pointer, Unsupported, Value, VariableRef, take
 
 _IRREGULAR = "a loop is not regular enough to follow"
@@ -53,11 +53,11 @@ class Loops:
     def __init__(
         self,
         machine: Machine,
-        memory: Memory,
+        storage: Storage,
         test: Callable[[AstNode], Sum],
         execute: Callable[[AstNode], None],
     ) -> None:
-        self._machine, self._memory, self._jumps = machine, memory, machine.jumps
+        self._machine, self._storage, self._jumps = machine, storage, machine.jumps
         self._unknowns, self._effects = machine.unknowns, machine.effects
         self._test, self._execute = test, execute
         self._unrolled_steps, self._most_unrolled_steps = 0, _UNROLLING_SHARE * steps.left()
@@ -127,10 +127,10 @@ class Loops:
         accesses, returned = len(self._effects.accesses), len(self._jumps.returns)
         head, starts = dict(entry.variables), dict[Atom, tuple[Sum, Type | None]]()
         for name in _assigned(node):  # only saves a trial
-            value, kind = head.get(name), self._memory.types.get(name)
+            value, kind = head.get(name), self._storage.types.get(name)
             if kind and isinstance(value, (Sum, Pointer)):
                 is_integer = isinstance(value, Sum)
-                other = head[name] + 1 if is_integer else self._memory.moved(value, ONE, 1, node)
+                other = head[name] + 1 if is_integer else self._storage.moved(value, ONE, 1, node)
                 head[name] = self._widened(value, other, kind, starts, node)
         while True:
             self._machine.resume(State(dict(head), entry.path, dict(entry.made)))
@@ -144,7 +144,7 @@ class Loops:
             if not self._machine.is_live:
                 self._machine.resume(entry)
                 return Trial(head, None, True, made)
-            back, types = self._machine.variables, self._memory.types
+            back, types = self._machine.variables, self._storage.types
             wider = {
                 name: self._widened(value, back.get(name), types.get(name), starts, node)
                 for name, value in head.items()
@@ -198,7 +198,7 @@ class Loops:
         head, back = head or Pointer.to(ELSEWHERE), back or Pointer.to(ELSEWHERE)
         return Pointer(
             placeholder(head.which, back.which, (ELSEWHERE, 1 << 16), None),
-            placeholder(head.offset, back.offset, self._memory.offsets, None),
+            placeholder(head.offset, back.offset, self._storage.offsets, None),
             head.targets | back.targets,
         )
 

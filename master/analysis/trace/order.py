@@ -12,14 +12,14 @@ from collections.abc import Callable, Sequence
 from ..frontend.syntax import AstNode
 from ..steps import spend
 from .machine import Machine, VariableUse
-from .memory import Memory
+from .storage import Storage
 from .unknowns import UNORDERED
 from .values import Lanes, Value, VariableRef
 
 
 class Order:
-    def __init__(self, machine: Machine, memory: Memory) -> None:
-        self._machine, self._memory = machine, memory
+    def __init__(self, machine: Machine, storage: Storage) -> None:
+        self._machine, self._storage = machine, storage
         self._unknowns, self._effects = machine.unknowns, machine.effects
         # Starting from these saves a second evaluation, which would double at each level.
         self._hidden_before: dict[AstNode, list[set[int]]] = {}
@@ -84,7 +84,7 @@ class Order:
         sure = len(self._machine.state.made)
         for part, names in zip(parts, hidden):
             first = len(self._machine.uses)
-            with self._memory.hiding(names):
+            with self._storage.hiding(names):
                 values.append(part())
             spend(3 + (len(self._machine.uses) - first) // 2)
             # The variables of functions that have returned are gone.

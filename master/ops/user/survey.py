@@ -13,21 +13,20 @@ from typing import Any, TypeVar
 
 from ...analysis import steps
 from ...analysis.classes import Class
-from ...analysis.compiled import Compiled
 from ...analysis.memo import Memo
 from ...analysis.pieces import ArrayTraits, Cutter, Piece
 from ...analysis.program import Analysis
 from ...analysis.solve.accesses import READ, WRITE, Trace
 from ...analysis.solve.footprints import Footprint, Footprints
 from ...analysis.solve.proofs import Overrun, Race, find_clash, find_overruns
-from ...analysis.templates import Templates
+from ...analysis.templates import Launch, Templates
 from ...analysis.trace.inputs import Argument
 from ...net.outcome import Outcome, start_thread
 from ...plan.ndrange import NDRange
 from ...plan.regions import EMPTY, Region
 
 T = TypeVar("T")
-Launch = tuple[tuple[Compiled, ...], NDRange, tuple[ArrayTraits, ...]]
+
 
 LOCK = threading.RLock()  # held for all analysis
 _SURVEYS_KEPT, _SPANS_KEPT = 1024, 1 << 21
@@ -235,17 +234,25 @@ class Surveys:
 
     def class_of(self, launch: Hashable, arguments: Sequence[Argument]) -> Class | None:
         """Finds the one of `classes` whose survey `find` and `get` return, if there is one."""
-        known = (each for each in self.classes(arguments) if (launch, each) in self._known)
-        return next(known, None)
+        known = [each for each in self.classes(arguments) if (launch, each) in self._known]
+        # Exact ones first, as a plan from an exact survey does not suit a widened class.
+        return min(known, key=lambda each: each[0] in self._templates.wide, default=None)
 
     def find(self, launch: Hashable, arguments: Sequence[Argument]) -> Survey | None:
         found = self.class_of(launch, arguments)
         return self._known[launch, found] if found else None
 
-    async def get(self, launch: Launch, arguments: Sequence[Argument]) -> Survey:
-        """Finds or makes the launch's survey, with a new budget for whatever it is asked next."""
-        if not (survey := self.find(launch, arguments)):
-            return await self._make(launch, arguments, steps.USUAL, self._latest)
+    async def get(
+        self, launch: Launch, arguments: Sequence[Argument], exact: bool = False
+    ) -> Survey:
+        """Finds or makes the launch's survey, with a new budget for whatever it is asked next.
+
+        Unless it must be `exact`, it may be widened to serve more launches.
+        """
+        found = self.class_of(launch, arguments)
+        if not found or (exact and found[0] in self._templates.wide):
+            return await self._make(launch, arguments, steps.USUAL, self._latest, exact)
+        survey = self._known[launch, found]
         survey.renew_budget()
         return survey
 
@@ -254,20 +261,24 @@ class Surveys:
     ) -> Survey:
         """Replaces the survey with one that has a generous budget."""
         self._known = {key: each for key, each in self._known.items() if each is not survey}
-        return await self._make(launch, arguments, steps.GENEROUS, None)
+        return await self._make(launch, arguments, steps.GENEROUS, None, exact=True)
 
     async def _make(
-        self, launch: Launch, arguments: Sequence[Argument], size: int, earlier: Survey | None
+        self,
+        launch: Launch,
+        arguments: Sequence[Argument],
+        size: int,
+        earlier: Survey | None,
+        exact: bool,
     ) -> Survey:
-        kernels, whole, operands = launch
+        _, whole, operands = launch
 
         def work(may_trace: bool) -> tuple[Class, Survey] | None:
             started = _clock()
             with steps.StepBudget(size) as budget:
-                found = earlier and self._templates.instance(kernels, whole, arguments)
+                found = earlier and self._templates.instance(launch, arguments, not exact)
                 if not found and may_trace:
-                    sizes = [each.nbytes for each in operands]
-                    found = self._templates.trace(kernels, whole, arguments, sizes)
+                    found = self._templates.trace(launch, arguments)
                 if not found:
                     return None
                 survey = self._known.get((launch, found[0]))

@@ -16,7 +16,7 @@ from .expressions import Expressions
 from .library import Library
 from .loops import Loops
 from .machine import Machine
-from .memory import Memory
+from .storage import Storage
 from .unknowns import UNORDERED
 from .values import Unsupported, Value, take
 
@@ -29,18 +29,18 @@ _RESULT = 0  # the variable that holds what a function returns
 _LABEL = 1  # the one that holds where a `goto` leads. Until there, its state is among the returns
 
 
-class Interpreter:
+class Tracer:
     """Runs a kernel as one symbolic work-item. What it touches is left in `machine.effects`."""
 
     def __init__(self, kernel: AstNode, machine: Machine) -> None:
         self._machine, self._jumps = machine, machine.jumps
         self._unknowns, self._effects = machine.unknowns, machine.effects
-        memory = self._memory = Memory(machine)
-        arithmetic = self._arithmetic = Arithmetic(machine, memory)
-        self.effort = Effort(kernel, machine, memory)
-        self._library = Library(machine, memory, arithmetic)
-        self._expressions = Expressions(machine, memory, arithmetic, self.effort, self._run_within)
-        self._loops = Loops(machine, memory, self._expressions.test, self._execute)
+        storage = self._storage = Storage(machine)
+        arithmetic = self._arithmetic = Arithmetic(machine, storage)
+        self.effort = Effort(kernel, machine, storage)
+        self._library = Library(machine, storage, arithmetic)
+        self._expressions = Expressions(machine, storage, arithmetic, self.effort, self._run_within)
+        self._loops = Loops(machine, storage, self._expressions.test, self._execute)
         self.settled = 0  # how many accesses the kernel's finished outermost statements made
         self._has_run_out = False
 
@@ -53,7 +53,7 @@ class Interpreter:
         returned = len(self._jumps.returns)
         self._machine.running.append(function)
         for each, argument in zip(function.parameters, arguments):
-            self._memory.declare(each.declaration, each.type.as_parameter, argument, each)
+            self._storage.declare(each.declaration, each.type.as_parameter, argument, each)
         self._execute(next(each for each in function.operands if each.kind == "COMPOUND_STMT"))
         self._machine.join(take(self._jumps.returns, returned), function, path)
         if not self._machine.is_live:
@@ -150,7 +150,7 @@ class Interpreter:
     def _define(self, variable: AstNode) -> None:
         name, kind, given = variable.declaration, variable.type, next(iter(variable.operands), None)
         # It exists while its initializer runs, which may take its address or change it.
-        address = self._memory.declare(name, kind, None, variable)
+        address = self._storage.declare(name, kind, None, variable)
         first_use = len(self._machine.uses)
         if given and self.effort.skip_if_short(given):
             self._machine.escape(address, variable, RAN_OUT)
@@ -159,7 +159,7 @@ class Interpreter:
         if name in self._machine.changed_since(first_use):
             self._machine.escape((value, address), variable, UNORDERED)
         else:
-            self._memory.declare(name, kind, value, variable)
+            self._storage.declare(name, kind, value, variable)
 
     def _forget(self, statements: list[AstNode]) -> None:
         """Drops the variables that these statements declare, as they go out of scope."""

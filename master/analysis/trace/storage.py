@@ -20,7 +20,7 @@ _WHICH_LANES = "it is not known which components are meant"
 _STRAYS = "an index may leave its private array"
 
 
-class Memory:
+class Storage:
     def __init__(self, machine: Machine) -> None:
         self._machine, self._unknowns, self._effects = machine, machine.unknowns, machine.effects
         self.types: dict[int, Type] = {}  # of the variables that are followed
