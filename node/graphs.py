@@ -144,7 +144,8 @@ class Graphs:
                 # A graph says itself which of its own transfers a stage waits for.
                 while history.transfers and history.transfers[0].ticket < member.run.ticket:
                     waits.append(history.transfers.pop(0).ticket)
-        self._ledger.begin(ticket, member.run, member.number, is_move, is_cancellable=not is_move)
+        filled = tuple(writes) if is_move else None
+        self._ledger.begin(ticket, member.run, member.number, filled, is_cancellable=not is_move)
         limit = None if is_move else member.limit
         member.worker.accept((wire.RUN, ticket, member.tables, waits, (), needs, limit, commands))
 
@@ -180,23 +181,25 @@ class Graphs:
             ]
             after += [each.ticket for each in history.transfers if _follows(own, each, first)]
             history.transfers.append(own)
-            ledger.begin(ticket, member.run, member.number, False, is_cancellable=not is_awaited)
+            ledger.begin(ticket, member.run, member.number, (), is_cancellable=not is_awaited)
             pending = PendingTransfer(ticket, after, view, spans, remote, is_awaited and is_receive)
             self._peers.start(member.routes[route], kind, pending)
 
-    def _queue_wait(self, member: _Member, ticket: int, sends: Any, receives: Any) -> None:
-        """Holds the device's queue until transfers have ended, and loads the bytes that came."""
-        base, slots = member.run.ticket, {slot for _, slot, _ in receives}
-        needs, commands = self._needs(member, slots), _NO_COMMANDS
-        if receives and not member.worker.shares_memory:
-            commands = wire.pack([("load", [(wire.BUFFERS, n), spans]) for _, n, spans in receives])
-        for slot in slots:
+    def _queue_wait(
+        self, member: _Member, ticket: int, slot: int, sends: Any, receives: Any
+    ) -> None:
+        """Holds the device's queue until a buffer's transfers end, and loads what came."""
+        base, filled, commands = member.run.ticket, (slot,) if receives else (), _NO_COMMANDS
+        needs = self._needs(member, filled)
+        if receives:
             history = self._histories[member.tables[wire.BUFFERS][slot][0]]
             history.written = ticket
-            history.used = ticket if commands else history.used
-        arrivals = [base + offset + 2 for offset, _, _ in receives]
+            if not member.worker.shares_memory:
+                commands = wire.pack([("load", [(wire.BUFFERS, slot), at]) for _, at in receives])
+                history.used = ticket
+        arrivals = [base + offset + 2 for offset, _ in receives]
         waits = [base + offset + 1 for offset in sends] + arrivals
-        self._ledger.begin(ticket, member.run, member.number, True, is_cancellable=False)
+        self._ledger.begin(ticket, member.run, member.number, filled, is_cancellable=False)
         member.worker.accept(
             (wire.RUN, ticket, member.tables, waits, arrivals, needs, None, commands)
         )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Optional
 
 from . import wire
+
+Slots = Optional[tuple[int, ...]]  # the buffers that a move fills; None for other steps
 
 # Successes are gathered while this many runs are unfinished: so long for each, up to a limit.
 _DEEP_QUEUE, _GATHER_SECONDS_PER_RUN, _MOST_GATHER_SECONDS = 16, 0.002, 0.25
@@ -23,20 +25,20 @@ class GraphRun:
         self.cancellable: list[int] = []
         self.seconds = [0.0] * members
         self.values: list[Any] = []
-        self.failures: dict[tuple[int, bool], Any] = {}  # by member, and whether in a move
+        self.failures: dict[tuple[int, Slots], Any] = {}  # by member, and what the step was to fill
 
     def add(self, ticket: int, is_cancellable: bool) -> None:
         self.remaining += 1
         if is_cancellable:
             self.cancellable.append(ticket)
 
-    def note(self, member: int, is_move: bool, failure: Any, value: Any) -> bool:
+    def note(self, member: int, filled: Slots, failure: Any, value: Any) -> bool:
         """Takes in one step's end. Returns whether it was the last."""
         if failure:
-            known = self.failures.get((member, is_move))
+            known = self.failures.get((member, filled))
             if not known or known[0] == wire.UNDELIVERED != failure[0]:  # a cause beats an effect
-                self.failures[member, is_move] = failure
-        elif value and not is_move:
+                self.failures[member, filled] = failure
+        elif value and filled is None:
             self.seconds[member] += value[0]
             self.values += value[1]
         self.remaining -= 1
@@ -50,20 +52,20 @@ class Ledger:
         self.events: list[Any] = []  # that the master has yet to hear
         self.ends = 0  # how many tickets have ended
         self.runs: dict[int, GraphRun] = {}  # the unfinished ones
-        self.unfinished: dict[int, tuple[GraphRun, int, bool]] = {}  # their steps
+        self.unfinished: dict[int, tuple[GraphRun, int, Slots]] = {}  # their steps
         self.failures: dict[int, Any] = {}  # that later tickets may inherit
         self._due = 0.0
 
     def open(self, ticket: int, members: int) -> GraphRun:
         """Begins a run. It cannot be reported until `end` is called with its own ticket."""
         run = self.runs[ticket] = GraphRun(ticket, members)
-        self.begin(ticket, run, 0, False, False)
+        self.begin(ticket, run, 0, (), False)
         return run
 
     def begin(
-        self, ticket: int, run: GraphRun, member: int, is_move: bool, is_cancellable: bool
+        self, ticket: int, run: GraphRun, member: int, filled: Slots, is_cancellable: bool
     ) -> None:
-        self.unfinished[ticket] = run, member, is_move
+        self.unfinished[ticket] = run, member, filled
         run.add(ticket, is_cancellable)
 
     def have_ended(self, tickets: Iterable[int]) -> bool:
@@ -81,8 +83,8 @@ class Ledger:
             self.failures[ticket] = failure
         now, due = time.monotonic(), 0.0
         if step := self.unfinished.pop(ticket, None):
-            run, member, is_move = step
-            if not run.note(member, is_move, failure, value):
+            run, member, filled = step
+            if not run.note(member, filled, failure, value):
                 return
             del self.runs[run.ticket]
             ticket, failure, value = run.ticket, None, (run.seconds, run.values, run.failures)

@@ -39,7 +39,7 @@ STATUS = "status"  # ticket -> load, cores, temperature
 # Steps of a command graph. Each begins with its ticket's offset from the run's, and its kind.
 STAGE = "stage"  # whether it only moves data, whether it computes, slots, written slots, commands
 EXCHANGE = "exchange"  # whether a device waits for it; (offset, kind, route, slot, spans) for each
-WAIT = "wait"  # the offsets of sends; (offset, slot, spans) for each receive
+WAIT = "wait"  # a buffer's slot, the offsets of its sends, and (offset, spans) for each receive
 SEND, RECEIVE = "send", "receive"
 TRANSFER_TICKETS = 3  # from its offset on: storing the bytes, the send, the receive
 RUN_TICKETS = 1 << 24  # the tickets of two runs are at least this far apart

@@ -1,12 +1,16 @@
 """Launches that a driver refuses, although the master had no objection."""
 
+import copy
+
 import numpy as np
 import pytest
+from farm import commands_of
 from numpy.testing import assert_array_equal
 from services import Service
 
 from master import Cluster, KernelError
-from master.runtime import device
+from master.runtime.executor import BoundGraph
+from node import wire
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
@@ -63,19 +67,25 @@ def test_queued_launches_that_all_refuse_raise_the_reason(small):
         assert_array_equal(arrays[0], np.arange(64) + 1)
 
 
-def test_a_refused_express_launch_goes_to_another_device(services, monkeypatch):
+def test_a_refused_repeat_goes_to_another_device(services, monkeypatch):
     with Cluster([each.address for each in services], min_nodes=2) as cluster:
         bump, x = cluster.program(SOURCE).bump, cluster.zeros(64, np.int32)
         for _ in range(3):
             (usual,) = bump((64,), (16,), x).work
-        run = device.RemoteDevice.run
+        run = BoundGraph.run
 
-        def misfit(self, commands, *arguments, **options):
-            if self.name == usual and commands and commands[0][0] == "launch":
-                commands = [(*commands[0][:3], (1 << 20,), (1 << 20,), *commands[0][5:])]
-            return run(self, commands, *arguments, **options)
+        def misfit(graph, *arguments):
+            """Has the usual device run the launch in one huge work-group."""
+            part = copy.copy(graph._parts[0])
+            commands = commands_of(part)
+            if graph._members[0].name == usual and commands and commands[0][0] == "launch":
+                (stage,), huge = wire.unpack(part.steps), (1 << 20,)
+                launch = *commands[0][:4], huge, huge, None
+                part.steps = wire.pack([(*stage[:-1], wire.pack([launch]))])
+                graph = BoundGraph([part], graph._members, graph._blocks, {})
+            return run(graph, *arguments)
 
-        monkeypatch.setattr(device.RemoteDevice, "run", misfit)
+        monkeypatch.setattr(BoundGraph, "run", misfit)
         refused = bump((64,), (16,), x)
         assert refused.retries
         assert usual not in refused.work

@@ -20,11 +20,18 @@ kernel void mix(global uint *to, global const uint *a, global const uint *b, uin
     int i = get_global_id(0) + 1;
     to[i] = a[i - 1] + 3 * a[i + 1] + b[i] * t;
 }
+kernel void join(global uint *to, global const uint *a, global const uint *b) {
+    int i = get_global_id(0) + 1;
+    to[i] = a[i - 1] + a[i + 1] + b[i - 1] + b[i + 1];
+}
 kernel void shift(global uint *to, global const uint *from, int by) {
     to[get_global_id(0)] += from[get_global_id(0) + by];
 }
 kernel void add(global uint *to, global const uint *from) {
     to[get_global_id(0)] += 2 * from[get_global_id(0)] + get_local_size(0);
+}
+kernel void edge(global uint *x, global const uint *b) {
+    x[get_global_id(0)] += get_global_id(0) ? 1 : b[0];
 }
 kernel void stall(global uint *to, global const uint *from, uint turns) {
     int i = get_global_id(0) + 1;
@@ -94,6 +101,14 @@ def test_arrays_in_rotation_are_planned_a_few_times(nodes, program, plans):
     assert {event["name"] for event in run.trace()["traceEvents"]} >= {"mix", "relay"}
     assert not plans
     assert_array_equal(arrays, twins)
+
+
+def test_a_loop_repeats_though_a_piece_does_not_touch_an_array(nodes, program, plans):
+    x, b = nodes.zeros(N, np.uint32), nodes.array(np.ones(N, np.uint32))
+    for _ in range(40):
+        program.edge((N,), (1,), x, b)
+    assert_array_equal(x, 40)
+    assert len(plans) < 5
 
 
 def test_what_a_graph_depends_on_tells_calls_apart(nodes, program):
@@ -190,15 +205,21 @@ def test_a_repeat_that_runs_too_long_spoils_only_what_it_writes(services):
     addresses = [each.address for each in services]
     with Cluster(addresses, min_nodes=2, split="always", kernel_timeout=0.3) as cluster:
         program, values = cluster.program(MORE), numbers(N)
-        a, b = cluster.array(values), cluster.zeros(N, np.uint32)
+        a, b, c = cluster.array(values), cluster.zeros(N, np.uint32), cluster.zeros(N, np.uint32)
         for turns in [0] * 6 + [2**32 - 1]:
             program.add((N,), (1,), a, a)  # so that halos have to travel again
             values = 3 * values + 1
             run = program.stall((N - 2,), (8,), b, a, turns)
+            program.add((N,), (1,), a, a)
+            values = 3 * values + 1
+            program.join((N - 2,), (8,), c, b, a)  # needs halos of the spoiled and the sound
         with pytest.raises(KernelError, match=r"stall on .*limit"):
             run.wait()
         with pytest.raises(KernelError, match="limit"):
             b.get()
+        with pytest.raises(KernelError, match="limit"):
+            c.get()
+        cluster.finish()  # the one failure has been raised
         assert_array_equal(a, values)
         b.set(0)
         program.stall((N - 2,), (8,), b, a, 0)

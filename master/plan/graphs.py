@@ -268,11 +268,13 @@ class _Encoder:
         for member, commands in stage.commands.items():
             part = self._parts[member]
             if ends := [e for each in stage.awaits for e in self._started.get((each, member), ())]:
-                sends = [offset for offset, kind, *_ in ends if kind == wire.SEND]
-                receives = [(end[0], *end[3:]) for end in ends if end[1] == wire.RECEIVE]
-                part.used.update(end[3] for end in ends)
-                part.filled.update(slot for _, slot, _ in receives)
-                self._add(member, wire.WAIT, sends, receives)
+                # One for each buffer, so that bytes that fail to come spoil no other.
+                for slot in dict.fromkeys(end[3] for end in ends):
+                    sends = [e[0] for e in ends if e[3] == slot and e[1] == wire.SEND]
+                    receives = [(e[0], e[4]) for e in ends if e[3] == slot and e[1] != wire.SEND]
+                    part.used.add(slot)
+                    part.filled.update([slot] if receives else ())
+                    self._add(member, wire.WAIT, slot, sends, receives)
             if commands:
                 slots: dict[int, bool] = {}  # and whether each is written
                 encoded = wire.pack([self._command(part, each, slots) for each in commands])

@@ -39,8 +39,8 @@ class Block(Lease):
     @property
     def error(self) -> BaseException | None:
         """Why the contents cannot be used, if they cannot."""
-        if self.written and self.written.error:
-            return self.written.error
+        if error := self.failure or (self.written and self.written.error):
+            return error
         loss = self.device.loss
         if loss and self.unstored and self.written and self.written.ticket < loss._ticket:
             return loss

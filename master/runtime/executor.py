@@ -47,21 +47,22 @@ class Execution(Call):
     """One run of a graph. It ends when every node has reported.
 
     Its value is the longest time that a member spent in commands, and the commands' values.
-    `arrival` ends just before, and fails only if the bytes of a move did not get to their place.
+    `arrival` ends with it, but never fails: a move that fails spoils only the block that it fills.
     """
 
-    __slots__ = ("answers", "arrival", "errors", "members", "nodes", "parts")
+    __slots__ = ("answers", "arrival", "blocks", "errors", "members", "nodes", "parts")
 
     def __init__(
         self,
         parts: Sequence[Subgraph],
         members: Sequence[Member],
         nodes: Mapping[Link, list[int]],
+        blocks: Sequence[Sequence[Lease]],
         label: str,
     ) -> None:
         super().__init__(next_ticket(), label)
         self.parts, self.members, self.nodes = parts, members, nodes
-        self.arrival = Outcome(self.ticket)
+        self.arrival, self.blocks = Outcome(self.ticket), blocks
         self.answers: dict[Link, tuple[Any, float]] = {}  # with the time that it ended there
         self.errors: dict[int, ClusterError] = {}  # by member
 
@@ -86,22 +87,23 @@ class Execution(Call):
             self._note_failures(link, value[2])
         if len(self.answers) < len(self.nodes):
             return
-        self.ended_at = when
+        self.ended_at, self.blocks = when, ()
         self.arrival.settle()
         if self.errors:
-            self.settle(error=min(self.errors.values(), key=_rank))
+            # In the members' order, so that runs which inherit several errors raise the same one.
+            self.settle(error=min((self.errors[n] for n in sorted(self.errors)), key=_rank))
         else:
             self.settle((max([max(each[0]) for each, _ in self.answers.values()]), value[1]))
 
-    def _note_failures(self, link: Link, failures: Mapping[tuple[int, bool], Any]) -> None:
-        for (number, is_move), failure in failures.items():
+    def _note_failures(self, link: Link, failures: Mapping[Any, Any]) -> None:
+        for (number, filled), failure in failures.items():
             member = self.nodes[link][number]
             device = self.members[member]
             error = link.failures.error(self.ticket, f"{self.label} on {device.name}", *failure)
             self.errors[member] = min(self.errors.get(member, error), error, key=_rank)
             device.note_failure(error)
-            if is_move:
-                self.arrival.settle(error=error)
+            for slot in filled or ():
+                self.blocks[member][slot].spoil(self.ticket, error)
 
 
 class BoundGraph:
@@ -138,7 +140,7 @@ class BoundGraph:
         """Queues a run. `limit` is the most seconds that one stage of launches may take."""
         if list(map(_evictions, self._members)) != self._evictions:
             self._encode()
-        execution = Execution(self._parts, self._members, self._nodes, label)
+        execution = Execution(self._parts, self._members, self._nodes, self._blocks, label)
         Lease.note_run(execution.arrival, (), self._filled, ())
         Lease.note_run(execution, self._used, self._written, self._computed)
         # The message is a msgpack array, whose last item is each node's own.

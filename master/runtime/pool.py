@@ -52,6 +52,7 @@ class Lease:
     """A buffer on a node. It is spare again once it has neither an owner nor pins."""
 
     __slots__ = (
+        "failure",
         "id",
         "is_sparse",
         "last_use",
@@ -92,7 +93,13 @@ class Lease:
         """Gives it a new life, with `nbytes` that nothing has written."""
         self.nbytes = nbytes
         self.written: Outcome | None = None
+        self.failure: ClusterError | None = None  # of a move that was to fill part of it
         self.note_stored()
+
+    def spoil(self, ticket: int, error: ClusterError) -> None:
+        """Notes that a run's move into it failed, unless it has had a new life since."""
+        if ticket > self.reference[2]:
+            self.failure = self.failure or error
 
     def note_stored(self) -> None:
         """Notes that the node's memory holds all its contents, whatever happened to it before."""

@@ -77,12 +77,8 @@ class InPlaceRun:
                 moves = await self._prepare(tally.traffic)
                 # Nothing waits from here on, so the arrays stay as the graph finds them.
                 members, graph, blocks = self._compile(moves)
-                claimed = (
-                    copy for each in self._bindings.values() for copy in each.copies.values()
-                )
-                recording = Recording(
-                    self._job.buffers, {c for c in claimed if not c.valid}, blocks
-                )
+                new = {copy for copy in self._made if not copy.valid}
+                recording = Recording(self._job.buffers, new, blocks)
                 repeat = Repeat(self._job, assignment, graph, members, recording)
                 execution = repeat.run_first(self._job, blocks, scope, tally)
                 recording.finish(self._commit(moves))
@@ -99,11 +95,13 @@ class InPlaceRun:
             arguments = graphs.buffer_arguments(self._commands[device])
             if absent := [each for each in arguments if not bindings.hold_present(device, each)]:
                 binding.append(blame(device, self._workspaces[device].bind(absent, bindings, [])))
+        present = {copy for each in self._bindings.values() for copy in each.copies.values()}
         await together(binding)
         needs: dict[Copy, Region] = {}
         for bindings in self._bindings.values():
             for argument, copy in bindings.copies.items():
                 needs[copy] = needs.get(copy, EMPTY) | argument.frame.needs
+        self._made = needs.keys() - present
         while True:
             moves = {
                 c: _sources(c, part) for c, needed in needs.items() if (part := needed - c.valid)
@@ -121,20 +119,21 @@ class InPlaceRun:
     ) -> tuple[list[RemoteDevice], CommandGraph, list[list[Block]]]:
         """The graph that moves and then launches, with its members and their slots' blocks."""
         members = {device: number for number, device in enumerate(self._commands)}
-        local: dict[int, list[Command]] = collections.defaultdict(list)
+        stages: list[Any] = []
         exchange = Exchange([])
         for copy, sources in moves.items():
-            receiver = members[copy.on_device.device]
+            receiver, local = members[copy.on_device.device], list[Command]()
+            stages.append(Stage({receiver: local}, is_move=True))
             for source, part in sources:
                 to, origin = part.within(copy.layout), part.within(source.layout)
                 if not source.block:
-                    local[receiver] += graphs.span_commands("fill", copy, to, b"\0")
+                    local += graphs.span_commands("fill", copy, to, b"\0")
                 elif (sender := members.setdefault(source.block.device, len(members))) == receiver:
-                    local[receiver] += graphs.copy_commands(copy, to, source, origin)
+                    local += graphs.copy_commands(copy, to, source, origin)
                 else:
                     exchange.transfers.append(Transfer(sender, source, origin, receiver, copy, to))
         launches = {number: self._commands.get(device, []) for device, number in members.items()}
-        stages: list[Any] = [Stage(local, is_move=True), exchange, Stage(launches, [exchange])]
+        stages += exchange, Stage(launches, [exchange])
         starts = {w: n for each in self._bindings.values() for w, n in each.starts.items()}
         graph = graphs.compile_graph(stages, len(members), starts)
         blocks = [

@@ -104,6 +104,8 @@ async def store(block: Block, part: Region) -> None:
             block.note_stored()
     elif block.written:
         await block.written.result()
+    if block.failure:
+        raise block.failure
 
 
 async def _await_users(block: Block) -> None:
