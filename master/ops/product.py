@@ -24,8 +24,8 @@ from .gemm import Matrices
 _MEASURABLE_SECONDS, _TELLING_SECONDS = 0.005, 0.5
 _FEW = 512  # products of a batch whose graph is worth keeping
 # Limits on cutting finer: the part of the job's time that computing may lag by anyway, panels
-# along a device's side, a tile's seconds on a device, and what a tile may cost the master.
-_BEHIND, _MOST_PANELS, _SHORTEST_SECONDS, _MASTER_SECONDS = 0.025, 10, 0.03, 0.0007
+# along a device's side, a tile's seconds on a device, and the master's for a launch or a transfer.
+_BEHIND, _MOST_PANELS, _SHORTEST_SECONDS, _COMMAND_SECONDS = 0.025, 10, 0.03, 0.0008
 
 
 class Operand(NamedTuple):
@@ -96,7 +96,7 @@ class ProductJob(BuiltinJob):
         wanted = self._tasks_wanted(choice)
         if len(devices) > 1 and self._offer(devices[0]).relays:
             link = min(device.link.pipe.bytes_per_second for device in devices)
-            each = max(wanted // len(devices), self._tiles_to_keep_up(choice))
+            each = self._tiles_for_each(choice, wanted // len(devices))
             tiles = deal_in_grid(whole, multiples, choice.speeds, each, self._itemsize / link)
             if tiles and self._holds_grid(tiles, rooms):
                 return [[self._task(tile, whole.k) for tile in own] for own in tiles]
@@ -105,17 +105,19 @@ class ProductJob(BuiltinJob):
         tiles = in_runs(order_tiles(whole, tile, len(devices)), choice)
         return [[self._task(each, tile.k) for each in own] for own in tiles]
 
-    def _tiles_to_keep_up(self, choice: Choice[RemoteDevice]) -> int:
-        """How many tiles each device needs for computing to follow close on arriving operands.
+    def _tiles_for_each(self, choice: Choice[RemoteDevice], wanted: int) -> int:
+        """How many tiles a device gets: enough to follow close on arriving operands, if it can.
 
         With u by u tiles, it is behind by half the time in which a u-th of the operands arrives.
+        The master has it compute and send each tile, and fetch and pack each of 2u panels.
         """
         best, computing = self._offer(choice.chosen[0]), choice.compute_seconds
         arriving = (best.setup + best.stream) * best.trunk_share
         seconds = max(arriving, computing)
-        affordable = seconds / _MASTER_SECONDS / len(choice.chosen)
         side = min(arriving / (2 * _BEHIND * seconds), _MOST_PANELS)
-        return int(min(side**2, computing / _SHORTEST_SECONDS, affordable))
+        affordable = math.sqrt(1 + seconds / (2 * _COMMAND_SECONDS * len(choice.chosen))) - 1
+        fine = max(wanted, min(side**2, computing / _SHORTEST_SECONDS))
+        return round(min(fine, max(affordable**2, min(wanted, 4))))
 
     def _holds_grid(self, tiles: list[list[Tile]], rooms: set[Room]) -> bool:
         """Whether each device has room for its tiles, and for all its panels, plain and packed."""
@@ -134,7 +136,8 @@ class ProductJob(BuiltinJob):
 
     def _task(self, tile: Tile, depth: int) -> Task:
         work = Extent(len(tile.batch), len(tile.rows), len(tile.columns), self._whole.k).work
-        return Task(work, functools.partial(self._steps, tile, steps_of(self._whole.k, depth)))
+        steps = functools.partial(self._steps, tile, steps_of(self._whole.k, depth))
+        return Task(work, functools.cache(steps))
 
     def _steps(self, tile: Tile, depths: list[range], traits: Traits) -> list[Step]:
         result = Write(self._result, Region.box(self._whole[:3], self._itemsize, tile))

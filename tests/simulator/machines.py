@@ -38,7 +38,7 @@ class Settings:
     bits_per_second: float = 1e9
     latency: float = 0.0002  # one way
     flops: float = 3e9
-    command: float = 0.0003  # of the master's time, for each batch of kernels and each transfer
+    command: float = 0.0007  # of the master's time, for each batch of kernels and each transfer
     launch: float = 0.0001  # of a device's time, for each batch of kernels
     packing: float = 32  # operations' worth of time, for each element that is packed
     jitter: float = 0.0  # the spread of the logarithm of a kernel's time
