@@ -35,6 +35,16 @@ def test_regions_behave_as_sets(left, right):
     assert a - b == region_of(left - right)
 
 
+@given(st.integers(0, 2**300), st.integers(0, 2**300), st.integers(-400, 400))
+def test_so_do_regions_of_many_spans(first, second, shift):
+    left = {n for n in range(300) if (first ^ 3**189) >> n & 1}
+    right = {n + shift for n in range(300) if (second ^ 7**106) >> n & 1}
+    a, b = region_of(left), region_of(right)
+    assert members_of(a & b) == sorted(left & right)
+    assert a | b == Region.union([a, b, a & b]) == region_of(left | right)
+    assert a - b == region_of(left - right) and not a - (a | b)
+
+
 @given(offsets, offsets)
 def test_packing_a_region_can_be_undone(part, rest):
     layout = region_of(part | rest)

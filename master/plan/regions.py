@@ -209,9 +209,12 @@ class Region:
         if keep == _EITHER:
             return Region.covering(*np.concatenate([self.spans, other.spans]).T)
         edges = np.concatenate([self.spans.ravel(), other.spans.ravel()])
-        edges.sort(kind="stable")  # merges the two sorted runs in linear time
-        membership = self._holds(edges[:-1]) + 2 * other._holds(edges[:-1])
-        return Region(np.stack([edges[:-1], edges[1:]], axis=1)[np.array(keep)[membership]])
+        order = edges.argsort(kind="stable")  # merges the two sorted runs in linear time
+        edges = edges[order]
+        # Each edge enters or leaves one of the regions, and so flips its bit of the membership.
+        membership = np.bitwise_xor.accumulate((order >= self.spans.size) + np.uint8(1))
+        (kept,) = (np.array(keep).take(membership[:-1]) & (edges[:-1] < edges[1:])).nonzero()
+        return _region(_merged(edges[kept], edges[kept + 1])) if len(kept) else EMPTY
 
 
 def _region(pairs: Spans, nbytes: int | None = None) -> Region:

@@ -87,7 +87,8 @@ class KernelState:
         able: dict[RemoteDevice, Compiled] = {}
         alike: dict[Any, Compiled] = {}  # devices of one model and driver share a split's text
         for device in (device for device in devices if not errors.get(device)):
-            facts, text = self.analysis.studied[compiled := self._views[device]]
+            compiled = self._views[device]
+            facts, text = self.analysis.studied[compiled]
             if reason := self.learn(facts) or _obstacle(device, compiled, facts, demand):
                 left_out[device.name] = reason
             elif alike.setdefault(device.traits.arithmetic, compiled).branches != compiled.branches:
