@@ -58,6 +58,16 @@ def test_a_blocking_launch_reduces_into_one_view_and_writes_another(cluster, pro
     assert_array_equal(whole, twin)
 
 
+def test_going_through_rows_leaves_few_copies(cluster, program):
+    twin = numbers(80 * 18).reshape(80, 18)
+    matrix = cluster.array(twin)
+    for row in range(1, 80):
+        program.spread((16,), (8,), part(matrix, 18 * row, 18), part(matrix, 18 * (row - 1), 18))
+        spread(twin[row], twin[row - 1])
+    assert_array_equal(matrix, twin)
+    assert len(matrix._buffer.copies) < 40
+
+
 def test_reads_writes_copies_and_products_of_a_view(cluster):
     twin = np.random.default_rng(0).random(100)
     whole = cluster.array(twin)

@@ -127,9 +127,9 @@ class LaunchJob(Job):
         if not fit.kernels:
             return fit.left_out
         if division := self._unsurveyed(fit, restrictions, is_known=True):
-            survey = await kernel.surveys.get(*self._question(fit))
+            survey = await kernel.surveys.get(*self._question(fit), exact=True)
         else:
-            survey, _, division = await self._divide(fit, restrictions)
+            survey, _, division = await self._divide(fit, restrictions, exact=True)
         left_out = {**fit.left_out, **division.left_out}
         if not division.pieces:
             return left_out
@@ -140,7 +140,7 @@ class LaunchJob(Job):
 
     async def why_it_crashed(self) -> str | None:
         kernel = self._kernel
-        survey = await kernel.surveys.get(*self._question(self._planned))
+        survey = await kernel.surveys.get(*self._question(self._planned), exact=True)
         found = [
             f"{kernel.name} {overrun_in_words(each, self._arrays[n], kernel.source.text)}"
             for n, overruns in (await survey.overruns()).items()
@@ -149,10 +149,10 @@ class LaunchJob(Job):
         return "\n".join(found) or None
 
     async def _divide(
-        self, fit: Fit, restrictions: Restrictions
+        self, fit: Fit, restrictions: Restrictions, exact: bool = False
     ) -> tuple[Survey, Divider, Division]:
         surveys, question = self._kernel.surveys, self._question(fit)
-        survey = await surveys.get(*question)
+        survey = await surveys.get(*question, exact=exact)
         while True:
             why_whole = self._why_whole(fit, survey, restrictions)
             divider = Divider(

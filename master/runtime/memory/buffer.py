@@ -280,7 +280,7 @@ class Buffer:
     def nearby(self, device: RemoteDevice) -> Region:
         """The bytes that the device can have for nothing."""
         zeros = [copy for copy in self.copies if copy.place is ZEROS]
-        return Region.union([copy.valid for copy in zeros + self._held_by(device)])
+        return Region.union([copy.valid for copy in zeros + self.held_by(device)])
 
     def raise_if_lost(self) -> None:
         for copy in self.copies:
@@ -301,7 +301,7 @@ class Buffer:
         """The device's best copy for a window with this frame, if any will do."""
         suited = [
             copy
-            for copy in self._held_by(device)
+            for copy in self.held_by(device)
             if copy.suits(frame) and device.memory.affords(copy.room.nbytes, frame.room.nbytes)
         ]
         if len(suited) < 2:
@@ -336,12 +336,13 @@ class Buffer:
         while self.dependents:
             next(iter(self.dependents)).drop()
 
-    def _held_by(self, device: RemoteDevice) -> list[Copy]:
+    def held_by(self, device: RemoteDevice) -> list[Copy]:
+        """Its sound copies on the device."""
         return [c for c in self.copies if c.block and c.block.device is device and not c.error]
 
     def laid_out(self, device: RemoteDevice, region: Region) -> Copy | None:
         """The device's copy whose layout is this region, if it has one."""
-        for copy in self._held_by(device):
+        for copy in self.held_by(device):
             if copy.layout == region and copy.room.nbytes == region.nbytes:
                 return copy
         return None

@@ -13,6 +13,7 @@ from .buffer import Buffer, Copy
 from .moves import QUEUED_BYTES
 from .swarm import Swarm
 
+_MOST_COPIES = 16
 _SWARM_BYTES = 64 << 10  # less is sent again sooner than it could be passed on
 
 
@@ -27,7 +28,9 @@ def find(device: RemoteDevice, argument: Read | Window) -> Copy | None:
 async def claim(device: RemoteDevice, argument: Read | Window) -> Copy:
     """`find`, or else a new and empty copy. Its block is pinned."""
     if not (copy := find(device, argument)):
-        block = await allocate_frame(device, frame := argument.frame)
+        if (frame := argument.frame).base:
+            await _gather(argument.array, device)
+        block = await allocate_frame(device, frame)
         if not (copy := find(device, argument)):  # unless another task got there first
             return Copy(argument.array, block, frame.layout, EMPTY, frame.room)
         block.unpin()
@@ -61,6 +64,20 @@ async def complete(copy: Copy, region: Region, traffic: Traffic) -> None:
 async def allocate_frame(device: RemoteDevice, frame: Frame) -> Block:
     backed = None if frame.room == frame.layout else frame.room.within(frame.layout)
     return await device.memory.allocate(frame.layout.nbytes, backed)
+
+
+async def _gather(buffer: Buffer, device: RemoteDevice) -> None:
+    """Joins a device's copies of a buffer if views have left many, since each slows planning."""
+    copies = buffer.held_by(device)
+    room = min(device.memory.unused // 2, device.traits.largest_buffer)
+    if len(copies) > _MOST_COPIES and buffer.nbytes <= room:
+        whole = await claim(device, Read(buffer, buffer.whole))
+        try:
+            await complete(whole, Region.union([copy.valid for copy in copies]), Traffic())
+            for copy in copies:
+                copy.drop_if_spare()
+        finally:
+            whole.on_device.unpin()
 
 
 def _swarm(copy: Copy, region: Region, missing: Region) -> Swarm | None:
