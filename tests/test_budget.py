@@ -24,7 +24,7 @@ def planned(source, kernel, size, local, arguments, offset=None, limits=ROOMY, a
     with steps.StepBudget(allowed) as budget:
         trace, whole, arrays = traced(source, kernel, size, local, arguments, offset)
         operands = [ArrayTraits(nbytes, is_resident=False, is_written=True) for _, nbytes in arrays]
-        cutter = Survey([trace], whole, operands, budget).cutter
+        cutter = Survey((), [trace], whole, operands, budget).cutter
         cutter.loads(axis := cutter.best_axis(3), 3)
         blocks = tuple(whole.cut(axis, cutter.thrifty_count(axis, 6, 12)))
         cuts = cutter.pieces(blocks, limits, (), may_cut=True)

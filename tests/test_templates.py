@@ -9,6 +9,7 @@ from footprints import Series, footprints, launch_of
 
 from master.analysis.pieces import ArrayTraits, Cutter
 from master.ops.user.survey import Surveys
+from master.plan.regions import Region
 
 N = 24
 ARRAYS = [np.empty(4 * N * N, np.int32) for _ in "ab"]
@@ -186,20 +187,20 @@ def test_nothing_is_widened_that_work_groups_share_or_that_gains_nothing(body):
     assert sound_and_looser(body, range(1, 30))[1] == 0
 
 
-def surveyed(body, values, exact=True):
-    """Each launch's class and survey."""
+def surveyed(body, values, may_widen=()):
+    """Each launch's class and survey. Only those of the values in `may_widen` need not be exact."""
     launches = [launch_of(source(body), "k", (N, N), (4, 2), arguments(t)) for t in values]
     surveys = Surveys(launches[0][0])
 
-    async def survey(_, compiled, whole, given, arrays):
+    async def survey(exact, _, compiled, whole, given, arrays):
         launch = (compiled,), whole, tuple(ArrayTraits(n, True, True) for _, n in arrays)
         found = await surveys.get(launch, given, exact)
         await found.ask(Cutter.best_axis, 3)
-        assert surveys.class_of(launch, given) in surveys.classes(given)
-        return surveys.class_of(launch, given), found
+        assert found.scalars in surveys.classes(given)
+        return found.scalars, found
 
     async def in_turn():
-        return [await survey(*each) for each in launches]
+        return [await survey(t not in may_widen, *each) for t, each in zip(values, launches)]
 
     return asyncio.run(in_turn())
 
@@ -210,8 +211,18 @@ def test_launches_of_one_class_share_a_survey():
 
 
 def test_a_widened_survey_serves_the_launches_after_it():
-    found = surveyed("if (i == 0) b[t] = 1;", range(1, 30), exact=False)
+    found = surveyed("if (i == 0) b[t] = 1;", range(1, 30), may_widen=range(30))
     assert len(set(found[15:])) == 1
+
+
+def test_a_plan_is_never_kept_for_launches_that_its_survey_does_not_cover():
+    """While one launch is planned, others may push its exact survey out and leave a widened one."""
+    values = [*range(1, 70), 5]
+    found = surveyed("if (i == 0) b[t] = 1;", values, may_widen=range(30))
+    assert found[-1][0] == found[28][0] != found[4][0]
+    for t, (scalars, _) in zip(values, found):
+        for survey in {survey for _, survey in found if survey.scalars == scalars}:
+            assert not Region.span(4 * t, 4 * t + 4) - survey.cutter.overall[1].writes
 
 
 def test_surveys_that_are_quick_to_make_are_kept_only_if_they_are_wanted_again():

@@ -81,10 +81,7 @@ class LaunchJob(Job):
                     f"it does not build with the range functions replaced: {error}"
                 )
             return await self.plan(devices, restrictions)
-        self._key = next(self.graph_keys())
-        if survey:
-            scalars = kernel.surveys.class_of(*question)
-            self._key = None if scalars is None else (self._launch_key(), scalars)
+        self._key = (self._launch_key(), survey.scalars) if survey else next(self.graph_keys())
         in_place = len(pieces) == len(division.pieces) and _are_apart(pieces)
         return Assignment(
             {device: list(map(self._task, listed)) for device, listed in division.pieces.items()},

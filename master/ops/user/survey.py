@@ -96,19 +96,21 @@ class _Blocks:
 class Survey:
     """One launch's footprints, as every device that may run it reads the kernel.
 
+    They hold for all the arguments in the class `scalars`, and so does a plan made from them.
     The `budget`, which must be in force, has paid for the traces. Whatever this launch has in
     common with an `earlier` one is taken from that.
     """
 
     def __init__(
         self,
+        scalars: Class,
         traces: Sequence[Trace],
         whole: NDRange,
         operands: Sequence[ArrayTraits],
         budget: steps.StepBudget,
         earlier: Survey | None = None,
     ) -> None:
-        self._budget, self._ran_out = budget, False
+        self.scalars, self._budget, self._ran_out = scalars, budget, False
         self._memo: Memo = Memo(earlier._memo if earlier else None)
         self._follows_quick: bool = bool(earlier and earlier.is_quick)
         self._sizes = [operand.nbytes for operand in operands]
@@ -232,15 +234,10 @@ class Surveys:
             if found := classifier.class_of(arguments):
                 yield found
 
-    def class_of(self, launch: Hashable, arguments: Sequence[Argument]) -> Class | None:
-        """Finds the one of `classes` whose survey `find` and `get` return, if there is one."""
-        known = [each for each in self.classes(arguments) if (launch, each) in self._known]
-        # Exact ones first, as a plan from an exact survey does not suit a widened class.
-        return min(known, key=lambda each: each[0] in self._templates.wide, default=None)
-
     def find(self, launch: Hashable, arguments: Sequence[Argument]) -> Survey | None:
-        found = self.class_of(launch, arguments)
-        return self._known[launch, found] if found else None
+        """Finds a kept survey that holds for the launch: an exact one rather than a widened one."""
+        known = filter(None, [self._known.get((launch, each)) for each in self.classes(arguments)])
+        return min(known, key=self._is_widened, default=None)
 
     async def get(
         self, launch: Launch, arguments: Sequence[Argument], exact: bool = False
@@ -249,10 +246,9 @@ class Surveys:
 
         Unless it must be `exact`, it may be widened to serve more launches.
         """
-        found = self.class_of(launch, arguments)
-        if not found or (exact and found[0] in self._templates.wide):
+        survey = self.find(launch, arguments)
+        if not survey or (exact and self._is_widened(survey)):
             return await self._make(launch, arguments, steps.USUAL, self._latest, exact)
-        survey = self._known[launch, found]
         survey.renew_budget()
         return survey
 
@@ -262,6 +258,9 @@ class Surveys:
         """Replaces the survey with one that has a generous budget."""
         self._known = {key: each for key, each in self._known.items() if each is not survey}
         return await self._make(launch, arguments, steps.GENEROUS, None, exact=True)
+
+    def _is_widened(self, survey: Survey) -> bool:
+        return survey.scalars[0] in self._templates.wide
 
     async def _make(
         self,
@@ -273,7 +272,7 @@ class Surveys:
     ) -> Survey:
         _, whole, operands = launch
 
-        def work(may_trace: bool) -> tuple[Class, Survey] | None:
+        def work(may_trace: bool) -> Survey | None:
             started = _clock()
             with steps.StepBudget(size) as budget:
                 found = earlier and self._templates.instance(launch, arguments, not exact)
@@ -282,23 +281,24 @@ class Surveys:
                 if not found:
                     return None
                 survey = self._known.get((launch, found[0]))
-                survey = survey or Survey(found[1], whole, operands, budget, earlier)
+                survey = survey or Survey(*found, whole, operands, budget, earlier)
             self.seconds = _clock() - started + _TYPICAL_BLOCKS * survey.block_seconds
-            return found[0], survey
+            return survey
 
         made = None
         if earlier and earlier.is_quick:
             made = await in_background(lambda: work(may_trace=False), is_quick=True).result()
-        key, survey = made or await in_background(lambda: work(may_trace=True)).result()
+        survey = made or await in_background(lambda: work(may_trace=True)).result()
+        key = launch, survey.scalars
         self.made += 1
         self._make_room()
         # Most quick ones are never wanted again, and would only slow the garbage collector down.
-        if made and (mark := hash((launch, key))) not in self._made_before:
+        if made and (mark := hash(key)) not in self._made_before:
             remember(self._made_before, mark, None, _SURVEYS_KEPT)
-            self._on_trial.append((launch, key))
+            self._on_trial.append(key)
             if len(self._on_trial) > _QUICK_SURVEYS_KEPT:
                 self._known.pop(self._on_trial.pop(0), None)
-        self._latest = remember(self._known, (launch, key), survey, _SURVEYS_KEPT)
+        self._latest = remember(self._known, key, survey, _SURVEYS_KEPT)
         return self._latest
 
     def _make_room(self) -> None:
