@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import gc
+import os
+import signal
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -19,6 +22,7 @@ from master.runtime.fleet import Scope
 from master.runtime.queue import engine, loop
 from master.runtime.queue.event import COMPLETE, FAILED, QUEUED, RUNNING, SUBMITTED, UserEvent
 from master.runtime.queue.operation import Operation
+from master.runtime.queue.submissions import Submissions
 from master.runtime.recovery import journal
 from master.runtime.recovery.computations import ArrayCopy
 from master.runtime.recovery.durable import DurableBuffer
@@ -109,6 +113,16 @@ def test_each_callback_runs_once_whenever_it_is_added(context):
     assert sorted(calls, key=id) == sorted(5 * operations, key=id)
 
 
+def test_listening_runs_no_listener_but_ones_own():
+    """That of `finish` is safe only in the loop's thread."""
+    event, threads = UserEvent(), []
+    other = threading.Thread(target=event.listen, args=(bool,))
+    event.listen(lambda: (other.start(), other.join()))
+    event.listen(lambda: threads.append(threading.current_thread()))
+    event.end()
+    assert threads == [threading.current_thread()]
+
+
 def test_a_callback_may_raise_block_or_submit(context, caplog):
     unblock, values = threading.Event(), []
 
@@ -179,7 +193,7 @@ def test_waiting_for_an_event_holds_up_no_checkpoint_or_recovery(services, monke
     with Cluster([services[0].address]) as cluster:
         context, bump, gate = cluster._context, cluster.program(SOURCE).bump, UserEvent()
         x, y = cluster.zeros(8, np.int32), cluster.zeros(8, np.int32)
-        copy = ArrayCopy(x._buffer, y._buffer, context.fleet, context.scope).operation()
+        copy = ArrayCopy(x._buffer, 0, y._buffer, context.fleet, context.scope).operation()
         copy.wait_for(gate)
         context.engine.submit(copy)
         try:
@@ -232,6 +246,37 @@ def test_a_backlog_is_issued_in_bursts(context):
     assert len(bursts) <= 24
 
 
+def test_one_long_operation_does_not_lift_the_limit_on_a_backlog(context, monkeypatch):
+    monkeypatch.setattr(engine, "_QUEUE_DEPTH", 8)
+    context.engine.submit(Operation(lambda _: Outcome().settled(), queued=True))
+    operations = []
+    for _ in range(100):
+        operations.append(weakref.ref(queue(context)))
+        assert sum(not each.done for ref in operations if (each := ref())) <= 8
+    flush(context)
+    assert sum(each() is not None for each in operations) <= 8
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_cannot_wait_for_its_parents_work(context):
+    run = context.submit(Operation(lambda _: Outcome().settled(), queued=True))
+    submissions, gate = Submissions(), threading.Event()
+    submissions.submit(lambda: gate.wait(PATIENCE))
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(PATIENCE)
+            submissions.wait()
+            run.wait()
+        except ClusterError as error:
+            os._exit("across fork" not in str(error))
+        finally:
+            os._exit(1)
+    gate.set()
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_independent_work_and_waits_do_not_wait_for_the_poll(context, monkeypatch):
     monkeypatch.setattr(loop, "_POLL_SECONDS", 10 * PATIENCE)
     x, y = DurableBuffer(4), DurableBuffer(4)
@@ -265,7 +310,7 @@ def test_a_chain_that_frees_its_arrays_leaves_no_garbage_and_a_short_log(context
     try:
         before = len(gc.get_objects())
         chain()
-        assert len(gc.get_objects()) - before < 2 * engine._QUEUE_DEPTH
+        assert len(gc.get_objects()) - before < 100
         assert gc.collect() < 100
     finally:
         gc.enable()

@@ -67,13 +67,15 @@ class Engine:
     def submit(self, operation: Operation, progress: ProgressBar | None = None) -> None:
         """Queues an operation. If it is a blocking one, also waits for it as `wait` does."""
         self.check_open()
-        if not operation.queued:
-            return self.wait(operation, progress, start=True)
         backlog = self._per_thread.backlog
         while backlog and backlog[0].done:
             backlog.popleft()
+        if not operation.queued:
+            return self.wait(operation, progress, start=True)
         if len(backlog) >= _QUEUE_DEPTH:
             backlog[_QUEUE_DEPTH // 2].wait()
+            # Not only from the front, where one long operation may stay while thousands end.
+            backlog = self._per_thread.backlog = deque(each for each in backlog if not each.done)
         # One that needs the result of unfinished work cannot be keeping a node idle.
         can_wait = bool(backlog) and not set(backlog[-1].writes).isdisjoint(operation.reads)
         self._start(operation, can_wait)
@@ -92,6 +94,8 @@ class Engine:
 
         Ctrl-C cancels the operation, and the queued ones that it comes after.
         """
+        if not operation.done and len(_forks) != self._forks:
+            self.check_open()  # no thread in this process would end it
         try:
             if start:
                 self._start(operation)

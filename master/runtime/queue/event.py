@@ -62,10 +62,12 @@ class Event:
         self.listen(functools.partial(_callbacks(os.getpid()).put, (callback, self)), state)
 
     def listen(self, listener: Callable[[], object], state: EventState = COMPLETE) -> None:
-        """Like `add_callback`, but runs in the thread at hand, so it must not block or raise."""
+        """Like `add_callback`, but runs in this thread or in the one that moves the event on.
+
+        So it must not block or raise.
+        """
         self._listeners[listener] = state
-        if self.has_reached(state):
-            self._notify()
+        self._call_if_due(listener, state)
 
     def wait(self, timeout: float = float("inf")) -> bool:
         """Blocks until it ends, or for `timeout` seconds. Returns whether it has ended."""
@@ -94,10 +96,13 @@ class Event:
             self._notify()
 
     def _notify(self) -> None:
-        """Calls the listeners that are due. If two threads find one, only one of them pops it."""
         for listener, state in self._listeners.copy().items():
-            if self.has_reached(state) and self._listeners.pop(listener, None) is not None:
-                listener()
+            self._call_if_due(listener, state)
+
+    def _call_if_due(self, listener: Callable[[], object], state: EventState) -> None:
+        """Its own thread and the one that moves the event may both try. Only one pops it."""
+        if self.has_reached(state) and self._listeners.pop(listener, None) is not None:
+            listener()
 
 
 class UserEvent(Event):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -20,7 +21,7 @@ class Submissions:
         self._executor = ThreadPoolExecutor(_THREADS, "clspan submit")
         # Each ends after its call's callbacks. The value says whether another of them made it.
         self._tasks: weakref.WeakKeyDictionary[Future[None], bool] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
+        self._lock, self._process = threading.Lock(), os.getpid()
         self._per_thread = threading.local()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
@@ -45,7 +46,7 @@ class Submissions:
 
     def wait(self) -> None:
         """Waits for the calls so far, and for whatever they and their callbacks submit."""
-        if self._is_nested():  # it would wait for itself
+        if self._is_nested() or os.getpid() != self._process:  # it would wait for ever
             return
         with self._lock:
             tasks = list(self._tasks)
