@@ -16,7 +16,7 @@ _PULSING_SECONDS = 60
 
 
 class Control(wire.Channel):
-    """A thread of its own sends pulses, since the session's may be held up for seconds.
+    """Carries rpyc's frames. A thread of its own sends pulses, as the session's may be held up.
 
     Threads may share a TLS socket only by turns, so neither holds the lock to wait for a message.
     """
@@ -25,7 +25,7 @@ class Control(wire.Channel):
         super().__init__(connection)
         connection.setblocking(False)
         self._lock = threading.Lock()
-        self._heard_at = time.monotonic()
+        self._heard_at = self._sent_at = time.monotonic()
         self._is_over = threading.Event()
         self._pulses = threading.Thread(target=self._keep_watch, daemon=True)
         self._pulses.start()
@@ -62,7 +62,7 @@ class Control(wire.Channel):
         return bytes(content)
 
     def _write(self, content: bytes) -> None:
-        unsent = memoryview(content)
+        unsent, self._sent_at = memoryview(content), time.monotonic()
         while unsent:
             try:
                 unsent = unsent[self.connection.send(unsent) :]
@@ -77,15 +77,20 @@ class Control(wire.Channel):
     def _keep_watch(self) -> None:
         # A stopped master says nothing either, but its machine still acknowledges.
         with contextlib.suppress(OSError, ValueError):
-            while not self._is_over.wait(wire.HEARTBEAT_SECONDS):
+            while not self._is_over.wait(self._seconds_to_pulse() or wire.HEARTBEAT_SECONDS):
                 if tcp_info.is_unreachable(self.connection, _MASTER_SILENCE_SECONDS):
                     break
-                if time.monotonic() < self._heard_at + _PULSING_SECONDS:
+                is_alive = time.monotonic() < self._heard_at + _PULSING_SECONDS
+                if is_alive and not self._seconds_to_pulse():
                     self._pulse()
         wire.hang_up(self.connection)
 
+    def _seconds_to_pulse(self) -> float:
+        """How soon a pulse is due. Any other frame serves as one."""
+        return max(self._sent_at + wire.HEARTBEAT_SECONDS - time.monotonic(), 0)
+
     def _pulse(self) -> None:
-        """Bytes that are being sent already serve as well."""
+        """Sends a pulse, unless other bytes are being sent already."""
         if self._lock.acquire(timeout=wire.HEARTBEAT_SECONDS / 2):
             try:
                 if self._is_ready(select.POLLOUT, 0):

@@ -11,7 +11,7 @@ from . import wire
 Slots = Optional[tuple[int, ...]]  # the buffers that a move fills; None for other steps
 
 # Successes are gathered while this many runs are unfinished: so long for each, up to a limit.
-_DEEP_QUEUE, _GATHER_SECONDS_PER_RUN, _MOST_GATHER_SECONDS = 16, 0.002, 0.25
+_DEEP_QUEUE, _GATHER_SECONDS_PER_RUN, _MOST_GATHER_SECONDS = 16, 0.004, wire.HEARTBEAT_SECONDS
 
 
 class GraphRun:
@@ -87,7 +87,11 @@ class Ledger:
             if not run.note(member, filled, failure, value):
                 return
             del self.runs[run.ticket]
-            ticket, failure, value = run.ticket, None, (run.seconds, run.values, run.failures)
+            ticket, failure, value = (
+                run.ticket,
+                None,
+                (run.seconds, run.values, run.failures or None),
+            )
             if not run.failures:
                 due = now + min(_GATHER_SECONDS_PER_RUN * len(self.runs), _MOST_GATHER_SECONDS)
         self._due = min(self._due, due) if self.events else due

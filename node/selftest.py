@@ -51,7 +51,7 @@ class _Master:
         commands = wire.pack([launch, ("read", [slot, wire.SPAN.pack(0, size)])])
         graph = wire.pack([(1, wire.STAGE, False, True, [0], [0], commands)])
         _, values, failures = self._ask(wire.RUN, (), None, [(device, graph, [buffer], [0], ())])
-        for _, text, _ in failures.values():
+        for _, text, _ in (failures or {}).values():
             raise _Failure(text)
         return bytes(values[0])
 

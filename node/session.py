@@ -97,7 +97,7 @@ class Session(rpyc.Service):  # type: ignore[misc]
         self._messages.feed(payload)
         for message in self._messages:
             self._accept(message)
-        deadline = time.monotonic() + wire.HEARTBEAT_SECONDS
+        deadline = time.monotonic() + 0.9 * wire.HEARTBEAT_SECONDS  # so that no pulse is needed
         ledger, budget = self._ledger, self._host.budget
 
         def patience() -> float:

@@ -50,7 +50,7 @@ class Execution(Call):
     `arrival` ends with it, but never fails: a move that fails spoils only the block that it fills.
     """
 
-    __slots__ = ("answers", "arrival", "blocks", "errors", "members", "nodes", "parts")
+    __slots__ = ("arrival", "blocks", "ends", "errors", "members", "nodes", "parts", "seconds")
 
     def __init__(
         self,
@@ -60,32 +60,27 @@ class Execution(Call):
         blocks: Sequence[Sequence[Lease]],
         label: str,
     ) -> None:
-        super().__init__(next_ticket(), label)
+        Call.__init__(self, next_ticket(), label)
         self.parts, self.members, self.nodes = parts, members, nodes
         self.arrival, self.blocks = Outcome(self.ticket), blocks
-        self.answers: dict[Link, tuple[Any, float]] = {}  # with the time that it ended there
+        self.seconds = [0.0] * len(members)  # that each spent in commands
+        self.ends: dict[Link, float] = {}  # when it ended on each node that has reported
         self.errors: dict[int, ClusterError] = {}  # by member
 
-    @property
-    def seconds(self) -> list[float]:
-        """The time that each member spent in commands. Only for a run that succeeded."""
-        seconds = [0.0] * len(self.members)
-        for link, (answer, _) in self.answers.items():
-            for member, each in zip(self.nodes[link], answer[0]):
-                seconds[member] = each
-        return seconds
-
     def cancel(self) -> None:
-        for link in self.nodes.keys() - self.answers.keys():
+        for link in self.nodes.keys() - self.ends.keys():
             link.tell(wire.CANCEL, [self.ticket])
 
     def answer(self, link: Link, value: Any, error: ClusterError | None, when: float) -> None:
-        self.answers[link] = value, when
+        self.ends[link] = when
         if error:
             self.errors.update(dict.fromkeys(self.nodes[link], error))
-        elif value[2]:
-            self._note_failures(link, value[2])
-        if len(self.answers) < len(self.nodes):
+        else:
+            for member, seconds in zip(self.nodes[link], value[0]):
+                self.seconds[member] = seconds
+            if value[2]:
+                self._note_failures(link, value[2])
+        if len(self.ends) < len(self.nodes):
             return
         self.ended_at, self.blocks = when, ()
         self.arrival.settle()
@@ -93,7 +88,7 @@ class Execution(Call):
             # In the members' order, so that runs which inherit several errors raise the same one.
             self.settle(error=min((self.errors[n] for n in sorted(self.errors)), key=_rank))
         else:
-            self.settle((max([max(each[0]) for each, _ in self.answers.values()]), value[1]))
+            self.settle((max(self.seconds), value[1]))
 
     def _note_failures(self, link: Link, failures: Mapping[Any, Any]) -> None:
         for (number, filled), failure in failures.items():

@@ -41,7 +41,7 @@ class Traffic:
             far = (n for sender, n in part.received.items() if members[sender].link != device.link)
             self.between_nodes += sum(far)
             if len(events) < _MOST_INTERVALS:
-                start = (end := execution.answers[device.link][1]) - seconds
+                start = (end := execution.ends[device.link]) - seconds
                 if nbytes := sum(part.received.values()):
                     moving = nbytes / device.link.pipe.bytes_per_second
                     events.append(Interval(device.name, "relay", start - moving, start, nbytes))
