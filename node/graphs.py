@@ -144,8 +144,7 @@ class Graphs:
                 # A graph says itself which of its own transfers a stage waits for.
                 while history.transfers and history.transfers[0].ticket < member.run.ticket:
                     waits.append(history.transfers.pop(0).ticket)
-        filled = tuple(writes) if is_move else None
-        self._ledger.begin(ticket, member.run, member.number, filled, is_cancellable=not is_move)
+        self._ledger.begin(ticket, member.run, member.number, tuple(writes), not is_move)
         limit = None if is_move else member.limit
         member.worker.accept((wire.RUN, ticket, member.tables, waits, (), needs, limit, commands))
 
@@ -156,13 +155,13 @@ class Graphs:
         ledger, base = self._ledger, member.run.ticket
         for offset, kind, route, slot, packed in transfers:
             buffer, _, since = member.tables[wire.BUFFERS][slot]
-            history, view, is_receive = self._history(buffer), self._arena.view(buffer), False
+            history, view = self._history(buffer), self._arena.view(buffer)
             spans = wire.spans_in(view, packed)
             if not any(start < stop for start, stop in spans):
                 raise wire.ProtocolError("a transfer holds no bytes")
             ticket = remote = base + offset + 2
-            if kind == wire.RECEIVE:
-                is_receive, after = True, [history.used]
+            if is_receive := kind == wire.RECEIVE:
+                after = [history.used]
             else:
                 if history.computed > since:
                     store = wire.pack([("store", [(wire.BUFFERS, slot), packed])])

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from typing import Any, Optional
+from typing import Any
 
 from . import wire
-
-Slots = Optional[tuple[int, ...]]  # the buffers that a move fills; None for other steps
 
 # Successes are gathered while this many runs are unfinished: so long for each, up to a limit.
 _DEEP_QUEUE, _GATHER_SECONDS_PER_RUN, _MOST_GATHER_SECONDS = 16, 0.004, wire.HEARTBEAT_SECONDS
@@ -25,20 +23,22 @@ class GraphRun:
         self.cancellable: list[int] = []
         self.seconds = [0.0] * members
         self.values: list[Any] = []
-        self.failures: dict[tuple[int, Slots], Any] = {}  # by member, and what the step was to fill
+        self.failures: dict[
+            tuple[int, Any], Any
+        ] = {}  # by member, and the slots that it was to write
 
     def add(self, ticket: int, is_cancellable: bool) -> None:
         self.remaining += 1
         if is_cancellable:
             self.cancellable.append(ticket)
 
-    def note(self, member: int, filled: Slots, failure: Any, value: Any) -> bool:
+    def note(self, member: int, writes: Any, is_timed: bool, failure: Any, value: Any) -> bool:
         """Takes in one step's end. Returns whether it was the last."""
         if failure:
-            known = self.failures.get((member, filled))
+            known = self.failures.get((member, writes))
             if not known or known[0] == wire.UNDELIVERED != failure[0]:  # a cause beats an effect
-                self.failures[member, filled] = failure
-        elif value and filled is None:
+                self.failures[member, writes] = failure
+        elif value and is_timed:
             self.seconds[member] += value[0]
             self.values += value[1]
         self.remaining -= 1
@@ -52,7 +52,7 @@ class Ledger:
         self.events: list[Any] = []  # that the master has yet to hear
         self.ends = 0  # how many tickets have ended
         self.runs: dict[int, GraphRun] = {}  # the unfinished ones
-        self.unfinished: dict[int, tuple[GraphRun, int, Slots]] = {}  # their steps
+        self.unfinished: dict[int, tuple[GraphRun, int, Any, bool]] = {}  # their steps
         self.failures: dict[int, Any] = {}  # that later tickets may inherit
         self._due = 0.0
 
@@ -63,9 +63,10 @@ class Ledger:
         return run
 
     def begin(
-        self, ticket: int, run: GraphRun, member: int, filled: Slots, is_cancellable: bool
+        self, ticket: int, run: GraphRun, member: int, writes: tuple[int, ...], is_cancellable: bool
     ) -> None:
-        self.unfinished[ticket] = run, member, filled
+        """Adds a step to a run. Of the stages, only launches can be cancelled, or are timed."""
+        self.unfinished[ticket] = run, member, writes, is_cancellable
         run.add(ticket, is_cancellable)
 
     def have_ended(self, tickets: Iterable[int]) -> bool:
@@ -83,8 +84,8 @@ class Ledger:
             self.failures[ticket] = failure
         now, due = time.monotonic(), 0.0
         if step := self.unfinished.pop(ticket, None):
-            run, member, filled = step
-            if not run.note(member, filled, failure, value):
+            run, member, writes, is_timed = step
+            if not run.note(member, writes, is_timed, failure, value):
                 return
             del self.runs[run.ticket]
             ticket, failure, value = (

@@ -214,7 +214,7 @@ def test_cancelling_a_queued_run_harms_no_other(services, program):
     async def script(device, spin):
         (worker,) = set(services[0].workers) - others
         runs = [spin(500_000_000), spin(-1), spin(1000)]
-        device.cancel(runs[1:2])
+        runs[1].cancel()
         await runs[-1].settled()
         assert [run.error and run.error._kind for run in runs] == [None, wire.CANCELLED, None]
         assert worker in services[0].workers

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from farm import SOURCE, numbers, spread
+from farm import SOURCE, numbers, spread, wait_for_a_busy_worker
 from numpy.testing import assert_allclose, assert_array_equal
 from services import Service
 
@@ -33,6 +33,7 @@ kernel void add(global uint *to, global const uint *from) {
 kernel void edge(global uint *x, global const uint *b) {
     x[get_global_id(0)] += get_global_id(0) ? 1 : b[0];
 }
+kernel void reset(global uint *x) { x[get_global_id(0)] = 7; }
 kernel void stall(global uint *to, global const uint *from, uint turns) {
     int i = get_global_id(0) + 1;
     uint n = from[i - 1] + from[i + 1];
@@ -224,6 +225,33 @@ def test_a_repeat_that_runs_too_long_spoils_only_what_it_writes(services):
         b.set(0)
         program.stall((N - 2,), (8,), b, a, 0)
         assert_array_equal(b[1:-1], values[:-2] + values[2:])
+
+
+def test_a_kept_launch_that_overwrites_a_failed_array_mends_it(services):
+    addresses = [each.address for each in services]
+    with Cluster(addresses, min_nodes=2, split="always", kernel_timeout=0.3) as cluster:
+        program, (a, b) = cluster.program(MORE), (cluster.zeros(N, np.uint32) for _ in range(2))
+        for turns in [0] * 4 + [2**32 - 1, 0]:
+            program.reset((N,), (1,), b)
+            assert_array_equal(b, 7)
+            with pytest.raises(KernelError) if turns else contextlib.nullcontext():
+                program.stall((N - 2,), (8,), b, a, turns).wait()
+
+
+@pytest.mark.slow
+def test_a_worker_killed_in_a_split_launch_is_a_loss_before_the_other_node_ends(services):
+    addresses, others = [each.address for each in services], set(services[0].workers)
+    with Cluster(addresses, min_nodes=2, split="always") as cluster:
+        program, alone = cluster.program(MORE), cluster.on("a").program(MORE)
+        a, b, seen = cluster.zeros(N, np.uint32), cluster.zeros(N, np.uint32), np.ones(8, np.uint32)
+        program.stall((N - 2,), (8,), b, a, 0).wait()
+        alone.shift((8,), (8,), seen, b, 1)
+        program.stall((N - 2,), (8,), b, a, 2_000_000)
+        wait_for_a_busy_worker(services[0])
+        for worker in set(services[0].workers) - others:
+            worker.kill()
+        alone.shift((8,), (8,), seen, b, 1)
+        assert_array_equal(seen, b[1:9] + 1)
 
 
 @pytest.mark.slow

@@ -90,8 +90,7 @@ class Subgraph:
         self.programs: dict[Source, int] = {}
         self.routes: dict[tuple[int, int], int] = {}  # by sender and receiver
         self.used: set[int] = set()  # slots that its device's queue works on or waits for
-        self.written: set[int] = set()  # slots that launches write
-        self.filled: set[int] = set()  # slots that moves write
+        self.written: set[int] = set()
         self.computed: set[int] = set()  # slots whose new bytes stay in the device's own memory
         self.received: dict[int, int] = {}  # bytes, by sender
 
@@ -273,14 +272,14 @@ class _Encoder:
                     sends = [e[0] for e in ends if e[3] == slot and e[1] == wire.SEND]
                     receives = [(e[0], e[4]) for e in ends if e[3] == slot and e[1] != wire.SEND]
                     part.used.add(slot)
-                    part.filled.update([slot] if receives else ())
+                    part.written.update([slot] if receives else ())
                     self._add(member, wire.WAIT, slot, sends, receives)
             if commands:
                 slots: dict[int, bool] = {}  # and whether each is written
                 encoded = wire.pack([self._command(part, each, slots) for each in commands])
                 writes = [slot for slot, is_written in slots.items() if is_written]
                 computes = any(type(each) is Launch or each[0] == "copy" for each in commands)
-                (part.filled if stage.is_move else part.written).update(writes)
+                part.written.update(writes)
                 part.used.update(slots)
                 part.computed.update(writes if computes else ())
                 self._add(member, wire.STAGE, stage.is_move, computes, list(slots), writes, encoded)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from node import wire
@@ -39,8 +39,8 @@ class Block(Lease):
     @property
     def error(self) -> BaseException | None:
         """Why the contents cannot be used, if they cannot."""
-        if error := self.failure or (self.written and self.written.error):
-            return error
+        if self.failure:
+            return self.failure
         loss = self.device.loss
         if loss and self.unstored and self.written and self.written.ticket < loss._ticket:
             return loss
@@ -124,10 +124,6 @@ class RemoteDevice:
         """Queues commands whose buffers are blocks, as a graph of one stage."""
         graph = compile_graph([Stage({0: commands})])
         return BoundGraph(graph.parts, [self], graph.slots, {}).run(label)
-
-    def cancel(self, executions: Iterable[Any]) -> None:
-        for execution in executions:
-            execution.cancel()
 
     def note_queued(self, execution: Execution, seconds: float) -> None:
         """Counts a run that nobody waits for towards the device's backlog."""

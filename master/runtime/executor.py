@@ -5,7 +5,7 @@ All that a device does goes through here, from a single fill to a training step.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -13,7 +13,6 @@ from node import wire
 
 from ..errors import ClusterError
 from ..net.link import Call, Link, next_ticket
-from ..net.outcome import Outcome
 from ..net.routes import Route
 from ..plan.graphs import Subgraph
 from ..plan.hardware import Traits
@@ -47,10 +46,10 @@ class Execution(Call):
     """One run of a graph. It ends when every node has reported.
 
     Its value is the longest time that a member spent in commands, and the commands' values.
-    `arrival` ends with it, but never fails: a move that fails spoils only the block that it fills.
+    A step that fails spoils only the blocks that it was to write, as soon as its node reports.
     """
 
-    __slots__ = ("arrival", "blocks", "ends", "errors", "members", "nodes", "parts", "seconds")
+    __slots__ = ("blocks", "ends", "errors", "members", "nodes", "parts", "seconds")
 
     def __init__(
         self,
@@ -62,7 +61,7 @@ class Execution(Call):
     ) -> None:
         Call.__init__(self, next_ticket(), label)
         self.parts, self.members, self.nodes = parts, members, nodes
-        self.arrival, self.blocks = Outcome(self.ticket), blocks
+        self.blocks = blocks
         self.seconds = [0.0] * len(members)  # that each spent in commands
         self.ends: dict[Link, float] = {}  # when it ended on each node that has reported
         self.errors: dict[int, ClusterError] = {}  # by member
@@ -83,7 +82,6 @@ class Execution(Call):
         if len(self.ends) < len(self.nodes):
             return
         self.ended_at, self.blocks = when, ()
-        self.arrival.settle()
         if self.errors:
             # In the members' order, so that runs which inherit several errors raise the same one.
             self.settle(error=min((self.errors[n] for n in sorted(self.errors)), key=_rank))
@@ -91,13 +89,13 @@ class Execution(Call):
             self.settle((max(self.seconds), value[1]))
 
     def _note_failures(self, link: Link, failures: Mapping[Any, Any]) -> None:
-        for (number, filled), failure in failures.items():
+        for (number, written), failure in failures.items():
             member = self.nodes[link][number]
             device = self.members[member]
             error = link.failures.error(self.ticket, f"{self.label} on {device.name}", *failure)
             self.errors[member] = min(self.errors.get(member, error), error, key=_rank)
             device.note_failure(error)
-            for slot in filled or ():
+            for slot in written:
                 self.blocks[member][slot].spoil(self.ticket, error)
 
 
@@ -118,13 +116,11 @@ class BoundGraph:
         self._blocks = blocks
         self._used: list[Lease] = []
         self._written: list[Lease] = []
-        self._filled: list[Lease] = []
         self._computed: list[Lease] = []
         for member, (device, part, own) in enumerate(zip(members, parts, blocks)):
             self._nodes.setdefault(device.link, []).append(member)
             self._used += [own[slot] for slot in part.used]
             self._written += [own[slot] for slot in part.written]
-            self._filled += [own[slot] for slot in part.filled]
             if not device.traits.shares_host_memory:
                 self._computed += [own[slot] for slot in part.computed]
         self._encode()
@@ -136,7 +132,6 @@ class BoundGraph:
         if list(map(_evictions, self._members)) != self._evictions:
             self._encode()
         execution = Execution(self._parts, self._members, self._nodes, self._blocks, label)
-        Lease.note_run(execution.arrival, (), self._filled, ())
         Lease.note_run(execution, self._used, self._written, self._computed)
         # The message is a msgpack array, whose last item is each node's own.
         head = wire.pack((wire.RUN, execution.ticket, scalars, limit, None))[:-1]
@@ -160,6 +155,11 @@ class BoundGraph:
             [device.program(source) for source in part.programs],
             [self._routes[pair].number for pair in part.routes],
         )
+
+
+def cancel(executions: Iterable[Execution]) -> None:
+    for execution in executions:
+        execution.cancel()
 
 
 def _rank(error: ClusterError) -> int:

@@ -44,6 +44,9 @@ class Owner(Protocol):
     def drop(self) -> None:
         """Disowns the block."""
 
+    def note_failure(self) -> None:
+        """Learns that the block's contents have failed."""
+
     async def save(self) -> None:
         """Makes the block dispensable, by copying it to the master."""
 
@@ -93,13 +96,15 @@ class Lease:
         """Gives it a new life, with `nbytes` that nothing has written."""
         self.nbytes = nbytes
         self.written: Outcome | None = None
-        self.failure: ClusterError | None = None  # of a move that was to fill part of it
+        self.failure: ClusterError | None = None  # of a step that was to write it
         self.note_stored()
 
     def spoil(self, ticket: int, error: ClusterError) -> None:
-        """Notes that a run's move into it failed, unless it has had a new life since."""
-        if ticket > self.reference[2]:
-            self.failure = self.failure or error
+        """Notes that a run failed to write it, unless it has had a new life since."""
+        if ticket > self.reference[2] and not self.failure:
+            self.failure = error
+            if self.owner:
+                self.owner.note_failure()
 
     def note_stored(self) -> None:
         """Notes that the node's memory holds all its contents, whatever happened to it before."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .executor import Execution, Member
 
@@ -34,7 +34,7 @@ class Traffic:
         """Adds a transfer that has just ended."""
         self.events.append(Interval(device.name, kind, started, time.perf_counter(), nbytes))
 
-    def note_execution(self, execution: Any) -> None:
+    def note_execution(self, execution: Execution) -> None:
         """Adds a run that succeeded. Its transfers are drawn just before its launches."""
         members, events = execution.members, self.events
         for device, part, seconds in zip(members, execution.parts, execution.seconds):

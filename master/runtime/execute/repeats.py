@@ -121,7 +121,7 @@ class Repeat:
         recording, buffers = self.recording, job.buffers
         if not all(map(_is_open, self._routes.values())):
             return None
-        if any(each.block.owner is not each for each in recording.derived):
+        if any(each.block.owner is not each or each.block.failure for each in recording.derived):
             return None
         fresh: Any = [memory.take_spare(nbytes) for memory, nbytes in recording.fresh]
         try:

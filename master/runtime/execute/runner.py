@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ...net.outcome import Outcome, together
+from ...net.outcome import together
 from ...net.pipes import SharedPipe
 from ...plan.balancer import Action, Balancer, Decision
 from ...plan.regions import Region
 from ...plan.tasks import Read, Task, footprint
 from ..device import Block, RemoteDevice
+from ..executor import Execution, cancel
 from ..memory import moves
 from ..memory.buffer import Buffer, Copy
 from .drafts import Draft, Result
@@ -39,7 +40,7 @@ class DeviceRunner:
         """`tell` passes one of the balancer's events to it, and carries out the decisions."""
         self.device: RemoteDevice = workspace.device
         self.results: dict[Task, list[Result]] = {}
-        self.left_running: list[Outcome] = []
+        self.left_running: list[Execution] = []
         self.seconds_to_fetch = workspace.seconds_to_fetch
         self._workspace, self._traffic = workspace, workspace.traffic
         self._balancer, self._tell = balancer, tell
@@ -127,7 +128,7 @@ class DeviceRunner:
 
     async def _compute(self, task: Task, outputs: dict[Any, Draft]) -> float:
         """Returns the seconds that the task's kernels took."""
-        queued: list[Outcome] = []
+        queued: list[Execution] = []
         try:
             async with self._one_at_a_time:
                 for step in task.steps(self.device.traits):
@@ -135,7 +136,7 @@ class DeviceRunner:
             seconds: list[float] = [(await outcome.result())[0] for outcome in queued]
         finally:
             if not self._balancer.devices[self.device].is_cancelled:
-                self.device.cancel(queued)
+                cancel(queued)
             elif queued:  # ending a kernel costs the node its worker, which is worse than waiting
                 self.device.lagging = queued[-1]
                 self.left_running += queued

@@ -12,7 +12,7 @@ from ...net.routes import find_route
 from ...plan.graphs import CommandGraph, Exchange, Schedule, Stage, compile_graph, slot_key
 from ...plan.tasks import Port
 from ..device import RemoteDevice
-from ..executor import BoundGraph, Execution
+from ..executor import BoundGraph, Execution, cancel
 from ..memory import moves
 from ..memory.buffer import Buffer, Copy
 from ..pool import reservation
@@ -66,7 +66,7 @@ class ScheduleRun:
             raise DeviceFailed(self._lost_device() or self._devices[0], error) from None
         finally:
             # No block may be used again while bytes can still arrive in it.
-            self._devices[0].cancel(self._executions)
+            cancel(self._executions)
             for execution in self._executions if len(self._devices) > 1 else ():
                 await execution.settled_despite_cancel(bool)
 

@@ -13,6 +13,7 @@ from ...net.outcome import Signal
 from ...plan.balancer import Action, Balancer, Decision, Patience
 from ...plan.tasks import Task, fits
 from ..device import RemoteDevice
+from ..executor import cancel
 from ..tally import Tally
 from .commit import commit
 from .job import Assignment, Job, credit
@@ -101,7 +102,7 @@ class Scheduler:
             except asyncio.CancelledError:
                 is_cancelled = True
         for runner in () if self._balancer.is_done else self._runners.values():
-            runner.device.cancel(runner.left_running)  # these may never end
+            cancel(runner.left_running)  # these may never end
         if is_cancelled:
             raise asyncio.CancelledError
 

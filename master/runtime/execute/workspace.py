@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from ...net.outcome import Outcome
 from ...plan.graphs import Stage, buffer_arguments, compile_graph, slot_key
 from ...plan.tasks import OUTPUT, Derived, Read, Scratch, Step, Task, Window, Write, inputs
 from ..device import Block, RemoteDevice
-from ..executor import BoundGraph
+from ..executor import BoundGraph, Execution
 from ..memory import supply
 from ..memory.buffer import Copy
 from ..tally import Traffic
@@ -38,6 +37,9 @@ class DerivedBlock:
         for buffer in self._sources:
             del buffer.dependents[self]
         self.block.own(None)
+
+    def note_failure(self) -> None:
+        """A lasting one is made again when it is next needed."""
 
     async def save(self) -> None:
         """There is nothing to save."""
@@ -87,7 +89,7 @@ class Workspace:
         self._derived: dict[Derived, DerivedBlock] = {}
         self._scratch: dict[Hashable, Block] = {}  # pinned until `close`
 
-    async def bind(self, arguments: list[Any], bindings: Bindings, queued: list[Outcome]) -> None:
+    async def bind(self, arguments: list[Any], bindings: Bindings, queued: list[Execution]) -> None:
         """Finds or makes a block for each buffer. Adds to `queued` the launches that derive any."""
         # Scratch comes last, since deriving a buffer may replace it with a larger block.
         for argument in sorted(arguments, key=lambda each: type(each) is Scratch):
@@ -99,7 +101,7 @@ class Workspace:
         self,
         step: Step,
         outputs: dict[Any, Draft],
-        queued: list[Outcome],
+        queued: list[Execution],
         output: Block | None = None,
     ) -> None:
         """Binds and queues one step. Adds its runs to `queued`, and its drafts to `outputs`."""
@@ -158,7 +160,7 @@ class Workspace:
         is_input = isinstance(argument, Window) and not argument.is_written
         return is_input and argument.array.home is not None and not argument.frame.is_shared
 
-    async def _block(self, argument: Any, bindings: Bindings, queued: list[Outcome]) -> Block:
+    async def _block(self, argument: Any, bindings: Bindings, queued: list[Execution]) -> Block:
         device, kind = self.device, type(argument)
         if kind is Scratch:
             if (
@@ -189,7 +191,7 @@ class Workspace:
             copy = await supply.provide(device, argument, self.traffic)
         return bindings.hold(argument, copy)
 
-    async def _derive(self, buffer: Derived, queued: list[Outcome]) -> Block:
+    async def _derive(self, buffer: Derived, queued: list[Execution]) -> Block:
         cache: dict[Derived, DerivedBlock] = (
             self.device.derived if buffer.lasting else self._derived
         )

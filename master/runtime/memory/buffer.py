@@ -114,6 +114,9 @@ class Copy:
         if self.block:
             self.block.own(None)
 
+    def note_failure(self) -> None:
+        self.buffer.forget_residence()
+
     def is_dispensable(self) -> bool:
         return not self._unique()
 

@@ -103,9 +103,9 @@ async def store(block: Block, part: Region) -> None:
         if part.nbytes == block.nbytes and block.written is written:
             block.note_stored()
     elif block.written:
-        await block.written.result()
-    if block.failure:
-        raise block.failure
+        await block.written.settled()
+    if error := block.error:
+        raise error
 
 
 async def _await_users(block: Block) -> None:
