@@ -61,6 +61,13 @@ class Memory:
         pass
 
 
+class Batch(Outcome):
+    """Stands for an execution."""
+
+    def cancel(self):
+        self.settle(error=NodeLost("cancelled"))
+
+
 class Node:
     """Has what planners and the scheduler read of a device."""
 
@@ -95,13 +102,9 @@ class Node:
     def slow_down(self, factor):
         self.flops /= factor
 
-    def cancel(self, outcomes):
-        for outcome in outcomes:
-            outcome.settle(error=NodeLost("cancelled"))
-
     def compute(self, operations):
         """Queues a batch of kernels. The outcome's value starts with the seconds that they took."""
-        outcome, cluster = Outcome(), self.cluster
+        outcome, cluster = Batch(), self.cluster
 
         async def run():
             await asyncio.sleep(cluster.settings.latency)
