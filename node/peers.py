@@ -53,6 +53,10 @@ class Peers:
     def has_more(self) -> bool:
         return bool(self._ends) and any(end.has_more for end in self._ends.values())
 
+    @property
+    def is_busy(self) -> bool:
+        return any(end.transfers for end in self._ends.values())
+
     def accept(self, message: Any) -> None:
         kind, *fields = message
         if kind == wire.INTRODUCE:

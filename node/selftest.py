@@ -46,7 +46,7 @@ class _Master:
         """Builds and runs the kernel in the device's worker, and returns what it wrote."""
         size = len(_SQUARES)
         buffer, slot = (self._ask(wire.LEASE, size, size), size, 0), (wire.BUFFERS, 0)
-        self._session.exposed_exchange(wire.pack((wire.DEFINE, device, 0, _KERNEL, "", None)))
+        self._session.exchange(wire.pack((wire.DEFINE, device, 0, _KERNEL, "", None)))
         launch = "launch", [slot], 0, "square", (96,), None, None
         commands = wire.pack([launch, ("read", [slot, wire.SPAN.pack(0, size)])])
         graph = wire.pack([(1, wire.STAGE, False, True, [0], [0], commands)])
@@ -60,7 +60,7 @@ class _Master:
         message = wire.pack((kind, ticket, *fields))
         deadline = time.monotonic() + _KERNEL_SECONDS
         while time.monotonic() < deadline:
-            events, *_ = wire.unpack(self._session.exposed_exchange(message))
+            events, *_ = wire.unpack(self._session.exchange(message))
             message = b""
             for ended, _, value, _ in events:
                 if ended == ticket:

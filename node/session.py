@@ -12,6 +12,7 @@ import time
 from typing import Any, NamedTuple
 
 import rpyc
+from rpyc.core.consts import HANDLE_CLOSE
 
 from . import status, wire
 from .arena import Arena, Budget
@@ -23,6 +24,8 @@ from .limits import LOOK_SECONDS, Limits
 from .peers import Peers
 from .version import VERSION
 from .workers import Worker
+
+_REST_SECONDS = 0.001
 
 
 class Host(NamedTuple):
@@ -36,8 +39,21 @@ class Host(NamedTuple):
     duty: float
 
 
+class _ExchangeConnection(rpyc.Connection):  # type: ignore[misc]
+    """An rpyc connection that takes no other request than `exchange`, and closing."""
+
+    @classmethod
+    def _request_handlers(cls) -> dict[int, Any]:
+        return {wire.EXCHANGE_REQUEST: cls._handle_exchange, HANDLE_CLOSE: cls._handle_close}
+
+    def _handle_exchange(self, payload: bytes) -> Any:
+        return self._local_root.exchange(payload)
+
+
 class Session(rpyc.Service):  # type: ignore[misc]
-    """`serve` runs in the thread that owns the control connection, and starts every worker."""
+    """Serves one master. `serve` runs in the thread that owns the control connection."""
+
+    _protocol = _ExchangeConnection
 
     def __init__(
         self,
@@ -87,7 +103,7 @@ class Session(rpyc.Service):  # type: ignore[misc]
                 if self._turn(wire.HEARTBEAT_SECONDS):
                     connection.serve(None)
 
-    def exposed_exchange(self, payload: bytes) -> bytes:
+    def exchange(self, payload: bytes) -> bytes:
         """Takes messages and returns events.
 
         It returns when there are events, when the master has more to say, or after a heartbeat.
@@ -114,6 +130,8 @@ class Session(rpyc.Service):  # type: ignore[misc]
         master_spoke = isinstance(self._control, ssl.SSLSocket) and self._control.pending() > 0
         if any(worker.is_compiling for worker in self._workers):
             wait = min(wait, LOOK_SECONDS)
+        if wait and self._may_rest():
+            time.sleep(_REST_SECONDS)
         for key, _ in self._selector.select(0 if master_spoke or self.peers.has_more else wait):
             if key.data:
                 key.data.receive()
@@ -121,6 +139,10 @@ class Session(rpyc.Service):  # type: ignore[misc]
                 master_spoke = True
         self._tend()
         return master_spoke
+
+    def _may_rest(self) -> bool:
+        """Whether answers can be left to gather, since waking for each costs more than a launch."""
+        return not self.peers.is_busy and any(worker.has_backlog for worker in self._workers)
 
     def _tend(self) -> None:
         """Goes round until no more tickets end, since each may be what another waits for."""

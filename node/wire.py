@@ -70,6 +70,9 @@ CANCELLED = "cancelled"
 LOST = "lost"  # device memory written before the given ticket went with a dead worker
 UNDELIVERED = "undelivered"  # bytes from another node did not arrive
 
+# The number of rpyc's request for `exchange`. Calling a method by reference costs twice as much.
+EXCHANGE_REQUEST = 64
+
 RPYC_CONFIG = {
     "allow_safe_attrs": False,
     "allow_pickle": False,

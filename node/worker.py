@@ -124,7 +124,7 @@ class Interpreter:
         if limit:
             signal.setitimer(signal.ITIMER_REAL, limit)  # SIGALRM ends the process
         self._compile_seconds = self._compile_cpu_seconds = 0.0
-        started, cpu_started = time.perf_counter(), time.process_time()
+        started, cpu_started = time.perf_counter(), self._duty < 1 and time.process_time()
         values = []
         for name, fields, *launch in commands:
             arguments = [tables[a[0]][a[1]] if type(a) is tuple else a for a in fields]

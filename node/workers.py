@@ -28,6 +28,7 @@ log = logging.getLogger("clspan")
 _GRACE_SECONDS = {True: 0.25, False: 3.0}
 # Counted in looks rather than seconds, so that a pause of the whole node does not condemn a worker.
 _STOPPED_LOOKS = 6
+_BACKLOG = 64  # stages, which last a few milliseconds however brief they are
 _EXIT_SECONDS = 1  # for a worker that has closed its socket to end by itself
 
 
@@ -131,6 +132,10 @@ class Worker:
     @property
     def is_compiling(self) -> bool:
         return self._compile is not None
+
+    @property
+    def has_backlog(self) -> bool:
+        return len(self._unanswered) >= _BACKLOG
 
     def _release(self) -> None:
         """Passes on the messages that no transfer holds back."""

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import rpyc
-from rpyc.core.consts import HANDLE_CALL
 
 from node import wire
 
@@ -47,7 +46,7 @@ class Call(Outcome):
 
 
 class LoopChannel(wire.Channel):
-    """Carries rpyc's frames. It blocks until `attach`; from then on the event loop feeds it."""
+    """Carries rpyc's frames. After `attach` the event loop feeds it, and it never blocks."""
 
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection)
@@ -64,20 +63,14 @@ class LoopChannel(wire.Channel):
         self._loop.add_reader(self.connection, self._read)
 
     def recv(self) -> bytes:
-        if not self._loop:
-            while not (payload := wire.receive_frame(self.connection)):
-                pass  # a pulse
-            return payload
         end = self._frame_end()
         payload = bytes(self._incoming[wire.LENGTH.size : end])
         del self._incoming[:end]
         return payload
 
     def send(self, payload: bytes) -> None:
-        if self.closed:
+        if self.closed or not self._loop:
             raise EOFError
-        if not self._loop:
-            return self.connection.sendall(wire.frame(payload))
         self._outgoing += wire.frame(payload)
         if not self._waiting_to_send:
             self._write()
@@ -168,7 +161,6 @@ class Link:
         try:
             if isinstance(self.pipe, SharedPipe):
                 self.handover = _receive_handover(control)
-            self._exchange = self._rpyc.root.exchange
         except Exception:
             self.close("it did not answer")
             raise
@@ -263,7 +255,7 @@ class Link:
     def _call(self, messages: list[bytes]) -> None:
         self._unanswered += 1
         with contextlib.suppress(EOFError):
-            reply = self._rpyc.async_request(HANDLE_CALL, self._exchange, (b"".join(messages),), ())
+            reply = self._rpyc.async_request(wire.EXCHANGE_REQUEST, b"".join(messages))
             reply.add_callback(self._receive)
 
     def _receive(self, reply: Any) -> None:
