@@ -54,6 +54,7 @@ class Ledger:
         self.runs: dict[int, GraphRun] = {}  # the unfinished ones
         self.unfinished: dict[int, tuple[GraphRun, int, Any, bool]] = {}  # their steps
         self.failures: dict[int, Any] = {}  # that later tickets may inherit
+        self.have_ended = self.unfinished.keys().isdisjoint  # whether all these tickets have
         self._due = 0.0
 
     def open(self, ticket: int, members: int) -> GraphRun:
@@ -68,9 +69,6 @@ class Ledger:
         """Adds a step to a run. Of the stages, only launches can be cancelled, or are timed."""
         self.unfinished[ticket] = run, member, writes, is_cancellable
         run.add(ticket, is_cancellable)
-
-    def have_ended(self, tickets: Iterable[int]) -> bool:
-        return not any(map(self.unfinished.__contains__, tickets))
 
     def first_failure(self, tickets: Iterable[int]) -> Any:
         return next(filter(None, map(self.failures.get, tickets)), None) if self.failures else None

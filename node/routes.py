@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import selectors
 import socket
+import ssl
 import struct
 from typing import Any
 
@@ -109,7 +110,8 @@ class Sender(End):
     def tend(self) -> None:
         if self._is_signalled:
             self._expect_silence()
-        elif self._unsent:
+        elif self._unsent or not self._next_send():
+            self.has_more = False
             return
         self._is_signalled = self.has_more = False
         self._unsent = self._unsent or memoryview(self._next_chunks())
@@ -179,13 +181,14 @@ class Receiver(End):
             return
         self._is_signalled = self.has_more = False
         try:
-            self.has_more = self._read()
-            self._watch(selectors.EVENT_READ if self.has_more else 0)
+            may_go_on = self._read()
+            self.has_more = may_go_on and self._is_buffered()
+            self._watch(selectors.EVENT_READ if may_go_on else 0)
         except wire.WOULD_BLOCK:
             self._watch(selectors.EVENT_READ)
 
     def _read(self) -> bool:
-        """Returns False if a chunk must wait, and True when its turn is over."""
+        """Reads for one turn. Returns False if it has come to a chunk that must wait."""
         room = _CHUNK_BYTES
         while room > 0:
             if not self._left:
@@ -211,7 +214,13 @@ class Receiver(End):
                 receive.advance(count)
                 if not receive.spans:
                     self.finish(receive)
+                    if not self._is_buffered():  # a device may be waiting for just this
+                        break
         return True
+
+    def _is_buffered(self) -> bool:
+        """Whether TLS holds bytes that the selector cannot know of."""
+        return isinstance(self._connection, ssl.SSLSocket) and self._connection.pending() > 0
 
     def _read_header(self) -> None:
         if not (received := self._connection.recv(_HEADER.size - len(self._header))):

@@ -142,7 +142,7 @@ class Session(rpyc.Service):  # type: ignore[misc]
 
     def _may_rest(self) -> bool:
         """Whether answers can be left to gather, since waking for each costs more than a launch."""
-        return not self.peers.is_busy and any(worker.has_backlog for worker in self._workers)
+        return any(worker.has_backlog for worker in self._workers) and not self.peers.is_busy
 
     def _tend(self) -> None:
         """Goes round until no more tickets end, since each may be what another waits for."""

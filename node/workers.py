@@ -83,7 +83,8 @@ class Worker:
 
     def tend(self) -> None:
         """Sends what the worker can take, and ends it if it is stopped or its work is overdue."""
-        self._release()
+        if self._held:
+            self._release()
         if self._process and time.monotonic() > self._next_look:
             self._next_look = time.monotonic() + wire.HEARTBEAT_SECONDS * 0.9
             self._stopped_looks = self._stopped_looks + 1 if _is_stopped(self._process.pid) else 0
