@@ -64,7 +64,7 @@ class Graphs:
 
     def run(self, ticket: int, scalars: Any, limit: float | None, parts: Any) -> None:
         """Queues a run. Each part is one device's steps, with the values of its slots."""
-        run = self._ledger.open(ticket, len(parts))
+        run = self._ledger.open(ticket, len(parts), is_kept=type(parts[0][1]) is int)
         steps: list[Any] = []
         for number, (device, graph, buffers, programs, routes) in enumerate(parts):
             tables = buffers, scalars, programs

@@ -8,17 +8,19 @@ from typing import Any
 
 from . import wire
 
-# Successes are gathered while this many runs are unfinished: so long for each, up to a limit.
-_DEEP_QUEUE, _GATHER_SECONDS_PER_RUN, _MOST_GATHER_SECONDS = 16, 0.004, wire.HEARTBEAT_SECONDS
+# Successes are gathered while this many runs are unfinished, and so long for each of them. The
+# master soon wants to know of a task, but seldom of one step of a loop, which is a kept graph.
+_DEEP_QUEUE = {False: 16, True: 4}  # by whether the run's graph is kept
+_GATHER_SECONDS_PER_RUN = 0.004
 
 
 class GraphRun:
     """Collects what the steps of one run give, for the single event that reports it."""
 
-    __slots__ = ("cancellable", "failures", "remaining", "seconds", "ticket", "values")
+    __slots__ = ("cancellable", "failures", "is_kept", "remaining", "seconds", "ticket", "values")
 
-    def __init__(self, ticket: int, members: int) -> None:
-        self.ticket = ticket
+    def __init__(self, ticket: int, members: int, is_kept: bool) -> None:
+        self.ticket, self.is_kept = ticket, is_kept
         self.remaining = 0  # steps
         self.cancellable: list[int] = []
         self.seconds = [0.0] * members
@@ -57,9 +59,9 @@ class Ledger:
         self.have_ended = self.unfinished.keys().isdisjoint  # whether all these tickets have
         self._due = 0.0
 
-    def open(self, ticket: int, members: int) -> GraphRun:
+    def open(self, ticket: int, members: int, is_kept: bool) -> GraphRun:
         """Begins a run. It cannot be reported until `end` is called with its own ticket."""
-        run = self.runs[ticket] = GraphRun(ticket, members)
+        run = self.runs[ticket] = GraphRun(ticket, members, is_kept)
         self.begin(ticket, run, 0, (), False)
         return run
 
@@ -91,16 +93,14 @@ class Ledger:
                 None,
                 (run.seconds, run.values, run.failures or None),
             )
-            if not run.failures:
-                due = now + min(_GATHER_SECONDS_PER_RUN * len(self.runs), _MOST_GATHER_SECONDS)
+            if not run.failures and len(self.runs) >= _DEEP_QUEUE[run.is_kept]:
+                due = now + _GATHER_SECONDS_PER_RUN * len(self.runs)
         self._due = min(self._due, due) if self.events else due
         self.events.append((ticket, failure, value, now))
 
     def seconds_until_due(self) -> float:
-        """How long the events may wait. Gathering them saves replies, which cost both sides."""
-        if len(self.runs) < max(_DEEP_QUEUE, len(self.events)):
-            return 0
-        return max(self._due - time.monotonic(), 0)
+        """How long the events may wait. They go once half of the runs have ended."""
+        return 0 if len(self.runs) <= len(self.events) else max(self._due - time.monotonic(), 0)
 
     def take_events(self) -> list[Any]:
         """Returns the events, each with its age, since the two machines' clocks do not agree."""

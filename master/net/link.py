@@ -23,9 +23,9 @@ from .pipes import SharedPipe
 # Counted in beats rather than seconds, so that a pause of the master does not condemn its nodes.
 _SILENT_BEATS = 6
 _EXCHANGE_BYTES = 1 << 20
-# Runs for a node with this many in hand are gathered, since a call costs more than a run does:
-# so long for each that it has, up to a limit.
-_BACKLOG, _PAUSE_SECONDS_PER_RUN, _LONGEST_PAUSE_SECONDS = 32, 0.0001, 0.05
+# Repeated runs for a node with this many in hand wait for its next reply, which comes by the time
+# that half are done. A call costs far more than a run does.
+_BACKLOG = 32
 
 # The nodes of a graph's run share its ticket, so tickets are unique across links.
 next_ticket = itertools.count(wire.RUN_TICKETS, wire.RUN_TICKETS).__next__
@@ -157,7 +157,7 @@ class Link:
         self._outbox: list[bytes] = []
         self._unanswered = 0
         self._refusals: int | None = None
-        self._flush_call: asyncio.Handle | None = None
+        self._flush_is_due = False
         try:
             if isinstance(self.pipe, SharedPipe):
                 self.handover = _receive_handover(control)
@@ -184,22 +184,17 @@ class Link:
         """Sends a message with a new ticket, and returns its outcome."""
         request = Call(next_ticket(), label)
         self.submit(request, wire.pack((kind, request.ticket, *fields)))
-        self._flush_soon()
         return request
 
-    def submit(self, request: Call, message: bytes) -> None:
-        """Sends a packed message. It waits for company if the node has plenty to do."""
+    def submit(self, request: Call, message: bytes, can_wait: bool = False) -> None:
+        """Sends a packed message. One that `can_wait` does, if the node has plenty to do."""
         if self.ended.done:
             self._answer_lost(request)
             return
         self._pending[request.ticket] = request
         self._outbox.append(message)
-        if not self._flush_call:
-            if (backlog := len(self._pending)) < _BACKLOG:
-                self._flush_soon()
-            else:
-                pause = min(backlog * _PAUSE_SECONDS_PER_RUN, _LONGEST_PAUSE_SECONDS)
-                self._flush_call = self._loop.call_later(pause, self._flush)
+        if not (can_wait and len(self._pending) - len(self._outbox) >= _BACKLOG):
+            self._flush_soon()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -235,13 +230,12 @@ class Link:
 
     def _flush_soon(self) -> None:
         """Sends all that is said in this turn of the loop in one call."""
-        if type(self._flush_call) is not asyncio.Handle:
-            if self._flush_call:
-                self._flush_call.cancel()
-            self._flush_call = self._loop.call_soon(self._flush)
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        self._flush_call = None
+        self._flush_is_due = False
         while self._outbox:
             size = count = 0
             while count < len(self._outbox) and size < _EXCHANGE_BYTES:
@@ -274,7 +268,7 @@ class Link:
         self._refusals = refusals
         if not pending:
             self.failures.forget_recent()
-        elif not self._unanswered or len(pending) - len(self._outbox) < _BACKLOG:
+        elif not self._unanswered or (self._outbox and len(pending) - len(self._outbox) < _BACKLOG):
             self._flush_soon()
 
     def _beat(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -31,7 +32,9 @@ def conv2d(
     given = {"x": x, "w": w} if bias is None else {"x": x, "w": w, "bias": bias}
     arrays = {name: _floats(name, array) for name, array in given.items()}
     x, w, bias = arrays["x"], arrays["w"], arrays.get("bias")
-    layer = _layer(x.shape, w.shape, stride, padding, dilation, groups)
+    options = stride, padding, dilation, groups
+    is_plain = {*map(type, options)} <= {int, str}
+    layer = (_known_layer if is_plain else _layer)(x.shape, w.shape, *options)
     if bias is not None and bias.shape != w.shape[:1]:
         raise ValueError(
             f"bias must have shape {w.shape[:1]}, one for each filter, not {bias.shape}"
@@ -97,6 +100,9 @@ def _layer(
             f"the filters span {reach}, which is larger than the padded image {padded}"
         )
     return layer
+
+
+_known_layer = functools.lru_cache(256)(_layer)
 
 
 def _windows(

@@ -136,7 +136,7 @@ class BoundGraph:
         # The message is a msgpack array, whose last item is each node's own.
         head = wire.pack((wire.RUN, execution.ticket, scalars, limit, None))[:-1]
         for link, tail in self._tails:
-            link.submit(execution, head + tail)
+            link.submit(execution, head + tail, self._is_kept)
         return execution
 
     def _encode(self) -> None:
