@@ -178,6 +178,12 @@ def test_a_chain_of_products_is_planned_a_few_times(services, plans, split):
             x, twin = x @ w[turn % 2], twin @ weights[turn % 2]
         assert_allclose(x, twin, atol=1e-10)
         assert len(plans) < 10
+        for _ in range(2):
+            (w[1] @ w[0]).get()
+        plans.clear()
+        kept = [w[1] @ w[0] for _ in range(50)]
+        assert_allclose(kept, [weights[1] @ weights[0]] * 50, atol=1e-12)
+        assert len(plans) < 10
         for _ in range(3):
             assert_allclose(w[0] @ w[1], weights[0] @ weights[1], atol=1e-12)
             assert_allclose(w[0] @ w[0], weights[0] @ weights[0], atol=1e-12)

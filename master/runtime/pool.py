@@ -13,7 +13,7 @@ from node.arena import whole_pages
 
 from ..errors import ClusterError
 from ..net.link import Link, next_ticket
-from ..net.outcome import Outcome, Signal
+from ..net.outcome import Outcome, Signal, together
 from ..plan.regions import Region
 
 L = TypeVar("L", bound="Lease")
@@ -201,6 +201,16 @@ class Memory(Generic[L]):
         block = await self._obtain(size, extent)
         block.renew(nbytes)
         return block
+
+    async def stock(self, nbytes: int, count: int) -> None:
+        """Makes sure of so many spare blocks of this size, if that evicts nothing."""
+        if self.has_to_spare(count * whole_pages(nbytes, self.page)):
+            with contextlib.ExitStack() as held, contextlib.suppress(ClusterError):
+
+                async def hold() -> None:
+                    held.callback((await self.allocate(nbytes)).unpin)
+
+                await together(hold() for _ in range(count))
 
     def take_spare(self, nbytes: int) -> L | None:
         """A pinned block, if one can be had without asking the node."""

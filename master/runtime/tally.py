@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from .executor import Execution, Member
 
 _MOST_INTERVALS = 20_000  # from runs; a long fit has millions
+_COUNTING = threading.RLock()  # several threads may read one report at once
 
 
 class Interval(NamedTuple):
@@ -84,8 +86,8 @@ class Tally:
     @property
     def kernel_seconds(self) -> float:
         """How long the busiest device spent in kernels."""
-        if self._uncounted and not self._counts:
-            return float(self._uncounted[0].value[0])
+        if (uncounted := self._uncounted) and not self._counts:
+            return float(uncounted[0].value[0])
         return max(self.busy.values(), default=0.0)
 
     def explain(self, left_out: dict[str, str], why_whole: str | None) -> None:
@@ -106,13 +108,14 @@ class Tally:
         self._uncounted = execution, work
 
     def _counted(self) -> _Counts:
-        counts = self._counts = self._counts or _Counts(Traffic(), {}, {}, set())
-        if self._uncounted:
-            (execution, work), self._uncounted = self._uncounted, None
-            counts.traffic.note_execution(execution)
-            for device, own, seconds in zip(execution.members, work, execution.seconds):
-                if own:
-                    self.credit(device, own, seconds)
+        with _COUNTING:
+            counts = self._counts = self._counts or _Counts(Traffic(), {}, {}, set())
+            if self._uncounted:
+                (execution, work), self._uncounted = self._uncounted, None
+                counts.traffic.note_execution(execution)
+                for device, own, seconds in zip(execution.members, work, execution.seconds):
+                    if own:
+                        self.credit(device, own, seconds)
         return counts
 
 

@@ -159,7 +159,11 @@ class Dispatch:
         job, fleet, scope = self._job, self._fleet, self._scope
         if self._operation.queued and (found := find_repeat(job, fleet, scope)):
             await self._await_turn(found.members[0])
-            if execution := repeat(job, fleet, scope, self._operation):
+            async with found.stocking:
+                if not (execution := repeat(job, fleet, scope, self._operation)):
+                    await found.stock()
+                    execution = repeat(job, fleet, scope, self._operation)
+            if execution:
                 await self._finish(execution)
                 return True
         return False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import collections
 import operator
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
@@ -23,6 +25,7 @@ _REPEATS_KEPT, _BINDINGS_KEPT = 256, 8
 # A graph is planned again after so much kernel time for each device, which makes planning a small
 # part of the whole. While the plan stays the same that time grows, up to a limit.
 _SECONDS_PER_DEVICE, _BACK_OFF, _LONGEST_SECONDS = 0.025, 4, 2.0
+_STOCK_BLOCKS, _STOCK_BYTES = 32, 1 << 20
 _OBSERVED_SECONDS = 0.005  # of kernel time, that the job hears of at once
 
 _is_open = operator.attrgetter("is_open")
@@ -91,6 +94,7 @@ class Repeat:
         )
         self._patience = self.seconds_left = _SECONDS_PER_DEVICE * len(members)
         self._unobserved, self._seconds_to_observation = 0, 0.0  # runs; kernel time
+        self.stocking = asyncio.Lock()  # the calls that wait for spares share one `stock`
         self._bound: dict[tuple[int, ...], BoundGraph] = {}
         pairs = (pair for part in graph.parts for pair in part.routes)
         self._routes: Any = {(a, b): open_route(members[a].link, members[b].link) for a, b in pairs}
@@ -115,6 +119,11 @@ class Repeat:
         """Queues the run that is being recorded."""
         bound = BoundGraph(self._parts, self.members, blocks, self._routes)
         return self._start(bound, job, scope, tally)
+
+    async def stock(self) -> None:
+        """Leases the fresh blocks that a run takes, and spares in case its results stay."""
+        for (memory, nbytes), count in collections.Counter(self.recording.fresh).items():
+            await memory.stock(nbytes, count + min(_STOCK_BYTES // nbytes, _STOCK_BLOCKS))
 
     def run(self, job: Job, scope: Scope, tally: Tally) -> Execution | None:
         """Queues the graph for this job's arrays. Does nothing if it needs what is not at hand."""
