@@ -148,7 +148,8 @@ class Dispatch:
             await self._await_turn(next(iter(launches)))
             run = InPlaceRun(self._job, launches, self.workspace)
             execution, kept = await run.issue(assignment, self._scope, self._tally)
-            keep_repeat(kept, self._job.planned_key(), self._fleet, self._scope)
+            if not (self._crashes or self._restrictions.room):  # such trouble may pass
+                keep_repeat(kept, self._job.planned_key(), self._fleet, self._scope)
             await self._finish(execution)
         else:
             return await self._run_tasks(assignment)

@@ -87,7 +87,7 @@ class Repeat:
     ) -> None:
         self.members, self.recording = members, recording
         self._parts, self._names = graph.parts, [variable.name for variable in graph.variables]
-        self._is_racy, self._reasons = job.is_racy, (assignment.left_out, assignment.why_whole)
+        self._is_racy = job.is_racy
         self._work = [sum(task.work for task in assignment.tasks.get(d, ())) for d in members]
         self._seconds = max(
             work / assignment.rates[d] for d, work in zip(assignment.tasks, self._work)
@@ -117,6 +117,7 @@ class Repeat:
         self, job: Job, blocks: list[list[Block]], scope: Scope, tally: Tally
     ) -> Execution:
         """Queues the run that is being recorded."""
+        self._reasons = dict(tally.left_out), tally.why_whole
         bound = BoundGraph(self._parts, self.members, blocks, self._routes)
         return self._start(bound, job, scope, tally)
 

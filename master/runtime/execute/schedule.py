@@ -6,7 +6,9 @@ import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...errors import ClusterError
+from node import wire
+
+from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...net.routes import find_route
 from ...plan.graphs import CommandGraph, Exchange, Schedule, Stage, compile_graph, slot_key
@@ -123,6 +125,8 @@ class ScheduleRun:
             await execution.settled()
             for member, error in execution.errors.items():
                 if error is execution.error:
+                    if isinstance(error, BuildError):  # users of a schedule built nothing
+                        error = KernelError.of_failure(str(error), wire.BUILD_FAILED, error._ticket)
                     raise DeviceFailed(self._devices[member], error)
 
     async def _deliver(self, bindings: Bindings) -> None:
