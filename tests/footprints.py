@@ -96,7 +96,8 @@ class Series:
             with StepBudget():
                 found = self.templates.instance(launch, values, self._may_widen)
                 found = found or self.templates.trace(launch, values)
-            self.classes[key := (whole, found[0])] = found[1][0]
+            key = whole, found[0]
+            self.classes[key] = found[1][0]
         self._memo = Memo(self._memo)
         return [solved(self.classes[key], whole, arrays, block, self._memo) for block in blocks]
 
