@@ -54,7 +54,7 @@ def traced(*launch, **settings):
     """The launch's trace and range, and for each array its parameters' names and its size."""
     analysis, compiled, whole, values, arrays = launch_of(*launch, **settings)
     trace = analysis.trace(compiled, Inputs(whole, values))
-    assert not [why for _, why in trace.escapes if FAULT in why]
+    assert not [why for _, why in trace.escapes if FAULT in why], trace.escapes
     return trace, whole, arrays
 
 

@@ -125,7 +125,8 @@ class Loops:
         """Runs a trial turn, to find how the variables change. Leaves the state as it was."""
         entry, node, first_name = self._machine.state, parts.loop, self._unknowns.count + 1
         accesses, returned = len(self._effects.accesses), len(self._jumps.returns)
-        head, starts = dict(entry.variables), dict[Atom, tuple[Sum, Type | None]]()
+        head = dict(entry.variables)
+        starts: dict[Atom, tuple[Sum, Type | None]] = {}
         for name in _assigned(node):  # only saves a trial
             value, kind = head.get(name), self._storage.types.get(name)
             if kind and isinstance(value, (Sum, Pointer)):
