@@ -159,18 +159,15 @@ class Graphs:
             spans = wire.spans_in(view, packed)
             if not any(start < stop for start, stop in spans):
                 raise wire.ProtocolError("a transfer holds no bytes")
-            ticket = remote = base + offset + 2
+            store, send, receive = range(base + offset, base + offset + wire.TRANSFER_TICKETS)
             if is_receive := kind == wire.RECEIVE:
-                after = [history.used]
+                ticket, after = receive, [history.used]
+            elif history.computed > since:
+                commands = wire.pack([("store", [(wire.BUFFERS, slot), packed])])
+                self._queue_stage(member, store, True, False, [slot], (), commands)
+                ticket, after = send, [store]
             else:
-                if history.computed > since:
-                    store = wire.pack([("store", [(wire.BUFFERS, slot), packed])])
-                    self._queue_stage(member, ticket - 2, True, False, [slot], (), store)
-                ticket, last = (
-                    ticket - 1,
-                    history.used if history.computed > since else history.produced,
-                )
-                after = [last] if last > since else []
+                ticket, after = send, [history.produced] if history.produced > since else []
             own = _Passage(ticket, spans[0][0], spans[-1][1], is_receive)
             history.transfers = [
                 each
@@ -181,7 +178,9 @@ class Graphs:
             after += [each.ticket for each in history.transfers if _follows(own, each, first)]
             history.transfers.append(own)
             ledger.begin(ticket, member.run, member.number, (), is_cancellable=not is_awaited)
-            pending = PendingTransfer(ticket, after, view, spans, remote, is_awaited and is_receive)
+            pending = PendingTransfer(
+                ticket, after, view, spans, receive, is_awaited and is_receive
+            )
             self._peers.start(member.routes[route], kind, pending)
 
     def _queue_wait(

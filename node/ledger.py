@@ -25,9 +25,8 @@ class GraphRun:
         self.cancellable: list[int] = []
         self.seconds = [0.0] * members
         self.values: list[Any] = []
-        self.failures: dict[
-            tuple[int, Any], Any
-        ] = {}  # by member, and the slots that it was to write
+        # By member, and the slots that the step was to write.
+        self.failures: dict[tuple[int, Any], Any] = {}
 
     def add(self, ticket: int, is_cancellable: bool) -> None:
         self.remaining += 1
@@ -88,11 +87,8 @@ class Ledger:
             if not run.note(member, writes, is_timed, failure, value):
                 return
             del self.runs[run.ticket]
-            ticket, failure, value = (
-                run.ticket,
-                None,
-                (run.seconds, run.values, run.failures or None),
-            )
+            ticket, failure = run.ticket, None
+            value = run.seconds, run.values, run.failures or None
             if not run.failures and len(self.runs) >= _DEEP_QUEUE[run.is_kept]:
                 due = now + _GATHER_SECONDS_PER_RUN * len(self.runs)
         self._due = min(self._due, due) if self.events else due

@@ -16,9 +16,8 @@ from typing import Any
 from . import tcp_info, wire
 from .ledger import Ledger
 
-_HEADER = struct.Struct(
-    "<qq"
-)  # the receiver's ticket; how many bytes follow, negated for a failure
+# The receiver's ticket, and how many bytes follow: negated for a failure.
+_HEADER = struct.Struct("<qq")
 _CHUNK_BYTES = 256 << 10  # also the most that one route moves before others get a turn
 _RECORD_BYTES = 16 << 10
 _REASON_CHARACTERS = 4096

@@ -70,7 +70,7 @@ CANCELLED = "cancelled"
 LOST = "lost"  # device memory written before the given ticket went with a dead worker
 UNDELIVERED = "undelivered"  # bytes from another node did not arrive
 
-# The number of rpyc's request for `exchange`. Calling a method by reference costs twice as much.
+# The number of rpyc's request for `exchange`. It encodes less than a call by reference.
 EXCHANGE_REQUEST = 64
 
 RPYC_CONFIG = {

@@ -137,10 +137,8 @@ class Dispatch:
     async def _attempt(self, assignment: Assignment) -> bool:
         """Runs one plan. Returns False if the job must be planned again."""
         if assignment.schedule:
-            workspaces, limit = (
-                list(map(self.workspace, assignment.tasks)),
-                self._scope.kernel_timeout,
-            )
+            workspaces = list(map(self.workspace, assignment.tasks))
+            limit = self._scope.kernel_timeout
             await ScheduleRun(self._job, assignment.schedule, workspaces, self._tally, limit).run()
         elif self._operation.queued and (
             launches := launches_in_place(assignment, self._restrictions)
