@@ -10,7 +10,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from . import bootstrap, icd, pocl, wire
+from . import bootstrap, icd, pocl, queries, wire
 from .drivers import FPGA_EMULATOR, POCL, RUSTICL
 
 _RUSTICL_FIX = (
@@ -29,6 +29,11 @@ def _describe(device: Any) -> dict[str, Any]:
         traits["defect"] = str(defect.problem)
         for width in "preferred_vector_width", "native_vector_width":
             traits[width] = min(traits[width], defect.safe_width)
+            for kind, size in queries.TYPE_BYTES.items():
+                name = f"{width}_{kind}"
+                traits["queries"][name] = min(
+                    traits["queries"][name], 4 * defect.safe_width // size
+                )
     return {"traits": traits, "is_host_cpu": is_host_cpu or platform == FPGA_EMULATOR}
 
 
@@ -58,6 +63,8 @@ def _traits(device: Any) -> dict[str, Any]:
         # host_unified_memory cannot be trusted: VC4CL and PoCL-Remote claim it, and copy.
         "shares_host_memory": _is_only_cpu(device) and _sees_host_writes(device),
         "defect": None,
+        "is_embedded": device.profile.strip() == "EMBEDDED_PROFILE",
+        "queries": queries.query(cl._cl.__file__, device.int_ptr),
     }
 
 

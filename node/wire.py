@@ -11,7 +11,7 @@ from typing import Any
 
 import msgpack
 
-PROTOCOL = 5
+PROTOCOL = 6
 DEFAULT_PORT = 18861
 SERVICE_TYPE = "_clspan._tcp.local."
 
@@ -21,6 +21,7 @@ MAX_SOURCE = 8 << 20
 MAX_SPANS = 1 << 14  # in one transfer
 ANSWER_KERNEL = "clspan_answer"  # is run when it is described, and what it writes is sent too
 MAX_ANSWER = 1 << 18
+MAX_PRINTED = 16 << 20  # of what one launch prints, the bytes that are kept
 HEARTBEAT_SECONDS = 0.5
 
 # Messages of `exchange`.

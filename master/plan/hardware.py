@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Traits:
     shares_host_memory: bool
     native_vector_width: int = 1  # of float
     defect: str | None = None  # what its driver cannot compile, and the remedy
+    is_embedded: bool = False  # it has OpenCL's embedded profile, and not the full one
+    queries: dict[str, int] = field(default_factory=dict, hash=False)  # see `node.queries`
 
     @property
     def has_double(self) -> bool:

@@ -58,6 +58,7 @@ class Tally:
     retries = duplicates = 0
     fraction_done: float | None = None  # once its tasks have begun
     why_whole: str | None = None
+    printed = b""  # by its kernels, once it has ended
 
     def __init__(self, label: str = "") -> None:
         self.label = label
