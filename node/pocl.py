@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
+from . import wire
 from .problems import POCL_FIX, Problem
 
 # It fails in the preprocessor, and the options leave out clang's headers, so it takes about 15 ms.
@@ -89,8 +90,7 @@ def wide_calls(context: Any, text: str, options: str, safe_bytes: int) -> list[s
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            # The macro keeps PoCL's cache from returning this unlinked code to the real build.
-            program.compile(f"{options} -w -DCLSPAN_UNLINKED")
+            program.compile(f"{options} -w {wire.UNLINKED}")
     except (cl.Error, ValueError):
         return []  # the real build will say why
     calls = _built_in_calls(program.binaries[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -21,30 +21,37 @@ class BuildFailure(Exception):
     """The program did not compile, or computed wrong answers."""
 
 
+class _Built(NamedTuple):
+    kernels: dict[str, Any]
+    log: str
+
+
 class Programs:
     def __init__(self, queue: Any, traits: dict[str, Any]) -> None:
         self._queue, self._traits = queue, traits
         self._definitions: dict[int, tuple[str, str, Any]] = {}
-        self._kernels: dict[int, dict[str, Any]] = {}
+        self._built: dict[int, _Built] = {}
 
     def define(self, program: int, text: str, options: str, check: Any) -> None:
         self._definitions[program] = text, options, check
 
     def forget(self, program: int) -> None:
         self._definitions.pop(program, None)
-        self._kernels.pop(program, None)
+        self._built.pop(program, None)
 
     def is_built(self, program: int) -> bool:
-        return program in self._kernels
+        return program in self._built
 
     def kernels(self, program: int) -> dict[str, Any]:
-        if program not in self._kernels:
-            self._kernels[program] = self._build_checked(*self._definitions[program])
-        return self._kernels[program]
+        if program not in self._built:
+            self._built[program] = self._build_checked(*self._definitions[program])
+        return self._built[program].kernels
 
     def describe(self, program: int) -> dict[str, Any]:
+        """Builds the program. Returns what the driver says of each kernel, and its log."""
         kernels, device = self.kernels(program), self._queue.device
-        return {name: signatures.describe(kernel, device) for name, kernel in kernels.items()}
+        described = {name: signatures.describe(each, device) for name, each in kernels.items()}
+        return {"kernels": described, "log": self._built[program].log}
 
     def enqueue(self, kernel: Any, launch: Any, find_buffer: Callable[[Any], Any]) -> Any:
         global_size, local_size, offset, arguments = launch
@@ -60,14 +67,14 @@ class Programs:
             kernel.set_arg(index, argument)
         return cl.enqueue_nd_range_kernel(self._queue, kernel, global_size, local_size, offset)
 
-    def _build_checked(self, text: str, options: str, check: Any) -> dict[str, Any]:
+    def _build_checked(self, text: str, options: str, check: Any) -> _Built:
         self._refuse_if_miscompiled(text, options)
         for attempt in range(_BUILD_ATTEMPTS):
             # A new name in the code keeps the driver's own cache from returning the same binary.
             salt = f"\nconstant int clspan_{secrets.token_hex(8)} = 0;\n" if attempt else ""
-            kernels = self._build(text + salt, options)
-            if not check or self._passes(kernels, *check):
-                return kernels
+            built = self._build(text + salt, options)
+            if not check or self._passes(built.kernels, *check):
+                return built
         raise BuildFailure(f"{_BUILD_ATTEMPTS} builds in a row failed their known-answer check")
 
     def _refuse_if_miscompiled(self, text: str, options: str) -> None:
@@ -79,19 +86,29 @@ class Programs:
                     f"bytes. {defect}."
                 )
 
-    def _build(self, text: str, options: str) -> dict[str, Any]:
+    def _build(self, text: str, options: str) -> _Built:
         program = cl.Program(self._queue.context, text)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # pyopencl warns of any compiler output
+                if wire.UNLINKED in options.split():
+                    program.compile(options)
+                    return _Built({}, self._log(program))
                 program.build(f"{options} -cl-kernel-arg-info")
-            return {kernel.function_name: kernel for kernel in program.all_kernels()}
+            kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
+            return _Built(kernels, self._log(program))
         except ValueError as error:  # pyopencl could not split the options
             raise BuildFailure(str(error)) from None
         except cl.Error as error:
-            log = program.get_build_info(self._queue.device, cl.program_build_info.LOG).strip()
             status = cl.status_code.to_string(error.code, "error %d")
-            raise BuildFailure(f"{log[: wire.MAX_GREETING]}\n({status})".lstrip()) from None
+            raise BuildFailure(f"{self._log(program)}\n({status})".lstrip()) from None
+
+    def _log(self, program: Any) -> str:
+        try:
+            log: str = program.get_build_info(self._queue.device, cl.program_build_info.LOG)
+        except UnicodeDecodeError as error:
+            log = error.object.decode(errors="replace")
+        return log.strip()[: wire.MAX_GREETING]
 
     def _passes(self, kernels: dict[str, Any], contents: Any, launches: Any) -> bool:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR

@@ -20,6 +20,9 @@ MAX_MESSAGE = 64 << 20
 MAX_SOURCE = 8 << 20
 MAX_SPANS = 1 << 14  # in one transfer
 ANSWER_KERNEL = "clspan_answer"  # is run when it is described, and what it writes is sent too
+# With this option a program is only compiled. As a macro, it also keeps PoCL's cache from returning
+# the unlinked code to a real build.
+UNLINKED = "-DCLSPAN_UNLINKED"
 MAX_ANSWER = 1 << 18
 MAX_PRINTED = 16 << 20  # of what one launch prints, the bytes that are kept
 HEARTBEAT_SECONDS = 0.5

@@ -8,6 +8,16 @@ from ..plan.ndrange import Sizes
 from .frontend.dialect import Dialect
 
 
+class Details(NamedTuple):
+    """What else a driver says of a kernel. Only OpenCL's queries need it."""
+
+    private_bytes: int = 0
+    group_multiple: int = 1
+    attributes: str = ""
+    # OpenCL's numbers for each parameter's type qualifiers and access qualifier, or zeros.
+    qualifiers: tuple[tuple[int, int], ...] = ()
+
+
 class Compiled(NamedTuple):
     """A kernel, as a driver describes it."""
 
@@ -23,6 +33,7 @@ class Compiled(NamedTuple):
     dialect: Dialect | None = None  # None if the source uses nothing that drivers choose
     compiler: tuple[str, ...] = ()  # the device's model and driver
     is_understood: bool = True  # the probes have established how it reads the source
+    details: Details = Details()
 
     @property
     def reading(self) -> tuple[Any, ...]:

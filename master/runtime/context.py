@@ -95,12 +95,16 @@ class Context:
 
     def skip(self, label: str, reads: Collection[Buffer] = ()) -> Run:
         """Returns the run of a call that has no work to do. It still fails if its inputs have."""
+        return self.submit(self.skipped(label, reads))
+
+    def skipped(self, label: str, reads: Collection[Buffer], queued: bool = False) -> Operation:
+        """The operation that `skip` submits."""
 
         async def check(_: Operation) -> None:
             for buffer in reads:
                 buffer.raise_if_lost()
 
-        return self.submit(Operation(check, label, reads))
+        return Operation(check, label, reads, queued=queued)
 
     def submit(self, operation: Operation, progress: ProgressBar | None = None) -> Run:
         """Submits an operation, and makes its report this thread's last run."""

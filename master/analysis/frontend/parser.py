@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,6 +72,7 @@ def parse(
     flags: Sequence[str] = (),
     epilogue: str = "",
     mode: int = 0,
+    headers: Mapping[Path, str] | None = None,
 ) -> Any:
     """Parses the text. The caller must check the diagnostics. Returns None if clang gave up."""
     from clang import cindex
@@ -87,6 +88,7 @@ def parse(
         *("-Wno-int-conversion", "-Wno-implicit-int", "-Wno-return-type", *kept, *flags),
     ]
     files = [(name, text), (_PRELUDE_NAME, f"{_prelude()}\n{epilogue}")]
+    files += ((str(path), each) for path, each in (headers or {}).items())
     try:
         return cindex.Index.create().parse(name, arguments, files, mode)
     except cindex.TranslationUnitLoadError:
@@ -173,7 +175,11 @@ def is_valid(declaration: Any) -> bool:
 
 
 def computed_includes(
-    text: str, path: Path | None, macros: Sequence[str], folders: Sequence[Path]
+    text: str,
+    path: Path | None,
+    macros: Sequence[str],
+    folders: Sequence[Path],
+    embedded: Mapping[Path, str],
 ) -> dict[tuple[Path | None, int], set[Path]]:
     """Finds the files that each #include may reach, to resolve `#include MACRO`.
 
@@ -184,7 +190,7 @@ def computed_includes(
     found: dict[tuple[Path | None, int], set[Path]] = {}
 
     def follow(epilogue: str) -> None:
-        unit = parse(text, (), str(main), flags, epilogue)
+        unit = parse(text, (), str(main), flags, epilogue, headers=embedded)
         for inclusion in unit.get_includes() if unit else ():
             if inclusion.source:
                 includer = Path(inclusion.source.name).resolve()
@@ -194,7 +200,8 @@ def computed_includes(
 
     follow("")
     headers = {file for files in found.values() for file in files if file.is_file()}
-    code = "\n".join([text, *(file.read_text("utf-8", "replace") for file in headers)])
+    texts = (file.read_text("utf-8", "replace") for file in headers)
+    code = "\n".join([text, *embedded.values(), *texts])
     names = set(_DRIVER_MACRO.findall("\n".join(_CONDITION.findall(code))))
     names -= {*re.findall(r"#\s*define\s+(\w+)", code), *(m[2:].partition("=")[0] for m in macros)}
     follow("".join(f"#undef {name}\n" for name in names))

@@ -6,11 +6,11 @@ import contextlib
 import functools
 import re
 import shlex
-from typing import Any
+from typing import Any, NamedTuple
 
 from node.wire import ANSWER_KERNEL
 
-from ...analysis.compiled import Compiled
+from ...analysis.compiled import Compiled, Details
 from ...analysis.frontend import branches, dialect
 from ...analysis.frontend.dialect import USUAL_MACROS, Dialect
 from ...analysis.frontend.directives import is_ambiguous
@@ -24,14 +24,25 @@ _POCL_PREFIX = "_cl_"
 # Other options may include files or change the language, in ways that no probe asks about.
 _KNOWN_OPTION = re.compile(r"-(cl-(?!std=.*\+\+)\S+|[gw]|O\w?|W[^,]*)")
 _MOST_BRANCH_PROBES = 3
+_CONST = 1  # CL_KERNEL_ARG_TYPE_CONST
 
 
-async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
+class Build(NamedTuple):
+    """A program as one device has built it."""
+
+    kernels: dict[str, Compiled]
+    log: str
+
+
+async def build(device: RemoteDevice, source: Source) -> Build:
     """Builds the program, and describes each of its kernels."""
     try:
         described = await device.build(source)
     except BuildError as error:
         raise BuildError(with_users_lines(str(error), source.text)) from None
+    log = with_users_lines(described["log"], source.text)
+    if not described["kernels"]:
+        return Build({}, log)
     taken = answers = None
     is_understood = False
     with contextlib.suppress(BuildError, KernelError, ValueError):
@@ -42,15 +53,22 @@ async def build(device: RemoteDevice, source: Source) -> dict[str, Compiled]:
         Compiled(
             name.removeprefix(_POCL_PREFIX),
             name,
-            tuple((each.removeprefix(_POCL_PREFIX), *rest) for each, *rest in parameters),
-            group_limit,
-            tuple(required_group),
-            local_bytes,
+            tuple(
+                (each.removeprefix(_POCL_PREFIX), type_name, space, bool(qualifiers & _CONST))
+                for each, type_name, space, qualifiers, _ in kernel["parameters"]
+            ),
+            kernel["group_limit"],
+            tuple(kernel["required_group"]),
+            kernel["local_bytes"],
             *(taken, device.traits.address_bits, answers, device.traits.arithmetic, is_understood),
+            Details(
+                *(kernel["private_bytes"], kernel["group_multiple"], kernel["attributes"]),
+                tuple((qualifiers, access) for *_, qualifiers, access in kernel["parameters"]),
+            ),
         )
-        for name, (parameters, group_limit, required_group, local_bytes, *_) in described.items()
+        for name, kernel in described["kernels"].items()
     )
-    return {kernel.name: kernel for kernel in kernels}
+    return Build({kernel.name: kernel for kernel in kernels}, log)
 
 
 async def _ask_for_branches(device: RemoteDevice, source: Source) -> tuple[str, frozenset[str]]:
@@ -79,12 +97,12 @@ async def _ask_for_dialect(
     if not any(doubts):
         return None
     question = dialect.probe(USUAL_MACROS | (defined & doubts.names), doubts.redefined)
-    *_, written = (await _build_probe(device, source, question))[ANSWER_KERNEL]
-    return dialect.decode(written, doubts)
+    kernels = await _build_probe(device, source, question)
+    return dialect.decode(kernels[ANSWER_KERNEL]["answer"], doubts)
 
 
 async def _build_probe(device: RemoteDevice, source: Source, text: str) -> dict[str, Any]:
-    return await device.build(Source(text, f"{source.options} -w".lstrip()))
+    return dict((await device.build(Source(text, f"{source.options} -w".lstrip())))["kernels"])
 
 
 @functools.lru_cache(maxsize=64)

@@ -110,7 +110,7 @@ class KernelState:
     async def _study(self, device: RemoteDevice) -> ClusterError | None:
         """Builds the kernel on a device, and reads it as that does. Returns the error, if any."""
         try:
-            program = await build(device, self.source)
+            program = (await build(device, self.source)).kernels
         except ClusterError as error:
             return error
         if not (compiled := program.get(self.name)):

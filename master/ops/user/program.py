@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Optional
 
 import numpy as np
 
 from node import wire
 
 from ...analysis.compiled import Compiled
+from ...analysis.frontend.parameters import Parameter
 from ...analysis.program import Analysis, load_front_end
 from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
+from ...plan.ndrange import Sizes
 from ...plan.tasks import Source
 from ...runtime.context import Context
 from ...runtime.device import RemoteDevice
@@ -22,13 +24,14 @@ from ...runtime.execute.dispatch import no_device_error
 from ...runtime.queue.operation import Operation
 from ...runtime.report import Plan, Run
 from .arguments import Array, bind, check_sizes, has_layout
-from .builds import build
+from .builds import Build, build
 from .fit import KernelState
 from .launch import LaunchJob
 from .source import prepare
 from .survey import LOCK, in_background
 
 _PROGRAMS_REMEMBERED = 256
+Geometry = tuple[Sizes, Optional[Sizes], Sizes]  # a launch's global size, local size and offset
 
 
 class Kernel:
@@ -40,25 +43,42 @@ class Kernel:
         """There is a state for each set of devices that agree on the parameters and layouts."""
         self._context, self._states, self._state = context, states, states[0]
         self._required_group = tuple(required_group)
+        self.name, self.argument_count = self._state.name, len(self.parameters)
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return self._state.facts.parameters
 
     def __call__(
         self, global_size: Any, local_size: Any, *arguments: Any, global_offset: Any = None
     ) -> Run:
         """Blocks if any argument is a NumPy array. Otherwise the launch is queued."""
-        job, arrays = self._job(global_size, local_size, arguments, global_offset)
+        sizes = self._checked(global_size, local_size, global_offset)
+        operation = self.operation(*sizes, arguments)
+        run = self._context.submit(operation)
+        # An empty array is passed as a null pointer, so the runtime does not know to block.
+        must_wait = 0 in sizes[0] or any(isinstance(each, np.ndarray) for each in arguments)
+        return run.wait() if must_wait else run
+
+    def operation(
+        self, global_size: Sizes, local_size: Sizes | None, offset: Sizes, arguments: Sequence[Any]
+    ) -> Operation:
+        """Makes a launch's operation, which is not yet submitted. The sizes are not checked."""
+        if not local_size and self._required_group[0]:
+            local_size = self._required_group[: len(global_size)]
+        sizes = global_size, local_size, offset or (0,) * len(global_size)
+        job, arrays = self._job(sizes, arguments)
         reads = [array.buffer for array in arrays]
         if not job:
-            return self._context.skip(self._state.name, reads)
+            return self._context.skipped(self.name, reads, queued=True)
         writes = [array.buffer for array in arrays if array.is_written]
-        run = self._context.run(job, self._state.name, reads, writes)
-        # An empty array is passed as a null pointer, so the runtime does not know to block.
-        return run.wait() if any(isinstance(each, np.ndarray) for each in arguments) else run
+        return self._context.operation(job, self.name, reads, writes)
 
     def explain(
         self, global_size: Any, local_size: Any, *arguments: Any, global_offset: Any = None
     ) -> Plan:
         """What that launch would do: who gets what, which bytes move, and why. Runs nothing."""
-        job, arrays = self._job(global_size, local_size, arguments, global_offset)
+        job, arrays = self._job(self._checked(global_size, local_size, global_offset), arguments)
         context, name = self._context, self._state.name
         if not job:
             return Plan(name, (), {}, {}, {}, {}, "its range is empty")
@@ -76,12 +96,14 @@ class Kernel:
         listed = ", ".join(f"{p.type_name} {p.name}" for p in self._state.facts.parameters)
         return f"<kernel {self._state.name}({listed})>"
 
+    def _checked(self, global_size: Any, local_size: Any, offset: Any) -> Geometry:
+        self._context.engine.check_open()
+        return check_sizes(global_size, local_size, offset, self._required_group)
+
     def _job(
-        self, global_size: Any, local_size: Any, arguments: Sequence[Any], offset: Any
+        self, sizes: Geometry, arguments: Sequence[Any]
     ) -> tuple[LaunchJob | None, list[Array]]:
         context = self._context
-        context.engine.check_open()
-        sizes = check_sizes(global_size, local_size, offset, self._required_group)
         state = self._state if len(self._states) == 1 else self._state_for(arguments)
         facts = state.facts
         bound, arrays = bind(context, state.name, facts, arguments)
@@ -102,26 +124,32 @@ class Kernel:
         return next(exact, (suited or self._states)[0])
 
 
-class Program:
-    """Its kernels are its attributes. `program["name"]` reaches any of them, whatever the name."""
+class Executable:
+    """A program that the devices have built, and its kernels."""
 
-    def __init__(
-        self, context: Context, source: str | os.PathLike[str], options: str | Sequence[str] | None
-    ) -> None:
+    def __init__(self, context: Context, source: Source) -> None:
+        """Waits for the builds. Raises BuildError if no device can build it."""
         context.engine.check_open()
-        self.__context = context
-        self.__source = prepare(source, options)
-        self.__described = context.engine.call(lambda _: _build(context, self.__source))
-        self.__analysis = Analysis(self.__source)
-        self.__kernels: dict[str, Kernel] = {}
+        self._context, self.source = context, source
+        self.builds: dict[RemoteDevice, Build] = context.engine.call(
+            lambda _: _build(context, source)
+        )
+        self.names = list({name: None for each in self.builds.values() for name in each.kernels})
+        self.analysis = Analysis(source)
+        self._kernels: dict[str, Kernel] = {}
 
-    def __getitem__(self, name: str) -> Kernel:
-        if name not in self.__kernels:
-            if name not in self.__described:
-                known = ", ".join(self.__described) or "none"
+    def views(self, name: str) -> list[Compiled]:
+        """Lists a kernel as each device that has it describes it."""
+        views = (each.kernels[name] for each in self.builds.values() if name in each.kernels)
+        # Untyped bytes must mean the same in every launch, so the standard layout goes first.
+        return sorted(views, key=lambda each: not each.has_standard_layout)
+
+    def kernel(self, name: str) -> Kernel:
+        """Analyses the kernel at the first call. Raises KeyError if there is none of that name."""
+        if name not in self._kernels:
+            if not (views := self.views(name)):
+                known = ", ".join(self.names) or "none"
                 raise KeyError(f"the program has no kernel {name!r}; its kernels: {known}")
-            # Untyped bytes must mean the same in every launch, so the standard layout goes first.
-            views = sorted(self.__described[name], key=lambda each: not each.has_standard_layout)
             states: list[KernelState] = []
             with LOCK:
                 for view in views:
@@ -129,19 +157,32 @@ class Program:
                         if state.learn(state.analysis.facts(view)) is None:  # they agree
                             break
                     else:
-                        states.append(self.__state(view))
-            self.__kernels[name] = Kernel(self.__context, states, views[0].required_group)
-        return self.__kernels[name]
+                        states.append(self._state(view))
+            self._kernels[name] = Kernel(self._context, states, views[0].required_group)
+        return self._kernels[name]
 
-    def __state(self, kernel: Compiled) -> KernelState:
+    def _state(self, kernel: Compiled) -> KernelState:
         """Kept by the cluster, so that making the program again does not forget its rates."""
-        states: dict[Any, KernelState] = self.__context.memos.setdefault(KernelState, {})
-        if (key := (self.__source, kernel)) not in states:
-            facts = self.__analysis.facts(kernel)
+        states: dict[Any, KernelState] = self._context.memos.setdefault(KernelState, {})
+        if (key := (self.source, kernel)) not in states:
+            facts = self.analysis.facts(kernel)
             if len(states) >= _PROGRAMS_REMEMBERED:
                 states.clear()
-            states[key] = KernelState(self.__source, kernel.name, self.__analysis, facts)
+            states[key] = KernelState(self.source, kernel.name, self.analysis, facts)
         return states[key]
+
+
+class Program:
+    """Its kernels are its attributes. `program["name"]` reaches any of them, whatever the name."""
+
+    def __init__(
+        self, context: Context, source: str | os.PathLike[str], options: str | Sequence[str] | None
+    ) -> None:
+        context.engine.check_open()
+        self.__executable = Executable(context, prepare(source, options))
+
+    def __getitem__(self, name: str) -> Kernel:
+        return self.__executable.kernel(name)
 
     def __getattr__(self, name: str) -> Kernel:
         if name.startswith("_Program__"):  # not made yet, as when it is copied
@@ -154,20 +195,20 @@ class Program:
 
     def __iter__(self) -> Any:
         """The kernels' names."""
-        return iter(self.__described)
+        return iter(self.__executable.names)
 
     def __dir__(self) -> list[str]:
-        return list(self.__described)
+        return list(self.__executable.names)
 
     def __repr__(self) -> str:
-        return f"<program with kernels {', '.join(self.__described) or 'none'}>"
+        return f"<program with kernels {', '.join(self.__executable.names) or 'none'}>"
 
 
-async def _build(context: Context, source: Source) -> dict[str, list[Compiled]]:
-    """Builds on every device. Returns the kernels, each as every device that has it saw it."""
+async def _build(context: Context, source: Source) -> dict[RemoteDevice, Build]:
+    """Builds on every device. Those that fail are left out, unless all do."""
     failures: dict[str, ClusterError] = {}  # by device
 
-    async def attempt(device: RemoteDevice) -> dict[str, Compiled] | None:
+    async def attempt(device: RemoteDevice) -> Build | None:
         try:
             return await build(device, source)
         except ClusterError as error:
@@ -178,11 +219,10 @@ async def _build(context: Context, source: Source) -> dict[str, list[Compiled]]:
     while True:
         failures.clear()
         devices = await context.fleet.await_devices(context.scope)
-        built = [each for each in await together(map(attempt, devices)) if each is not None]
+        builds = await together(map(attempt, devices))
         await loaded.settled()
-        if built:
-            names = (name for each in built for name in each)
-            return {name: [each[name] for each in built if name in each] for name in names}
+        if built := {device: each for device, each in zip(devices, builds) if each}:
+            return built
         if not all(device.link.ended.done for device in devices):
             raise _why_not_built(failures)
 

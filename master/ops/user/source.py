@@ -7,7 +7,7 @@ import importlib.util
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from ...plan.tasks import Source
 _MAX_OPTIONS = 64 << 10
 _MAX_INCLUDE_DEPTH = 100
 _MAX_SELF_INCLUDES = 8
+_EMBEDDED = Path("/<headers>")  # the folder in which headers that are not files seem to lie
 _NEXT_OPTION = re.compile(r"\s+(?=-(?:[DUIW]|cl-|[wg](?:\s|$)))")
 _HEADER_NAME = re.compile(rf'{BLANK}(?:"(?P<quoted>[^"]+)"|<(?P<angled>[^>]+)>)')
 _HAS_INCLUDE = re.compile(rf"\b__has_include{BLANK}\({_HEADER_NAME.pattern}{BLANK}\)")
@@ -37,14 +38,38 @@ def prepare(source: str | os.PathLike[str], options: str | Sequence[str] | None)
     elif isinstance(source, str):
         if len(source) < 4096 and re.fullmatch(r"[^\n;{}]+\.(cl|ocl|c|h)", source):
             raise ValueError(f"{source!r} is not OpenCL C; to name a file, pass a pathlib.Path")
-        path, text = None, re.sub(r"\r\n?", "\n", source.removeprefix("\ufeff"))
+        path, text = None, _normalized(source)
     else:
         raise TypeError(f"a program is text or a pathlib.Path, not {type(source).__name__}")
+    return Source(flatten(text, path, folders, macros, Path(), {}), shlex.join(passed_on))
+
+
+def flatten(
+    text: str,
+    path: Path | None,
+    folders: Sequence[Path],
+    macros: Sequence[str],
+    directory: Path,
+    headers: Mapping[str, str],
+) -> str:
+    """Puts the includes and the -D and -U options, which `macros` lists, into the text.
+
+    Relative paths start from `directory`. The `headers` are texts by name, and come before files.
+    """
     # Drivers cut options at spaces and drop quotes, each in its own way, so macros go as text.
     prefix = "".join(map(_as_directive, macros))
     prefix = prefix and f'#line 1 "<options>"\n{prefix}'
-    body = _Flattener(folders, macros, text, path).expand(text, path)
-    return Source(prefix + body, shlex.join(passed_on))
+    return prefix + _Flattener(text, path, folders, macros, directory, headers).expand(text, path)
+
+
+def decode(contents: bytes) -> str:
+    """Reads source as UTF-8. Other bytes become escapes, so that strings keep their values."""
+    text = contents.decode(errors="surrogateescape")
+    return _normalized(re.sub("[\udc80-\udcff]", lambda m: f"\\{ord(m[0]) & 0xFF:o}", text))
+
+
+def _normalized(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
 def _split_options(options: str | Sequence[str] | None) -> tuple[list[Path], list[str], list[str]]:
@@ -90,31 +115,43 @@ def _as_directive(option: str) -> str:
 
 
 def _read(path: Path) -> str:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(MAX_SOURCE + 1)
+    with path.open("rb") as file:
+        contents = file.read(2 * MAX_SOURCE + 5)  # too long even if it is all CRLF, after a BOM
+    return decode(contents)
 
 
 class _Flattener:
     """Replaces each #include with the file's text."""
 
-    def __init__(self, folders: list[Path], macros: list[str], text: str, path: Path | None):
+    def __init__(
+        self,
+        text: str,
+        path: Path | None,
+        folders: Sequence[Path],
+        macros: Sequence[str],
+        directory: Path,
+        headers: Mapping[str, str],
+    ) -> None:
         pyopencl = importlib.util.find_spec("pyopencl")
         bundled = [Path(pyopencl.origin).parent / "cl"] if pyopencl and pyopencl.origin else []
-        self._folders = [*folders, Path(), *bundled]
+        self._headers = {_tidy(_EMBEDDED / name): each for name, each in headers.items()}
+        self._folders = [_EMBEDDED] * bool(headers)
+        self._folders += (directory / each for each in (*folders, Path(), *bundled))
+        self._directory = directory
         self._main = text, path, macros
         self._computed: dict[tuple[Path | None, int], set[Path]] | None = None
         self._open_files: list[Path] = []
         self._size = 0
 
     def expand(self, text: str, path: Path | None) -> str:
-        name = path.as_posix() if path else "<source>"
+        name = self._name(path) if path else "<source>"
         self._size += len(text.encode())
         if self._size > MAX_SOURCE:
             raise ValueError(f"a program and its includes are limited to {MAX_SOURCE} bytes")
         if "\0" in text:
             raise ValueError(f"{name} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
         text = _PRAGMA_ONCE.sub("#pragma once", text)
-        label = re.sub(r'["\\\n]', "_", name)
+        label = re.sub(r'["\\\n\udc80-\udcff]', "_", name)
         line, position, has_grown, only_once = 1, 0, False, False
         depth = renumbered = 0  # of conditionals; how far the file's own #line has moved its lines
 
@@ -155,7 +192,7 @@ class _Flattener:
             name, found = header["quoted"] or header["angled"], self._find(header, includer)
         else:
             if self._computed is None:
-                self._computed = computed_includes(*self._main, self._folders)
+                self._computed = computed_includes(*self._main, self._folders, self._headers)
             name = operand.split("\n")[0].strip()
             choices = self._computed.get((includer and includer.resolve(), line), set())
             if len(choices) > 1:
@@ -165,7 +202,8 @@ class _Flattener:
             return f"#error the master cannot find the included file {name}"
         if len(self._open_files) > _MAX_INCLUDE_DEPTH:
             raise ValueError(f"includes nest more than {_MAX_INCLUDE_DEPTH} deep at {found}")
-        text, depth = _read(found), self._open_files.count(found.resolve())
+        text = self._headers[_tidy(found)] if _tidy(found) in self._headers else _read(found)
+        depth = self._open_files.count(found.resolve())
         if depth and _is_guarded(text):
             return ""
         if depth > _MAX_SELF_INCLUDES:
@@ -176,7 +214,18 @@ class _Flattener:
         name = (header["quoted"] or header["angled"]).replace("\\", "/")
         beside = [includer.parent] if includer and header["quoted"] else []
         options = (folder / name for folder in [*beside, *self._folders])
-        return next((path for path in options if os.path.isfile(path)), None)
+        return next((p for p in options if _tidy(p) in self._headers or os.path.isfile(p)), None)
+
+    def _name(self, path: Path) -> str:
+        """Names a file as the user would, for build logs."""
+        for start in _EMBEDDED, self._directory:
+            if path.is_relative_to(start):
+                return path.relative_to(start).as_posix()
+        return path.as_posix()
+
+
+def _tidy(path: Path) -> Path:
+    return Path(os.path.normpath(path))
 
 
 def _is_guarded(text: str) -> bool:
