@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+from opencl_programs import driver  # noqa: F401
 from services import Service, oclgrind_library
 
 from master import Cluster

@@ -27,7 +27,7 @@ def add_command(commands: Any, name: str, about: str, details: str) -> argparse.
     parser.add_argument(
         "nodes",
         nargs="*",
-        type=_addresses,
+        type=addresses,
         metavar="NODE",
         help="host, host:port or [IPv6]:port (default: CLSPAN_NODES, else those on the network)",
     )
@@ -45,14 +45,15 @@ def listed_nodes(options: argparse.Namespace) -> list[Address]:
         raise ValueError(f"in CLSPAN_NODES, {error}") from None
 
 
-def _addresses(word: str) -> list[Address]:
+def addresses(word: str) -> list[Address]:
+    """Reads an argument that lists nodes."""
     try:
-        addresses = parse_addresses(word)
+        listed = parse_addresses(word)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-    if not addresses:  # as from an unset shell variable, which must not mean every node
+    if not listed:  # as from an unset shell variable, which must not mean every node
         raise argparse.ArgumentTypeError(f"{word!r} names no node")
-    return addresses
+    return listed
 
 
 def add_seconds(parser: argparse.ArgumentParser, flag: str, default: int, about: str) -> None:
