@@ -32,7 +32,8 @@ def analyze(*arguments):
 def test_every_package_is_listed(options):
     files = [*ROOT.glob("master/**/*.py"), *ROOT.glob("node/**/*.py")]
     found = {".".join(file.parent.relative_to(ROOT).parts) for file in files}
-    assert set(options["packages"].split()) == found | {"master.kernels"}
+    data = {"master.driver", "master.driver.loaders", "master.kernels"}
+    assert set(options["packages"].split()) == found | data
 
 
 def test_the_nodes_requirements_agree_with_the_package(options):
