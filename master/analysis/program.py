@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import shlex
 from typing import Any, NamedTuple
@@ -109,6 +110,10 @@ class Analysis:
         self.studied[kernel] = facts, reading.for_split(text, facts) if can_shift else None
         return self.studied[kernel]
 
+    def position(self, kernel: Compiled) -> float:
+        """Orders kernels as the source defines them. One that cannot be found comes last."""
+        return self._reading(kernel).position(kernel)
+
     def split_text(self, kernel: Compiled) -> str:
         """Gives a studied kernel's program, in the form that follows a split's preamble."""
         return self._split_texts[kernel]
@@ -170,6 +175,10 @@ class _Reading:
         root = self._tree.definition(self._definition(kernel))
         assert root
         return trace(self._tree, root, inputs)
+
+    def position(self, kernel: Compiled) -> float:
+        function = self._definition(kernel)
+        return function.location.offset if function else math.inf
 
     def shifted(self, program: dict[str, Compiled]) -> tuple[str, set[str]]:
         """Rewrites the program with shifted pointers. Also returns the kernels that have them."""

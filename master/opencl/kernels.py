@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
 from ..analysis.compiled import Compiled
 from ..analysis.frontend.parameters import UNKNOWN_SPACE, Parameter
 from ..ops.user.program import Executable
 from .device import VirtualDevice
+from .linking import users_names
 from .protocol import ArgumentKind, PrivateName, as_text, as_uint, as_ulong, pack_table
 
 _FUNCTION_NAME, _NUM_ARGS, _ATTRIBUTES = 0x1190, 0x1191, 0x1195
@@ -17,11 +17,13 @@ _GROUP_SIZE, _REQUIRED_GROUP, _LOCAL_MEMORY, _GROUP_MULTIPLE, _PRIVATE_MEMORY = 
     0x11B0, 0x11B5
 )
 _ADDRESS_QUALIFIERS = {"global": 0x119B, "local": 0x119C, "constant": 0x119D, "private": 0x119E}
-_READ_ONLY, _ACCESS_NONE = 0x11A0, 0x11A3
+_READ_ONLY, _WRITE_ONLY, _READ_WRITE, _ACCESS_NONE = range(0x11A0, 0x11A4)
 _IMAGE = re.compile(r"\bimage[123]d\w*_t$")
 
 
-def kernel_table(executable: Executable, name: str, number: int, device: VirtualDevice) -> bytes:
+def kernel_table(
+    executable: Executable, name: str, device: VirtualDevice, has_argument_info: bool
+) -> bytes:
     """Packs the table that answers MSG_KERNEL."""
     parameters, views = executable.kernel(name).parameters, executable.views(name)
     first, limits = views[0], [view.group_limit for view in views]
@@ -29,12 +31,12 @@ def kernel_table(executable: Executable, name: str, number: int, device: Virtual
     # Some drivers run larger work-groups than they report, if the kernel asks for them.
     x, y, z = first.required_group
     largest = max(*limits, x * y * z)
-    entries = {
-        PrivateName.KERNEL_NUMBER: as_ulong(number),
+    entries: dict[int, bytes] = {
+        PrivateName.KERNEL_NUMBER: as_ulong(executable.names.index(name)),
         PrivateName.KERNEL_LARGEST_GROUP: as_ulong(largest),
         _FUNCTION_NAME: as_text(name),
         _NUM_ARGS: as_uint(len(parameters)),
-        _ATTRIBUTES: as_text(first.details.attributes),
+        _ATTRIBUTES: as_text(_attributes(first)),
         _GROUP_SIZE: as_ulong(group_size),
         _REQUIRED_GROUP: as_ulong(*first.required_group),
         _LOCAL_MEMORY: as_ulong(max(view.local_bytes for view in views)),
@@ -43,23 +45,42 @@ def kernel_table(executable: Executable, name: str, number: int, device: Virtual
     }
     listed = [(query, 0, value) for query, value in entries.items()]
     for index, parameter in enumerate(parameters):
-        listed += ((query, index, value) for query, value in _argument(parameter, index, first))
+        qualifiers, access = first.details.qualifiers[index]
+        kind = _kind(parameter, access)
+        size = parameter.value.size if kind is ArgumentKind.VALUE else 0
+        entries = {PrivateName.ARGUMENT_KIND: as_ulong(kind)}
+        entries[PrivateName.ARGUMENT_SIZE] = as_ulong(size)
+        if has_argument_info and kind is not ArgumentKind.UNKNOWN:
+            entries.update(_argument_info(parameter, kind, qualifiers, access))
+        listed += ((query, index, value) for query, value in entries.items())
     return pack_table(listed)
 
 
-def _argument(parameter: Parameter, index: int, view: Compiled) -> Iterator[tuple[int, bytes]]:
-    qualifiers, access = view.details.qualifiers[index]
-    kind = _kind(parameter, access)
-    yield PrivateName.ARGUMENT_KIND, as_ulong(kind)
-    yield PrivateName.ARGUMENT_SIZE, as_ulong(parameter.value.size * (kind is ArgumentKind.VALUE))
-    if kind is not ArgumentKind.UNKNOWN:
-        is_image = kind is ArgumentKind.IMAGE
-        yield _NAME, as_text(parameter.name)
-        yield _TYPE_NAME, as_text(parameter.type_name)
-        yield _TYPE_QUALIFIER, as_ulong(qualifiers | parameter.is_const)
-        yield _ACCESS_QUALIFIER, as_uint(access or (_READ_ONLY if is_image else _ACCESS_NONE))
-        space = "global" if is_image else parameter.space
-        yield _ADDRESS_QUALIFIER, as_uint(_ADDRESS_QUALIFIERS[space])
+def _attributes(kernel: Compiled) -> str:
+    """Gives them bare, as the specification asks. PoCL wraps each, and some drivers give none."""
+    text = re.sub(r"\s+(?=[(),])|(?<=[(,])\s+", "", kernel.details.attributes)
+    text = re.sub(r"__attribute__\(\((\w+(?:\([^()]*\))?)\)\)", r"\1", text)
+    if kernel.required_group[0] and "reqd_work_group_size" not in text:
+        text += f" reqd_work_group_size({','.join(map(str, kernel.required_group))})"
+    return text.strip()
+
+
+def _argument_info(
+    parameter: Parameter, kind: ArgumentKind, qualifiers: int, access: int
+) -> dict[int, bytes]:
+    """`qualifiers` and `access` are 0 if the nodes' driver does not tell."""
+    space, type_name = parameter.space, users_names(parameter.type_name)
+    if kind is ArgumentKind.IMAGE:
+        written, _, type_name = type_name.rpartition(" ")
+        known = {"write_only": _WRITE_ONLY, "read_write": _READ_WRITE}
+        space, access = "global", access or known.get(written.strip("_"), _READ_ONLY)
+    return {
+        _NAME: as_text(users_names(parameter.name)),
+        _TYPE_NAME: as_text(type_name.replace("unsigned ", "u")),
+        _TYPE_QUALIFIER: as_ulong(qualifiers | parameter.is_const),
+        _ACCESS_QUALIFIER: as_uint(access or _ACCESS_NONE),
+        _ADDRESS_QUALIFIER: as_uint(_ADDRESS_QUALIFIERS[space]),
+    }
 
 
 def _kind(parameter: Parameter, access: int) -> ArgumentKind:

@@ -21,7 +21,7 @@ from . import binaries
 from .binaries import Binary, BinaryType
 from .device import VirtualDevice
 from .kernels import kernel_table
-from .linking import join
+from .linking import join, users_names
 from .options import CompilerOptions, compiler_options, linker_options
 from .protocol import as_text, as_uint, as_ulong
 from .status import OpenCLError, Status
@@ -31,6 +31,8 @@ _BUILD_STATUS, _BUILD_OPTIONS, _BUILD_LOG, _BINARY_TYPE = range(0x1181, 0x1185)
 # pyopencl adds this to get past a driver's cache, which might miss a change in an included file.
 # The nodes get the included text, so their caches are safe to use.
 _CACHE_DEFEATER = re.compile(r"\n\n__constant int pyopencl_defeat_cache_\w+ = 0;\Z")
+# PoCL adds its optimiser's remarks to the log of a failed link.
+_REMARKS = re.compile(r"(?m)^<unknown>:0:0: .*\n?")
 
 
 class BuildStatus(enum.IntEnum):
@@ -51,20 +53,25 @@ class ProgramObject:
         self._binary: Binary | None = None
         self._executable: Executable | None = None
         self._status, self._options, self._log = BuildStatus.NONE, "", ""
-        self._building = threading.Lock()
+        self._has_argument_info = True
+        self._building = threading.RLock()
         self.kernels: dict[int, Kernel] = {}  # by their numbers, once they have been described
 
     def load(self, binary: bytes) -> None:
         """Makes it a program from a binary."""
         self._source, self._binary = None, binaries.unpack(binary)
 
-    def build(self, options: str, directory: Path) -> None:
+    def build(self, options: str | None, directory: Path) -> None:
         """Makes an executable of its source or its binary. A binary keeps its own options."""
         if self._source is None and not self._binary:
             raise OpenCLError(Status.INVALID_OPERATION, "the program has no source and no binary")
-        with self._attempt(options, Status.BUILD_PROGRAM_FAILURE):
+        with self._attempt(options or "", Status.BUILD_PROGRAM_FAILURE):
             with _checking(Status.INVALID_BUILD_OPTIONS):
-                parsed = compiler_options(options, directory)
+                parsed = compiler_options(options or "", directory)
+            # The specification wants the option. Drivers also give the info for no options at all.
+            self._has_argument_info = (
+                options is None or self._source is None or "-cl-kernel-arg-info" in options.split()
+            )
             units = self._binary.units if self._binary else (self._unit(parsed, directory, {}),)
             self._make(Binary(BinaryType.EXECUTABLE, units))
 
@@ -105,8 +112,10 @@ class ProgramObject:
             packed = binaries.pack(binary) if binary else b""
             return packed if name == _BINARIES else as_ulong(len(packed))
         if name in (_NUM_KERNELS, _KERNEL_NAMES):
-            names = self._built().names
-            return as_text(";".join(names)) if name == _KERNEL_NAMES else as_ulong(len(names))
+            built = self._built()
+            if name == _NUM_KERNELS:
+                return as_ulong(len(built.names))
+            return as_text(";".join(built.names_in_order()))
         answers = {
             _SOURCE: (self._source or b"") + b"\0",
             _BUILD_STATUS: as_uint(self._status % 2**32),
@@ -125,20 +134,26 @@ class ProgramObject:
             kernel = executable.kernel(name)
         except KeyError as error:
             raise OpenCLError(Status.INVALID_KERNEL_NAME, error.args[0]) from None
-        number = executable.names.index(name)
-        self.kernels[number] = kernel
-        return kernel_table(executable, name, number, self._device)
+        self.kernels[executable.names.index(name)] = kernel
+        return kernel_table(executable, name, self._device, self._has_argument_info)
 
     def _built(self) -> Executable:
-        if not (executable := self._executable):
-            raise OpenCLError(Status.INVALID_PROGRAM_EXECUTABLE, "the program has not been built")
-        return executable
+        with self._building:
+            is_loaded = self._binary and self._binary.type is BinaryType.EXECUTABLE
+            if is_loaded and self._status is BuildStatus.NONE:  # some drivers need no build of it
+                with contextlib.suppress(OpenCLError):
+                    self.build(None, Path())
+            if not self._executable:
+                reason = "the program has not been built into an executable"
+                raise OpenCLError(Status.INVALID_PROGRAM_EXECUTABLE, reason)
+            return self._executable
 
     @contextlib.contextmanager
     def _attempt(self, options: str, failure: Status) -> Iterator[None]:
         """Forgets the last build, and records how this one goes."""
-        if not self._building.acquire(blocking=False):
+        if self._status is BuildStatus.IN_PROGRESS:
             raise OpenCLError(Status.INVALID_OPERATION, "the program is being built already")
+        self._building.acquire()
         self._status, self._options, self._log = BuildStatus.IN_PROGRESS, options, ""
         self._executable, self.kernels = None, {}
         if self._source is not None:
@@ -168,7 +183,8 @@ class ProgramObject:
 
     def _make(self, binary: Binary) -> None:
         """Has the nodes build the binary's source, or only compile it if it is no executable."""
-        source, is_executable = join(binary.units, self._device), binary.type.name == "EXECUTABLE"
+        is_executable = binary.type is BinaryType.EXECUTABLE
+        source = join(binary.units, self._device, is_executable)
         if not is_executable:
             source = Source(source.text, f"{source.options} {UNLINKED}".lstrip())
         built = Executable(self._context, source)
@@ -188,7 +204,7 @@ def _checking(status: Status) -> Iterator[None]:
 def _tidied(log: str) -> str:
     """Says each diagnostic once, though PoCL repeats those of the preprocessor."""
     lines, seen = [], set()
-    for line in log.strip().splitlines():
+    for line in users_names(_REMARKS.sub("", log)).strip().splitlines():
         if line not in seen:
             lines.append(f"{line}\n")
         if line.startswith(("warning: ", "error: ")):
@@ -198,6 +214,8 @@ def _tidied(log: str) -> str:
 
 def _first_error(log: str) -> str:
     """Picks the line of a log that best says why the build failed."""
-    lines = [line for line in log.splitlines() if not line.endswith(":")] or ["the build failed"]
+    lines = [line for line in log.splitlines() if not line.rstrip().endswith(":")] or [
+        "the build failed"
+    ]
     errors = (line for line in lines if re.search(r"(?i)\berror\b|undefined|cannot find", line))
     return next(errors, lines[0])[:300]

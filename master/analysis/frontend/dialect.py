@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from node.wire import ANSWER_KERNEL, MAX_ANSWER
 
-from .directives import vocabulary
+from .directives import Vocabulary, vocabulary
 
 _LIMITS = "DIG MANT_DIG MAX_10_EXP MAX_EXP MIN_10_EXP MIN_EXP MAX MIN EPSILON"
 _CONSTANTS = {
@@ -61,6 +62,8 @@ _RESERVED = re.compile(
 )
 _LAYOUT_WORDS = """struct union enum sizeof _Alignof __alignof __alignof__ __builtin_offsetof
     __typeof __typeof__ _Generic overloadable __overloadable__"""
+_DEVICE_LINE = '#line 1 "<device>"\n'
+_DEVICE_MACROS = re.compile(rf"{_DEVICE_LINE}(?:#undef \w+\n(?:#define \w+ \d+\n)?)*")
 _WORDS_IN_BRACKETS = re.compile(r"\(\s*(\w+(?:\s*,\s*\w+)+)\s*\)")
 
 _DOUBLE, _LONG = "defined(cl_khr_fp64)", "!defined(__EMBEDDED_PROFILE__) || defined(cles_khr_int64)"
@@ -105,6 +108,24 @@ class Doubts(NamedTuple):
     pastes: bool  # so the master must at least forget its own clang's macros
 
 
+def setting_macros(macros: Mapping[str, str | None]) -> str:
+    """Writes the directives that give each macro its value, or for None undefine it."""
+    return "".join(
+        f"#undef {name}\n" + f"#define {name} {value}\n" * (value is not None)
+        for name, value in macros.items()
+    )
+
+
+def with_device_macros(text: str, macros: Mapping[str, str | None]) -> str:
+    """Overrides a driver's macros about its device with numbers. They are then not in doubt."""
+    return _DEVICE_LINE + setting_macros(macros) + text if macros else text
+
+
+def words_in_code(text: str) -> Vocabulary:
+    """Leaves out OpenCL's pragmas, in which an extension's name is not a macro."""
+    return vocabulary(re.sub(r"(?m)^[ \t]*#[ \t]*pragma[ \t]+OPENCL[\w :]*$", "", text))
+
+
 @functools.lru_cache(maxsize=64)
 def doubts(text: str) -> Doubts:
     """Finds what in the text may differ from driver to driver.
@@ -112,7 +133,8 @@ def doubts(text: str) -> Doubts:
     A driver's macro that the master lacks stops the parse, unless `##` or `#` swallows it. So
     without those, only names that the master's own clang may define are in doubt.
     """
-    words = vocabulary(re.sub(r"(?m)^[ \t]*#[ \t]*pragma[ \t]+OPENCL[\w :]*$", "", text))
+    overrides = match[0] if (match := _DEVICE_MACROS.match(text)) else ""
+    words, settled = words_in_code(text[len(overrides) :]), vocabulary(overrides).redefined
     spelt = set(words.words)
     if words.pastes:
         spelt.update(re.sub(r"[\s,]", "", each) for each in _WORDS_IN_BRACKETS.findall(words.code))
@@ -126,7 +148,8 @@ def doubts(text: str) -> Doubts:
     }
     names.update(name for name in USUAL_MACROS if name in words)
     needs_layout = any(word in words for word in _LAYOUT_WORDS.split())
-    return Doubts(frozenset(names), words.redefined & USUAL_MACROS, needs_layout, words.pastes)
+    redefined = (words.redefined & USUAL_MACROS) - settled
+    return Doubts(frozenset(names - settled), redefined, needs_layout, words.pastes)
 
 
 def is_reserved(name: str) -> bool:

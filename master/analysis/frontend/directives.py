@@ -22,6 +22,8 @@ DIRECTIVE = re.compile(
     rf"(?P<rest>(?:{_SKIPPED}|{_SPLICE}|[^\n])*)|{_SKIPPED}|{_SPLICE}{BLANK}{_HASH}?",
     re.MULTILINE,
 )
+# A comment, a string, a splice, a word or number, `->`, or any other character but a blank.
+TOKEN = re.compile(rf"{_SKIPPED}|{_SPLICE}|\w+|->|[^ \t\n\f\v]", re.ASCII)
 _DEFINITION = re.compile(r"(?m)^[ \t\f\v]*(?:#|%:)[ \t\f\v]*define[ \t]+(\w+)(.*)")
 _CONDITION = re.compile(r"(?m)^[ \t\f\v]*(?:#|%:)[ \t\f\v]*(?:el)?if\b(.*)")
 _PASTE = re.compile("##|%:%:")

@@ -57,10 +57,10 @@ def _prelude() -> str:
     for name in ("size_t", "ptrdiff_t", "intptr_t", "uintptr_t"):
         lines.append(f"#define as_{name}(x) __builtin_astype((x), {name})")
     macros = {**STANDARD_MACROS, **dict.fromkeys(_UNANSWERABLE.split(), "@")}
-    return "\n".join(lines) + _redefining(macros, macros.items())
+    return "\n".join(lines) + redefining(macros, macros.items())
 
 
-def _redefining(names: Iterable[str], macros: Iterable[tuple[str, str]]) -> str:
+def redefining(names: Iterable[str], macros: Iterable[tuple[str, str]]) -> str:
     lines = [*(f"#undef {name}" for name in names), *(f"#define {n} {text}" for n, text in macros)]
     return "".join(f"\n{line}" for line in lines)
 
@@ -120,7 +120,7 @@ def parse_as_driver(
         else:
             macros["__COUNTER__"] = "@"
         replaced = {name: value for name, value in macros.items() if name not in kept}
-        epilogue = _redefining(sorted(doubted.union(replaced) - kept), replaced.items())
+        epilogue = redefining(sorted(doubted.union(replaced) - kept), replaced.items())
     unit = parse(text, options, flags=flags or usual, epilogue=epilogue)
     return Parse(unit, bool(flags), not unit or any(d.severity >= _ERROR for d in unit.diagnostics))
 

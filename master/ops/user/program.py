@@ -28,7 +28,7 @@ from .builds import Build, build
 from .fit import KernelState
 from .launch import LaunchJob
 from .source import prepare
-from .survey import LOCK, in_background
+from .survey import LOCK, in_background, remember
 
 _PROGRAMS_REMEMBERED = 256
 Geometry = tuple[Sizes, Optional[Sizes], Sizes]  # a launch's global size, local size and offset
@@ -135,7 +135,10 @@ class Executable:
             lambda _: _build(context, source)
         )
         self.names = list({name: None for each in self.builds.values() for name in each.kernels})
-        self.analysis = Analysis(source)
+        # Kept by the cluster, so that the same program is not parsed again.
+        analyses = context.memos.setdefault(Analysis, {})
+        with LOCK:
+            self._analysis = analyses.get(source) or remember(analyses, source, Analysis(source))
         self._kernels: dict[str, Kernel] = {}
 
     def views(self, name: str) -> list[Compiled]:
@@ -143,6 +146,11 @@ class Executable:
         views = (each.kernels[name] for each in self.builds.values() if name in each.kernels)
         # Untyped bytes must mean the same in every launch, so the standard layout goes first.
         return sorted(views, key=lambda each: not each.has_standard_layout)
+
+    def names_in_order(self) -> list[str]:
+        """Lists the kernels as the source does. Drivers have orders of their own."""
+        with LOCK:
+            return sorted(self.names, key=lambda name: self._analysis.position(self.views(name)[0]))
 
     def kernel(self, name: str) -> Kernel:
         """Analyses the kernel at the first call. Raises KeyError if there is none of that name."""
@@ -165,10 +173,10 @@ class Executable:
         """Kept by the cluster, so that making the program again does not forget its rates."""
         states: dict[Any, KernelState] = self._context.memos.setdefault(KernelState, {})
         if (key := (self.source, kernel)) not in states:
-            facts = self.analysis.facts(kernel)
+            facts = self._analysis.facts(kernel)
             if len(states) >= _PROGRAMS_REMEMBERED:
                 states.clear()
-            states[key] = KernelState(self.source, kernel.name, self.analysis, facts)
+            states[key] = KernelState(self.source, kernel.name, self._analysis, facts)
         return states[key]
 
 
