@@ -8,6 +8,7 @@ FOR_TESTS = --optional hostname iproute2 oclgrind openssh-client util-linux
 FOR_PLATFORMS = mmdebstrap mount util-linux
 
 .PHONY: demo test test-slow test-systems test-platforms test-platforms-slow lint bench lab clean system-packages
+.PHONY: proof proof-quick
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-samples
@@ -40,8 +41,16 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# Without --driver: this never adds one to the system.
+proof: $(VENV)/has-proof
+	@$(BIN)/python node/packages.py gcc libc6-dev ocl-icd-libopencl1
+	$(BIN)/python -m proof $(ARGS)
+
+proof-quick:
+	$(MAKE) proof ARGS="--quick $(ARGS)"
+
 bench: $(VENV)/has-bench
-	$(SET_UP)
+	$(SET_UP) --optional gcc libc6-dev ocl-icd-opencl-dev
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 lab: $(VENV)/has-lab
