@@ -29,7 +29,7 @@ SOURCE = "kernel void bump(global int *x) { x[get_global_id(0)] += 1; }"
 SIZE, LAUNCHES = 64, 10 if IS_TINY else 1000
 # clspan's time, over the peer's when that waits for each launch.
 TARGETS = {"waiting for each": "<= 0.8", "queued": "<= 0.15"}
-_PORT, _ATTEMPTS, _HANDSHAKE_SECONDS = 10998, 15, 2
+_PORT, ATTEMPTS, _HANDSHAKE_SECONDS = 10998, 15, 2
 
 
 def tiny_launch() -> None:
@@ -98,26 +98,32 @@ def in_pocl_remote(is_blocking: bool) -> Configurations:
 
 
 @contextlib.contextmanager
+def pocl_daemon() -> Iterator[dict[str, str]]:
+    """Starts pocld, and gives the environment of its client. Call it in a private network."""
+    prefix = Path(os.environ["POCL_REMOTE"])
+    driver = {"OCL_ICD_VENDORS": str(prefix / "etc/OpenCL/vendors"), "POCL_DISCOVERY": "0"}
+    client = {"POCL_DEVICES": "remote", "POCL_REMOTE0_PARAMETERS": f"127.0.0.1:{_PORT}/0"}
+    with contextlib.ExitStack() as stack:
+        cache = stack.enter_context(tempfile.TemporaryDirectory())
+        daemon = subprocess.Popen(
+            [prefix / "bin/pocld", "-a", "127.0.0.1", "-p", str(_PORT)],
+            env={**os.environ, **driver, "POCL_DEVICES": "cpu", "POCL_CACHE_DIR": cache},
+            stdout=subprocess.DEVNULL,
+        )
+        stack.enter_context(daemon)
+        stack.callback(daemon.kill)
+        time.sleep(0.5)
+        yield {**driver, **client}
+
+
+@contextlib.contextmanager
 def pocl_remote() -> Iterator[tuple[Callable[..., Any], float] | None]:
     """The peer, and its seconds to connect. Its handshake often hangs, so it has many tries.
 
     Gives None if they all fail.
     """
-    prefix = Path(os.environ["POCL_REMOTE"])
-    driver = {"OCL_ICD_VENDORS": str(prefix / "etc/OpenCL/vendors"), "POCL_DISCOVERY": "0"}
-    client = {"POCL_DEVICES": "remote", "POCL_REMOTE0_PARAMETERS": f"127.0.0.1:{_PORT}/0"}
-    for _ in range(_ATTEMPTS):
-        with contextlib.ExitStack() as stack:
-            cache = stack.enter_context(tempfile.TemporaryDirectory())
-            daemon = subprocess.Popen(
-                [prefix / "bin/pocld", "-a", "127.0.0.1", "-p", str(_PORT)],
-                env={**os.environ, **driver, "POCL_DEVICES": "cpu", "POCL_CACHE_DIR": cache},
-                stdout=subprocess.DEVNULL,
-            )
-            stack.enter_context(daemon)
-            stack.callback(daemon.kill)
-            time.sleep(0.5)
-            peer = stack.enter_context(contender(True, **driver, **client))
+    for _ in range(ATTEMPTS):
+        with pocl_daemon() as settings, contender(True, **settings) as peer:
             try:
                 seconds = peer("begin", connect, (), 1)
             except EOFError:
@@ -134,7 +140,7 @@ def alone(ours: Callable[..., Any]) -> None:
         assert (ours("result") % LAUNCHES == 0).all()
         cold = "" if number else f"{first:.2f} s"
         print_row({"work": work, "clspan": per_launch(seconds), "clspan, cold": cold})
-    print_text(f"There is no peer: PoCL-Remote did not connect in {_ATTEMPTS} tries.")
+    print_text(f"There is no peer: PoCL-Remote did not connect in {ATTEMPTS} tries.")
 
 
 def per_launch(seconds: float) -> str:
