@@ -28,7 +28,8 @@ enum message_kind {
     /* Requests. The first word is the request's id, which its REPLY repeats. */
     MSG_HELLO = 1,       /* request, version. Answer: a table of platform and device info. */
     MSG_BINARY = 2,      /* request, new program; a binary */
-    MSG_BUILD = 3,       /* request, program; the working directory, NUL, options */
+    MSG_BUILD = 3,       /* request, program; the working directory, and unless they are NULL, NUL
+                            and the options */
     MSG_COMPILE = 4,     /* request, program, each header's program; the working directory, NUL,
                             options, and for each header NUL and its name */
     MSG_LINK = 5,        /* request, new program, each input program; options. The new program

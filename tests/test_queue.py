@@ -172,8 +172,8 @@ def test_a_failed_event_fails_those_that_need_it_complete(context):
         context.engine.finish()
     assert first.error is second.error is error
     assert done == ["only ordered"]
-    with pytest.raises(ClusterError, match="no input"):
-        context.skip("read", [x])
+    assert x.version == 0
+    assert not x.errors()
 
 
 def test_waiting_for_an_event_is_ended_by_closing_but_not_by_an_outage():

@@ -39,3 +39,12 @@ class OpenCLError(ClusterError):
     def __init__(self, status: Status, reason: str) -> None:
         super().__init__(reason)
         self.status = status
+
+
+def status_of(error: BaseException | None) -> Status:
+    """The code that a program gets for an error, or for none."""
+    if isinstance(error, OpenCLError):
+        return error.status
+    if isinstance(error, MemoryError):
+        return Status.OUT_OF_HOST_MEMORY
+    return Status.OUT_OF_RESOURCES if error else Status.SUCCESS

@@ -1,4 +1,4 @@
-"""What users' threads call to submit operations and to wait for them."""
+"""What callers use to submit operations and to wait for them."""
 
 from __future__ import annotations
 
@@ -82,6 +82,26 @@ class Engine:
         if not operation.prerequisites:  # or this thread might wait for an event that it is to end
             backlog.append(operation)
 
+    def add(self, operation: Operation) -> None:
+        """Like `submit`, for a queued operation and a caller in the event loop. It never waits."""
+        self._sequencer.add(operation)
+
+    def call_soon(self, function: Callable[[Any], object], argument: Any) -> None:
+        """Has the event loop call `function(argument)`. It is for callers in that loop.
+
+        The loop sends and receives between bursts of such calls, so that nodes do not idle.
+        """
+        self._loop.call_soon(function, argument)
+
+    def cancel(self, operation: Operation) -> None:
+        """Cancels an operation, and the queued ones that it comes after. Does not wait for that."""
+        self._loop.post(self._sequencer.cancel, operation)
+
+    def note_reported(self, error: BaseException) -> None:
+        """Notes that a caller has had an operation's error, so that `finish` does not raise it."""
+        mark_reported(error)
+        self._loop.post(self._sequencer.forget_error, error)
+
     def call(self, body: Callable[[Operation], Awaitable[Any]], **options: Any) -> Any:
         """Runs a coroutine as a blocking operation with these options, and returns its value."""
         self.submit(operation := Operation(body, **options))
@@ -104,12 +124,11 @@ class Engine:
                 if not operation.wait(POLL_SECONDS):
                     self._wait_with_progress(operation, progress)
         except BaseException:
-            self._loop.post(self._sequencer.cancel, operation)
+            self.cancel(operation)
             operation.wait(CANCEL_SECONDS)
             raise
         if error := operation.error:
-            mark_reported(error)
-            self._loop.post(self._sequencer.forget_error, error)
+            self.note_reported(error)
             raise error.with_traceback(None) if isinstance(error, ClusterError) else error
 
     def finish(self) -> None:

@@ -87,10 +87,10 @@ class Event:
             if self._listeners:
                 self._notify()
 
-    def _end(self, error: BaseException | None) -> None:
-        """Completes or fails. The states that it skips get the time of its end."""
+    def _end(self, error: BaseException | None, when: float = 0) -> None:
+        """Completes or fails, now or at that time. The states that it skips get the same time."""
         self.error = error
-        self.times += [perf_counter()] * (FAILED - len(self.times))
+        self.times += [max(when or perf_counter(), self.times[-1])] * (FAILED - len(self.times))
         self.done = True
         if self._listeners:
             self._notify()

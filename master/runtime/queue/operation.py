@@ -19,6 +19,8 @@ class Operation(Event):
     nodes uses them. That is when it ends, unless it calls `issue` sooner.
     """
 
+    _ended_at = 0.0
+
     def __init__(
         self,
         body: Callable[[Operation], Awaitable[Any]] | None,
@@ -48,7 +50,7 @@ class Operation(Event):
 
         Meanwhile it holds up no other operation, even on its own buffers. To keep two operations
         in order, have the second wait until the first is SUBMITTED. If an event that it needs
-        COMPLETE fails, it fails with the same error.
+        COMPLETE fails, it fails with the same error, and its buffers keep their contents.
         """
         self.prerequisites = (*self.prerequisites, (event, state))
 
@@ -80,16 +82,25 @@ class Operation(Event):
             interrupt()
         return bool(interrupt)
 
+    def spoil(self, error: BaseException) -> None:
+        """Gives this error to the buffers that it was to write, and now never will."""
+        for buffer in self.writes:
+            buffer.fail(error)
+
     def drop_entry(self) -> None:
         """Keeps it out of the log, because there is nothing to replay."""
         self.entry = None
+
+    def note_work_ended(self, when: float) -> None:
+        """Dates its end, which a node may report some time after."""
+        self._ended_at = when
 
     def conclude(self, value: Any, error: BaseException | None) -> None:
         """Ends its event, unless that has ended already."""
         if not self.done:
             self.value = value
             self.tally.seconds += perf_counter() - self.times[0]
-            self._end(error)
+            self._end(error, self._ended_at)
 
     def clear(self) -> None:
         """Drops its references to buffers and other operations, since a report may keep it."""

@@ -152,6 +152,7 @@ class Sequencer:
                 look_again = partial(self.loop.post, self._check_prerequisites, operation)
                 return event.listen(look_again, state)
             if event.error and state >= COMPLETE:
+                operation.clear()  # it was never in the order, so its buffers stay as they are
                 return self._fail_waiting(operation, event.error)
         self._put_in_order(operation)
 
@@ -212,6 +213,7 @@ class Sequencer:
             self.loop.call_soon(call, item)
 
     def _end_with(self, operation: Operation, outcome: Outcome) -> None:
+        operation.note_work_ended(outcome.ended_at)
         self._end(operation, None, outcome.error)
 
     def _end(self, operation: Operation, value: Any, error: BaseException | None) -> None:
@@ -244,8 +246,7 @@ class Sequencer:
             error = result
         if not operation.is_issued:
             if operation.queued:
-                for buffer in operation.writes:
-                    buffer.fail(error)
+                operation.spoil(error)
             else:
                 operation.drop_entry()
         if not operation.is_cancelled:
