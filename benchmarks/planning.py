@@ -60,7 +60,7 @@ def many_nodes() -> None:
         diffuse = cluster.program(SOURCE).diffuse
         u, v = (cluster.zeros((n, n), np.float32) for _ in "uv")
         diffuse((8, 8), None, *np.zeros((2, 8, 8), np.float32), 8)
-        stencil, _ = diffuse._job((n, n), None, (u, v, n), None)
+        stencil, _ = diffuse._job(((n, n), None, (0, 0)), (u, v, n))
         trunk._rate.observe(LINK, 1, time.monotonic())
         devices = [simulated(cluster._context.fleet.devices[0], k, trunk) for k in range(NODES)]
         for device in devices:  # so that no build is sent

@@ -167,14 +167,14 @@ def planned_step(cluster: Cluster, count: int) -> tuple[list[float], dict[tuple[
             job.observe(device, task.work, STEP_SECONDS * task.work / (WIDTH * ROWS))
         return assignment
 
-    def windows(own: list[Any]) -> list[Window]:
-        launches = (each for task in own for (each,) in task.steps(devices[0].traits))
+    def windows(device: Any, own: list[Any]) -> list[Window]:
+        launches = (each for task in own for (each,) in task.steps(device.traits))
         return [each for launch in launches for each in launch.arguments if type(each) is Window]
 
     rows, kernel, trunk = count * ROWS, cluster.program(STENCIL).diffuse, Trunk()
     kernel((256, 8), (256, 1), *np.zeros((2, 8, 256), np.float32), 256, 8)
     u, v = (cluster.zeros((rows, WIDTH), np.float32) for _ in "uv")
-    job, _ = kernel._job((WIDTH, rows), (256, 1), (u, v, WIDTH, rows), None)
+    job, _ = kernel._job(((WIDTH, rows), (256, 1), (0, 0)), (u, v, WIDTH, rows))
     devices = [simulated(cluster._context.fleet.devices[0], n, trunk) for n in range(count)]
     for device in devices:  # so that no build is sent
         device.has_built = lambda _: True
@@ -182,7 +182,7 @@ def planned_step(cluster: Cluster, count: int) -> tuple[list[float], dict[tuple[
         assignment = cluster._context.engine.call(plan)
     assert assignment.may_update_in_place
     shares = list(assignment.tasks.values())
-    frames = [[window.frame for window in windows(own)] for own in shares]
+    frames = [[window.frame for window in windows(*each)] for each in assignment.tasks.items()]
     halos = {
         (sender, receiver): (written.writes & read.needs).nbytes
         for sender, (_, written) in enumerate(frames)

@@ -47,7 +47,7 @@ def _parameter(kernel: Any, index: int) -> tuple[str, str, str, int, int]:
         _ask(kernel.get_arg_info, index, getattr(query, each))
         for each in ("NAME", "TYPE_NAME", "ADDRESS_QUALIFIER", "TYPE_QUALIFIER", "ACCESS_QUALIFIER")
     )
-    space = _ask(cl.kernel_arg_address_qualifier.to_string, space)
+    space = space and _ask(cl.kernel_arg_address_qualifier.to_string, space)
     if not (name and type_name and space) or qualifiers is None:
         return "", "", "", 0, 0
     return name, type_name, space.lower(), int(qualifiers), int(access or 0)

@@ -89,11 +89,30 @@ def test_the_driver_decides_which_work_group_is_too_large(tmp_path, services):
         kernel, x = cluster.program(source).k, np.zeros(1 << 16, np.int32)
         assert is_split(kernel(x.shape, (8,), x))
         assert (x == 8).all()
-        with pytest.raises(KernelError, match="too large"):
-            kernel(x.shape, x.shape, x)
+        assert "too large" in kernel.explain(x.shape, (8,), x).left_out["odd/cpu0"]
+        for call in kernel.explain, kernel:
+            with pytest.raises(KernelError, match="too large"):
+                call(x.shape, x.shape, x)
         assert (x == 8).all()
         kernel(x.shape, None, x)
         assert (x == 4).all()
+
+
+@pytest.mark.slow
+def test_like_devices_each_run_their_own_branches(tmp_path, services):
+    change = "cl._DEFAULT_BUILD_OPTIONS.append('-DODD')"
+    source = """kernel void k(global int *x) {
+    #ifdef ODD
+        x[get_global_id(0)] = -1 - get_group_id(0);
+    #else
+        x[get_global_id(0)] = 1 + get_group_id(0);
+    #endif
+    }"""
+    with cluster_with(change, tmp_path, services) as cluster:
+        run = cluster.program(source).k((4096,), (4,), x := np.zeros(4096, np.int32))
+    np.testing.assert_array_equal(abs(x), 1 + np.arange(4096) // 4)
+    assert run.work["odd/cpu0"] == pytest.approx((x < 0).mean())
+    assert is_split(run)
 
 
 STRUCTS = """

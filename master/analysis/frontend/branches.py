@@ -46,6 +46,8 @@ def probe(text: str, answer: str | None = None) -> str | None:
             directive = marker.marked(match, line)
         elif (name == "line" or name.isdigit()) and is_reached and has_lines:
             line = int(name if name.isdigit() else without_comments(match["rest"]).split()[0]) - 1
+        elif name == "line" and not (has_lines or has_code):
+            directive = ""
         elif name == "pragma" and not has_code:
             is_needed = _MACRO_PRAGMA.search(without_splices(directive))
             directive = directive if is_needed else _blank(directive)
@@ -54,7 +56,9 @@ def probe(text: str, answer: str | None = None) -> str | None:
         return None
     start = "".join(f"#define {flag} 0\n" for flag in marker.flags) + "#line 1\n"
     end = text[position:] if has_code else ""
-    return "".join([start, *parts, end, "\n\n", _kernels(marker.flags)])
+    question = "".join([start, *parts, end, "\n\n", _kernels(marker.flags)])
+    # Programs that differ only in their code then ask the same, which a device answers once.
+    return question if has_lines or has_code else re.sub(r"\n{3,}", "\n\n", question)
 
 
 class _Marker:

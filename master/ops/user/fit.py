@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from dataclasses import dataclass, field
@@ -85,14 +86,11 @@ class KernelState:
         left_out = {device.name: str(error) for device, error in errors.items() if error}
         shifted: dict[Compiled, str] = {}
         able: dict[RemoteDevice, Compiled] = {}
-        alike: dict[Any, Compiled] = {}  # devices of one model and driver share a split's text
         for device in (device for device in devices if not errors.get(device)):
             compiled = self._views[device]
             facts, text = self.analysis.studied[compiled]
             if reason := self.learn(facts) or _obstacle(device, compiled, facts, demand):
                 left_out[device.name] = reason
-            elif alike.setdefault(device.traits.arithmetic, compiled).branches != compiled.branches:
-                left_out[device.name] = "its compiler takes other #if branches than others like it"
             else:
                 able[device] = compiled
                 shifted.update({compiled: text} if text else {})
@@ -106,6 +104,22 @@ class KernelState:
         fit = Fit(able, left_out, whole, tuple(readings.values()), shifted)
         may_change = any(each and not isinstance(each, BuildError) for each in errors.values())
         return fit if may_change else remember(self.fits, key, fit)
+
+    async def likely_fit(self, devices: list[RemoteDevice], demand: Demand) -> Fit:
+        """Also leaves out the devices whose reported limits the local size exceeds.
+
+        A launch tries them instead, since some drivers run larger work-groups than they report.
+        """
+        fit = await self.fit(devices, demand)
+        items = math.prod(demand.local or ())
+        too_small = {
+            device.name: f"a work-group of {items} is too large: it reports {compiled.group_limit}"
+            for device, compiled in fit.kernels.items()
+            if items > compiled.group_limit and not compiled.required_group[0]
+        }
+        if too_small:
+            fit = await self.fit([each for each in devices if each.name not in too_small], demand)
+        return fit._replace(left_out={**fit.left_out, **too_small})
 
     async def _study(self, device: RemoteDevice) -> ClusterError | None:
         """Builds the kernel on a device, and reads it as that does. Returns the error, if any."""

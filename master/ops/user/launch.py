@@ -65,7 +65,9 @@ class LaunchJob(Job):
         self.is_racy = bool(hazard or kernel.seen.get(fit.range))
         self._is_shifted = division.is_shifted
         self._preamble = _preamble(fit.range, pieces, kernel.facts.range_functions)
-        self._programs: dict[Any, tuple[Source, str]] = {}  # with the kernel's name; by arithmetic
+        # With the kernel's name. By the identity of each device's traits, as two devices with equal
+        # ones may still take other branches of the source.
+        self._programs: dict[int, tuple[Source, str]] = {}
         sources = {device: self._enrol(device, fit) for device in division.pieces}
         try:
             await together(
@@ -120,7 +122,7 @@ class LaunchJob(Job):
     async def explain(self, devices: list[RemoteDevice]) -> Plan | dict[str, str]:
         """The plan, or why no device can run the launch."""
         kernel, restrictions = self._kernel, Restrictions()
-        fit = await kernel.fit(devices, self._demand)
+        fit = await kernel.likely_fit(devices, self._demand)
         if not fit.kernels:
             return fit.left_out
         if division := self._unsurveyed(fit, restrictions, is_known=True):
@@ -232,7 +234,7 @@ class LaunchJob(Job):
             analysis = self._kernel.analysis
             text = fit.shifted[compiled] if self._is_shifted else analysis.split_text(compiled)
             source = _source(self._preamble, text, source.options)
-        self._programs[device.traits.arithmetic] = source, compiled.driver_name
+        self._programs[id(device.traits)] = source, compiled.driver_name
         return source
 
     def _task(self, piece: Piece) -> Task:
@@ -241,7 +243,7 @@ class LaunchJob(Job):
         start = offset if any(offset) else None
         return Task(
             math.prod(size),
-            lambda traits: [[Launch(*programs[traits.arithmetic], size, local, arguments, start)]],
+            lambda traits: [[Launch(*programs[id(traits)], size, local, arguments, start)]],
         )
 
     def _bind(self, frames: Sequence[Frame], is_shifted: bool) -> tuple[Any, ...]:
