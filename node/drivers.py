@@ -14,11 +14,12 @@ import time
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from . import bootstrap, grants, signals, wire
+from . import bootstrap, grants, replaced, signals, wire
 from .problems import DRIVER_FIX, LINKER_FIX, Duplicate, Problem
 
 POCL = "Portable Computing Language"
 RUSTICL = "rusticl"
+CLSPAN = "clspan"  # the driver of `clspan run`, through which a node would serve its own master
 FPGA_EMULATOR = "Intel(R) FPGA Emulation Platform for OpenCL(TM)"
 _PROBE_SECONDS = 30
 # A slow or busy machine gets longer, for as long as the probe goes on computing.
@@ -65,6 +66,7 @@ def describe_exit(status: int) -> str:
 
 def find_devices(threads: int, wanted: str | None) -> tuple[list[Found], list[Problem]]:
     """The usable devices that match `wanted`, and why other drivers and devices are left out."""
+    replaced.restore(os.environ)  # for this process's workers too
     listed, problems = _list_devices(threads)
     granted = _granted(listed)
     if len(granted) < len(listed):
@@ -231,7 +233,7 @@ def _driver_files() -> list[Path]:
     if pyopencl and pyopencl.origin:
         folders.append(Path(pyopencl.origin).parent / ".libs")
     files = [file for folder in folders for file in sorted(folder.glob("*.icd"))]
-    return list({file.resolve(): file for file in files}.values())
+    return list({file.resolve(): file for file in files if file.stem != CLSPAN}.values())
 
 
 def _probe(environments: list[dict[str, str]]) -> list[tuple[list[Found], Problem | None]]:

@@ -11,8 +11,9 @@ from typing import Any
 import pyopencl as cl
 
 from . import bootstrap, icd, pocl, queries, wire
-from .drivers import FPGA_EMULATOR, POCL, RUSTICL
+from .drivers import CLSPAN, FPGA_EMULATOR, POCL, RUSTICL
 
+_CLSPAN_FIX = "unset OCL_ICD_VENDORS, or set it to this machine's own driver"
 _RUSTICL_FIX = (
     "set RUSTICL_ENABLE to the Mesa driver of the device: radeonsi for AMD, iris for Intel, "
     "v3d for a Pi 4 or 5, or llvmpipe for the CPU"
@@ -84,6 +85,8 @@ def _sees_host_writes(device: Any) -> bool:
 def _why_no_device(platforms: list[Any], driver: str) -> tuple[str, str | None]:
     """The cause, and the fix if one is known."""
     names = [platform.name.strip() for platform in platforms]
+    if names == [CLSPAN]:
+        return "it is the driver of `clspan run`, which no node can use", _CLSPAN_FIX
     if RUSTICL in names:
         if enabled := os.environ.get("RUSTICL_ENABLE"):
             return f"Rusticl finds none with RUSTICL_ENABLE={enabled}", _RUSTICL_FIX
@@ -100,6 +103,8 @@ def main() -> None:
     with contextlib.suppress(cl.LogicError):  # the loader found no platform
         platforms = cl.get_platforms()
     for platform_index, platform in enumerate(platforms):
+        if platform.name == CLSPAN:
+            continue
         with contextlib.suppress(cl.Error):  # some platforms have no device
             for index, device in enumerate(platform.get_devices()):
                 if device.available and device.compiler_available:

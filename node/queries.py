@@ -20,6 +20,7 @@ QUERIES = {
     "preferred_vector_width_float": 0x100A,
     "preferred_vector_width_double": 0x100B,
     "max_parameter_size": 0x1017,
+    "mem_base_addr_align": 0x1019,
     "single_fp_config": 0x101B,
     "global_mem_cache_type": 0x101C,
     "global_mem_cacheline_size": 0x101D,

@@ -26,9 +26,9 @@ from .protocol import as_text, as_uint, as_ulong, pack_table
 Answers = dict[int, bytes]  # by the number of a CL_* name
 
 # Libraries look for other vendors' names inside this one, as pyopencl does for "ati".
-_NAME = "clspan"
+_NAME = "clspan"  # nodes know it too, and pass over a platform of this name
 _TYPE_BITS = {"cpu": 2, "gpu": 4, "accelerator": 8}
-_ALIGNMENT = 128  # bytes in a long16. A sub-buffer gets a block of its own, so no node needs more.
+_ALIGNMENT = 128  # bytes in a long16. A node that needs more for a sub-buffer gets a copy of it.
 _WIDE_QUERIES = "max_parameter_size", "_cache_size", "_buffer_size", "_fp_config"  # their endings
 _TYPE_EXTENSIONS = {"double": "cl_khr_fp64", "half": "cl_khr_fp16"}
 
@@ -40,7 +40,6 @@ _CONSTANTS: Answers = {
     0x0920: as_text("CLSPAN"),  # CL_PLATFORM_ICD_SUFFIX_KHR
     0x1001: as_uint(0),  # CL_DEVICE_VENDOR_ID
     0x1003: as_uint(3),  # CL_DEVICE_MAX_WORK_ITEM_DIMENSIONS
-    0x1019: as_uint(8 * _ALIGNMENT),  # CL_DEVICE_MEM_BASE_ADDR_ALIGN
     0x101A: as_uint(_ALIGNMENT),  # CL_DEVICE_MIN_DATA_TYPE_ALIGN_SIZE
     0x1025: as_ulong(1),  # CL_DEVICE_PROFILING_TIMER_RESOLUTION
     0x1027: as_uint(True),  # CL_DEVICE_AVAILABLE
@@ -218,5 +217,6 @@ def _shared_queries(traits: Sequence[Traits], extensions: Sequence[str]) -> dict
             shared[name] = max(values)
         else:
             shared[name] = min(values)
+    shared["mem_base_addr_align"] = 8 * _ALIGNMENT
     shared["printf_buffer_size"] = min(shared["printf_buffer_size"], wire.MAX_PRINTED)
     return shared
