@@ -104,7 +104,7 @@ def _open(request: Request, wakeup: socket.socket) -> tuple[Server, dict[str, An
 def _answer(place: dict[str, Any]) -> None:
     """Raises BrokenPipeError if `ensure` is no longer waiting."""
     os.write(1, json.dumps(place).encode() + b"\n")
-    os.dup2(2, 1)  # for kernels' printf, now that nobody reads the pipe
+    os.dup2(2, 1)  # for what drivers print, now that nobody reads the pipe
 
 
 def _serve(request: Request, wakeup: socket.socket) -> None:

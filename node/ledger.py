@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import wire
+from .printed import add_printed
 
 # Successes are gathered while this many runs are unfinished, and so long for each of them. The
 # master soon wants to know of a task, but seldom of one step of a loop, which is a kept graph.
@@ -17,7 +18,16 @@ _GATHER_SECONDS_PER_RUN = 0.004
 class GraphRun:
     """Collects what the steps of one run give, for the single event that reports it."""
 
-    __slots__ = ("cancellable", "failures", "is_kept", "remaining", "seconds", "ticket", "values")
+    __slots__ = (
+        "cancellable",
+        "failures",
+        "is_kept",
+        "printed",
+        "remaining",
+        "seconds",
+        "ticket",
+        "values",
+    )
 
     def __init__(self, ticket: int, members: int, is_kept: bool) -> None:
         self.ticket, self.is_kept = ticket, is_kept
@@ -25,6 +35,7 @@ class GraphRun:
         self.cancellable: list[int] = []
         self.seconds = [0.0] * members
         self.values: list[Any] = []
+        self.printed: dict[int, bytes] | None = None  # by member
         # By member, and the slots that the step was to write.
         self.failures: dict[tuple[int, Any], Any] = {}
 
@@ -42,6 +53,9 @@ class GraphRun:
         elif value and is_timed:
             self.seconds[member] += value[0]
             self.values += value[1]
+            if value[2]:
+                self.printed = self.printed or {}
+                add_printed(self.printed, member, value[2])
         self.remaining -= 1
         return not self.remaining
 
@@ -57,6 +71,7 @@ class Ledger:
         self.failures: dict[int, Any] = {}  # that later tickets may inherit
         self.have_ended = self.unfinished.keys().isdisjoint  # whether all these tickets have
         self._due = 0.0
+        self._printed: dict[int, int] = {}  # the bytes in those events that hold any, by ticket
 
     def open(self, ticket: int, members: int, is_kept: bool) -> GraphRun:
         """Begins a run. It cannot be reported until `end` is called with its own ticket."""
@@ -88,7 +103,9 @@ class Ledger:
                 return
             del self.runs[run.ticket]
             ticket, failure = run.ticket, None
-            value = run.seconds, run.values, run.failures or None
+            value = run.seconds, run.values, run.failures or None, run.printed
+            if run.printed:
+                self._printed[ticket] = sum(map(len, run.printed.values()))
             if not run.failures and len(self.runs) >= _DEEP_QUEUE[run.is_kept]:
                 due = now + _GATHER_SECONDS_PER_RUN * len(self.runs)
         self._due = min(self._due, due) if self.events else due
@@ -96,9 +113,26 @@ class Ledger:
 
     def seconds_until_due(self) -> float:
         """How long the events may wait. They go once half of the runs have ended."""
-        return 0 if len(self.runs) <= len(self.events) else max(self._due - time.monotonic(), 0)
+        if len(self.runs) <= len(self.events) or (self._printed and self._first_left_over()):
+            return 0
+        return max(self._due - time.monotonic(), 0)
 
     def take_events(self) -> list[Any]:
         """Returns the events, each with its age, since the two machines' clocks do not agree."""
         events, self.events, now = self.events, [], time.monotonic()
+        if self._printed:
+            if left_over := self._first_left_over():
+                count = [event[0] for event in events].index(left_over)
+                events, self.events, self._due = events[:count], events[count:], 0.0
+            for event in events:
+                self._printed.pop(event[0], None)
         return [(ticket, failure, value, now - when) for ticket, failure, value, when in events]
+
+    def _first_left_over(self) -> int | None:
+        """The ticket of the first event for whose printed text the next message has no room."""
+        total = 0
+        for ticket, nbytes in self._printed.items():
+            if total and total + nbytes > wire.MAX_PRINTED:
+                return ticket
+            total += nbytes
+        return None

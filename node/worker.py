@@ -20,7 +20,9 @@ import pyopencl as cl
 
 from . import bootstrap, caches, wire
 from .buffers import Buffers
+from .capture import Capture
 from .drivers import POCL
+from .printed import may_print
 from .programs import BuildFailure, Programs
 
 _POCL_SMALL_GRID = 65535
@@ -65,6 +67,8 @@ class Interpreter:
         self._past_limits: dict[tuple[Any, ...], str] = setup["past_limits"]
         self._compiled: set[tuple[Any, ...]] = set()
         self._launched: list[Any] = []
+        self._printing: set[int] = set()  # the programs that may print
+        self._capture = Capture()
         self._rest = self._compile_seconds = self._compile_cpu_seconds = 0.0
         self.programs = Programs(self._queue, traits)
         self.buffers = Buffers(
@@ -88,6 +92,8 @@ class Interpreter:
                 self._queue.finish()
             finally:
                 self._launched.clear()
+                if self._capture.is_on:  # the stage failed
+                    self._capture.stop()
                 if limit:
                     signal.setitimer(signal.ITIMER_REAL, 0)
         self._failures[ticket] = failure
@@ -100,7 +106,13 @@ class Interpreter:
         for ticket in tickets:
             self._failures.pop(ticket, None)
 
+    def define(self, program: int, text: str, options: str, check: Any) -> None:
+        self.programs.define(program, text, options, check)
+        if may_print(text, options):
+            self._printing.add(program)
+
     def forget(self, program: int) -> None:
+        self._printing.discard(program)
         self.programs.forget(program)
         self._compiled = {variant for variant in self._compiled if variant[0] != program}
 
@@ -120,7 +132,8 @@ class Interpreter:
 
     def _run_timed(
         self, limit: float | None, commands: Any, tables: Any
-    ) -> tuple[float, list[Any]]:
+    ) -> tuple[float, list[Any], bytes]:
+        """Returns the seconds that the commands took, their values, and what they printed."""
         if limit:
             signal.setitimer(signal.ITIMER_REAL, limit)  # SIGALRM ends the process
         self._compile_seconds = self._compile_cpu_seconds = 0.0
@@ -133,10 +146,10 @@ class Interpreter:
                 self.buffers.with_room(self._launch, program, *launch[1:], arguments)
             elif name == "describe":
                 values.append(self.buffers.with_room(self._describe, *arguments))
-                return 0.0, values
+                return 0.0, values, b""
             elif name == "prepare":  # like compiling, it is not the device's work
                 self.buffers.prepare(*arguments)
-                return 0.0, values
+                return 0.0, values, b""
             else:
                 self._queue.finish()  # the host is about to touch what kernels use
                 values.append(self.buffers.with_room(getattr(self.buffers, name), *arguments))
@@ -151,7 +164,7 @@ class Interpreter:
             if limit:
                 signal.setitimer(signal.ITIMER_REAL, 0)
             seconds = self._idle(seconds, time.process_time() - cpu_started)
-        return seconds, values
+        return seconds, values, self._capture.stop() if self._capture.is_on else b""
 
     def _idle(self, seconds: float, cpu_seconds: float) -> float:
         """Rests so that the device works `duty` of the time. Returns the time with the rest."""
@@ -175,6 +188,8 @@ class Interpreter:
             with self._compiling((program,)):
                 self.programs.kernels(program)
         kernel = self.programs.kernels(program)[name]
+        if program in self._printing:
+            self._capture.start()
         global_size, local_size, offset, _ = launch
         variant = program, name, local_size, any(offset or ()), max(global_size) < _POCL_SMALL_GRID
         if variant in self._compiled or not self._compiles_at_launch:
@@ -285,7 +300,7 @@ def _serve(supervisor: socket.socket) -> None:
                 interpreter.buffers.drop(buffer)
             tell((ticket, None, None))
         elif kind == wire.DEFINE:
-            interpreter.programs.define(*fields[1:])
+            interpreter.define(*fields[1:])
         elif kind == wire.DISMISS:
             interpreter.dismiss(*fields)
         elif kind == wire.FORGET:

@@ -8,7 +8,6 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from reference import is_split
-from services import wait_until
 
 from master import BuildError, Cluster, KernelError
 
@@ -226,19 +225,6 @@ def test_images_are_refused(cluster):
         pytest.skip("the device has no images")
     with pytest.raises(TypeError, match=r"picture.*images.* not supported"):
         program.k((1,), None, floats(4, 4))
-
-
-def test_printf_goes_to_the_nodes_logs(cluster, services):
-    if any("VideoCore" in device.platform for device in cluster.devices):
-        pytest.skip("VC4CL has no printf")
-    source = 'kernel void say() { printf("item %d;\\n", (int)get_global_id(0)); }'
-    assert is_split(cluster.program(source).say((8,), (1,)))
-
-    def printed():
-        return sorted(re.findall(r"item (\d);", "".join(each.log for each in services)))
-
-    wait_until(lambda: len(printed()) >= 8)
-    assert printed() == list("01234567")
 
 
 def test_a_device_without_double_is_left_out(cluster, monkeypatch):

@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 from node import wire
+from node.printed import add_printed
 
 from ..errors import ClusterError
 from ..net.link import Call, Link, next_ticket
@@ -49,7 +50,7 @@ class Execution(Call):
     A step that fails spoils only the blocks that it was to write, as soon as its node reports.
     """
 
-    __slots__ = ("blocks", "ends", "errors", "members", "nodes", "parts", "seconds")
+    __slots__ = ("blocks", "ends", "errors", "members", "nodes", "parts", "printed", "seconds")
 
     def __init__(
         self,
@@ -65,6 +66,7 @@ class Execution(Call):
         self.seconds = [0.0] * len(members)  # that each spent in commands
         self.ends: dict[Link, float] = {}  # when it ended on each node that has reported
         self.errors: dict[int, ClusterError] = {}  # by member
+        self.printed: dict[int, bytes] | None = None  # by member, if any kernel did
 
     def cancel(self) -> None:
         for link in self.nodes.keys() - self.ends.keys():
@@ -79,6 +81,10 @@ class Execution(Call):
                 self.seconds[member] = seconds
             if value[2]:
                 self._note_failures(link, value[2])
+            if value[3]:
+                self.printed = self.printed or {}
+                for number, text in value[3].items():
+                    add_printed(self.printed, self.nodes[link][number], text)
         if len(self.ends) < len(self.nodes):
             return
         self.ended_at, self.blocks = when, ()

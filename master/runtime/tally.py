@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+import logging
+import sys
 import threading
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from node.wire import MAX_PRINTED
 
 from .executor import Execution, Member
+
+logger = logging.getLogger("clspan")
 
 _MOST_INTERVALS = 20_000  # from runs; a long fit has millions
 _COUNTING = threading.RLock()  # several threads may read one report at once
@@ -59,6 +67,7 @@ class Tally:
     fraction_done: float | None = None  # once its tasks have begun
     why_whole: str | None = None
     printed = b""  # by its kernels, once it has ended
+    _echo: contextvars.Context | None = None
 
     def __init__(self, label: str = "") -> None:
         self.label = label
@@ -107,6 +116,26 @@ class Tally:
         if self._uncounted:
             self._counted()
         self._uncounted = execution, work
+        if execution.printed:
+            self.note_printed(execution.printed)
+
+    def echo_printed(self) -> None:
+        """Has what its kernels print written to `sys.stdout` before the operation ends."""
+        self._echo = contextvars.copy_context()  # by which a notebook knows the cell
+
+    def note_printed(self, parts: Mapping[Any, bytes]) -> None:
+        """Takes what each piece of a launch printed, by its place. A repetition adds nothing."""
+        if self.printed:
+            return
+        text = b"".join(parts[place] for place in sorted(parts))
+        self.printed = text if len(text) <= MAX_PRINTED else _whole_lines(text[:MAX_PRINTED])
+        if self._echo is not None:
+            self._echo.run(_write, self.printed)
+        if len(text) > MAX_PRINTED:
+            logger.warning(
+                "clspan: %s printed over %d MiB in one launch; the rest was dropped",
+                *(self.label, MAX_PRINTED >> 20),
+            )
 
     def _counted(self) -> _Counts:
         with _COUNTING:
@@ -125,3 +154,17 @@ class _Counts(NamedTuple):
     work: dict[str, float]
     busy: dict[str, float]
     arithmetics: set[tuple[str, str, str]]
+
+
+def _whole_lines(text: bytes) -> bytes:
+    return text[: text.rfind(b"\n") + 1] or text
+
+
+def _write(printed: bytes) -> None:
+    """As with C's printf, a stream that is closed or broken is no fault of the kernel's."""
+    if stream := sys.stdout:
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        text = printed.decode(errors="replace").encode(encoding, "replace").decode(encoding)
+        with contextlib.suppress(OSError, ValueError):
+            stream.write(text)
+            stream.flush()

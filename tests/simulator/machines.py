@@ -64,6 +64,8 @@ class Memory:
 class Batch(Outcome):
     """Stands for an execution."""
 
+    printed = None
+
     def cancel(self):
         self.settle(error=NodeLost("cancelled"))
 

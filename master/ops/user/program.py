@@ -55,6 +55,7 @@ class Kernel:
         """Blocks if any argument is a NumPy array. Otherwise the launch is queued."""
         sizes = self._checked(global_size, local_size, global_offset)
         operation = self.operation(*sizes, arguments)
+        operation.tally.echo_printed()
         run = self._context.submit(operation)
         # An empty array is passed as a null pointer, so the runtime does not know to block.
         must_wait = 0 in sizes[0] or any(isinstance(each, np.ndarray) for each in arguments)

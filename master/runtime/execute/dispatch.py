@@ -6,6 +6,7 @@ import asyncio
 import time
 
 from node import wire
+from node.printed import may_print
 
 from ...errors import BuildError, ClusterError, KernelError
 from ...plan.tasks import Launch, Task
@@ -15,7 +16,7 @@ from ..fleet import Fleet, Scope
 from ..losses import is_refusal
 from ..pool import OutOfMemory
 from ..queue.operation import Operation
-from .in_place import InPlaceRun, launches_in_place
+from .in_place import InPlaceRun, Launches, launches_in_place
 from .job import Assignment, CannotSplit, DeviceFailed, Job, Restrictions
 from .repeats import find_repeat, keep_repeat, repeat
 from .schedule import ScheduleRun
@@ -140,9 +141,7 @@ class Dispatch:
             workspaces = list(map(self.workspace, assignment.tasks))
             limit = self._scope.kernel_timeout
             await ScheduleRun(self._job, assignment.schedule, workspaces, self._tally, limit).run()
-        elif self._operation.queued and (
-            launches := launches_in_place(assignment, self._restrictions)
-        ):
+        elif launches := self._launches_in_place(assignment):
             await self._await_turn(next(iter(launches)))
             run = InPlaceRun(self._job, launches, self.workspace)
             execution, kept = await run.issue(assignment, self._scope, self._tally)
@@ -152,6 +151,17 @@ class Dispatch:
         else:
             return await self._run_tasks(assignment)
         return True
+
+    def _launches_in_place(self, assignment: Assignment) -> Launches | None:
+        operation = self._operation
+        launches = launches_in_place(assignment, self._restrictions) if operation.queued else None
+        if launches and not operation.writes:
+            # A replay only makes arrays again. It would pass over a launch that does nothing else
+            # than print, so such a launch runs as tasks, which are retried.
+            sources = (launch.source for own in launches.values() for launch in own)
+            if any(may_print(source.text, source.options) for source in sources):
+                return None
+        return launches
 
     async def _repeat(self) -> bool:
         """Runs the job from a kept graph, if there is one. Returns whether it did."""

@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from node.printed import add_printed
+
 from ...net.outcome import together
 from ...net.pipes import SharedPipe
 from ...plan.balancer import Action, Balancer, Decision
+from ...plan.ndrange import Sizes
 from ...plan.regions import Region
 from ...plan.tasks import Read, Task, footprint
 from ..device import Block, RemoteDevice
@@ -36,14 +39,18 @@ class DeviceRunner:
         workspace: Workspace,
         balancer: Balancer[RemoteDevice],
         tell: Callable[..., list[Decision]],
+        printed: dict[Sizes, bytes],
     ) -> None:
-        """`tell` passes one of the balancer's events to it, and carries out the decisions."""
+        """`tell` passes one of the balancer's events to it, and carries out the decisions.
+
+        All of a job's runners add what its tasks print to `printed`.
+        """
         self.device: RemoteDevice = workspace.device
         self.results: dict[Task, list[Result]] = {}
         self.left_running: list[Execution] = []
         self.seconds_to_fetch = workspace.seconds_to_fetch
         self._workspace, self._traffic = workspace, workspace.traffic
-        self._balancer, self._tell = balancer, tell
+        self._balancer, self._tell, self._printed = balancer, tell, printed
         self._borrowed: list[Block] = []
         self._room_to_borrow = 0
         self._one_at_a_time = asyncio.Lock()
@@ -142,7 +149,16 @@ class DeviceRunner:
                 self.left_running += queued
         for outcome in queued:
             self._traffic.note_execution(outcome)
+            if outcome.printed:
+                self._keep_printed(task, outcome.printed[0])
         return sum(seconds)
+
+    def _keep_printed(self, task: Task, text: bytes) -> None:
+        """Files it under the place of the task's work-groups, unless the task has run before."""
+        ((launch,),) = task.steps(self.device.traits)  # only users' kernels print
+        place = (launch.global_offset or (0,) * len(launch.global_size))[::-1]
+        if place not in self._printed:
+            add_printed(self._printed, place, text)
 
     async def _keep(self, draft: Draft, owner: Task) -> None:
         """Makes a draft a result. One for a NumPy array is fetched, so the commit cannot fail."""

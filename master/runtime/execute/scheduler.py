@@ -11,6 +11,7 @@ from ...errors import ClusterError
 from ...net.link import NodeLost
 from ...net.outcome import Signal
 from ...plan.balancer import Action, Balancer, Decision, Patience
+from ...plan.ndrange import Sizes
 from ...plan.tasks import Task, fits
 from ..device import RemoteDevice
 from ..executor import cancel
@@ -50,6 +51,7 @@ class Scheduler:
         )
         self._runners: dict[RemoteDevice, DeviceRunner] = {}
         self._busy: dict[asyncio.Future[None], RemoteDevice] = {}  # being admitted, or running
+        self._printed: dict[Sizes, bytes] = {}
         self._changed = Signal()
         self._is_over = False
         self._error: BaseException | None = None
@@ -116,6 +118,8 @@ class Scheduler:
         for device, state in self._balancer.devices.items():
             if work := sum(task.work for task in state.finished):
                 credit(self._job, self._tally, device, work, work * state.kernel_pace)
+        if self._printed:
+            self._tally.note_printed(self._printed)
         return True
 
     def _tell(self, event: Callable[..., list[Decision]], *facts: Any) -> list[Decision]:
@@ -138,7 +142,9 @@ class Scheduler:
     def _runner(self, device: RemoteDevice) -> DeviceRunner:
         if device not in self._runners:
             workspace = self._workspace(device)
-            self._runners[device] = DeviceRunner(workspace, self._balancer, self._tell)
+            self._runners[device] = DeviceRunner(
+                workspace, self._balancer, self._tell, self._printed
+            )
         return self._runners[device]
 
     async def _admit(self, device: RemoteDevice) -> None:
