@@ -13,6 +13,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from . import patterns
 from .arena import map_buffer, populate
 from .wire import SPAN
 
@@ -113,9 +114,7 @@ class Buffers:
         self.load(reference, spans)
 
     def fill(self, reference: Reference, spans: bytes, pattern: bytes) -> None:
-        host, word = self.find(reference).host, np.frombuffer(pattern, f"u{len(pattern)}")
-        for start, stop in SPAN.iter_unpack(spans):
-            host[start:stop].view(word.dtype).fill(word[0])
+        patterns.repeat(self.find(reference).host, SPAN.iter_unpack(spans), pattern)
         self.load(reference, spans)
 
     def read(self, reference: Reference, spans: bytes) -> bytes:

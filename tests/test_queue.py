@@ -17,6 +17,8 @@ from services import wait_until
 from master import Cluster, ClusterError
 from master.display.progress import Progress
 from master.net.outcome import Outcome
+from master.ops import transfers
+from master.plan.regions import Region
 from master.runtime.context import Context
 from master.runtime.fleet import Scope
 from master.runtime.queue import engine, loop
@@ -24,7 +26,6 @@ from master.runtime.queue.event import COMPLETE, FAILED, QUEUED, RUNNING, SUBMIT
 from master.runtime.queue.operation import Operation
 from master.runtime.queue.submissions import Submissions
 from master.runtime.recovery import journal
-from master.runtime.recovery.computations import ArrayCopy
 from master.runtime.recovery.durable import DurableBuffer
 from master.runtime.recovery.entries import Computation
 
@@ -193,7 +194,7 @@ def test_waiting_for_an_event_holds_up_no_checkpoint_or_recovery(services, monke
     with Cluster([services[0].address]) as cluster:
         context, bump, gate = cluster._context, cluster.program(SOURCE).bump, UserEvent()
         x, y = cluster.zeros(8, np.int32), cluster.zeros(8, np.int32)
-        copy = ArrayCopy(x._buffer, 0, y._buffer, context.fleet, context.scope).operation()
+        copy = transfers.copy(x, Region.span(0, 32), y, Region.span(0, 32))
         copy.wait_for(gate)
         context.engine.submit(copy)
         try:

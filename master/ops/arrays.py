@@ -11,18 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..errors import ClusterError
-from ..net.pipes import Bytes, copy_aside
 from ..plan.regions import Region
 from ..plan.slices import Selection
 from ..runtime.context import Context
-from ..runtime.execute.assign import assign
-from ..runtime.memory.buffer import Buffer, Copy
+from ..runtime.memory.buffer import Buffer
 from ..runtime.queue.operation import Operation
-from ..runtime.recovery import spool
-from ..runtime.recovery.computations import ArrayCopy
 from ..runtime.recovery.durable import DurableBuffer
-from ..runtime.recovery.entries import Patch
 from ..runtime.tally import Traffic
+from . import transfers
 
 # Filled in by the modules that implement them, which make cluster arrays in their turn.
 OPERATORS: dict[str, Callable[..., Any]] = {}
@@ -44,16 +40,6 @@ def new_result(
         np.empty(shape, dtype)  # the rest would spill to the master: fail now if it cannot
     result = ClusterArray(context, shape, dtype, is_checked=True)
     return result, result._buffer
-
-
-async def _kept(packed: Bytes, region: Region, part: Region) -> Bytes:
-    """The journal's own copy of part of what was read."""
-    if part == region:
-        kept: Bytes = await spool.start_duplicating(packed).result()
-    else:
-        kept = spool.zeros(part.nbytes)
-        await copy_aside(kept, Region.span(0, part.nbytes), packed, part.within(region))
-    return kept
 
 
 class ClusterArray:
@@ -120,10 +106,9 @@ class ClusterArray:
 
     def copy(self) -> ClusterArray:
         """Queues a copy, which is made on the nodes."""
-        context, source = self._context, self._buffer_for(self._context)
-        twin = ClusterArray(context, self._shape, self._dtype)
-        copy = ArrayCopy(source, self._start, twin._buffer, context.fleet, context.lasting_scope)
-        context.engine.submit(copy.operation())
+        twin = ClusterArray(self._context, self._shape, self._dtype)
+        whole = Region.span(0, self.nbytes)
+        self._context.engine.submit(transfers.copy(self, whole, twin, whole))
         return twin
 
     def free(self) -> None:
@@ -131,18 +116,11 @@ class ClusterArray:
         self._release()
 
     def __getitem__(self, index: Any) -> Any:
-        buffer = self._buffer_for(self._context)
+        self._buffer_for(self._context)
         selection = Selection(self._shape, self._dtype.itemsize, index)
-        region = selection.region.shifted(self._start)
+        region = selection.region
         packed = self._context.fleet.results.take(region.nbytes)
-
-        async def read(_: Operation) -> None:
-            await buffer.fill(packed, region, region, Traffic())
-            if news := region & buffer.unsaved:  # no replay may contradict it
-                kept = await _kept(packed, region, news)
-                self._context.journal.record_patch(Patch(buffer, news, kept))
-
-        self._context.engine.call(read, reads=[buffer], reveals=True)
+        self._context.engine.submit(transfers.read(self, region, packed, queued=False))
         if not region:
             return np.empty(selection.shape, self._dtype)
         part = self._as_box(packed, selection)[selection.residue]
@@ -152,32 +130,25 @@ class ClusterArray:
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
         context, buffer = self._context, self._buffer_for(self._context)
         selection = Selection(self._shape, self._dtype.itemsize, index)
-        region, fleet = selection.region.shifted(self._start), context.fleet
-        scope = context.lasting_scope
+        region = selection.region
         given = np.asarray(values, self._dtype)
         if given.shape != selection.shape:
             spread = np.empty(selection.shape, self._dtype)
             spread[...] = given
             given = spread
 
-        async def write(_: Operation) -> None:
-            if not selection.fills_box:
-                packed = await buffer.read(region, Traffic())
-                part = self._as_box(packed, selection)[selection.residue]
-                part[...] = given.reshape(part.shape)
-            else:
-                packed = contents
-            source = Buffer(buffer.nbytes)
-            Copy(source, packed, region, region)
-            saving = spool.start_duplicating(packed)
-            await assign(buffer, region, source, fleet, scope, saving)
-            context.journal.record_patch(Patch(buffer, region, saving.value))
+        async def edit(_: Operation) -> None:
+            packed = await buffer.read(region.shifted(self._start), Traffic())
+            part = self._as_box(packed, selection)[selection.residue]
+            part[...] = given.reshape(part.shape)
+            await transfers.write_now(self, region, packed)
 
         if region and selection.fills_box:  # then the residue only flips axes, and undoes itself
             box = given.reshape(selection.box_shape)[selection.residue]
             contents = np.asarray(box, order="C").reshape(-1).view(np.uint8)
-        if region:
-            context.engine.call(write, writes=[buffer], reveals=not selection.fills_box)
+            context.engine.submit(transfers.write(self, region, contents, queued=False))
+        elif region:
+            context.engine.call(edit, writes=[buffer], reveals=True)
 
     def __len__(self) -> int:
         if not self._shape:

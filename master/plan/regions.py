@@ -141,14 +141,14 @@ class Region:
         if self == layout:
             return Region.span(0, self.nbytes)
         if len(layout.spans) == 1:
-            return Region(self.spans - layout.start) if layout.start else self
+            return self.shifted(-layout.start)
         holder = np.searchsorted(layout.spans[:, 0], self.spans[:, 0], "right") - 1
         return Region(self.spans - layout._gaps_before()[holder, None])
 
     def select(self, packed: Region) -> Region:
         """Finds the bytes at `packed` in a buffer that holds this region: `within`'s inverse."""
         if len(self.spans) == 1:
-            return Region(packed.spans + self.start) if self.start else packed
+            return packed.shifted(self.start)
         gaps = self._gaps_before()
         seams = self.spans[:, 0] - gaps
         starts = np.union1d(packed.spans.ravel(), seams)

@@ -22,6 +22,7 @@ from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
 from ..arrays import ClusterArray
 
+_UNTYPED = np.dtype("V1")  # suits any pointer, whatever its length
 _is_unsupported = functools.lru_cache(1024)(
     re.compile(r"(\w+ )*(image[123]d\w*_t|sampler_t|queue_t)|pipe .*").fullmatch
 )
@@ -92,6 +93,10 @@ def bind(
     bound: list[Bound] = []
     arrays: dict[Any, Array] = {}
     for parameter, argument in zip(parameters, arguments):
+        is_packed = type(argument) is bytes and 0 < len(argument) == parameter.value.size
+        if is_packed and parameter.space == "private":  # as OpenCL programs give every value
+            bound.append(argument)
+            continue
         space = _space_of(argument) if parameter.space == UNKNOWN_SPACE else parameter.space
         try:
             if space == "private":
@@ -122,7 +127,8 @@ def _space_of(argument: Any) -> str:
 
 
 def _is_local_memory(argument: Any) -> bool:
-    return type(argument).__name__ == "LocalMemory"  # by name, as a master need not load OpenCL
+    # pyopencl's class is known by name, as a master need not load OpenCL.
+    return type(argument) is Local or type(argument).__name__ == "LocalMemory"
 
 
 def _describe(kernel: str, parameter: Parameter) -> str:
@@ -132,9 +138,10 @@ def _describe(kernel: str, parameter: Parameter) -> str:
 def _local(argument: Any) -> Local:
     if not _is_local_memory(argument):
         raise TypeError(f"it takes a pyopencl.LocalMemory, not {type(argument).__name__}")
-    if argument.size < 1:
+    local = argument if type(argument) is Local else Local(argument.size)
+    if local.nbytes < 1:
         raise ValueError("local memory must have at least one byte")
-    return Local(argument.size)
+    return local
 
 
 def _array(
@@ -145,7 +152,7 @@ def _array(
     if not isinstance(argument, (ClusterArray, np.ndarray)):
         raise TypeError(f"it takes a NumPy or cluster array, not {type(argument).__name__}")
     pointee, dtype, writes = parameter.value, argument.dtype, parameter.name in facts.written
-    if dtype is not pointee.scalar:
+    if dtype is not pointee.scalar and dtype != _UNTYPED:
         _check_elements(pointee, dtype)
     if pointee.lanes == 3 and argument.shape[1:][-1:] == (3,) and dtype == pointee.scalar:
         raise ValueError("a vector of 3 takes the room of 4; pad the array's last axis to 4")
@@ -213,7 +220,7 @@ def _value(declared: ValueType, argument: Any) -> bytes:
     scalar = declared.scalar
     if isinstance(argument, np.ndarray) and argument.size == 1 and not argument.ndim:
         argument = argument[()]
-    if scalar is not None and declared.lanes == 1:
+    if scalar is not None and declared.lanes == 1 and not isinstance(argument, bytes):
         return _number(scalar, argument)
     if scalar is not None and isinstance(argument, (complex, np.complexfloating)):
         argument = argument.real, argument.imag

@@ -1,137 +1,311 @@
-"""Gives part of a cluster array new contents, on the nodes."""
+"""Gives part of a cluster array new contents, and decides on which devices they will lie."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable
 from operator import attrgetter
+from typing import NamedTuple
 
 from ...errors import ClusterError
 from ...net.link import NodeLost
-from ...net.outcome import Outcome
-from ...plan.regions import Region
+from ...net.outcome import together
+from ...plan.graphs import Command, copy_commands
+from ...plan.patterns import ZEROS, Pattern
+from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Read
 from ..device import RemoteDevice
 from ..fleet import Fleet, Scope
-from ..memory import supply
+from ..memory import moves, supply
 from ..memory.buffer import Buffer, Copy
-from ..memory.moves import ZEROS
+from ..memory.moves import INLINE_BYTES, QUEUED_BYTES, Queued
 from ..pool import OutOfMemory, reservation
 from ..tally import Traffic
 
+# A launch's graph can move so small a buffer on from any device, at less cost than a new plan.
+_SMALL_BUFFER = 64 << 10
+
+_valid, _room = attrgetter("valid"), attrgetter("room")
+
+
+class Pairing(NamedTuple):
+    """The bytes at `region` of the target, each paired in order with one at `origin` of a source.
+
+    If it `is_lazy`, bytes that are not on a device go to one only if it is clear which.
+    """
+
+    target: Buffer
+    region: Region
+    source: Buffer
+    origin: Region
+    is_lazy: bool = True
+
+    def in_source(self, part: Region) -> Region:
+        """The source's bytes for part of the region."""
+        return _paired(part, self.region, self.origin)
+
+    def in_target(self, part: Region) -> Region:
+        """The target's bytes for those of the source that are in `part`."""
+        return _paired(part & self.origin, self.origin, self.region)
+
+
+def _paired(part: Region, whole: Region, other: Region) -> Region:
+    if not part or whole is other:
+        return part
+    return other if part.nbytes == whole.nbytes else other.select(part.within(whole))
+
+
+def assign_in_place(pairing: Pairing, traffic: Traffic) -> list[Queued] | None:
+    """Queues the new bytes into the blocks that hold the old ones, behind those blocks' work.
+
+    Does nothing, and returns None, if some byte has no block or cannot be queued for it.
+    """
+    target, missing = pairing.target, pairing.region
+    homes = [copy for copy in target.copies if copy.block and not copy.error]
+    if any(copy.filling for copy in homes):
+        return None
+    written: dict[Copy, Region] = {}
+    plan: list[tuple[Copy, Region, Copy]] = []
+    # Every copy that holds a byte gets it, so that launches find the buffer as it was.
+    for claim in _valid, _room:
+        for home in homes:
+            if wanted := (pairing.region if claim is _valid else missing) & claim(home):
+                for source, part in _at_hand(pairing, wanted, home, is_held=claim is _valid):
+                    plan.append((home, part, source))
+                    written[home] = written.get(home, EMPTY) | part
+                    missing -= part
+        if not missing:
+            break
+    else:
+        return None
+    commands: dict[Copy, list[Command]] = {home: [] for home in written}
+    for home, part, source in plan:
+        to, origin = part.within(home.layout), pairing.in_source(part).within(source.layout)
+        assert not isinstance(source.place, BaseException)
+        commands[home] += moves.commands(home.on_device, to, source.place, origin, traffic)
+    queued = []
+    for home, part in written.items():
+        block = home.on_device
+        if not home.valid - part:  # so that it inherits no failure from the work before it
+            block.renew(block.nbytes)
+        home.assignment = block.device.run(commands[home])
+        queued.append(Queued(block, home.assignment))
+    target.supersede(written)
+    return queued
+
+
+def _at_hand(
+    pairing: Pairing, wanted: Region, home: Copy, is_held: bool
+) -> list[tuple[Copy, Region]]:
+    """The source's copies that a command on the home's device can take parts of `wanted` from."""
+    device, found = home.on_device.device, []
+    for source in pairing.source.nearest_first(device):
+        if source.error or not (part := wanted & pairing.in_target(source.valid)):
+            continue
+        if source.block:
+            is_at_hand = source.block.device is device
+        else:  # mere room does not show that launches will want many bytes there
+            is_at_hand = part.nbytes <= INLINE_BYTES or (is_held and type(source.place) is Pattern)
+        if is_at_hand:
+            found.append((source, part))
+            if not (wanted := wanted - part):
+                break
+    return found
+
 
 async def assign(
-    target: Buffer,
-    region: Region,
-    source: Buffer,
+    pairing: Pairing,
     fleet: Fleet,
     scope: Scope,
-    condition: Outcome | None = None,
-    shift: int = 0,
-) -> None:
-    """Copies a region of `source` into `target`, on the devices where either has it now.
+    traffic: Traffic,
+    keep: Callable[[Buffer, Region], Awaitable[None]],
+) -> list[Queued]:
+    """Brings the bytes to new blocks, which then replace the old. Failing changes nothing.
 
-    In `source`, the bytes lie `shift` further on.
-
-    Failing changes nothing. It also fails if `condition` does, which is awaited once the bytes
-    have moved.
+    `keep` is awaited once they have moved. It gives a buffer copies, on the master, of the
+    bytes that went to no device, if there are any.
     """
-    staged, traffic = Buffer(target.nbytes), Traffic()
-    full: set[object] = set()
+    target, region = pairing[:2]
+    staged = Buffer(target.nbytes)
     try:
-        while missing := region - staged.valid:
-            source.raise_if_lost()
-            devices = [
-                device for device in await fleet.await_devices(scope) if device.memory not in full
-            ]
-            if not devices:
-                raise ClusterError(f"no device has room for {missing.nbytes} more bytes")
-            try:
-                for device, piece in _placement(missing, [(target, 0), (source, shift)], devices):
-                    await _stage(staged, device, piece, source, shift, traffic)
-            except OutOfMemory as error:
-                full.add(error.memory)
-            except NodeLost:
-                for copy in [copy for copy in staged.copies if copy.error]:
-                    copy.drop()
-        if condition:
-            await condition.result()
-        copies = staged.copies[:]
-        target.adopt(copies)
+        devices = await _stage_all(staged, pairing, fleet, scope, traffic)
+        await keep(staged, region - staged.valid)
+        pieces = [copy for copy in staged.copies if copy.block]
+        target.adopt(staged.copies[:])
     finally:
         staged.clear()
+    blocks = [piece.on_device for piece in pieces]
+    queued = [Queued(block, block.written) for block in blocks if block.written]
     if region != target.whole:
+        may_take_all = not pairing.is_lazy or _has_plain_home(target, devices)
         with contextlib.suppress(ClusterError, asyncio.CancelledError):  # too late to fail
-            for copy in copies:
-                await _absorb(target, copy, traffic)
+            for piece in pieces:
+                queued += await _absorb(piece, may_take_all, traffic)
+    return queued
 
 
-def _placement(
-    region: Region, homes: list[tuple[Buffer, int]], devices: list[RemoteDevice]
-) -> Iterator[tuple[RemoteDevice, Region]]:
-    """Yields a device for each part of the region. Each choice sees the memory that others took."""
-    # A block may be much longer than the part that its device looks after.
-    for claim, (buffer, shift) in itertools.product(
-        [attrgetter("valid"), attrgetter("room")], homes
-    ):
-        for copy in sorted(buffer.copies, key=lambda copy: -claim(copy).nbytes):
-            block = copy.block
-            if (
-                block
-                and block.device in devices
-                and not copy.error
-                and (part := region & claim(copy).shifted(-shift))
-            ):
-                yield block.device, part
-                region -= part
-    devices = sorted(devices, key=lambda device: -device.nominal_speed)
-    while region:
-        fitting = (d for d in devices if region.nbytes <= min(d.memory.unused, _largest(d)))
-        if device := next(fitting, None):
-            yield device, region
-            return
-        device = max(devices, key=lambda device: device.memory.unused)
-        size = min(_largest(device) // 4, region.nbytes)
-        yield device, (piece := region.select(Region.span(0, size)))
-        region -= piece
+async def _stage_all(
+    staged: Buffer, pairing: Pairing, fleet: Fleet, scope: Scope, traffic: Traffic
+) -> list[RemoteDevice]:
+    """Gives `staged` the bytes that are to lie on devices. Returns the usable devices."""
+
+    async def stage(device: RemoteDevice, pieces: list[Region]) -> None:
+        for piece in pieces:
+            async with reservation({device.memory: piece.nbytes}):
+                block = await device.memory.allocate(piece.nbytes)
+                try:
+                    origin = pairing.in_source(piece)
+                    await pairing.source.fill(block, origin, origin, traffic)
+                    Copy(staged, block, piece, piece)
+                finally:
+                    block.unpin()
+
+    full: set[object] = set()
+    while True:
+        pairing.source.raise_if_lost(pairing.origin)
+        known = fleet.within(scope) if pairing.is_lazy else await fleet.await_devices(scope)
+        devices = [device for device in known if device.memory not in full]
+        missing = pairing.region - staged.valid
+        if missing and not (devices or pairing.is_lazy):
+            raise ClusterError(f"no device has room for {missing.nbytes} more bytes")
+        try:
+            pieces = _Placer(pairing, missing, devices).place()
+            await together(stage(device, own) for device, own in pieces.items())
+            return devices
+        except OutOfMemory as error:
+            full.add(error.memory)
+        except NodeLost:
+            for copy in [copy for copy in staged.copies if copy.error]:
+                copy.drop()
+
+
+class _Placer:
+    """Chooses a device for each part of a region. Each choice sees the memory that others took."""
+
+    def __init__(self, pairing: Pairing, region: Region, devices: list[RemoteDevice]) -> None:
+        self._pairing, self._left = pairing, region
+        self._devices = sorted(devices, key=lambda device: -device.nominal_speed)
+        self._unused = {device: device.memory.unused for device in self._devices}
+        self._pieces: dict[RemoteDevice, list[Region]] = {}
+
+    def place(self) -> dict[RemoteDevice, list[Region]]:
+        """Returns each device's parts. Any other bytes are to stay on the master."""
+        target, region, source, _, is_lazy = pairing = self._pairing
+        if not self._devices:
+            return {}
+        sources, homes = self._copies(source, _valid), self._copies(target, _valid)
+        held = [(device, pairing.in_target(part)) for device, part in sources]
+        # A few bytes may as well travel now, which leaves the target lying as launches know it.
+        is_slight = region.nbytes <= QUEUED_BYTES and region != target.whole
+        on_devices = Region.union([part for _, part in held])
+        for device, part in homes * is_slight + held:
+            self._take_if_room(device, part & on_devices)
+        for device, part in held:
+            self._spread(self._left & part, device)
+        if is_lazy:
+            self._place_lazily(homes)
+        else:
+            # A block may be much longer than the part that its device looks after.
+            for device, part in homes + self._copies(target, _room):
+                self._take(device, part)
+            self._spread(self._left)
+        return self._pieces
+
+    def _place_lazily(self, homes: list[tuple[RemoteDevice, Region]]) -> None:
+        pairing = self._pairing
+        zeros = [copy.valid for copy in pairing.source.copies if copy.place is ZEROS]
+        self._left -= pairing.in_target(Region.union(zeros))
+        # Many devices get the same bytes sooner from the master, since they pass them on at once.
+        if (shared := _held_twice(homes) & self._left).nbytes > QUEUED_BYTES:
+            self._left -= shared
+        for device, part in homes:
+            self._take_if_room(device, part)
+        target, device = pairing.target, homes[0][0] if homes else self._devices[0]
+        if _has_plain_home(target, self._devices):
+            # Small pieces would only be litter, unless one block can take them all.
+            is_large = self._left.nbytes >= min(QUEUED_BYTES, target.nbytes)
+            if is_large or _fits_easily(target, device) or target.laid_out(device, target.whole):
+                self._take_if_room(device, self._left)
+
+    def _copies(
+        self, buffer: Buffer, claim: Callable[[Copy], Region]
+    ) -> list[tuple[RemoteDevice, Region]]:
+        """What each sound copy on the devices claims of the buffer, most first."""
+        copies = [c for c in buffer.copies if c.block and c.block.device in self._unused]
+        claims = [(copy.on_device.device, claim(copy)) for copy in copies if not copy.error]
+        return sorted(claims, key=lambda each: -each[1].nbytes)
+
+    def _spread(self, region: Region, preferred: RemoteDevice | None = None) -> None:
+        """Places bytes wherever there is most room, even if others must be evicted."""
+        while region:
+            size = region.nbytes
+            if not (device := next((d for d in self._devices if self._has_room(d, size)), None)):
+                device = max(self._devices, key=self._unused.__getitem__)
+                size = min(_largest(device) // 4, size)
+                if preferred and not self._has_room(device, size):
+                    device, size = preferred, min(_largest(preferred) // 4, size)
+            self._take(device, piece := region.select(Region.span(0, size)))
+            region -= piece
+
+    def _has_room(self, device: RemoteDevice, nbytes: int) -> bool:
+        return nbytes <= min(self._unused[device], _largest(device))
+
+    def _take_if_room(self, device: RemoteDevice, part: Region) -> None:
+        if self._has_room(device, (part & self._left).nbytes):
+            self._take(device, part)
+
+    def _take(self, device: RemoteDevice, part: Region) -> None:
+        if part := part & self._left:
+            self._pieces.setdefault(device, []).append(part)
+            self._unused[device] -= part.nbytes
+            self._left -= part
+
+
+def _held_twice(homes: list[tuple[RemoteDevice, Region]]) -> Region:
+    """The bytes that more than one device holds."""
+    by_device: dict[RemoteDevice, Region] = {}
+    for device, part in homes:
+        by_device[device] = by_device.get(device, EMPTY) | part
+    once = twice = EMPTY
+    for part in by_device.values():
+        once, twice = once | part, twice | (once & part)
+    return twice
+
+
+def _has_plain_home(buffer: Buffer, devices: list[RemoteDevice]) -> bool:
+    """Whether all of a buffer can go to one device before a launch has shown where it is needed."""
+    return len(devices) == 1 or buffer.nbytes <= _SMALL_BUFFER
 
 
 def _largest(device: RemoteDevice) -> int:
     return min(device.memory.capacity, device.traits.largest_buffer)
 
 
-async def _stage(
-    staged: Buffer,
-    device: RemoteDevice,
-    piece: Region,
-    source: Buffer,
-    shift: int,
-    traffic: Traffic,
-) -> None:
-    async with reservation({device.memory: piece.nbytes}):
-        block = await device.memory.allocate(piece.nbytes)
-        try:
-            await source.fill(block, piece.shifted(shift), piece.shifted(shift), traffic)
-            Copy(staged, block, piece, piece)
-        finally:
-            block.unpin()
+def _fits_easily(buffer: Buffer, device: RemoteDevice) -> bool:
+    return buffer.nbytes <= min(device.memory.unused // 2, _largest(device))
 
 
-async def _absorb(target: Buffer, piece: Copy, traffic: Traffic) -> None:
+async def _absorb(piece: Copy, may_take_all: bool, traffic: Traffic) -> list[Queued]:
     """Folds a piece into a larger block beside it, so that many small writes leave no litter."""
-    if not piece.block or not piece.valid:
-        return
-    device, part = piece.block.device, piece.valid
-    beside = (c for c in target.copies if c.block and c.block.device is device and c is not piece)
-    home = next((c for c in beside if not c.error and not part - c.room), None)
-    if not home and target.nbytes <= min(device.memory.unused // 2, _largest(device)):
+    target, device, part = piece.buffer, piece.on_device.device, piece.valid
+    if not part:
+        return []
+    beside = (copy for copy in target.held_by(device) if copy is not piece)
+    home = next((copy for copy in beside if not part - copy.room), None)
+    if not home and may_take_all and _fits_easily(target, device):
         zeros = next((copy for copy in target.copies if copy.place is ZEROS), None)
         if zeros and zeros.valid | part == target.whole:
             home = await supply.provide(device, Read(target, target.whole), traffic)
             home.on_device.unpin()
-    if home and piece.valid:
-        await target.fill(home.on_device, home.layout, part - home.valid, traffic)  # never waits
-        home.add(part)
+    if not home:
+        await supply.gather(target, device)
+        return []
+    block = home.on_device
+    if piece.valid and not piece.error:
+        if missing := part - home.valid:
+            to, origin = missing.within(home.layout), missing.within(piece.layout)
+            home.assignment = device.run(copy_commands(block, to, piece.on_device, origin))
+            home.add(missing)
         piece.drop()
+    return [Queued(block, block.written)] if block.written else []

@@ -13,6 +13,7 @@ from ...net.outcome import together
 from ...net.routes import open_route
 from ...plan import graphs
 from ...plan.graphs import Command, CommandGraph, Exchange, Stage, Transfer
+from ...plan.patterns import ZEROS
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Launch, Read, Scratch, footprint
 from ..device import Block, RemoteDevice
@@ -20,7 +21,7 @@ from ..executor import Execution
 from ..fleet import Scope
 from ..memory import supply
 from ..memory.buffer import Buffer, Copy
-from ..memory.moves import QUEUED_BYTES, ZEROS
+from ..memory.moves import QUEUED_BYTES
 from ..pool import reservation
 from ..tally import Tally, Traffic
 from .job import Assignment, Job, Restrictions, blame

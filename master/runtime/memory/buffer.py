@@ -12,16 +12,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import ClusterError
+from node import wire
+
+from ...errors import ClusterError, KernelError
 from ...net.outcome import Outcome
 from ...net.pipes import Bytes
+from ...plan.patterns import ZEROS, Pattern
 from ...plan.placement import Placement
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import ALIGNMENT, Frame
 from ..device import Block, RemoteDevice
+from ..losses import is_loss
 from ..pool import Owner
 from ..tally import Traffic
-from .moves import ZEROS, Place, move
+from .moves import Place, move, move_on_master
 
 _generations = itertools.count()
 
@@ -63,6 +67,7 @@ class Copy:
         self.room = room or layout
         self.block = place if isinstance(place, Block) else None
         self.filling: Outcome | None = None
+        self.assignment: Outcome | None = None  # the latest write, copy or fill into its block
         self.buffer = buffer
         buffer.enter(self)
         if self.block:
@@ -115,10 +120,19 @@ class Copy:
             self.block.own(None)
 
     def note_failure(self) -> None:
+        block = self.on_device
+        if self.assignment and not self.assignment.done and not is_loss(block.failure):
+            # The failure holds for only some of its bytes, and a replay will find out which.
+            block.failure = KernelError.of_failure(str(block.failure), wire.LOST, 0)
         self.buffer.forget_residence()
 
+    def read_on_master(self, memory: Bytes, here: Region, there: Region) -> None:
+        """Copies bytes at `there` in its place, which is not on a device, to `here` in memory."""
+        assert isinstance(self.place, (np.ndarray, Pattern))
+        move_on_master(memory, here, self.place, there)
+
     def is_dispensable(self) -> bool:
-        return not self._unique()
+        return not self.unique()
 
     def drop_if_spare(self) -> None:
         block = self.on_device
@@ -136,14 +150,15 @@ class Copy:
         return is_aligned and len(layout.spans) == 1 and not frame.touched - self.room
 
     async def save(self) -> None:
-        buffer, version, unique = self.buffer, self.buffer.version, self._unique()
+        buffer, version, unique = self.buffer, self.buffer.version, self.unique()
         saved = self.error or await buffer.read(unique, Traffic())
         if buffer is self.buffer and buffer.version == version and self.valid:
             Copy(buffer, saved, unique, unique)
             if self.error:
                 self.drop()
 
-    def _unique(self) -> Region:
+    def unique(self) -> Region:
+        """Its valid bytes that no other sound copy holds."""
         unique = self.valid
         for other in self.buffer.copies:
             if unique and other is not self and not other.error:
@@ -194,10 +209,7 @@ class Buffer:
 
     def residence_of(self, copies: Sequence[Copy]) -> Residence:
         """Its residence if it had only these of its copies."""
-        places = [
-            (c.block.device if c.block else type(c.place), c.layout, c.room, c.valid, not c.error)
-            for c in copies
-        ]
+        places = [(_whereabouts(c), c.layout, c.room, c.valid, not c.error) for c in copies]
         key = self.nbytes, *places
         return _residences.get(key) or _residences.setdefault(key, Residence())
 
@@ -276,19 +288,29 @@ class Buffer:
         """How many bytes would have to travel for the device to hold the region, or all."""
         missing = self.whole if region is None else region
         for copy in self.copies:
-            if copy.place is ZEROS or (copy.block and copy.block.device is device):
+            if type(copy.place) is Pattern or (copy.block and copy.block.device is device):
                 missing -= copy.valid
         return missing.nbytes
 
     def nearby(self, device: RemoteDevice) -> Region:
         """The bytes that the device can have for nothing."""
-        zeros = [copy for copy in self.copies if copy.place is ZEROS]
-        return Region.union([copy.valid for copy in zeros + self.held_by(device)])
+        patterns = [copy for copy in self.copies if type(copy.place) is Pattern]
+        return Region.union([copy.valid for copy in patterns + self.held_by(device)])
 
-    def raise_if_lost(self) -> None:
+    def raise_if_lost(self, region: Region | None = None) -> None:
+        """Raises the error of any bytes that have failed, in the region or else anywhere."""
         for copy in self.copies:
-            if (error := copy.error) and not copy.is_dispensable():
+            if (error := copy.error) and copy.unique() & (self.whole if region is None else region):
                 raise error
+
+    def holders(self, region: Region) -> list[tuple[Copy, Region]] | None:
+        """The copies that the master gets each part from at least cost. None if some has failed."""
+        found = []
+        for copy in self.nearest_first(None):
+            if (part := region & copy.valid) and not copy.error:
+                found.append((copy, part))
+                region -= part
+        return None if region else found
 
     async def read(self, region: Region, traffic: Traffic) -> Bytes:
         packed = np.empty(region.nbytes, np.uint8)
@@ -351,11 +373,18 @@ class Buffer:
         return None
 
 
+def _whereabouts(copy: Copy) -> object:
+    """All that a command graph depends on of a copy's place. It can make only zeros itself."""
+    if copy.block:
+        return copy.block.device
+    return ZEROS if copy.place is ZEROS else type(copy.place)
+
+
 def _distance(copy: Copy, device: RemoteDevice | None) -> float:
     if copy.block:
         there = copy.block.device
         return 0 if there is device else 1 + 1 / there.link.pipe.bytes_per_second
-    return -1 if copy.place is ZEROS else 1
+    return -1 if type(copy.place) is Pattern else 1
 
 
 async def _supply(

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import time
-from typing import Union
+from typing import NamedTuple, Union
 
 import numpy as np
 
-from ...net.pipes import Bytes, SharedPipe, copy_aside, copy_bytes
+from node import patterns
+
+from ...net.outcome import Outcome, in_thread
+from ...net.pipes import Bytes, SharedPipe, copy_bytes
 from ...net.routes import Route, find_route, may_reach
 from ...plan import graphs
 from ...plan.graphs import Command, Exchange, Stage, Transfer, packed_spans, span_commands
+from ...plan.patterns import Pattern
 from ...plan.regions import Region
 from ..device import Block, RemoteDevice
 from ..executor import BoundGraph, Execution
+from ..losses import is_loss
 from ..tally import Traffic
 
 # Up to this much rides on the control connection, in order with the launches and with no wait.
-_INLINE_BYTES = 32 << 10
+INLINE_BYTES = 32 << 10
 # Up to this much is only queued between nodes. More would hold up the receiving device too long.
 QUEUED_BYTES = 1 << 20
 _RELAY_BYTES = 16 << 20
+_THREAD_BYTES = 4 << 20  # a smaller copy takes little longer than starting a thread
+
+Place = Union[Block, Bytes, Pattern]
 
 
-class Zeros:
-    """A place that holds zeros, and costs nothing to read."""
+class Queued(NamedTuple):
+    """Work on a block that a node has in hand."""
 
-
-ZEROS = Zeros()
-Place = Union[Block, Bytes, Zeros]
+    block: Block
+    outcome: Outcome
 
 
 async def move(
@@ -38,20 +45,74 @@ async def move(
     if not isinstance(target, Block):
         if isinstance(source, Block):
             await _download(source, origin, target, to, traffic)
-        elif isinstance(source, Zeros):
-            zeros = np.zeros(to.nbytes, np.uint8)
-            await copy_aside(target, to, zeros, Region.span(0, to.nbytes))
+        elif to.nbytes < _THREAD_BYTES:
+            move_on_master(target, to, source, origin)
         else:
-            await copy_aside(target, to, source, origin)
-    elif isinstance(source, Zeros):
-        fill(target, to, b"\0")
-    elif not isinstance(source, Block):
+            await in_thread(lambda: move_on_master(target, to, source, origin))
+    elif isinstance(source, np.ndarray):
         await _upload(target, to, source, origin, traffic)
-    elif source.device is target.device:
-        target.device.run(graphs.copy_commands(target, to, source, origin))
+    elif isinstance(source, Pattern) or source.device is target.device:
+        target.device.run(commands(target, to, source, origin, traffic))
     elif to and not await hand_on(target, to, source, origin, traffic, may_queue=True):
         await _relay(target, to, source, origin, traffic)
         traffic.between_nodes += to.nbytes * (source.device.link is not target.device.link)
+
+
+def move_on_master(target: Bytes, to: Region, source: Bytes | Pattern, origin: Region) -> None:
+    """`move`, between two places that are not on devices."""
+    if isinstance(source, Pattern):
+        for part, unit in source.fills(to, origin):
+            patterns.repeat(target, part.spans.tolist(), unit)
+    else:
+        copy_bytes(target, to, source, origin)
+
+
+def commands(
+    target: Block, to: Region, source: Place, origin: Region, traffic: Traffic
+) -> list[Command]:
+    """The commands that move a pattern, bytes on the target's own device, or a few from here."""
+    if isinstance(source, Block):
+        return graphs.copy_commands(target, to, source, origin)
+    if isinstance(source, Pattern):
+        fills = source.fills(to, origin)
+        return [each for part, unit in fills for each in span_commands("fill", target, part, unit)]
+    content = np.empty(to.nbytes, np.uint8)
+    copy_bytes(content, Region.span(0, to.nbytes), source, origin)
+    traffic.sent += to.nbytes
+    return [Command("write", (target, packed_spans(to), content.tobytes()))]
+
+
+def queue_read(
+    block: Block, there: Region, memory: Bytes, here: Region, traffic: Traffic
+) -> Execution:
+    """Queues a read of a few bytes. They are in `memory` by the time that it is seen to end."""
+
+    def deliver() -> None:
+        if not execution.error:
+            content = np.frombuffer(execution.value[1][0], np.uint8)
+            copy_bytes(memory, here, content, Region.span(0, there.nbytes))
+            traffic.received += there.nbytes
+
+    execution = _read(block, there)
+    execution.when_done(deliver)
+    return execution
+
+
+def all_ended(queued: list[Queued]) -> Outcome:
+    """Ends when all this work has. If any fails, it has the error of that work's block."""
+    ended, waiting = Outcome(), len(queued)
+
+    def note_end() -> None:
+        nonlocal waiting
+        if not (waiting := waiting - 1):
+            errors = [block.error or each.error for block, each in queued if each.error]
+            ended.settle(error=max(errors, key=is_loss, default=None))
+
+    for _, outcome in queued:
+        outcome.when_done(note_end)
+    if not queued:
+        ended.settle()
+    return ended
 
 
 async def hand_on(
@@ -76,7 +137,7 @@ async def hand_on(
 
 
 def fill(block: Block, part: Region, pattern: bytes) -> None:
-    """Repeats the pattern through each span."""
+    """Repeats the pattern through each span, which starts at a multiple of its length."""
     block.device.run(span_commands("fill", block, part, pattern))
 
 
@@ -118,10 +179,8 @@ async def _upload(
     block: Block, there: Region, memory: Bytes, here: Region, traffic: Traffic
 ) -> None:
     device, started = block.device, time.perf_counter()
-    if there.nbytes <= _INLINE_BYTES:
-        content = np.empty(there.nbytes, np.uint8)
-        copy_bytes(content, Region.span(0, there.nbytes), memory, here)
-        device.run([Command("write", (block, packed_spans(there), content.tobytes()))])
+    if there.nbytes <= INLINE_BYTES:
+        device.run(commands(block, there, memory, here, traffic))
     else:
         await _await_users(block)
         started = time.perf_counter()
@@ -129,16 +188,20 @@ async def _upload(
             await device.link.pipe.upload(block.reference, there, memory, here)
         if not device.traits.shares_host_memory:
             device.run(span_commands("load", block, there))
-    traffic.sent += there.nbytes
+        traffic.sent += there.nbytes
     traffic.note(device, "upload", started, there.nbytes)
+
+
+def _read(block: Block, there: Region) -> Execution:
+    return block.device.run([Command("read", (block, packed_spans(there)))])
 
 
 async def _download(
     block: Block, there: Region, memory: Bytes, here: Region, traffic: Traffic
 ) -> None:
     device, started = block.device, time.perf_counter()
-    if there.nbytes <= _INLINE_BYTES:
-        _, (content,) = await device.run([Command("read", (block, packed_spans(there)))]).result()
+    if there.nbytes <= INLINE_BYTES:
+        _, (content,) = await _read(block, there).result()
         copy_bytes(memory, here, np.frombuffer(content, np.uint8), Region.span(0, there.nbytes))
     else:
         await store(block, there)

@@ -29,7 +29,7 @@ async def claim(device: RemoteDevice, argument: Read | Window) -> Copy:
     """`find`, or else a new and empty copy. Its block is pinned."""
     if not (copy := find(device, argument)):
         if (frame := argument.frame).base:
-            await _gather(argument.array, device)
+            await gather(argument.array, device)
         block = await allocate_frame(device, frame)
         if not (copy := find(device, argument)):  # unless another task got there first
             return Copy(argument.array, block, frame.layout, EMPTY, frame.room)
@@ -66,7 +66,7 @@ async def allocate_frame(device: RemoteDevice, frame: Frame) -> Block:
     return await device.memory.allocate(frame.layout.nbytes, backed)
 
 
-async def _gather(buffer: Buffer, device: RemoteDevice) -> None:
+async def gather(buffer: Buffer, device: RemoteDevice) -> None:
     """Joins a device's copies of a buffer if views have left many, since each slows planning."""
     copies = buffer.held_by(device)
     room = min(device.memory.unused // 2, device.traits.largest_buffer)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ...net.outcome import in_thread, together
-from ...net.pipes import copy_bytes
+from ...plan.patterns import ZEROS
 from ...plan.regions import Region
+from ..memory.moves import move_on_master
 from ..tally import Traffic
 from . import spool
 from .durable import DurableBuffer
@@ -37,17 +40,21 @@ async def take_checkpoint(log: Log) -> None:
                 parts.setdefault(entry.buffer, []).append(entry)
     copies = []
     for buffer, patches in parts.items():
-        base = bases[buffer]
-        bases[buffer] = base = spool.zeros(buffer.nbytes) if base is None else base
+        if not patches:
+            continue
+        if not isinstance(base := bases[buffer], np.ndarray):
+            if base and base is not ZEROS:
+                patches.insert(0, Patch(buffer, buffer.whole, base))
+            bases[buffer] = base = spool.zeros(buffer.nbytes)
         copies += [(base, patch) for patch in patches]
 
     # From here on nothing can fail. A buffer's copy may share the base's memory, but is never
     # valid where the array has changed.
     def copy_all() -> None:
         for base, patch in copies:
-            copy_bytes(base, patch.region, patch.contents, Region.span(0, patch.nbytes))
+            move_on_master(base, patch.region, patch.contents, Region.span(0, patch.region.nbytes))
 
-    if sum(patch.nbytes for _, patch in copies) < spool.THREAD_BYTES:
+    if sum(patch.region.nbytes for _, patch in copies) < spool.THREAD_BYTES:
         copy_all()
     else:
         await in_thread(copy_all)

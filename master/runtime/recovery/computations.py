@@ -1,11 +1,10 @@
-"""The operations that compute on the nodes: running a job, and copying an array."""
+"""The operation that runs a job on the nodes, and its entry in the log."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
 from ...net.outcome import Outcome, together
-from ..execute.assign import assign
 from ..execute.dispatch import Dispatch
 from ..execute.job import Job
 from ..execute.repeats import repeat
@@ -18,31 +17,6 @@ from .checkpoint import fetch_unsaved
 from .durable import durable
 from .entries import Computation
 from .journal import Journal
-
-_COPY_BYTES_PER_SECOND = 2e9
-
-
-class ArrayCopy(Computation):
-    """Copies one cluster array to another, on the nodes."""
-
-    def __init__(
-        self, source: Buffer, start: int, target: Buffer, fleet: Fleet, scope: Scope
-    ) -> None:
-        """The target gets the source's bytes from the offset `start` on."""
-        super().__init__("copy", (source,), (target,), scope)
-        self._start, self._fleet = start, fleet
-        self.seconds = target.nbytes / _COPY_BYTES_PER_SECOND
-
-    def operation(self) -> Operation:
-        """A queued operation that makes the copy."""
-        return Operation(
-            lambda it: self.run(it, self.scope), "copy", self.reads, self.writes, True, entry=self
-        )
-
-    async def run(self, operation: Operation, scope: Scope) -> None:
-        (source,), (target,) = self.reads, self.writes
-        await assign(target, target.whole, source, self._fleet, scope, shift=self._start)
-        target.follow(source.placement)
 
 
 class JobCall(Computation):

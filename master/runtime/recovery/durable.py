@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Union
+
+import numpy as np
 
 from ...net.link import NodeLost
 from ...net.pipes import Bytes
+from ...plan.patterns import ZEROS, Pattern
 from ...plan.regions import EMPTY, Region
 from ..losses import is_loss
 from ..memory.buffer import Buffer, Copy
-from ..memory.moves import ZEROS
+from . import spool
 
 Errors = list[tuple[Region, BaseException]]
+Contents = Union[Bytes, Pattern]
+
+# Copies on the master beyond so many are joined, if each is at most this part of its buffer.
+_LOOSE_COPIES, _LOOSE_SHARE = 8, 1 / 64
 
 
 class _FinalError(Copy):
     """Stands for bytes whose operation failed in a way that no replay would change."""
+
+
+class _Joined(Copy):
+    """Memory on the master that has room for a whole buffer, and that nothing else refers to."""
 
 
 class DurableBuffer(Buffer):
@@ -26,12 +38,17 @@ class DurableBuffer(Buffer):
 
     def __init__(self, nbytes: int) -> None:
         super().__init__(nbytes)
-        self.base: Bytes | None = None  # None for zeros
+        self.base: Contents | None = None  # None for zeros
         self.unsaved = EMPTY  # the bytes whose values only nodes know
         self.is_freed = False
         self._base_errors: Errors = []
         self._last_written = EMPTY  # within `unsaved`, so that a loop need not add it again
         Copy(self, ZEROS, self.whole, self.whole)
+
+    @property
+    def base_nbytes(self) -> int:
+        """How much of the master's memory or disk its base takes."""
+        return self.nbytes if isinstance(self.base, np.ndarray) else 0
 
     def note_written(self, region: Region) -> None:
         super().note_written(region)
@@ -43,7 +60,7 @@ class DurableBuffer(Buffer):
         """Notes that the master knows these bytes, from the base or from the log."""
         self.unsaved, self._last_written = self.unsaved - region, EMPTY
 
-    def set_base(self, contents: Bytes | None, errors: Errors) -> None:
+    def set_base(self, contents: Contents | None, errors: Errors) -> None:
         """Takes a base that holds the present contents, but for the parts that have `errors`."""
         self.base, self._base_errors = contents, errors
         self.unsaved = self._last_written = EMPTY
@@ -52,6 +69,10 @@ class DurableBuffer(Buffer):
         self.clear()
         _FinalError(self, error, self.whole, self.whole)
         self.unsaved = self.whole
+
+    def fail_part(self, region: Region, error: BaseException) -> None:
+        """Gives only these bytes an error."""
+        self.adopt([_FinalError(self, error, self.whole, region)])
 
     def free(self) -> None:
         """Drops its copies. The base stays, since a replay of other arrays may need it."""
@@ -78,10 +99,32 @@ class DurableBuffer(Buffer):
         failed = [(c.valid, error) for c in self.copies if (error := c.error) and not _is_lost(c)]
         return [(part, error) for valid, error in failed if (part := valid - self._intact())]
 
-    def put(self, region: Region, contents: Bytes) -> None:
+    def put(self, region: Region, contents: Contents) -> None:
         """Gives these bytes values from the master's memory."""
         self.adopt([Copy(self, contents, region, region)])
         self.note_saved(region)
+        self.consolidate()
+
+    def consolidate(self) -> None:
+        """Joins its small copies on the master, since each slows every later operation on it."""
+        loose, zeros, joined = [], [], None
+        for copy in self.copies:
+            if copy.place is ZEROS:
+                zeros.append(copy)
+            elif type(copy) is _Joined:
+                joined = copy
+            elif not (copy.block or copy.error) and copy.valid.nbytes <= _LOOSE_SHARE * self.nbytes:
+                loose.append(copy)
+        for copy in zeros[1:]:
+            zeros[0].layout = zeros[0].room = self.whole
+            zeros[0].add(copy.valid)
+            copy.drop()
+        for copy in loose if joined else loose[_LOOSE_COPIES:]:
+            joined = joined or _Joined(self, spool.zeros(self.nbytes), self.whole, EMPTY)
+            assert isinstance(joined.place, np.ndarray)
+            copy.read_on_master(joined.place, copy.valid, copy.valid.within(copy.layout))
+            joined.add(copy.valid)
+            copy.drop()
 
     def revert(self, region: Region) -> None:
         """Gives these bytes the base's values, and forgets the copies that were lost."""

@@ -9,13 +9,14 @@ from typing import Union
 
 from ...net.outcome import Outcome
 from ...net.pipes import Bytes
+from ...plan.patterns import Pattern
 from ...plan.regions import Region
 from ..fleet import Scope
 from ..losses import is_crash, is_refusal
 from ..memory.buffer import Buffer
 from ..queue.operation import Operation
 from ..tally import Tally
-from .durable import DurableBuffer
+from .durable import Contents, DurableBuffer, durable
 
 
 class Computation(ABC):
@@ -64,6 +65,11 @@ class Computation(ABC):
         """Has replays give its arrays this error, and not run it."""
         self.error = error
 
+    def spoil(self, error: BaseException) -> None:
+        """Gives what it was to write an error."""
+        for buffer in durable(self.writes):
+            buffer.fail(error)
+
     def end_replay(self) -> None:
         """Gives its result to the operation that waits for its replay."""
         replayed, self.replayed = self.replayed, None
@@ -72,14 +78,15 @@ class Computation(ABC):
 
 
 class Patch:
-    """Values that the master has seen in an array, because the user wrote them or read them."""
+    """Values that the master knows an array has, because the user wrote, filled or read them."""
 
     seconds, tally = 0.0, None
     reads: Collection[Buffer] = ()
 
-    def __init__(self, buffer: DurableBuffer, region: Region, contents: Bytes) -> None:
+    def __init__(self, buffer: DurableBuffer, region: Region, contents: Contents) -> None:
         self.buffer, self.region, self.contents = buffer, region, contents
-        self.nbytes, self.is_whole = region.nbytes, region.nbytes == buffer.nbytes
+        self.nbytes = 0 if isinstance(contents, Pattern) else region.nbytes
+        self.is_whole = region.nbytes == buffer.nbytes
         self.writes: Collection[Buffer] = (buffer,)
 
 

@@ -143,7 +143,7 @@ class Journal:
             buffer.discard()
         else:
             self._entries -= not buffer.unsaved  # or the entry that wrote it has been counted
-            self._bytes -= 0 if buffer.base is None else buffer.nbytes
+            self._bytes -= buffer.base_nbytes
             log.free(buffer)
             self._drop_if_unused(log)
             self._review_if_due()

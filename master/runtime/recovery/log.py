@@ -32,7 +32,7 @@ class Log:
     @property
     def nbytes(self) -> int:
         """How much of the master's memory or disk a checkpoint would free."""
-        freed = sum(buffer.nbytes for buffer in self.freed if buffer.base is not None)
+        freed = sum(buffer.base_nbytes for buffer in self.freed)
         return freed + sum(entry.nbytes for entry in self.entries)
 
     def add(self, buffer: DurableBuffer) -> None:

@@ -120,8 +120,7 @@ class Recovery:
             if error and not (await self._drain() and await self._give_up(entry, error, operation)):
                 return False
         if entry.error:
-            for buffer in durable(entry.writes):
-                buffer.fail(entry.error)
+            entry.spoil(entry.error)
         return True
 
     async def _perform(self, entry: Computation, operation: Operation) -> BaseException | None:
