@@ -6,6 +6,8 @@ from program_objects import Programs, Query, refusal, table_of, text_of
 from master.opencl.protocol import as_uint
 from master.opencl.status import Status
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def programs(cluster):
@@ -90,6 +92,59 @@ def test_units_share_headers_and_keep_the_rest_private(programs, order):
     table = table_of(program, "other")
     assert (table[0x119A, 0], table[0x1198, 0]) == (b"scale\0", b"real*\0")
     assert text_of(program, Query.BUILD_LOG) == ""
+
+
+COMPLEX = "#define PYOPENCL_DEFINE_CDOUBLE\n#include <pyopencl-complex.h>\ncfloat_t sq(cfloat_t a)"
+PAIR = "struct P { int a, b; }; int f(struct P p)"
+MACRO_MADE = """#define TYPE(name) typedef int name;
+    TYPE(a)
+    #define LAST(name) typedef int name
+    LAST(b); typedef union { int i; struct { short low, high; }; } U;
+    __attribute__((overloadable)) static int o(int x) { return 1; }
+    static int __attribute__((overloadable)) o(float x) { return 2; }
+    a f(U u, b n)"""
+
+
+@pytest.mark.parametrize(
+    ("others", "before", "value", "expected"),
+    [
+        ([COMPLEX + "{ return cfloat_mul(a, a); }"], f"{COMPLEX};", "sq(cfloat_new(3, 1)).real", 8),
+        ([MACRO_MADE + "{ return u.low + o(1.f); }"], f"{MACRO_MADE};", "f((U){4}, 0) + o(1)", 7),
+        (
+            ["struct P { float x; };", PAIR + "{ return p.b; }"],
+            f"{PAIR};",
+            "f((struct P){1, 7})",
+            7,
+        ),
+        (["inline int f(int x) { return x + 1; }"], "int f(int);", "f(1)", 2),
+        (
+            ["static constant int x = 3; int f(void) { return ((int2)(1, 2)).x + x; }"],
+            "int f(void); static constant int x = 30;",
+            "f() + x",
+            34,
+        ),
+    ],
+    ids=["pyopencl's header", "macros", "three units", "inline", "a component's name"],
+)
+def test_ways_of_declaring(programs, others, before, value, expected):
+    units = map(programs.compiled, [*others, writing(value, before)])
+    assert programs.result(programs.linked(*units)) == expected
+
+
+def test_each_unit_keeps_its_options(programs):
+    source = """int NAME(void) {
+        #ifdef __FAST_RELAXED_MATH__
+        return sizeof(1.5) + sizeof(.5e1) + sizeof(1e1) + sizeof(0x1p2) + sizeof(1.f) + 0x1e1;
+        #else
+        return 1000 * sizeof(1.5);
+        #endif
+    }"""
+    quick = programs.compiled(
+        source, "-DNAME=a -cl-single-precision-constant -cl-fast-relaxed-math"
+    )
+    main = programs.compiled(writing("a() + b()", f"int a(void); {source}"), "-DNAME=b")
+    program = programs.linked(quick, main, options="-cl-fast-relaxed-math")
+    assert programs.result(program) == 20 + 0x1E1 + 8000
 
 
 ONE, TWO = "int one(void) { return 1; }", "int one(void); int two(void) { return 2 * one(); }"

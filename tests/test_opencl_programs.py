@@ -12,7 +12,7 @@ from program_objects import Programs, Query, refusal, table_of, text_of
 from master.analysis.frontend.dialect import doubts
 from master.opencl import binaries
 from master.opencl.linking import join
-from master.opencl.options import compiler_options, linker_options
+from master.opencl.options import asks_for_library, compiler_options
 from master.opencl.protocol import ArgumentKind, PrivateName, as_uint, as_ulong
 from master.opencl.status import Status
 from master.plan.tasks import Source
@@ -63,7 +63,7 @@ def test_invalid_options(programs, line):
 @pytest.mark.parametrize("line", ["-DA", "-enable-link-options", "-invalid-"])
 def test_invalid_linker_options(line):
     with pytest.raises(ValueError, match=line):
-        linker_options(line)
+        asks_for_library(line)
 
 
 def test_source_is_bytes_and_includes_are_in_the_programs_directory(programs, tmp_path):
@@ -124,7 +124,7 @@ def test_macros_agree_with_the_device(cluster, programs, options, version):
     device = dataclasses.replace(programs.device, extensions=("cl_khr_byte_addressable_store",))
     source = writing("1000 * __OPENCL_VERSION__ + __OPENCL_C_VERSION__", MACROS)
     others = Programs(cluster, device)
-    assert others.result(others.built(source, options)) == 120_000 + version
+    assert others.result(others.built(source, f"{options} -Werror")) == 120_000 + version
 
 
 def test_the_devices_macros_need_no_probe(programs):

@@ -1,6 +1,6 @@
 """Program binaries, which hold source. Users store them, so every later release must read them.
 
-docs/run.md describes the format.
+docs/builds.md describes the format.
 """
 
 from __future__ import annotations

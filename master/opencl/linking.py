@@ -22,7 +22,10 @@ from .macros import device_macros, language_version
 from .options import RELAXATIONS
 
 _RENAMED = re.compile(r"\bclspan_unit\d+_")
-_NEEDS_ALL_UNITS = RELAXATIONS | {"-cl-single-precision-constant"}
+_SINGLE_PRECISION = "-cl-single-precision-constant"
+_NEEDS_ALL_UNITS = RELAXATIONS | {_SINGLE_PRECISION}
+_DOUBLE = r"(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+|0[xX][\da-fA-F.]+[pP][-+]?\d+"
+_DOUBLE_OR_TOKEN = re.compile(rf"((?:{_DOUBLE})(?![\w.]))|\.?\d[\w.]*|{TOKEN.pattern}")
 _IMPLIED = {
     "-cl-fast-relaxed-math": ("-cl-finite-math-only", "-cl-unsafe-math-optimizations"),
     "-cl-unsafe-math-optimizations": ("-cl-no-signed-zeros", "-cl-mad-enable"),
@@ -46,14 +49,16 @@ def join(units: Sequence[Source], device: VirtualDevice, is_complete: bool) -> S
     if is_complete:
         _check_variables(scopes)
     common = {name: value for each in macros for name, value in each.items()}
-    texts, names = [], _Names(scopes, built_in)
+    texts, names, options = [], _Names(scopes, built_in), _joint_options(units)
     for number, (unit, scope, own) in enumerate(zip(units, scopes, macros)):
         repeated, renames = names.resolve(number)
         text = _rewritten(unit.text, scope, repeated, renames)
         text = re.sub(r'(?m)^(#line \d+ "<source)>"$', rf'\1 {number + 1}>"', text)
+        if _SINGLE_PRECISION in unit.options and _SINGLE_PRECISION not in options:
+            text = _DOUBLE_OR_TOKEN.sub(lambda token: token[0] + "f" * bool(token[1]), text)
         differing = {name: value for name, value in own.items() if value != common[name]}
         texts.append(_contained(setting_macros(differing) + text))
-    return Source(with_device_macros("".join(texts), common), _joint_options(units))
+    return Source(with_device_macros("".join(texts), common), options)
 
 
 def users_names(text: str) -> str:
@@ -156,8 +161,6 @@ def _end(declaration: Declaration, code: str) -> int:
     If its last word is a macro's argument, clang says that it ends where that call starts.
     """
     end, depth = declaration.stop, 0
-    if code[end - 1 : end] in (";", "}", ")") and end > declaration.start:
-        return end
     if not re.compile(r"\w+\s*\(").match(code, end):
         return end
     for token in TOKEN.finditer(code, end):

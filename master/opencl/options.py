@@ -41,13 +41,6 @@ class CompilerOptions(NamedTuple):
     passed_on: list[str]  # to the nodes' drivers
 
 
-class LinkerOptions(NamedTuple):
-    """The options of a link."""
-
-    creates_library: bool
-    passed_on: list[str]
-
-
 def compiler_options(line: str, directory: Path) -> CompilerOptions:
     """Raises ValueError for an option that no driver knows, or one that lacks its value."""
     options, words = CompilerOptions([], [], []), _words(line)
@@ -72,16 +65,19 @@ def compiler_options(line: str, directory: Path) -> CompilerOptions:
     return options
 
 
-def linker_options(line: str) -> LinkerOptions:
-    """Raises ValueError for an option that linkers do not take."""
+def asks_for_library(line: str) -> bool:
+    """Reads a link's options. Raises ValueError for one that linkers do not take.
+
+    The others only permit less exact arithmetic, which a linker need not make use of.
+    """
     words = _words(line)
     creates_library = "-create-library" in words
     if "-enable-link-options" in words and not creates_library:
         raise ValueError("-enable-link-options needs -create-library")
-    for word in set(words) - RELAXATIONS - {"-create-library", "-enable-link-options"}:
+    for word in sorted(set(words) - RELAXATIONS - {"-create-library", "-enable-link-options"}):
         if not (_PASSED_ON.fullmatch(word) or _IGNORED.fullmatch(word)):
             raise ValueError(f"{word!r:.200} is not an option of the linker")
-    return LinkerOptions(creates_library, [word for word in words if word in RELAXATIONS])
+    return creates_library
 
 
 def _words(line: str) -> list[str]:

@@ -22,7 +22,7 @@ from .binaries import Binary, BinaryType
 from .device import VirtualDevice
 from .kernels import kernel_table
 from .linking import join, users_names
-from .options import CompilerOptions, compiler_options, linker_options
+from .options import CompilerOptions, asks_for_library, compiler_options
 from .protocol import as_text, as_uint, as_ulong
 from .status import OpenCLError, Status
 
@@ -92,17 +92,13 @@ class ProgramObject:
         self._source = None
         with self._attempt(options, Status.LINK_PROGRAM_FAILURE):
             with _checking(Status.INVALID_LINKER_OPTIONS):
-                parsed = linker_options(options)
+                kind = BinaryType.LIBRARY if asks_for_library(options) else BinaryType.EXECUTABLE
             units: list[Source] = []
             for number, binary in enumerate(each._binary for each in inputs):
                 if not binary or binary.type is BinaryType.EXECUTABLE:
                     reason = f"input program {number} is neither a compiled object nor a library"
                     raise OpenCLError(Status.INVALID_OPERATION, reason)
-                units += (
-                    Source(unit.text, " ".join([*unit.options.split(), *parsed.passed_on]))
-                    for unit in binary.units
-                )
-            kind = BinaryType.LIBRARY if parsed.creates_library else BinaryType.EXECUTABLE
+                units += binary.units
             self._make(Binary(kind, tuple(units)))
 
     def info(self, name: int) -> bytes:
@@ -188,7 +184,9 @@ class ProgramObject:
         if not is_executable:
             source = Source(source.text, f"{source.options} {UNLINKED}".lstrip())
         built = Executable(self._context, source)
-        self._log = _tidied("\n".join(dict.fromkeys(each.log for each in built.builds.values())))
+        # Some drivers also tell of their progress, and pyopencl warns of any log that is not empty.
+        logs = (each.log for each in built.builds.values() if "warning" in each.log.lower())
+        self._log = _tidied("\n".join(dict.fromkeys(logs)))
         self._binary, self._executable = binary, built if is_executable else None
 
 
