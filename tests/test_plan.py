@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
 from master.plan.costs import GRAPH_SECONDS, Choice, Offer, apportion, interleave
+from master.plan.ndrange import choose_local_size
 from master.plan.regions import Region
 from master.plan.slices import Selection
 from master.plan.tiles import Extent, choose_tile, deal_in_grid, order_tiles
@@ -200,3 +201,22 @@ def test_a_grid_follows_speeds_and_gives_each_device_few_panels():
 
 def test_a_queued_stencil_of_ten_milliseconds_uses_many_nodes():
     assert chosen(32, compute=0.32, stream=0, setup=0, halo=3e-4, master=GRAPH_SECONDS) == 32
+
+
+@pytest.mark.parametrize(
+    ("size", "limit", "local"),
+    [
+        ((1 << 24,), 4096, (256,)),
+        ((4096, 4096), 4096, (256, 1)),
+        ((64, 64, 64), 4096, (64, 4, 1)),
+        ((50_000,), 4096, (200,)),
+        ((3000, 3000), 4096, (3000, 1)),
+        ((1009, 1009), 4096, (1009, 1)),
+        ((514, 514), 4096, (514, 1)),
+        ((1009, 1000), 256, (1, 200)),
+        ((1009,), 4096, (1,)),
+        ((3000, 3000), 12, (12, 1)),
+    ],
+)
+def test_a_chosen_work_group_is_larger_only_where_rows_divide_badly(size, limit, local):
+    assert choose_local_size(size, limit, (limit,) * 3) == local

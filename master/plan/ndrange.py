@@ -19,8 +19,8 @@ RANGE_FUNCTIONS = (
 )
 # Under -cl-opt-disable, PoCL 7.1 fails to link range functions that others call out of line.
 _INLINE = "__attribute__((always_inline))"
-_LARGEST_CHOSEN_GROUP = 256
-_FEWEST_CHOSEN_GROUPS = 64
+_USUAL_GROUP, _WARP = 256, 32
+_FEWEST_CHOSEN_GROUPS, _PLENTY_OF_GROUPS = 64, 1024
 
 
 class NDRange(NamedTuple):
@@ -120,14 +120,25 @@ def with_own_range_functions(text: str, redefined: Collection[str]) -> str:
 
 def choose_local_size(size: Sizes, group_limit: int, axis_limits: Sequence[int]) -> Sizes:
     """Picks a work-group size from the range and the limits alone, split or not."""
-    room = min(group_limit, _LARGEST_CHOSEN_GROUP, max(math.prod(size) // _FEWEST_CHOSEN_GROUPS, 1))
-    local = []
-    for extent, axis_limit in zip(size, axis_limits):
-        divisors = (n for n in range(1, min(room, axis_limit) + 1) if extent % n == 0)
-        # Multiples of the vector and warp widths are worth a somewhat smaller group.
-        local.append(max(divisors, key=lambda n: n * n * math.gcd(n, 32)))
-        room //= local[-1]
+    items = math.prod(size)
+    most = min(group_limit, max(items // _FEWEST_CHOSEN_GROUPS, 1))
+    room = min(most, _USUAL_GROUP)
+    width = _best_divisor(size[0], min(room, axis_limits[0]))
+    if width % _WARP:
+        # A CPU pays for each group, and for each row that ends in part of a vector. So rows that
+        # divide badly, as a prime number does, are worth a larger group.
+        wider = most if width < _WARP else min(most, items // _PLENTY_OF_GROUPS)
+        width = _best_divisor(size[0], min(max(wider, room), axis_limits[0]))
+    local = [width]
+    for extent, axis_limit in zip(size[1:], axis_limits[1:]):
+        local.append(_best_divisor(extent, min(room // math.prod(local), axis_limit)))
     return tuple(local)
+
+
+def _best_divisor(extent: int, limit: int) -> int:
+    divisors = (n for n in range(1, limit + 1) if extent % n == 0)
+    # Multiples of the vector and warp widths are worth a somewhat smaller group.
+    return max(divisors, key=lambda n: n * n * math.gcd(n, _WARP), default=1)
 
 
 def _replaced(sizes: Sizes, axis: int, value: int) -> Sizes:
