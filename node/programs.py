@@ -95,8 +95,7 @@ class Programs:
                     program.compile(options)
                     return _Built({}, self._log(program))
                 program.build(f"{options} -cl-kernel-arg-info")
-            kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
-            return _Built(kernels, self._log(program))
+            return _Built(_kernels_of(program), self._log(program))
         except ValueError as error:  # pyopencl could not split the options
             raise BuildFailure(str(error)) from None
         except cl.Error as error:
@@ -125,6 +124,15 @@ class Programs:
                 if not _agree(result, expected, tolerance):
                     return False
         return True
+
+
+def _kernels_of(program: Any) -> dict[str, Any]:
+    try:
+        return {kernel.function_name: kernel for kernel in program.all_kernels()}
+    except cl.Error as error:
+        if error.code != cl.status_code.INVALID_PROGRAM_EXECUTABLE:  # Rusticl's word for none
+            raise
+        return {}
 
 
 def _agree(result: bytearray, expected: bytes, tolerance: tuple[str, float] | None) -> bool:

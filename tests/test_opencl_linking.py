@@ -11,6 +11,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def programs(cluster):
+    if cluster.devices[0].platform == "Oclgrind":
+        pytest.skip("Oclgrind crashes on an object that uses another's variable")
     return Programs(cluster)
 
 
@@ -34,7 +36,7 @@ HEADERS = {
         DECLARE(count);
         __attribute__((always_inline)) inline int twice(int n) { return 2 * n; }
         static constant int first = 1, second = 2;  // café
-        extern constant int table[];
+        extern constant int table[2];
         int area(Box box, struct Pair *pair, count_t n, struct Holder *holder);
         #endif""",
     "geometry/units.h": "#pragma once\ntypedef short Length;",
@@ -94,7 +96,7 @@ def test_units_share_headers_and_keep_the_rest_private(programs, order):
     assert text_of(program, Query.BUILD_LOG) == ""
 
 
-COMPLEX = "#define PYOPENCL_DEFINE_CDOUBLE\n#include <pyopencl-complex.h>\ncfloat_t sq(cfloat_t a)"
+COMPLEX = "#include <pyopencl-complex.h>\ncfloat_t sq(cfloat_t a)"
 PAIR = "struct P { int a, b; }; int f(struct P p)"
 MACRO_MADE = """#define TYPE(name) typedef int name;
     TYPE(a)
@@ -144,7 +146,8 @@ def test_each_unit_keeps_its_options(programs):
     )
     main = programs.compiled(writing("a() + b()", f"int a(void); {source}"), "-DNAME=b")
     program = programs.linked(quick, main, options="-cl-fast-relaxed-math")
-    assert programs.result(program) == 20 + 0x1E1 + 8000
+    literal_size = 8 if "cl_khr_fp64" in programs.device.extensions else 4
+    assert programs.result(program) == 20 + 0x1E1 + 1000 * literal_size
 
 
 ONE, TWO = "int one(void) { return 1; }", "int one(void); int two(void) { return 2 * one(); }"
@@ -178,7 +181,7 @@ def test_errors_are_found_when_compiling(programs):
     [
         (ONE, writing("one()", ONE), "one"),
         (f"static {ONE}", writing("one()", "int one(void);"), "one"),
-        (ONE, writing("table[0]", "extern constant int table[];"), "table"),
+        (ONE, writing("table[0]", "extern constant int table[2];"), "table"),
     ],
     ids=["duplicate", "static", "undefined variable"],
 )

@@ -80,7 +80,9 @@ def test_source_is_bytes_and_includes_are_in_the_programs_directory(programs, tm
     assert text_of(program, Query.BUILD_LOG) == ""
 
 
-def test_logs_and_rebuilding(programs):
+def test_logs_and_rebuilding(cluster, programs):
+    if cluster.devices[0].platform in ("rusticl", "Oclgrind"):
+        pytest.skip("this driver drops warnings, or ignores -Werror")
     program = programs.new(writing("N", "\n#warning mind\n#ifndef N\n#error N is missing\n#endif"))
     assert refusal(program.describe_kernel, "k").status == Status.INVALID_PROGRAM_EXECUTABLE
     assert program.info(Query.BINARY_SIZES) == as_ulong(0)

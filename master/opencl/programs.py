@@ -216,4 +216,4 @@ def _first_error(log: str) -> str:
         "the build failed"
     ]
     errors = (line for line in lines if re.search(r"(?i)\berror\b|undefined|cannot find", line))
-    return next(errors, lines[0])[:300]
+    return next(errors, lines[0]).strip()[:300]
