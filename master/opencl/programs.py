@@ -185,7 +185,7 @@ class ProgramObject:
             source = Source(source.text, f"{source.options} {UNLINKED}".lstrip())
         built = Executable(self._context, source)
         # Some drivers also tell of their progress, and pyopencl warns of any log that is not empty.
-        logs = (each.log for each in built.builds.values() if "warning" in each.log.lower())
+        logs = (each.log for each in built.builds if "warning" in each.log.lower())
         self._log = _tidied("\n".join(dict.fromkeys(logs)))
         self._binary, self._executable = binary, built if is_executable else None
 

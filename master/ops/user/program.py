@@ -132,10 +132,8 @@ class Executable:
         """Waits for the builds. Raises BuildError if no device can build it."""
         context.engine.check_open()
         self._context, self.source = context, source
-        self.builds: dict[RemoteDevice, Build] = context.engine.call(
-            lambda _: _build(context, source)
-        )
-        self.names = list({name: None for each in self.builds.values() for name in each.kernels})
+        self.builds: list[Build] = context.engine.call(lambda _: _build(context, source))
+        self.names = list({name: None for each in self.builds for name in each.kernels})
         # Kept by the cluster, so that the same program is not parsed again.
         analyses = context.memos.setdefault(Analysis, {})
         with LOCK:
@@ -144,7 +142,7 @@ class Executable:
 
     def views(self, name: str) -> list[Compiled]:
         """Lists a kernel as each device that has it describes it."""
-        views = (each.kernels[name] for each in self.builds.values() if name in each.kernels)
+        views = (each.kernels[name] for each in self.builds if name in each.kernels)
         # Untyped bytes must mean the same in every launch, so the standard layout goes first.
         return sorted(views, key=lambda each: not each.has_standard_layout)
 
@@ -213,7 +211,7 @@ class Program:
         return f"<program with kernels {', '.join(self.__executable.names) or 'none'}>"
 
 
-async def _build(context: Context, source: Source) -> dict[RemoteDevice, Build]:
+async def _build(context: Context, source: Source) -> list[Build]:
     """Builds on every device. Those that fail are left out, unless all do."""
     failures: dict[str, ClusterError] = {}  # by device
 
@@ -228,9 +226,9 @@ async def _build(context: Context, source: Source) -> dict[RemoteDevice, Build]:
     while True:
         failures.clear()
         devices = await context.fleet.await_devices(context.scope)
-        builds = await together(map(attempt, devices))
+        built = [each for each in await together(map(attempt, devices)) if each is not None]
         await loaded.settled()
-        if built := {device: each for device, each in zip(devices, builds) if each}:
+        if built:
             return built
         if not all(device.link.ended.done for device in devices):
             raise _why_not_built(failures)
