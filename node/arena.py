@@ -14,7 +14,7 @@ from typing import Any
 
 from .wire import ProtocolError
 
-_MADV_POPULATE_WRITE = 23
+_MADV_POPULATE_WRITE, _MAP_FIXED = 23, 0x10
 
 
 def whole_pages(nbytes: int, page: int = mmap.PAGESIZE) -> int:
@@ -33,18 +33,32 @@ def _libc() -> Any:
     return libc
 
 
-def map_buffer(descriptor: int, buffer: int, nbytes: int) -> memoryview:
-    """Maps one buffer until the last view of it is gone.
+def map_buffer(descriptor: int, buffer: int, nbytes: int, margin: int = 0) -> memoryview:
+    """Maps one buffer until the last view of it is gone, between margins of private pages.
 
     The mmap module would hold a file descriptor for each, and run out of them.
     """
     libc, size = _libc(), whole_pages(nbytes)
-    access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = libc.map(None, size, access, mmap.MAP_SHARED, descriptor, buffer)
-    if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), f"cannot map {size} bytes of shared memory")
+    access, private = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+
+    def place(at: int | None, length: int, access: int, flags: int, *file: int) -> int:
+        address: int = libc.map(at, length, access, flags | _MAP_FIXED * bool(at), *file or (-1, 0))
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), f"cannot map {size} bytes of shared memory")
+        return address
+
+    # Addresses that cannot be accessed are not charged as memory.
+    start = place(None, size + 2 * margin, 0, private) if margin else 0
+    try:
+        address = place(start + margin or None, size, access, mmap.MAP_SHARED, descriptor, buffer)
+        for at in (start, address + size) if margin else ():
+            place(at, margin, access, private)
+    except OSError:
+        if start:
+            libc.munmap(start, size + 2 * margin)
+        raise
     pages = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(pages, libc.munmap, address, size).atexit = False
+    weakref.finalize(pages, libc.munmap, address - margin, size + 2 * margin).atexit = False
     return memoryview(pages).cast("B")
 
 

@@ -1,11 +1,13 @@
 """A worker's view of the arena, and the commands that move bytes within it.
 
-A reference begins with a buffer's id and its size. A CPU device computes in the arena itself. Any
-other device has its own copy of each buffer, which `load` and `store` bring up to date.
+A reference is a buffer's id, its size and a ticket, and for a kernel's pointer perhaps an offset.
+A CPU device computes in the arena itself. Any other device has its own copy of each buffer, which
+`load` and `store` bring up to date.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,13 +17,19 @@ from numpy.typing import NDArray
 
 from . import patterns
 from .arena import map_buffer, populate
+from .drivers import POCL
 from .wire import SPAN
 
-Reference = tuple[int, int, int]
+Reference = tuple[int, ...]
 T = TypeVar("T")
 
 _NO_ROOM = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_RESOURCES
 _HEADROOM = [128 << 10] * 4
+_PARTS_KEPT = 256  # more than a kernel has parameters
+
+# Many kernels stray a little outside an array, which does no harm in an ordinary heap. So buffers
+# lie between spare pages, for as long as the system's limit on mappings is far off.
+_MARGIN, _MOST_WITH_MARGINS = 1 << 20 if sys.maxsize > 1 << 32 else 64 << 10, 4096
 
 # Changes closer than this are reported as one span, which bounds the size of the report.
 _GRAIN = 4096
@@ -44,6 +52,9 @@ class Buffers:
         # Not in the arena, which may hold newer bytes that are yet to be loaded.
         self._swapped_out: dict[int, NDArray[np.uint8]] = {}
         self._in_use: set[int] = set()
+        # Buffers that start inside others, by id and offset. The least recently used is first.
+        self._parts: dict[int, dict[int, Any]] = {}
+        self._may_wrap_parts = shared and queue.device.platform.name == POCL
 
     def with_room(self, command: Callable[..., T], *arguments: Any) -> T:
         """Runs a command, swapping out other buffers for as long as the device refuses it.
@@ -63,15 +74,18 @@ class Buffers:
                 cl.enqueue_copy(self._queue, contents, self._buffers[number].device)
                 self._swapped_out[number] = contents
                 del self._buffers[number]
+                self._parts.pop(number, None)
 
     def find(self, reference: Reference) -> Mapped:
-        number, nbytes, _ = reference
+        number, nbytes = reference[:2]
         self._in_use.add(number)
         buffer = self._buffers.pop(number, None)
         # Exact sizes, so that a checking driver sees an access just past an array's end.
         if buffer is None or len(buffer.host) != nbytes:
             if number not in self._pages:
-                self._pages[number] = map_buffer(self._arena, number, nbytes)
+                margin = _MARGIN if self._shared and len(self._pages) < _MOST_WITH_MARGINS else 0
+                self._pages[number] = map_buffer(self._arena, number, nbytes, margin)
+            self._parts.pop(number, None)
             host = np.frombuffer(self._pages[number], np.uint8, nbytes)
             buffer = self._wrap(host, self._swapped_out.get(number))
             self._swapped_out.pop(number, None)
@@ -79,12 +93,29 @@ class Buffers:
         return buffer
 
     def on_device(self, reference: Reference) -> Any:
-        return self.find(reference).device
+        """The OpenCL buffer to give a kernel. One with an offset shares the whole one's memory."""
+        host, device = self.find(reference)
+        if len(reference) < 4:
+            return device
+        # A pointer past the block is to an array that this piece of the launch does not touch.
+        if (offset := reference[3]) >= len(host):
+            return device
+        parts = self._parts.setdefault(reference[0], {})
+        if (part := parts.pop(offset, None)) is None:
+            if len(parts) >= _PARTS_KEPT:
+                del parts[next(iter(parts))]
+            if self._may_wrap_parts:  # which, unlike a sub-buffer, may start anywhere
+                part = self._wrap(host[offset:], None).device
+            else:
+                part = device.get_sub_region(offset, len(host) - offset)
+        parts[offset] = part
+        return part
 
     def prepare(self, number: int, nbytes: int) -> None:
         populate(self.find((number, nbytes, 0)).host.ctypes.data, nbytes)
 
     def drop(self, number: int) -> None:
+        self._parts.pop(number, None)
         self._buffers.pop(number, None)
         self._pages.pop(number, None)
         self._swapped_out.pop(number, None)

@@ -38,6 +38,11 @@ def _parse(packed: bytes) -> Any:
     return wire.unpack(packed) if packed else ()
 
 
+def _slot_value(tables: Any, table: int, slot: int, offset: int = 0) -> Any:
+    """A buffer's reference gains the offset, if the kernel's pointer is not to its start."""
+    return (*tables[table][slot], offset) if offset else tables[table][slot]
+
+
 class _BadGroup(Exception):
     """The driver refuses a launch's local size."""
 
@@ -140,7 +145,7 @@ class Interpreter:
         started, cpu_started = time.perf_counter(), self._duty < 1 and time.process_time()
         values = []
         for name, fields, *launch in commands:
-            arguments = [tables[a[0]][a[1]] if type(a) is tuple else a for a in fields]
+            arguments = [_slot_value(tables, *a) if type(a) is tuple else a for a in fields]
             if name == "launch":
                 program = tables[wire.PROGRAMS][launch[0]]
                 self.buffers.with_room(self._launch, program, *launch[1:], arguments)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from farm import numbers, spread
 from numpy.testing import assert_allclose, assert_array_equal
+from services import Service
 
-from master import ClusterError
+from master import Cluster, ClusterError
 
 SOURCE = """
 kernel void spread(global uint *to, global const uint *from) {
@@ -19,6 +20,24 @@ kernel void count(global uint *bins, global uint *marks, global const uint *x, g
     atomic_inc(&bins[x[i] % 8]);
     if (x[i] & 1) marks[i] = x[i];
     host[i] = i;
+}
+kernel void chain(global uint *a, global uint *b, global uint *out, int gap) {
+    int i = get_global_id(0);
+    a[i + gap] += 5;
+    out[i] = b[i] * 3;
+    b[i] += 1;
+}
+kernel void add(global uint *to, global const uint *a, global const uint *b) {
+    to[get_global_id(0)] = a[get_global_id(0)] + b[get_global_id(0)];
+}
+kernel void pair(global uint *a, global uint *b) {
+    a[get_global_id(0)] = 1;
+    b[get_global_id(0)] = 2;
+}
+kernel void stray(global uint *out, global const uint *x, int far) {
+    int i = get_global_id(0);
+    uint outside = x[i - far] | x[i + far] | x[i - 1] | x[i + 1];
+    out[i] = x[i] + (outside & (far < 0 ? ~0u : 0));
 }
 """
 
@@ -94,5 +113,78 @@ def test_bad_views_are_refused(cluster, program):
     whole = cluster.zeros(64, np.uint32)
     with pytest.raises(ValueError, match="outside"):
         part(whole, 60, 5)
-    with pytest.raises(ValueError, match="partly overlaps"):
-        program.spread((8,), None, part(whole, 0, 10), part(whole, 9, 10))
+    with pytest.raises(ValueError, match="not a multiple of its 4-byte elements"):
+        program.spread((8,), None, part(whole, 0, 10), whole._view(38, (10,), np.uint32))
+
+
+@pytest.fixture(scope="module", params=["shared memory", "own memory"])
+def either(request, cluster):
+    if request.param == "shared memory":
+        yield cluster
+        return
+    with Service(environment=request.getfixturevalue("oclgrind_environment")) as service:  # noqa: SIM117
+        with Cluster([service.address]) as checked:
+            yield checked
+
+
+def test_a_kernel_sees_its_own_writes_through_an_overlapping_view(either):
+    chain, twin = either.program(SOURCE).chain, numbers(1000)
+    whole, out = either.array(twin), either.zeros(256, np.uint32)
+    for first, second in [(0, 32), (64, 320), (0, 32), (0, 32)]:
+        gap = second - first
+        run = chain((256,), (8,), part(whole, first, gap + 256), part(whole, second, 300), out, gap)
+        twin[second : second + 256] += 5
+        assert_array_equal(out, twin[second : second + 256] * 3)
+        twin[second : second + 256] += 1
+        assert len(run.work) == len(either.devices)
+    assert_array_equal(whole, twin)
+
+
+@pytest.mark.parametrize("start", [9, 32], ids=["unaligned", "with shifted pointers"])
+def test_large_overlapping_views_are_split(cluster, program, start):
+    n, twin = 400_000, numbers(400_100)
+    whole, out = cluster.array(twin), cluster.zeros(n, np.uint32)
+    for _ in range(3):
+        run = program.chain((n,), (8,), whole, part(whole, start, n), out, start)
+        twin[start : start + n] += 6
+    assert len(run.work) == 2
+    assert_array_equal(whole, twin)
+    assert_array_equal(out, (twin[start : start + n] - 1) * 3)
+
+
+def test_views_that_are_only_read_may_overlap_anywhere(cluster, program):
+    twin = numbers(300)
+    whole, out = cluster.array(twin), cluster.zeros(256, np.uint32)
+    assert len(program.add((256,), (8,), out, whole, part(whole, 7, 256)).work) == 2
+    assert_array_equal(out, twin[:256] + twin[7:263])
+
+
+def test_a_race_through_overlapping_views_runs_whole(cluster, program):
+    whole = cluster.zeros(400, np.uint32)
+    run = program.add((256,), (8,), part(whole, 32, 256), whole, whole)
+    assert len(run.work) == 1
+    assert "race" in run.why_whole
+
+
+def test_aligned_views_use_their_buffers_block(either):
+    one, twin = either.on(either.nodes[0]), numbers(1024)
+    whole, add = one.array(twin), one.program(SOURCE).add
+    (block,) = (copy.block for copy in whole._buffer.copies)
+    for to, a, b in [(0, 1, 2), (3, 0, 1), (1, 3, 2)] * 2:
+        add((256,), (8,), *(part(whole, 256 * each, 256) for each in (to, a, b)))
+        quarters = twin.reshape(4, 256)
+        quarters[to] = quarters[a] + quarters[b]
+    one.program(SOURCE).chain((256,), (8,), part(whole, 0, 256), whole, part(whole, 512, 256), 0)
+    twin[512:768] = (twin[:256] + 5) * 3
+    twin[:256] += 6
+    one.program(SOURCE).pair((256,), (8,), part(whole, 256, 256), part(whole, 768, 256))
+    twin[256:512], twin[768:] = 1, 2
+    assert_array_equal(whole, twin)
+    assert [copy.block for copy in whole._buffer.copies] == [block]
+
+
+def test_a_kernel_may_stray_a_little_outside_its_arrays(cluster, program):
+    twin = numbers(1024)
+    x, out = cluster.array(twin), cluster.zeros(1024, np.uint32)
+    assert not program.stray((1024,), (8,), out, x, 20_000).retries
+    assert_array_equal(out, twin)

@@ -61,7 +61,7 @@ def fill(array: BufferView, region: Region, pattern: bytes) -> Operation:
 def read(array: BufferView, region: Region, into: Bytes, queued: bool = True) -> Operation:
     """Fetches the region's bytes."""
     _check_length(region, len(into), "the memory for it has")
-    return _Reading(array, region, into, queued)
+    return _Fetching(array, region, into, queued)
 
 
 def copy(
@@ -106,7 +106,20 @@ def _forget_frames(error: BaseException) -> None:
         error.__traceback__ = None
 
 
-class _Writing(Operation):
+class _RegionOperation(Operation):
+    """An operation on a region of one buffer."""
+
+    _context: Context
+    _buffer: DurableBuffer
+    _region: Region
+
+    def clear(self) -> None:
+        super().clear()
+        for name in "_context", "_buffer":  # which would keep the cluster open, and memory in use
+            vars(self).pop(name, None)
+
+
+class _Writing(_RegionOperation):
     """Gives bytes values that the master knows, so the journal needs only those."""
 
     def __init__(
@@ -171,10 +184,6 @@ class _Writing(Operation):
         self._contents = ZEROS  # the caller may reuse its memory from now on
         super().conclude(value, error)
 
-    def clear(self) -> None:
-        super().clear()
-        del self._context, self._buffer
-
     @property
     def _is_fill(self) -> bool:
         return isinstance(self._contents, Pattern)
@@ -192,7 +201,7 @@ class _Writing(Operation):
         return ended
 
 
-class _Reading(Operation):
+class _Fetching(_RegionOperation):
     """Fetches bytes, and logs those that nodes computed, so that no replay can contradict them."""
 
     def __init__(self, array: BufferView, region: Region, into: Bytes, queued: bool) -> None:
@@ -209,10 +218,6 @@ class _Reading(Operation):
             del self._into
             self._small = None
         super().conclude(value, error)
-
-    def clear(self) -> None:
-        super().clear()
-        del self._context, self._buffer
 
     def _queue(self, _: Operation) -> Outcome | None:
         """Queues a small read behind the nodes' work, so that later work need not wait for it."""

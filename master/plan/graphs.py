@@ -22,6 +22,7 @@ from .tasks import (
     ALIGNMENT,
     OUTPUT,
     Derived,
+    Interior,
     Launch,
     Local,
     Origin,
@@ -38,7 +39,7 @@ from .tiles import round_up
 T = TypeVar("T")
 
 _NO_WINDOWS: Mapping[Window, int] = MappingProxyType({})
-_VALUES = frozenset([type(None), bytes, int, Local, Origin, Variable, Source])
+_VALUES = frozenset([type(None), bytes, int, Local, Origin, Interior, Variable, Source])
 _WRITERS = "write", "fill", "load", "copy"  # each writes its first argument
 
 
@@ -287,6 +288,10 @@ class _Encoder:
     def _slot(self, part: Subgraph, buffer: Any) -> int:
         return _number(self.slots[part], slot_key(buffer))
 
+    def _lead(self, window: Window) -> int:
+        """How far the window's array starts after its block does. It may be negative."""
+        return window.frame.base - self._starts.get(window, window.frame.base)
+
     def _add(self, member: int, *step: Any) -> None:
         self._steps[member].append((self._offset, *step))
         self._offset += 1
@@ -306,13 +311,17 @@ class _Encoder:
                     )
                     is_written |= kind is Window and argument.is_written
                 slots[slot] = is_written or slots.get(slot, False)
-                argument = wire.BUFFERS, slot
+                lead = self._lead(argument) if kind is Window else 0
+                argument = (wire.BUFFERS, slot, lead) if lead > 0 else (wire.BUFFERS, slot)
+            elif kind is Interior:
+                lead = self._lead(argument.window) + argument.offset
+                argument = wire.BUFFERS, self._slot(part, argument.window), max(lead, 0)
             elif kind is Variable:
                 argument = wire.SCALARS, _number(self.variables, argument)
             elif kind is Source:
                 argument = wire.PROGRAMS, _number(part.programs, argument)
             elif kind is Origin:
-                start = self._starts[argument.window] - argument.window.frame.base
+                start = max(-self._lead(argument.window) - argument.offset, 0)
                 argument = (start // ALIGNMENT).to_bytes(4, "little")
             elif kind is Local:
                 argument = argument.nbytes

@@ -83,7 +83,7 @@ class Frame(NamedTuple):
     unsure: Region = EMPTY  # the part of `writes` that is taken only where it changed
     reductions: tuple[tuple[Reduction, Region], ...] = ()  # `writes`, as partial results
     is_shared: bool = False  # one block serves all of a device's pieces
-    is_anchored: bool = True  # the block must start where the array does
+    is_anchored: bool = True  # the block must start no later than the array does
     base: int = 0  # where the array starts in its buffer, in which all these regions lie
 
     def shifted(self, base: int) -> Frame:
@@ -108,6 +108,14 @@ class Origin(NamedTuple):
     """Passes where in its array a window's block starts, as a `uint` count of ALIGNMENT."""
 
     window: Window
+    offset: int = 0  # from which the count starts, for an `Interior` pointer
+
+
+class Interior(NamedTuple):
+    """Passes a pointer so many bytes into the array of a window that the launch also names."""
+
+    window: Window
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -180,7 +188,8 @@ class Output:
 OUTPUT = Output()
 
 BufferArgument = Union[Read, Write, Window, Derived, Scratch, Known, Port]
-Argument = Union[BufferArgument, Origin, Variable, Local, Output, bytes, None]  # bytes: by value
+# Bytes are passed by value.
+Argument = Union[BufferArgument, Origin, Interior, Variable, Local, Output, bytes, None]
 
 
 class Launch(NamedTuple):

@@ -14,7 +14,7 @@ from ..net.link import Link
 from ..net.outcome import Outcome
 from ..plan.graphs import Command, Stage, Subgraph, compile_graph
 from ..plan.hardware import Device, Traits
-from ..plan.tasks import OUTPUT, Derived, Known, Launch, Local, Source
+from ..plan.tasks import ALIGNMENT, OUTPUT, Derived, Known, Launch, Local, Source
 from .executor import BoundGraph, Execution
 from .pool import Lease, Memory
 
@@ -55,6 +55,9 @@ class RemoteDevice:
         self.link = link
         self.index = index
         self.traits = Traits(**link.description["devices"][index])
+        # Where a sub-buffer may start, in bytes. A page suits any driver that does not say.
+        bits = self.traits.queries.get("mem_base_addr_align", 8 << 12)
+        self.alignment = max(bits // 8, ALIGNMENT)
         self.duty: float = link.description["duty"]
         self.nominal_speed = self.traits.nominal_speed * self.duty
         capacity = min(link.memory, self.traits.global_memory)

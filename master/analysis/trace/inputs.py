@@ -16,8 +16,17 @@ from ..solve.terms import FALSE, TRUE, Atom, Sum, number
 from . import reals
 from .values import NULL, Pointer, Value, is_followed
 
-Argument = Union[int, bytes, Local, None]  # a number is a buffer's
 _LEAST_WINDOW_BITS, _SPARE_WINDOW_BITS = 16, 4
+
+
+class BufferOffset(NamedTuple):
+    """A pointer argument that is so many bytes into a buffer."""
+
+    buffer: int
+    offset: int
+
+
+Argument = Union[int, BufferOffset, bytes, Local, None]  # a number is a buffer's
 
 
 class Field(NamedTuple):
@@ -69,6 +78,12 @@ class Inputs:
         self.lost_loops: tuple[str, ...] = ()  # how the doubts that they cause begin
         self._scalars: dict[Atom, int] = {}  # the values of the variables for free fields
 
+    @property
+    def buffers(self) -> list[int]:
+        """The buffer of each pointer argument that has one."""
+        numbers = (each.buffer if type(each) is BufferOffset else each for each in self.arguments)
+        return [each for each in numbers if type(each) is int]
+
     def argument(self, index: int, kind: Type, with_reals: bool) -> Value:
         """Gives the value of the kernel's parameter at that index."""
 
@@ -89,6 +104,8 @@ class Inputs:
         given: Any = self.arguments[index]
         if type(given) is bytes:
             return decoded(0, kind) if len(given) >= kind.size else None
+        if type(given) is BufferOffset:
+            return Pointer.to(given.buffer)._replace(offset=number(given.offset))
         return Pointer.to(given) if type(given) is int else NULL if given is None else None
 
     def extent(self, part: str, axis: int) -> Sum:

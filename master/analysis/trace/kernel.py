@@ -64,5 +64,5 @@ def _run(tree: Tree, kernel: AstNode, inputs: Inputs, with_reals: bool) -> tuple
 
 def untraced(inputs: Inputs, why: str, signals: str | None) -> Trace:
     """Gives the trace of a kernel that may do anything to its buffers."""
-    buffers = sorted({each for each in inputs.arguments if type(each) is int})
+    buffers = sorted(set(inputs.buffers))
     return Trace((), tuple((buffer, why) for buffer in buffers), signals)

@@ -26,7 +26,7 @@ class Storage:
         self.types: dict[int, Type] = {}  # of the variables that are followed
         self._constants: dict[int, Value] = {}  # the variables at program scope
         self._hidden: set[int] = set()
-        buffers = [each for each in machine.inputs.arguments if type(each) is int]
+        buffers = machine.inputs.buffers
         self._aliased = {each for each in buffers if buffers.count(each) > 1}
         quarter = 1 << machine.tree.address_bits - 2
         self.offsets = -quarter, 3 * quarter - 1  # the bounds at which a pointer wraps

@@ -10,13 +10,14 @@ import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Union
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 
 from ...analysis.frontend.parameters import UNKNOWN_SPACE, Parameter, ValueType
 from ...analysis.program import Facts
 from ...plan.ndrange import Sizes
+from ...plan.regions import Region
 from ...plan.tasks import Local
 from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
@@ -38,9 +39,22 @@ class Array:
     name: str
     is_written: bool = False
     unit: int = 1  # the size of the elements that are written
+    offsets: tuple[int, ...] = ()  # where in it the views start, if it joins some that overlap
+
+    @property
+    def region(self) -> Region:
+        """Its bytes in the buffer."""
+        return Region.span(self.start, self.start + self.nbytes)
 
 
-Bound = Union[Array, Local, bytes, None]
+class ArrayPart(NamedTuple):
+    """A view that starts so many bytes into a joined array."""
+
+    array: Array
+    offset: int
+
+
+Bound = Union[Array, ArrayPart, Local, bytes, None]
 
 
 def check_sizes(
@@ -107,7 +121,48 @@ def bind(
                 bound.append(_array(context, parameter, facts, argument, arrays))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{_describe(kernel, parameter)}: {error}") from None
-    return bound, list(arrays.values())
+    distinct = list(arrays.values())
+    if len({array.buffer for array in distinct}) < len(distinct):
+        return _with_overlaps_joined(kernel, parameters, bound, distinct)
+    return bound, distinct
+
+
+def _with_overlaps_joined(
+    kernel: str, parameters: Sequence[Parameter], bound: list[Bound], arrays: list[Array]
+) -> tuple[list[Bound], list[Array]]:
+    """Makes one array of views that overlap, if any of them is written.
+
+    They then share memory on each device, and the analysis sees their accesses together.
+    """
+    groups: list[list[Array]] = []
+    stop = 0
+    for array in sorted(arrays, key=lambda each: (id(each.buffer), each.start)):
+        if not (groups and groups[-1][0].buffer is array.buffer and array.start < stop):
+            groups.append([])
+            stop = 0
+        groups[-1].append(array)
+        stop = max(stop, array.start + array.nbytes)
+    joined: dict[Array, Array] = {}
+    for group in groups:
+        if len(group) > 1 and (written := [each for each in group if each.is_written]):
+            start = group[0].start
+            nbytes = max(each.start + each.nbytes for each in group) - start
+            name = " and ".join(each.name for each in arrays if each in group)
+            unit = math.lcm(*(each.unit for each in written))
+            unit = math.gcd(unit, nbytes, start, *(each.start for each in written))
+            offsets = tuple(each.start - start for each in group)
+            whole = Array(group[0].buffer, start, nbytes, name, True, unit, offsets)
+            joined.update(dict.fromkeys(group, whole))
+    for number, (parameter, view) in enumerate(zip(parameters, bound)):
+        if type(view) is Array and view in joined:
+            offset, pointee = view.start - joined[view].start, parameter.value
+            if pointee.scalar is not None and offset % pointee.size:
+                raise ValueError(
+                    f"{_describe(kernel, parameter)}: the array starts {offset} bytes into another "
+                    f"that it overlaps, which is not a multiple of its {pointee.size}-byte elements"
+                )
+            bound[number] = ArrayPart(joined[view], offset) if offset else joined[view]
+    return bound, list(dict.fromkeys(joined.get(each, each) for each in arrays))
 
 
 def has_layout(parameters: Sequence[Parameter], arguments: Sequence[Any]) -> bool:
@@ -170,8 +225,8 @@ def _array(
     if not nbytes:
         return None
     if not (array := arrays.get(key := (memory, start, nbytes))):
-        for (other, first, length), array in arrays.items():
-            if other is memory and first < start + nbytes and start < first + length:
+        for (other, first, length), array in () if memory else arrays.items():
+            if not other and first < start + nbytes and start < first + length:
                 raise ValueError(f"the array partly overlaps the one given for {array.name}")
         buffer = memory or Buffer.borrow(np.asarray(argument))
         array = arrays[key] = Array(buffer, start if memory else 0, nbytes, parameter.name)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...analysis.pieces import Cutter, Load, Parts, Piece, PieceLimits, TooLarge
 from ...plan.costs import GRAPH_SECONDS, Choice, Offer, apportion, capped, interleave, seconds_with
 from ...plan.placement import Part, Placement, Split
+from ...plan.regions import Region
+from ...plan.tasks import ALIGNMENT
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Restrictions, offer
+from ...runtime.memory.buffer import Buffer
 from .arguments import Array
 from .explain import doubt_in_words
 from .fit import Fit, KernelState
@@ -58,8 +61,8 @@ class Divider:
         self._why_whole, self._always_split = why_whole, always_split
         self._whole, self._arrays = fit.range, arrays
         self._buffers = [array.buffer for array in arrays]
-        self._resident = [buffer for buffer in self._buffers if buffer.home is None]
-        self._largest = max((buffer.nbytes for buffer in self._buffers), default=0)
+        self._resident = [array for array in arrays if array.buffer.home is None]
+        self._largest = max((array.nbytes for array in arrays), default=0)
         self._split: Split[RemoteDevice] | None = None
 
     async def divide(self) -> Division:
@@ -84,8 +87,8 @@ class Divider:
         if self._split:
             placement = self._former or Placement(self._split)
             placement.change_to(self._split)
-            for buffer in self._resident:
-                buffer.follow(placement)
+            for array in self._resident:
+                array.buffer.follow(placement)
 
     async def _shares(self, devices: list[RemoteDevice]) -> tuple[Shares, dict[str, str]]:
         former = self._former = self._former_placement(devices)
@@ -97,7 +100,7 @@ class Divider:
         self._offers = {device: self._offer(device) for device in devices}
         most = 1 if self._why_whole else self._whole.groups[self._axis]
         # Otherwise they would pass through one device at every launch.
-        resident_bytes = sum(buffer.nbytes for buffer in self._resident)
+        resident_bytes = sum(array.nbytes for array in self._resident)
         must_split = self._always_split or resident_bytes > max(map(self._memory, devices))
         self._split, part = None, self._part()
         if former and len(former.split.shares) <= most and not self._why_whole:
@@ -133,9 +136,10 @@ class Divider:
     def _former_placement(self, devices: list[RemoteDevice]) -> Placement[RemoteDevice] | None:
         """The oldest placement among the larger arrays, so that arrays used together agree."""
         placed = [
-            (buffer.nbytes, buffer.placement)
-            for buffer in self._resident
-            if buffer.placement and buffer.placement.split.shares.keys() <= set(devices)
+            (array.nbytes, placement)
+            for array in self._resident
+            if (placement := array.buffer.placement)
+            and placement.split.shares.keys() <= set(devices)
         ]
         largest = max((nbytes for nbytes, _ in placed), default=0)
         large = (placement for nbytes, placement in placed if 4 * nbytes >= largest)
@@ -162,9 +166,9 @@ class Divider:
         """What the launch touches of the cluster array that it divides most."""
         uses = self._survey.cutter.uses(self._whole)
         parts = [
-            (up.divided + down.divided, use.touched.start / s.nbytes, use.touched.stop / s.nbytes)
-            for s, use, (up, down) in zip(self._buffers, uses, self._loads)
-            if s.home is None and use.touched
+            (up.divided + down.divided, use.touched.start / a.nbytes, use.touched.stop / a.nbytes)
+            for a, use, (up, down) in zip(self._arrays, uses, self._loads)
+            if a.buffer.home is None and use.touched
         ]
         return max(parts, default=(0, 0, 1))[1:]
 
@@ -197,20 +201,27 @@ class Divider:
 
     def _first_offer(self, device: RemoteDevice, rivals: int) -> Offer:
         """The device's costs for this launch, with its build and the arrays that it lacks."""
-        steady, missing = self._offers[device], self._missing(device)
+        steady = self._offers[device]
+        missing = self._seconds_to_send(device, lambda b, needs: b.missing_from(device, needs))
+        # Bytes that no device has yet must pass the master's link once, wherever they go. So
+        # they are no reason to use one device, from which a later split would send them again.
+        unplaced = self._seconds_to_send(device, Buffer.only_on_master).divided
+        unavoidable = unplaced * steady.trunk_share
         return steady._replace(
-            stream=steady.stream + missing.divided,
+            stream=steady.stream + missing.divided - unavoidable,
             setup=steady.setup + missing.fixed,
-            join=steady.join + self._build_seconds() / rivals,
+            join=steady.join + max(self._build_seconds() - unavoidable, 0) / rivals,
         )
 
-    def _missing(self, device: RemoteDevice) -> Load:
-        """The seconds that it takes to bring the device what it lacks of the cluster arrays."""
+    def _seconds_to_send(
+        self, device: RemoteDevice, count: Callable[[Buffer, Region], int]
+    ) -> Load:
+        """The time to send the device those of the cluster arrays' needed bytes that `count`."""
         fixed = divided = 0.0
         uses = self._survey.cutter.uses(self._whole)
-        for buffer, use, (up, _) in zip(self._buffers, uses, self._loads):
-            if buffer.home is None and use.needs:
-                part = buffer.missing_from(device, use.needs) / use.needs.nbytes
+        for array, use, (up, _) in zip(self._arrays, uses, self._loads):
+            if array.buffer.home is None and use.needs:
+                part = count(array.buffer, use.needs.shifted(array.start)) / use.needs.nbytes
                 fixed, divided = fixed + part * up.fixed, divided + part * up.divided
         link = device.link.pipe.bytes_per_second
         return Load(fixed / link, divided / link)
@@ -222,20 +233,24 @@ class Divider:
     def _move_seconds(self, shares: Shares) -> float:
         """The time to move to these shares. Whole arrays count, as other kernels may use them."""
         return sum(
-            share * buffer.missing_from(device) / device.link.pipe.bytes_per_second
+            share * a.buffer.missing_from(device, a.region) / device.link.pipe.bytes_per_second
             for device, share in shares.items()
-            for buffer in self._resident
+            for a in self._resident
         )
 
     def _limits(self, shares: Shares) -> PieceLimits:
         memory = min(map(self._memory, shares))
         largest_buffer = min(device.traits.largest_buffer for device in shares)
         page = max(device.memory.page for device in shares)
-        total = sum(buffer.nbytes + page for buffer in self._buffers)
+        total = sum(array.nbytes + page for array in self._arrays)
         is_cramped = total > memory or self._largest > largest_buffer
         is_cut = len(shares) > 1 or self._gains_from_pieces(next(iter(shares)))
         saves_much = is_cut and (self._largest > _SHIFT_BYTES or 8 * total > memory)
         can_shift = all(self._fit.kernels[device] in self._fit.shifted for device in shares)
+        if offsets := [offset for array in self._arrays for offset in array.offsets if offset]:
+            # A block starts on any multiple of ALIGNMENT, and a view in it must be a sub-buffer.
+            can_shift &= not any(offset % ALIGNMENT for offset in offsets)
+            can_shift &= all(device.alignment == ALIGNMENT for device in shares)
         return PieceLimits(
             memory,
             largest_buffer,

@@ -9,16 +9,17 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from ...analysis.pieces import ArrayTraits, Piece
+from ...analysis.trace.inputs import BufferOffset
 from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes
 from ...plan.rates import KernelRate
 from ...plan.regions import EMPTY, Region
-from ...plan.tasks import Frame, Launch, Local, Origin, Source, Task, Variable, Window
+from ...plan.tasks import Frame, Interior, Launch, Local, Origin, Source, Task, Variable, Window
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Assignment, Job, Restrictions
 from ...runtime.report import Plan
-from .arguments import Array, Bound
+from .arguments import Array, ArrayPart, Bound
 from .division import LONG_SECONDS, Divider, Division
 from .explain import explain, overrun_in_words, race_in_words
 from .fit import Demand, Fit, KernelState
@@ -178,13 +179,19 @@ class LaunchJob(Job):
 
     def _values(self) -> list[Any]:
         """The arguments, with its number in place of each array."""
-        return [self._arrays.index(a) if type(a) is Array else a for a in self.arguments]
+        number = self._arrays.index
+        values = [number(a) if type(a) is Array else a for a in self.arguments]
+        if ArrayPart in map(type, values):
+            return [BufferOffset(number(a[0]), a[1]) if type(a) is ArrayPart else a for a in values]
+        return values
 
     def _unsurveyed(self, fit: Fit, restrictions: Restrictions, is_known: bool) -> Division | None:
         """The whole launch, on whole arrays, if footprints could not save what they cost."""
         kernel, arrays, is_alone = self._kernel, self._arrays, len(fit.kernels) == 1
         if self._always_split and not is_alone:
             return None
+        if any(copy.error for array in arrays for copy in array.buffer.copies):
+            return None  # it may not need the bytes that have failed
         # A kernel whose indices hang on a counter needs a new survey for each launch.
         is_dear = not is_known and kernel.surveys.made > _SURVEYS_ON_TRUST
         fetched = sum(a.buffer.nbytes for a in arrays if a.is_written and a.buffer.home is not None)
@@ -196,7 +203,7 @@ class LaunchJob(Job):
             # A long launch is cut even for one device, since another may come.
             is_short = is_queued or seconds < LONG_SECONDS
             if (is_alone and is_short) or seconds < _BRIEF_SECONDS + allowance:
-                moved = fetched + sum(array.buffer.missing_from(device) for array in arrays)
+                moved = fetched + sum(a.buffer.missing_from(device, a.region) for a in arrays)
                 held = sum(array.nbytes + device.memory.page for array in arrays)
                 room = min(restrictions.memory_of(device), device.traits.largest_buffer)
                 if moved <= _SLIGHT_BYTES + allowance * link and held <= room:
@@ -253,12 +260,20 @@ class LaunchJob(Job):
         }
         bound: list[Any] = []
         for number, argument in enumerate(self.arguments):
+            origin: Origin | bytes | None = None
             if type(argument) is bytes:
                 bound.append(Variable(number, argument))
+            elif type(argument) is Array:
+                bound.append(windows[argument])
+                origin = Origin(windows[argument])
+            elif type(argument) is ArrayPart:
+                bound.append(Interior(windows[argument.array], argument.offset))
+                origin = Origin(*bound[-1])
             else:
-                bound.append(windows[argument] if type(argument) is Array else argument)
-            if is_shifted and (argument is None or type(argument) is Array):
-                bound.append(Origin(bound[-1]) if argument else bytes(4))
+                bound.append(argument)
+                origin = bytes(4) if argument is None else None
+            if is_shifted and origin:
+                bound.append(origin)
         return tuple(bound)
 
 

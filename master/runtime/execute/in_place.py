@@ -154,7 +154,8 @@ class InPlaceRun:
         for bindings in self._bindings.values():
             for window, copy in bindings.copies.items():
                 if window.frame.writes:
-                    written[copy.buffer][copy] = window.frame.writes
+                    own = written[copy.buffer]  # several views may share the copy
+                    own[copy] = own.get(copy, EMPTY) | window.frame.writes
             for draft in bindings.drafts.values():
                 written[draft.array][Copy(draft.array, draft.block, draft.layout, EMPTY)] = (
                     draft.sure

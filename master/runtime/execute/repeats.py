@@ -15,7 +15,8 @@ from ...plan.tasks import Launch
 from ..device import Block, RemoteDevice
 from ..executor import BoundGraph, Execution
 from ..fleet import Fleet, Scope
-from ..memory.buffer import Buffer, Change, Copy
+from ..memory.buffer import Buffer, Copy
+from ..memory.residence import Change, residence_of
 from ..queue.operation import Operation
 from ..tally import Tally
 from .job import Assignment, Job
@@ -43,7 +44,7 @@ class Recording:
         """Made before the graph changes the arrays. The `new` copies were made for it."""
         self._before = {b: [copy for copy in b.copies if copy not in new] for b in buffers}
         self._buffers = buffers
-        self.residences = [buffer.residence_of(self._before[buffer]) for buffer in buffers]
+        self.residences = [residence_of(each.nbytes, self._before[each]) for each in buffers]
         held = [copy.block for buffer in buffers for copy in self._before[buffer]]
         known = set(held)
         others = [b for b in dict.fromkeys(b for own in blocks for b in own) if b not in known]

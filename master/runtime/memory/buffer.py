@@ -6,9 +6,8 @@ import contextlib
 import functools
 import itertools
 import operator
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,25 +25,9 @@ from ..losses import is_loss
 from ..pool import Owner
 from ..tally import Traffic
 from .moves import Place, move, move_on_master
+from .residence import Change, Residence, residence_of
 
 _generations = itertools.count()
-
-
-class Residence:
-    """Stands for where a buffer's valid copies lie. Buffers that lie alike share one."""
-
-
-_residences: weakref.WeakValueDictionary[Any, Residence] = weakref.WeakValueDictionary()
-
-
-class Change(NamedTuple):
-    """What a command graph does to a buffer with a given residence."""
-
-    written: Region
-    valid: list[Region]  # for each copy that it had
-    dropped: list[int]  # the places of those that go, last first
-    added: list[tuple[int, Region, Region, Region]]  # block number, layout, valid, room
-    residence: Residence
 
 
 class Copy:
@@ -142,7 +125,10 @@ class Copy:
     def suits(self, frame: Frame) -> bool:
         """Whether a kernel can be given its block for a window with this frame."""
         layout, start = self.layout, self.layout.start - frame.base
-        is_aligned = start == 0 if frame.is_anchored else start >= 0 and start % ALIGNMENT == 0
+        if start < 0:  # the kernel gets a sub-buffer, on the boundary that its driver demands
+            is_aligned = start % self.on_device.device.alignment == 0
+        else:
+            is_aligned = start == 0 if frame.is_anchored else start % ALIGNMENT == 0
         # The end is rounded up as a frame's is, for drivers that load 3 lanes as 4.
         is_aligned &= (
             layout.stop - frame.base
@@ -204,14 +190,8 @@ class Buffer:
 
     @property
     def residence(self) -> Residence:
-        self._residence = self._residence or self.residence_of(self.copies)
+        self._residence = self._residence or residence_of(self.nbytes, self.copies)
         return self._residence
-
-    def residence_of(self, copies: Sequence[Copy]) -> Residence:
-        """Its residence if it had only these of its copies."""
-        places = [(_whereabouts(c), c.layout, c.room, c.valid, not c.error) for c in copies]
-        key = self.nbytes, *places
-        return _residences.get(key) or _residences.setdefault(key, Residence())
 
     def forget_residence(self) -> None:
         self._residence = None
@@ -292,6 +272,13 @@ class Buffer:
                 missing -= copy.valid
         return missing.nbytes
 
+    def only_on_master(self, region: Region) -> int:
+        """How many of the region's bytes would have to travel for any device to hold them."""
+        for copy in self.copies:
+            if type(copy.place) is Pattern or (copy.block and not copy.error):
+                region -= copy.valid
+        return region.nbytes
+
     def nearby(self, device: RemoteDevice) -> Region:
         """The bytes that the device can have for nothing."""
         patterns = [copy for copy in self.copies if type(copy.place) is Pattern]
@@ -371,13 +358,6 @@ class Buffer:
             if copy.layout == region and copy.room.nbytes == region.nbytes:
                 return copy
         return None
-
-
-def _whereabouts(copy: Copy) -> object:
-    """All that a command graph depends on of a copy's place. It can make only zeros itself."""
-    if copy.block:
-        return copy.block.device
-    return ZEROS if copy.place is ZEROS else type(copy.place)
 
 
 def _distance(copy: Copy, device: RemoteDevice | None) -> float:

@@ -85,7 +85,8 @@ class _Copying(Operation):
         super().__init__(run, "copy", copy.reads, copy.writes, True, entry=copy, repeat=copy.queue)
 
     def spoil(self, error: BaseException) -> None:
-        self.entry.spoil(error)
+        if self.entry:
+            self.entry.spoil(error)
 
 
 class SmallRead(Computation):
