@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, TypeVar, Union
+from typing import TYPE_CHECKING, Any, TypeVar, Union
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -28,14 +28,15 @@ from .launch.on_dask import DaskWorkers
 from .launch.on_spark import SparkExecutors
 from .net.addresses import parse_addresses
 from .ops.arrays import ClusterArray
-from .ops.conv2d import conv2d
-from .ops.matmul import matmul
-from .ops.user.program import Program
 from .plan.hardware import Device, Node
 from .runtime.context import Context
 from .runtime.fleet import Scope
 from .runtime.queue.submissions import Submissions
 from .runtime.report import Run, set_renderer
+
+# Each operation is imported at its first use, since `clspan run` connects before it needs any.
+if TYPE_CHECKING:
+    from .ops.user.program import Program
 
 T = TypeVar("T")
 Token = tuple[int, str]  # a process, and a cluster in it
@@ -167,6 +168,8 @@ class Cluster:
 
     def matmul(self, a: ArrayLike | ClusterArray, b: ArrayLike | ClusterArray) -> Any:
         """As `numpy.matmul`, for float32 and float64. Given a cluster array, it returns one."""
+        from .ops.matmul import matmul
+
         return matmul(self._context, a, b)
 
     def conv2d(
@@ -180,12 +183,16 @@ class Cluster:
         groups: int = 1,
     ) -> Any:
         """As `torch.nn.functional.conv2d`. Given a cluster array, it returns one."""
+        from .ops.conv2d import conv2d
+
         return conv2d(self._context, x, w, bias, stride, padding, dilation, groups)
 
     def program(
         self, source: str | os.PathLike[str], options: str | Sequence[str] | None = ""
     ) -> Program:
         """Builds OpenCL C, given as text or as a `pathlib.Path`."""
+        from .ops.user.program import Program
+
         return Program(self._context, source, options)
 
     def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> ClusterArray:

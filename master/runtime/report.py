@@ -32,7 +32,7 @@ _renderer: Renderer
 
 
 def set_renderer(renderer: Renderer) -> None:
-    """Chooses what draws all reports. Importing `master` calls it."""
+    """Chooses what draws all reports. Importing `master.cluster` calls it."""
     global _renderer
     _renderer = renderer
 
