@@ -4,10 +4,13 @@ BIN = $(VENV)/bin
 # Installs the system packages that are missing, and PoCL if the CPU has no sound driver.
 SET_UP = @$(BIN)/python node/packages.py --driver
 # Tests that need one of these are skipped where it cannot be installed.
-FOR_TESTS = --optional hostname iproute2 oclgrind openssh-client util-linux
+FOR_TESTS = --optional hostname iproute2 oclgrind openssh-client util-linux $(FOR_C_PROGRAMS)
+FOR_C_PROGRAMS = gcc libc6-dev ocl-icd-opencl-dev opencl-c-headers
 FOR_PLATFORMS = mmdebstrap mount util-linux
+C_LINT = $(CC) -std=gnu11 -O2 -shared -fPIC -pthread -Wall -Wextra -Wshadow -Werror -Wl,-z,defs -o /dev/null
+SANITIZERS = -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 
-.PHONY: demo test test-slow test-systems test-platforms test-platforms-slow lint bench lab clean system-packages
+.PHONY: demo test test-slow test-asan test-systems test-platforms test-platforms-slow lint bench lab clean system-packages
 .PHONY: proof proof-quick
 .PRECIOUS: $(VENV)/has-%
 
@@ -22,6 +25,10 @@ test: $(VENV)/has-test
 test-slow: $(VENV)/has-test
 	$(SET_UP) $(FOR_TESTS)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "slow and not systems" $(ARGS)
+
+test-asan: $(VENV)/has-test
+	$(SET_UP) $(FOR_C_PROGRAMS)
+	CLSPAN_TEST_CFLAGS="$(SANITIZERS)" $(BIN)/python -m pytest -q -n 2 --dist loadfile tests/driver $(ARGS)
 
 test-systems: $(VENV)/has-systems
 	$(SET_UP) $(FOR_TESTS)
@@ -40,6 +47,9 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	@$(BIN)/python node/packages.py gcc libc6-dev
+	$(C_LINT) driver/*.c -ldl
+	$(C_LINT) driver/loaders/*.c -ldl
 
 # Without --driver: this never adds one to the system.
 proof: $(VENV)/has-proof
