@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import textwrap
@@ -65,6 +66,20 @@ def command_environment(**settings):
 def run_under(options, *program, check=True, env=None, **how):
     """Runs `clspan run OPTIONS PROGRAM`, with `env` added to the environment."""
     return _run(run_command(options, *program), command_environment(**env or {}), check, how)
+
+
+@contextlib.contextmanager
+def started(options, *program, env=None, **how):
+    """Starts `clspan run` in a session of its own, with pipes, and in the end kills its group."""
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    how = {**pipes, "text": True, "start_new_session": True, **how}
+    settings = command_environment(**env or {})
+    with subprocess.Popen(run_command(options, *program), env=settings, **how) as command:
+        try:
+            yield command
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(command.pid, signal.SIGKILL)
 
 
 def on(services):

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
+import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..errors import ClusterError
+from ..errors import ClusterError, NoNodesError
 from . import terminal
 
 if TYPE_CHECKING:
     from ..cluster import Cluster
+    from ..opencl.session import LaunchListener
 
 _DETAILS = (
     "Everything from PROGRAM on is the program's. Without --nodes or --local, the nodes are those "
@@ -97,25 +100,22 @@ def run(options: argparse.Namespace) -> NoReturn:
 
 def _run(options: argparse.Namespace) -> int:
     """Returns the program's exit code, or minus its signal."""
-    from ..opencl import environment, library
-    from ..opencl.report import KernelReport
-    from ..opencl.server import Server
-    from . import run_program, run_report
+    from . import run_program
 
     path = run_program.find(options.program[0])
     given = run_program.given_environment()
+    # Until the program starts, this process mostly imports. These two make that quicker.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.disable()
+    from ..opencl.report import KernelReport
+    from . import run_report
+
     json_file = None if options.report_json is None else run_report.open_file(options.report_json)
     descriptors = run_program.Descriptors()
     report = KernelReport()
     on_launch = report.add if options.report or json_file else None
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(environment.private_folder())
-        settings = environment.for_program(given, folder, library.build(folder))
-        cluster = _open_cluster(options)
-        stack.callback(cluster._shut_down)  # which abandons the work that programs have left
-        server = Server(cluster._context, environment.socket_path(folder), options.type, on_launch)
-        stack.callback(_close, server.close)
-        code = run_program.run(path, options.program, settings, descriptors)
+    with _serving(options, given, on_launch) as environment:
+        code = run_program.run(path, options.program, environment, descriptors)
     if options.report:
         _say(run_report.as_text(report))
     try:
@@ -127,14 +127,40 @@ def _run(options: argparse.Namespace) -> int:
     return code
 
 
+@contextlib.contextmanager
+def _serving(
+    options: argparse.Namespace, given: dict[str, str], on_launch: LaunchListener | None
+) -> Iterator[dict[str, str]]:
+    """Opens the cluster and serves it as a device. Gives the environment that leads there."""
+    from ..opencl import environment, library, warm_up
+
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(environment.private_folder())
+        settings = environment.for_program(given, folder, library.build(folder))
+        cluster = _open_cluster(options)
+        stack.callback(cluster._shut_down)  # which abandons the work that programs have left
+        warm_up.start_workers(cluster._context)
+        from ..opencl.server import Server  # while the workers start
+
+        server = Server(cluster._context, environment.socket_path(folder), options.type, on_launch)
+        stack.callback(_close, server.close)
+        warm_up.start_parser()
+        gc.freeze()  # modules are never garbage, so collections need not look at them
+        gc.enable()
+        yield settings
+
+
 def _open_cluster(options: argparse.Namespace) -> Cluster:
     from ..cluster import Cluster
 
     warnings.showwarning = lambda message, *_, **__: _say(f"clspan: {message}")
     shared = {"min_nodes": options.min_nodes, "devices": options.devices, "split": options.split}
-    if options.local:
-        return Cluster.local(options.local, **shared)
-    return Cluster(options.nodes and ",".join(options.nodes), **shared)
+    try:
+        if options.local:
+            return Cluster.local(options.local, **shared)
+        return Cluster(options.nodes and ",".join(options.nodes), **shared)
+    except NoNodesError as error:
+        raise NoNodesError(str(error).replace("`devices=`", "--devices")) from None
 
 
 def _close(close: Callable[[], None]) -> None:

@@ -16,9 +16,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from .run_signals import GroupWitness, caught
+from .run_signals import GroupWitness, Relay, caught
 
-_STOPS = signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU
 # What cannot be caught, and what tells of this process's own faults.
 _NOT_PASSED_ON = "KILL STOP SEGV BUS FPE ILL TRAP SYS PIPE XFSZ XCPU"
 _IGNORED_BY_PYTHON = signal.SIGPIPE, signal.SIGXFSZ
@@ -55,7 +54,9 @@ def given_environment() -> dict[str, str]:
     with contextlib.suppress(OSError):
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
         environment.pop("LC_CTYPE", None)
-        environment.update(each.split("=", 1) for each in entries if each.startswith("LC_CTYPE="))
+        for name, _, value in (entry.partition("=") for entry in entries):
+            if name == "LC_CTYPE":
+                environment[name] = value
     return environment
 
 
@@ -68,7 +69,7 @@ class Descriptors:
 
     def __init__(self) -> None:
         inherited = [number for number in _open_descriptors() if os.get_inheritable(number)]
-        self._others = [number for number in inherited if number > 2]
+        self.others = [number for number in inherited if number > 2]
         self._standard = {
             number: fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, 3) if number in inherited else None
             for number in range(3)
@@ -90,7 +91,7 @@ class Descriptors:
 
     def close(self) -> None:
         """Leaves them to the program, so that the other end of a pipe sees it close one."""
-        for number in *self._others, *self._standard.values():
+        for number in *self.others, *self._standard.values():
             if number is not None:
                 os.close(number)
 
@@ -120,25 +121,12 @@ def run(
     numbers = {int(number) for number in signal.valid_signals() - kept}
     # The program inherits what is ignored, as under nohup. It may still choose to handle those.
     ignored = {number for number in numbers if signal.getsignal(number) == signal.SIG_IGN}
-    with caught(numbers - (ignored - {signal.SIGCHLD})) as arrivals:
+    witness = GroupWitness(descriptors.others)
+    with contextlib.closing(witness), caught(numbers - (ignored - {signal.SIGCHLD})) as arrivals:
         child = _spawn(path, arguments, environment, descriptors)
         arrivals.add(ignored)
         descriptors.close()
-        with contextlib.closing(GroupWitness()) as witness:
-            is_asked_to_stop = False
-            while True:
-                ended, status = os.waitpid(child, os.WNOHANG | os.WUNTRACED)
-                if ended and not os.WIFSTOPPED(status):
-                    return os.waitstatus_to_exitcode(status)
-                if ended and (is_asked_to_stop or _holds_the_terminal(os.WSTOPSIG(status))):
-                    is_asked_to_stop = False
-                    _stop(os.WSTOPSIG(status))
-                    _send(child, signal.SIGCONT)
-                elif (number := arrivals.next()) != signal.SIGCHLD:
-                    if number in _STOPS or number == signal.SIGCONT:
-                        is_asked_to_stop = number in _STOPS
-                    if not witness.saw(number) or os.getpgid(child) != os.getpgrp():
-                        _send(child, number)
+        return Relay(child, arrivals, witness).wait()
 
 
 def end_as(code: int) -> NoReturn:
@@ -177,27 +165,3 @@ def _is_text(path: str) -> bool:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return b"\0" not in file.readline(80)
     return False
-
-
-def _send(child: int, number: int) -> None:
-    with contextlib.suppress(PermissionError):  # it has become another user, as sudo does
-        os.kill(child, number)
-
-
-def _holds_the_terminal(stop: int) -> bool:
-    """Whether the program has stopped itself in the foreground, where a shell now waits for us.
-
-    SIGSTOP is more likely a debugger's or a scheduler's, which would never continue this process.
-    """
-    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return stop in _STOPS and os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
-
-
-def _stop(number: int) -> None:
-    """Stops this process as the program has stopped, and returns when it is continued."""
-    if number == signal.SIGSTOP:
-        return signal.raise_signal(number)
-    handler = signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
-    signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""Catches signals, and tells those for this process from those for its whole process group."""
+"""Passes signals on to a child, except those that it gets anyway, and stops when it does."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ import signal
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+_STOPS = signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU
+
 
 class Arrivals:
     """The signals that have been caught, in order."""
 
     def __init__(self, pipe: int) -> None:
-        self.numbers: set[int] = set()
         self._pipe = pipe
 
     def add(self, numbers: Iterable[int]) -> None:
         """Catches these too."""
         for number in numbers:
             signal.signal(number, lambda *_: None)
-            self.numbers.add(number)
 
-    def next(self) -> int:
-        """Waits for a signal, and returns its number."""
-        return os.read(self._pipe, 1)[0]
+    def take(self) -> list[int]:
+        """Waits for a signal, and returns the numbers of all that have come."""
+        return list(os.read(self._pipe, 4096))
 
 
 @contextlib.contextmanager
@@ -55,14 +55,17 @@ class GroupWitness:
     an idle process in the group, with every signal blocked, and looks at what is pending there.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, unwanted: Iterable[int]) -> None:
+        """`unwanted` are the inheritable descriptors, which it must not hold open."""
+        self._unwanted = [2, *unwanted]
         self._reader, self._writer = os.pipe()  # it ends with this process, even after SIGKILL
         self._seen: set[int] = set()
         self._process = self._start()
+        self._unwanted = [2]  # the caller closes the others, whose numbers may be used again
 
     def saw(self, number: int) -> bool:
         """Whether the signal that this process has just caught was sent to the group."""
-        if number not in self._seen and number in _pending(self._process):
+        if number in _pending(self._process):
             # A pending signal cannot be cleared from outside, so a new process takes over.
             former, self._process = self._process, self._start()
             self._seen |= _pending(former)
@@ -77,11 +80,73 @@ class GroupWitness:
         os.close(self._writer)
 
     def _start(self) -> int | None:
-        actions = [(os.POSIX_SPAWN_DUP2, self._reader, 0), (os.POSIX_SPAWN_CLOSE, 2)]
+        actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, self._reader, 0)]
+        actions += ((os.POSIX_SPAWN_CLOSE, number) for number in self._unwanted)
         with contextlib.suppress(OSError):  # without it, a signal may reach the program twice
             blocked = signal.valid_signals()
             return os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=actions, setsigmask=blocked)
         return None
+
+
+class Relay:
+    """Stands between a child and whoever signals or waits for this process."""
+
+    def __init__(self, child: int, arrivals: Arrivals, witness: GroupWitness) -> None:
+        self._child, self._arrivals, self._witness = child, arrivals, witness
+        self._stopped_by = 0  # the signal, while the child is stopped
+        self._is_asked_to_stop = self._has_sent_stop = False
+
+    def wait(self) -> int:
+        """Returns the child's exit code, or minus the signal that ended it."""
+        was_stopped = False
+        while True:
+            for number in self._arrivals.take():
+                if number != signal.SIGCHLD and not (was_stopped and number in _STOPS):
+                    self._pass_on(number)
+            changed, status = os.waitpid(self._child, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if changed and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
+                return os.waitstatus_to_exitcode(status)
+            if changed:
+                self._stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else 0
+            if was_stopped := self._should_stop():
+                _stop(self._stopped_by)
+                self._stopped_by, self._is_asked_to_stop = 0, False
+
+    def _pass_on(self, number: int) -> None:
+        is_needed = not self._witness.saw(number) or os.getpgid(self._child) != os.getpgrp()
+        if number in _STOPS:
+            self._is_asked_to_stop, self._has_sent_stop = True, is_needed
+        elif number == signal.SIGCONT:
+            # It wipes out a pending stop, so the witness may have missed one that came just before.
+            is_needed |= self._has_sent_stop
+            self._is_asked_to_stop = self._has_sent_stop = False
+        if is_needed:
+            with contextlib.suppress(PermissionError):  # it has become another user, as sudo does
+                os.kill(self._child, number)
+
+    def _should_stop(self) -> bool:
+        """Whether the child has stopped as a job does, so that a shell expects the same of us.
+
+        A debugger or a scheduler that stops only the child would never continue this process.
+        """
+        if self._stopped_by and self._is_asked_to_stop:
+            return True
+        return self._stopped_by in _STOPS and _is_in_foreground()
+
+
+def _is_in_foreground() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _stop(number: int) -> None:
+    """Stops this process by that signal, and returns when it is continued."""
+    if number == signal.SIGSTOP:
+        return signal.raise_signal(number)
+    handler = signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    signal.signal(number, handler)
 
 
 def _pending(process: int | None) -> set[int]:
