@@ -1,0 +1,98 @@
+/* Maps buffers. A map is a read into the host's memory, and its unmap writes back if it must. */
+#include "driver.h"
+
+#define PAGE_BYTES 4096
+#define WIDEST_TYPE 128
+#define WRITING (CL_MAP_WRITE | CL_MAP_WRITE_INVALIDATE_REGION)
+
+/* Where a buffer appears on the host. All of its maps and its sub-buffers' share this memory, which
+ * lasts as long as the buffer does. Only the pages that are used cost anything. */
+static char *host_view(cl_mem buffer)
+{
+    cl_mem root = root_of(buffer);
+    if (!root->host) {
+        void *memory;
+        if (posix_memalign(&memory, root->size < PAGE_BYTES ? WIDEST_TYPE : PAGE_BYTES, root->size))
+            return FAIL_NULL(CL_MAP_FAILURE, "there is no memory for a buffer of %zu bytes",
+                             root->size);
+        root->host = memory;
+    }
+    return root->host + buffer->offset;
+}
+
+static cl_int check_map_flags(cl_mem buffer, cl_bitfield flags)
+{
+    if (flags & ~(cl_bitfield)(CL_MAP_READ | WRITING) ||
+        (flags & CL_MAP_WRITE_INVALIDATE_REGION && flags != CL_MAP_WRITE_INVALIDATE_REGION))
+        return fail(CL_INVALID_VALUE, "the flags %#lx are unknown, or exclude each other", flags);
+    return check_host_access(buffer, (flags & CL_MAP_READ ? HOST_CANNOT_READ : 0u) |
+                                         (flags & WRITING ? HOST_CANNOT_WRITE : 0u));
+}
+
+static void add_mapping(cl_mem buffer, struct mapping *mapping)
+{
+    mapping->next = buffer->mappings;
+    buffer->mappings = mapping;
+    buffer->map_count++;
+}
+
+void *clEnqueueMapBuffer(cl_command_queue queue, cl_mem buffer, cl_bool is_blocking,
+                         cl_bitfield flags, size_t offset, size_t size, cl_uint wait_count,
+                         const cl_event *waits, cl_event *event_ret, cl_int *error_ret)
+{
+    ENTER_CREATE(error_ret);
+    struct command command = COMMAND(CL_COMMAND_MAP_BUFFER);
+    command.is_blocking = is_blocking;
+    if (check_buffer_command(&command, buffer) || check_range(buffer, offset, size) ||
+        check_map_flags(buffer, flags))
+        return NULL;
+    if (!size)
+        return FAIL_NULL(CL_INVALID_VALUE, "the size is 0");
+    char *view = host_view(buffer);
+    struct mapping *mapping = view ? allocate(sizeof *mapping) : NULL;
+    if (!mapping)
+        return NULL;
+    /* No flags at all are taken for both reading and writing, as other drivers take them. */
+    bool is_written = flags & WRITING || (!flags && !(buffer->flags & HOST_CANNOT_WRITE));
+    *mapping = (struct mapping){NULL, view + offset, offset, size, is_written};
+    struct box box = run_box(offset, size);
+    hold(buffer);
+    cl_int status = flags == CL_MAP_WRITE_INVALIDATE_REGION
+                        ? submit_nothing(&command)
+                        : submit_read(&command, buffer, box, (struct host_memory){view, box});
+    if (status)
+        free(mapping);
+    else
+        add_mapping(buffer, mapping);
+    drop(buffer);
+    return status ? NULL : view + offset;
+}
+
+cl_int clEnqueueUnmapMemObject(cl_command_queue queue, cl_mem buffer, void *pointer,
+                               cl_uint wait_count, const cl_event *waits, cl_event *event_ret)
+{
+    ENTER();
+    struct command command = COMMAND(CL_COMMAND_UNMAP_MEM_OBJECT);
+    if (check_buffer_command(&command, buffer))
+        return call.status;
+    struct mapping **link = &buffer->mappings;
+    while (*link && (*link)->pointer != pointer)
+        link = &(*link)->next;
+    struct mapping *mapping = *link;
+    if (!mapping)
+        return fail(CL_INVALID_VALUE, "the pointer is not from a map of this buffer");
+    *link = mapping->next;
+    buffer->map_count--;
+    struct host_memory host = {pointer, run_box(0, mapping->size)};
+    hold(buffer);
+    cl_int status =
+        mapping->is_written
+            ? submit_write(&command, buffer, run_box(mapping->offset, mapping->size), host)
+            : submit_nothing(&command);
+    if (status)
+        add_mapping(buffer, mapping);
+    else
+        free(mapping);
+    drop(buffer);
+    return status;
+}
