@@ -113,6 +113,11 @@ def test_limits_are_the_least_and_units_add_up(device):
     assert struct.unpack("I", found[0x1002]) == (7,)
     assert struct.unpack("Q", found[0x1023]) == (32 << 10,)
     assert struct.unpack("3Q", found[0x1005]) == (256, 256, 64)
+    aligned = [device(queries={"mem_base_addr_align": bits}) for bits in (512, 4096)]
+    assert [describe(aligned[:n], None).queries["mem_base_addr_align"] for n in (1, 2)] == [
+        1024,
+        4096,
+    ]
 
 
 def test_memory_is_pooled_without_counting_a_node_twice(device):

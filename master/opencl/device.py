@@ -28,7 +28,7 @@ Answers = dict[int, bytes]  # by the number of a CL_* name
 # Libraries look for other vendors' names inside this one, as pyopencl does for "ati".
 _NAME = "clspan"  # nodes know it too, and pass over a platform of this name
 _TYPE_BITS = {"cpu": 2, "gpu": 4, "accelerator": 8}
-_ALIGNMENT = 128  # bytes in a long16. A node that needs more for a sub-buffer gets a copy of it.
+_ALIGNMENT = 128  # bytes in a long16, the widest type
 _WIDE_QUERIES = "max_parameter_size", "_cache_size", "_buffer_size", "_fp_config"  # their endings
 _TYPE_EXTENSIONS = {"double": "cl_khr_fp64", "half": "cl_khr_fp16"}
 
@@ -213,10 +213,11 @@ def _shared_queries(traits: Sequence[Traits], extensions: Sequence[str]) -> dict
             shared[name] = 0
         elif name.endswith("_fp_config"):
             shared[name] = functools.reduce(operator.and_, values)
+        elif name == "mem_base_addr_align":  # in bits; sub-buffers must suit every node
+            shared[name] = max(*values, 8 * _ALIGNMENT)
         elif name == "local_mem_type":  # CL_GLOBAL is the greater, and promises less than CL_LOCAL
             shared[name] = max(values)
         else:
             shared[name] = min(values)
-    shared["mem_base_addr_align"] = 8 * _ALIGNMENT
     shared["printf_buffer_size"] = min(shared["printf_buffer_size"], wire.MAX_PRINTED)
     return shared
