@@ -92,7 +92,7 @@ class Driver:
     """Serves a cluster to the programs that it runs. Use it in a `with`."""
 
     def __init__(self, cluster, device_type=None):
-        from master.opencl.server import Server
+        from master.opencl.server import DriverServer
 
         self.cluster, self.report = cluster, KernelReport()
         with contextlib.ExitStack() as stack:
@@ -102,7 +102,7 @@ class Driver:
             if EXTRA_CFLAGS:  # Python cannot load a library that needs a sanitizer
                 self.c_environment = self._environment(stack, EXTRA_CFLAGS)
                 self.c_environment["CLSPAN_DRIVER_SOCKET"] = self.socket
-            self.server = Server(cluster._context, self.socket, device_type, self._count)
+            self.server = DriverServer(cluster._context, self.socket, device_type, self._count)
             stack.callback(self.server.close)
             self._stack = stack.pop_all()
 

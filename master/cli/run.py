@@ -140,9 +140,11 @@ def _serving(
         cluster = _open_cluster(options)
         stack.callback(cluster._shut_down)  # which abandons the work that programs have left
         warm_up.start_workers(cluster._context)
-        from ..opencl.server import Server  # while the workers start
+        from ..opencl.server import DriverServer  # while the workers start
 
-        server = Server(cluster._context, environment.socket_path(folder), options.type, on_launch)
+        server = DriverServer(
+            cluster._context, environment.socket_path(folder), options.type, on_launch
+        )
         stack.callback(_close, server.close)
         warm_up.start_parser()
         gc.freeze()  # modules are never garbage, so collections need not look at them

@@ -19,7 +19,7 @@ _READ_BYTES = 128 << 10
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(array.array("i").itemsize)
 
 
-class Channel:
+class DriverChannel:
     """Never blocks, so a program that is stopped holds up no other."""
 
     def __init__(

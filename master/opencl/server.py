@@ -9,7 +9,7 @@ import socket
 import struct
 
 from ..runtime.context import Context
-from .session import LaunchListener, Session
+from .session import LaunchListener, DriverSession
 
 logger = logging.getLogger("clspan")
 
@@ -17,7 +17,7 @@ _CREDENTIALS = struct.Struct("=iII")  # of SO_PEERCRED: process, user and group
 _RETRY_SECONDS = 0.5
 
 
-class Server:
+class DriverServer:
     """Serves a cluster as one OpenCL device, on a Unix socket, to processes of the same user."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Server:
     ) -> None:
         """`on_launch(name, tally)` is called in the event loop, after each launch."""
         self._context, self._device_type, self._on_launch = context, device_type, on_launch
-        self._sessions: set[Session] = set()
+        self._sessions: set[DriverSession] = set()
         self._listener = socket.socket(socket.AF_UNIX)
         try:
             self._listener.bind(os.fspath(path))
@@ -71,7 +71,7 @@ class Server:
         # Root passes the socket's permissions, and could read this process's memory anyway.
         if _CREDENTIALS.unpack(peer)[1] not in (os.geteuid(), 0):
             return connection.close()
-        session = Session(
+        session = DriverSession(
             self._context, connection, self._device_type, self._on_launch, self._sessions.discard
         )
         self._sessions.add(session)

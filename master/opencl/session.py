@@ -19,7 +19,7 @@ from ..runtime.context import Context
 from ..runtime.queue.event import RUNNING, SUBMITTED, UserEvent
 from ..runtime.queue.operation import Operation
 from ..runtime.tally import Tally
-from .channel import Channel, Received
+from .channel import DriverChannel, Received
 from .commands import CommandQueue, Commands, QueueEntry
 from .memory import MemoryObjects, box_region
 from .protocol import ArgumentKind, Message
@@ -34,7 +34,7 @@ _MOST_AHEAD = 1024  # commands; a program that is further ahead waits until half
 _LAUNCH_WORDS = 9  # its offsets and sizes
 
 
-class Session:
+class DriverSession:
     """One process's objects and commands. It is used only in the event loop.
 
     A handler takes a message's payload and then its words, which `driver/protocol.h` lists.
@@ -46,7 +46,7 @@ class Session:
         connection: socket.socket,
         device_type: str | None,
         on_launch: LaunchListener | None,
-        on_close: Callable[[Session], object],
+        on_close: Callable[[DriverSession], object],
     ) -> None:
         self._engine, self._on_launch, self._on_close = context.engine, on_launch, on_close
         self._requests, self._memory = Requests(context, device_type), MemoryObjects(context)
@@ -72,7 +72,7 @@ class Session:
             Message.MARKER: self._mark,
             Message.LAUNCH: self._launch,
         }
-        self._channel = Channel(connection, self._receive, self.close)
+        self._channel = DriverChannel(connection, self._receive, self.close)
 
     def close(self) -> None:
         """Cancels the process's commands and frees its objects. Its calls fail from now on."""
