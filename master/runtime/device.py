@@ -110,10 +110,6 @@ class RemoteDevice:
         self._programs[source] = number
         return number
 
-    def start_worker(self) -> None:
-        """Has the node load its driver ahead of need. Any message for the worker does that."""
-        self.program(Source(""))
-
     def keep(self, part: Subgraph) -> int:
         """The number by which the node knows this part of a graph. It is sent if need be."""
         graphs, forgotten = self._graphs, []

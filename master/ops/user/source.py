@@ -16,6 +16,7 @@ from node.wire import MAX_SOURCE
 from ...analysis.frontend.directives import BLANK, DIRECTIVE, name_of, without_comments
 from ...analysis.frontend.parser import computed_includes
 from ...plan.tasks import Source
+from .survey import LOCK
 
 _MAX_OPTIONS = 64 << 10
 _MAX_INCLUDE_DEPTH = 100
@@ -192,7 +193,8 @@ class _Flattener:
             name, found = header["quoted"] or header["angled"], self._find(header, includer)
         else:
             if self._computed is None:
-                self._computed = computed_includes(*self._main, self._folders, self._headers)
+                with LOCK:
+                    self._computed = computed_includes(*self._main, self._folders, self._headers)
             name = operand.split("\n")[0].strip()
             choices = self._computed.get((includer and includer.resolve(), line), set())
             if len(choices) > 1:
