@@ -9,7 +9,7 @@ import socket
 import struct
 
 from ..runtime.context import Context
-from .session import LaunchListener, DriverSession
+from .session import DriverSession, LaunchListener
 
 logger = logging.getLogger("clspan")
 
