@@ -27,6 +27,7 @@ kernel void scale(global uint *y, global const uint *x, constant uint *by, globa
     if (get_global_id(0) == 0) *sum += by[0];
 }
 kernel void set(global uint *x, uint value) { x[get_global_id(0)] = value; }
+kernel void add_up(global uint *sum, global const uint *x) { atomic_add(sum, x[get_global_id(0)]); }
 kernel void values(global uchar *out, global double4 *unused, char a, float2 b, local int *t) {
     t[0] = a + b.y;
     out[0] = t[0];
@@ -256,6 +257,33 @@ def test_copies_and_fills_move_no_bytes(cluster, program):
     for each in x, y, z:
         each.read()()
     wait_until(lambda: len(cluster.nodes) == 2)
+
+
+@pytest.mark.slow
+def test_buffers_that_no_node_can_hold_stay_on_the_nodes(start_service):
+    services = [start_service("--memory", "10M", "--threads", 1, "--name", name) for name in "abc"]
+    with Cluster([each.address for each in services], min_nodes=3) as cluster:
+        stir, (x, y) = cluster.program(SOURCE).stir, (Buffer(cluster, 11 << 20) for _ in "xy")
+        x.write()
+        for turn in range(3):
+            run = stir((len(x.words),), (64,), x.array, 0).wait()
+            x.words[:] = x.words * 5 + 1
+            assert run.bytes_sent == (0 if turn else len(x.twin))
+            y.copy_from(x)
+            x.fill(b"abc", Region.span(turn, 10 << 20))
+            assert set(x.places) == set(y.places) == {"a", "b", "c"}
+        x.read()()
+        y.read()()
+
+
+def test_a_large_reduction_on_one_device_is_read_without_a_checkpoint(cluster):
+    one = cluster.on("a")
+    program, x, total = one.program(SOURCE + MORE), Buffer(one, 2 * LARGE), Buffer(one, 4)
+    program.set((len(x.words),), (64,), x.array, 3)
+    program.add_up((len(x.words),), (64,), total.array, x.array)
+    total.words[0] = 3 * len(x.words)
+    total.read()()
+    assert x.array._buffer.unsaved == x.whole
 
 
 @pytest.mark.parametrize("nodes", [1, 2])

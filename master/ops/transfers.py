@@ -14,7 +14,7 @@ from ..net.pipes import Bytes, copy_aside
 from ..plan.patterns import ZEROS, Pattern
 from ..plan.regions import Region
 from ..runtime.context import Context
-from ..runtime.execute.assign import Pairing, assign, assign_in_place
+from ..runtime.execute.assign import Pairing, assign, assign_at_once
 from ..runtime.memory.buffer import Buffer, Copy
 from ..runtime.memory.moves import INLINE_BYTES, Queued, all_ended
 from ..runtime.queue.operation import Operation
@@ -134,19 +134,21 @@ class _Writing(_RegionOperation):
         buffer, region, contents = self._buffer, self._region, self._contents
         if not region:
             return _DONE
-        # Taking a few bytes out of a block would make the next launch plan again.
-        is_slight = region.nbytes <= INLINE_BYTES and region.nbytes < buffer.nbytes
-        queued = None
-        if is_slight if contents is ZEROS else region.nbytes < spool.THREAD_BYTES or self._is_fill:
-            pairing = self._pairing()
-            queued = assign_in_place(pairing, self.tally.traffic)
+        if contents is ZEROS:  # taking a few bytes out of a block would make launches plan again
+            may_queue = region.nbytes <= INLINE_BYTES and region.nbytes < buffer.nbytes
+        else:
+            may_queue = self._is_fill or region.nbytes < spool.THREAD_BYTES
+        context, queued = self._context, None
+        if may_queue:
+            pairing, traffic = self._pairing(), self.tally.traffic
+            queued = assign_at_once(pairing, context.fleet, context.lasting_scope, traffic)
             pairing.source.clear()
         if queued is None:
             if contents is not ZEROS:
                 return None
             buffer.put(region, ZEROS)
         kept = contents if isinstance(contents, Pattern) else contents.copy()
-        self._context.journal.record_patch(Patch(buffer, region, kept))
+        context.journal.record_patch(Patch(buffer, region, kept))
         return self._end_of(queued or [])
 
     async def perform(self, _: Operation) -> None:

@@ -13,6 +13,7 @@ from ...analysis.trace.inputs import BufferOffset
 from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes
+from ...plan.patterns import ZEROS
 from ...plan.rates import KernelRate
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Frame, Interior, Launch, Local, Origin, Source, Task, Variable, Window
@@ -27,6 +28,7 @@ from .survey import Survey, remember
 
 _BRIEF_SECONDS = 0.002  # no split or move can save enough of this to pay
 _SLIGHT_BYTES = 64 << 10  # moving these costs less than finding out which of them are needed
+_LARGE_BYTES = 4 << 20
 _SURVEYS_ON_TRUST = 8
 
 
@@ -194,6 +196,8 @@ class LaunchJob(Job):
             return None  # it may not need the bytes that have failed
         # A kernel whose indices hang on a counter needs a new survey for each launch.
         is_dear = not is_known and kernel.surveys.made > _SURVEYS_ON_TRUST
+        if not is_dear and self._spares_much_work():
+            return None
         fetched = sum(a.buffer.nbytes for a in arrays if a.is_written and a.buffer.home is not None)
         work, costs = math.prod(fit.range.size), {}
         is_queued = all(array.buffer.home is None for array in arrays)
@@ -213,6 +217,17 @@ class LaunchJob(Job):
         best, why = min(costs, key=costs.__getitem__), "it would cost more time than it saves"
         piece = Piece(fit.range, tuple(map(_whole_frame, arrays)))
         return Division({best: [piece]}, {d.name: why for d in fit.kernels if d is not best})
+
+    def _spares_much_work(self) -> bool:
+        """Whether footprints may spare filling a large new array, or a checkpoint at each read.
+
+        Without them, any global atomic counts as a race.
+        """
+        large = [array for array in self._arrays if array.nbytes >= _LARGE_BYTES]
+        if large and self._kernel.facts.why_whole:
+            return True
+        new = (copy for array in large if array.is_written for copy in array.buffer.copies)
+        return any(copy.place is ZEROS and copy.valid.nbytes >= _LARGE_BYTES for copy in new)
 
     def _hazard(self, survey: Survey) -> str | None:
         if survey.signals:

@@ -56,11 +56,31 @@ def _paired(part: Region, whole: Region, other: Region) -> Region:
     return other if part.nbytes == whole.nbytes else other.select(part.within(whole))
 
 
-def assign_in_place(pairing: Pairing, traffic: Traffic) -> list[Queued] | None:
-    """Queues the new bytes into the blocks that hold the old ones, behind those blocks' work.
+def assign_at_once(
+    pairing: Pairing, fleet: Fleet, scope: Scope, traffic: Traffic
+) -> list[Queued] | None:
+    """Queues the bytes behind the nodes' work, into the blocks that hold the old ones.
 
-    Does nothing, and returns None, if some byte has no block or cannot be queued for it.
+    A buffer that has no block yet takes spare ones. Does nothing, and returns None, if some byte
+    has no block or cannot be queued for it.
     """
+    target, region = pairing[:2]
+    if region != target.whole or any(copy.block for copy in target.copies):
+        return _assign_in_place(pairing, traffic, is_placed=False)
+    made = []
+    for device, pieces in _Placer(pairing, region, fleet.within(scope)).place().items():
+        for piece in pieces:
+            if block := device.memory.take_spare(piece.nbytes):
+                made.append(Copy(target, block, piece, EMPTY))
+                block.unpin()
+    if (queued := _assign_in_place(pairing, traffic, is_placed=True)) is None:
+        for copy in made:
+            copy.drop()
+    return queued
+
+
+def _assign_in_place(pairing: Pairing, traffic: Traffic, is_placed: bool) -> list[Queued] | None:
+    """The target `is_placed` if its blocks were made for these bytes."""
     target, missing = pairing.target, pairing.region
     homes = [copy for copy in target.copies if copy.block and not copy.error]
     if any(copy.filling for copy in homes):
@@ -71,7 +91,7 @@ def assign_in_place(pairing: Pairing, traffic: Traffic) -> list[Queued] | None:
     for claim in _valid, _room:
         for home in homes:
             if wanted := (pairing.region if claim is _valid else missing) & claim(home):
-                for source, part in _at_hand(pairing, wanted, home, is_held=claim is _valid):
+                for source, part in _at_hand(pairing, wanted, home, is_placed or claim is _valid):
                     plan.append((home, part, source))
                     written[home] = written.get(home, EMPTY) | part
                     missing -= part
@@ -96,7 +116,7 @@ def assign_in_place(pairing: Pairing, traffic: Traffic) -> list[Queued] | None:
 
 
 def _at_hand(
-    pairing: Pairing, wanted: Region, home: Copy, is_held: bool
+    pairing: Pairing, wanted: Region, home: Copy, is_home: bool
 ) -> list[tuple[Copy, Region]]:
     """The source's copies that a command on the home's device can take parts of `wanted` from."""
     device, found = home.on_device.device, []
@@ -106,7 +126,7 @@ def _at_hand(
         if source.block:
             is_at_hand = source.block.device is device
         else:  # mere room does not show that launches will want many bytes there
-            is_at_hand = part.nbytes <= INLINE_BYTES or (is_held and type(source.place) is Pattern)
+            is_at_hand = part.nbytes <= INLINE_BYTES or (is_home and type(source.place) is Pattern)
         if is_at_hand:
             found.append((source, part))
             if not (wanted := wanted - part):

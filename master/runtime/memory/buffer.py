@@ -62,8 +62,9 @@ class Copy:
 
     @valid.setter
     def valid(self, region: Region) -> None:
-        self._valid = region
-        self.buffer.forget_residence()
+        if region is not self._valid:
+            self._valid = region
+            self.buffer.forget_residence()
 
     @property
     def error(self) -> BaseException | None:

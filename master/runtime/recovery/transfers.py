@@ -7,7 +7,7 @@ import numpy as np
 from ...net.outcome import Outcome
 from ...plan.patterns import ZEROS, Pattern
 from ...plan.regions import Region
-from ..execute.assign import Pairing, assign, assign_in_place
+from ..execute.assign import Pairing, assign, assign_at_once
 from ..fleet import Fleet, Scope
 from ..memory import moves
 from ..memory.buffer import Buffer, Copy
@@ -35,12 +35,13 @@ class BufferCopy(Computation):
         return _Copying(self)
 
     def queue(self, operation: Operation) -> Outcome | None:
-        """Queues the copy in the blocks that are there. Does nothing if they will not do."""
+        """Queues the copy behind the nodes' work. Does nothing if that would need a wait."""
         target, region, source, origin, _ = self._pairing
         is_zero = any(copy.place is ZEROS and not origin - copy.valid for copy in source.copies)
         if is_zero and (region.nbytes > moves.INLINE_BYTES or region == target.whole):
             return None  # zeros need no block
-        if (queued := assign_in_place(self._pairing, operation.tally.traffic)) is None:
+        queued = assign_at_once(self._pairing, self._fleet, self.scope, operation.tally.traffic)
+        if queued is None:
             return None
         if region == target.whole and not target.placement:
             target.follow(source.placement)
