@@ -128,11 +128,12 @@ class Signal:
 def start_thread(function: Callable[[], object]) -> Outcome:
     """Daemon threads rather than an executor, which refuses work once the main thread has ended."""
     loop, outcome = asyncio.get_running_loop(), Outcome()
+    pending = [function]  # so that the thread lets go of its memory before it is seen to end
 
     def run() -> None:
         value = failure = None
         try:
-            value = function()
+            value = pending.pop()()
         except Exception as error:
             failure = error
         with contextlib.suppress(RuntimeError):  # the loop is closed
