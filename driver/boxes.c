@@ -134,7 +134,7 @@ static void copy(struct host_memory host, char *packed, bool is_to_host)
     size_t started = 0;
     if (box_end(host.box) - host.box.offset == bytes)
         host.box = run_box(host.box.offset, bytes);
-    unlock();
+    struct call *call = unlock();
     for (size_t index = 0; index < count; index++) {
         bool is_last = index + 1 == count;
         size_t start = bytes / count * index, stop = is_last ? bytes : start + bytes / count;
@@ -146,7 +146,7 @@ static void copy(struct host_memory host, char *packed, bool is_to_host)
     }
     while (started)
         pthread_join(threads[--started], NULL);
-    lock();
+    lock(call);
 }
 
 void pack(char *packed, struct host_memory host)

@@ -10,7 +10,7 @@
 static struct callbacks waiting;
 static pthread_cond_t has_waiting = PTHREAD_COND_INITIALIZER;
 static bool is_started, is_busy;
-static _Thread_local bool is_callback_thread;
+static pthread_t callback_thread;
 
 struct callback *new_callback(unsigned kind, any_function *function, void *subject, void *data)
 {
@@ -66,14 +66,12 @@ static void invoke(const struct callback *callback)
 
 void run_callbacks(struct callbacks *due)
 {
-    struct call *call = current_call;
     while (due->first) {
         struct callback *callback = due->first;
         due->first = callback->next;
-        unlock();
+        struct call *call = unlock();
         invoke(callback);
-        lock();
-        current_call = call;
+        lock(call);
         if (callback->kind == ON_EVENT || callback->kind == ON_BUILD)
             drop(callback->subject);
         free(callback);
@@ -83,8 +81,8 @@ void run_callbacks(struct callbacks *due)
 __attribute__((noreturn)) static void *serve(void *unused)
 {
     (void)unused;
-    is_callback_thread = true;
-    lock();
+    lock(NULL);
+    callback_thread = pthread_self();
     for (;;) {
         while (!waiting.first)
             await_condition(&has_waiting);
@@ -132,7 +130,7 @@ cl_int check_user_data(bool has_callback, const void *data)
  * programs count on it. The wait is short, as a callback may need something that the caller has. */
 void let_callbacks_run(void)
 {
-    if (is_callback_thread || !(waiting.first || is_busy))
+    if (!(waiting.first || is_busy) || pthread_equal(pthread_self(), callback_thread))
         return;
     uint64_t deadline = nanoseconds() + GRACE_NANOSECONDS;
     while ((waiting.first || is_busy) && await_change_until(deadline))

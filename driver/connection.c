@@ -27,6 +27,16 @@ static struct request *requests;
 static struct release *releases; /* not sent yet */
 static size_t release_count, release_capacity;
 
+static void before_fork(void)
+{
+    lock(NULL);
+}
+
+static void after_fork_in_parent(void)
+{
+    unlock();
+}
+
 /* The child shares nothing with its parent's master, and starts afresh at its first context. */
 static void after_fork_in_child(void)
 {
@@ -48,7 +58,7 @@ static void after_fork_in_child(void)
 
 __attribute__((constructor)) static void watch_forks(void)
 {
-    pthread_atfork(lock, unlock, after_fork_in_child);
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
 /* Gives a connected socket, or -1 and errno. */
@@ -158,11 +168,11 @@ static bool send_all(struct msghdr *unsent)
 /* The lock is let go because the master stops reading when the program is far ahead. */
 static bool send_unlocked(struct msghdr *message)
 {
-    unlock();
+    struct call *call = unlock();
     pthread_mutex_lock(&sending);
     bool is_sent = send_all(message);
     pthread_mutex_unlock(&sending);
-    lock();
+    lock(call);
     if (!is_sent)
         break_connection();
     return is_sent;

@@ -47,8 +47,10 @@ void map_remove(struct map *map, uint64_t key);
 
 /* threads.c */
 
-void lock(void);
-void unlock(void);
+extern struct call *current_call;
+
+void lock(struct call *call);
+struct call *unlock(void);
 void await_condition(pthread_cond_t *condition); /* unlocks */
 void await_change(void);                         /* unlocks */
 bool await_change_until(uint64_t deadline);      /* unlocks; false once the time has come */
@@ -92,8 +94,6 @@ struct call {
     struct callbacks due;
     int cancel_state;
 };
-
-extern _Thread_local struct call *current_call;
 
 #define ENTER_AS(call_name, error_ret)                                              \
     struct call call __attribute__((cleanup(leave))) = {.name = (call_name),        \

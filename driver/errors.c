@@ -11,15 +11,13 @@
 #define MOST_REPEATS 3 /* of one line */
 #define MOST_ALIKE 20  /* of lines that differ only in their numbers and names */
 
-_Thread_local struct call *current_call;
 static struct map times_printed;
 
 void enter(struct call *call)
 {
     /* A thread that was cancelled while it waits here would leave the lock taken. */
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &call->cancel_state);
-    lock();
-    current_call = call;
+    lock(call);
 }
 
 void leave(struct call *call)
@@ -27,7 +25,6 @@ void leave(struct call *call)
     if (call->status_ret)
         *call->status_ret = call->status;
     run_callbacks(&call->due);
-    current_call = NULL;
     send_releases();
     unlock();
     pthread_setcancelstate(call->cancel_state, NULL);

@@ -13,7 +13,7 @@
 /* Writes what a kernel printed, after what the program has printed so far. */
 static void print(struct bytes text)
 {
-    unlock();
+    struct call *call = unlock();
     /* The thread that has the stream locked may be waiting for this very kernel. */
     bool is_locked = false;
     for (int tries = 0; tries < STDOUT_TRIES && !(is_locked = !ftrylockfile(stdout)); tries++)
@@ -23,7 +23,7 @@ static void print(struct bytes text)
     write_all(STDOUT_FILENO, text.start, text.size);
     if (is_locked)
         funlockfile(stdout);
-    lock();
+    lock(call);
 }
 
 static bool finish(cl_event event, cl_int status, const uint64_t times[3], struct bytes payload)
@@ -121,7 +121,7 @@ void *read_messages(void *descriptor)
         if (received <= 0)
             break;
         filled += (size_t)received;
-        lock();
+        lock(NULL);
         needed = handle_all(buffer, &filled);
         if (!needed)
             fail(CL_OUT_OF_RESOURCES, "the master sent a message that makes no sense");
@@ -129,7 +129,7 @@ void *read_messages(void *descriptor)
         unlock();
     }
     free(buffer);
-    lock();
+    lock(NULL);
     end_connection();
     unlock();
     return NULL;

@@ -7,6 +7,10 @@
 
 #define SECOND 1000000000u
 
+/* Of the thread that has the lock. A thread-local variable in a library that is loaded late would
+ * crash the leak checker of a program that is built with gcc's AddressSanitizer. */
+struct call *current_call;
+
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed;
 
@@ -28,19 +32,26 @@ __attribute__((constructor)) static void stay_loaded(void)
         dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
 }
 
-void lock(void)
+/* `call` is the OpenCL call that this thread is in, if any. */
+void lock(struct call *call)
 {
     pthread_mutex_lock(&mutex);
+    current_call = call;
 }
 
-void unlock(void)
+/* Returns what to pass to `lock` in order to go on. */
+struct call *unlock(void)
 {
+    struct call *call = current_call;
     pthread_mutex_unlock(&mutex);
+    return call;
 }
 
 void await_condition(pthread_cond_t *condition)
 {
+    struct call *call = current_call;
     pthread_cond_wait(condition, &mutex);
+    current_call = call;
 }
 
 void await_change(void)
@@ -51,7 +62,10 @@ void await_change(void)
 bool await_change_until(uint64_t deadline)
 {
     struct timespec when = {(time_t)(deadline / SECOND), (long)(deadline % SECOND)};
-    return pthread_cond_timedwait(&changed, &mutex, &when) == 0;
+    struct call *call = current_call;
+    int error = pthread_cond_timedwait(&changed, &mutex, &when);
+    current_call = call;
+    return !error;
 }
 
 void announce_change(void)

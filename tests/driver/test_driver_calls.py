@@ -1,0 +1,90 @@
+"""Runs the C programs of this folder through the system's loader, on real nodes."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from opencl_programs import compile_c, python
+
+HERE = Path(__file__).parent
+SOURCES = sorted(HERE.glob("*.c"))
+CASES = [name for file in SOURCES for name in re.findall(r"^CASE\((\w+)", file.read_text(), re.M)]
+
+MASTER = """
+import sys
+from master import Cluster
+from master.opencl.server import DriverServer
+
+with Cluster(sys.argv[2:]) as cluster:
+    DriverServer(cluster._context, sys.argv[1])
+    print("serving", flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    return compile_c(
+        SOURCES[0], tmp_path_factory.mktemp("cases"), "-O0", *SOURCES[1:], name="cases"
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(driver, cases, tmp_path, name):
+    driver.run(cases, name, cwd=tmp_path)
+
+
+def test_kernels_print_in_order_with_the_program(driver, cases):
+    assert driver.run(cases, "printing").stdout == "host 1\nkernel 2\nhost 3\nkernel 4\n"
+    assert driver.kernels["say"]["launches"] == 2
+
+
+def test_reasons_are_printed_but_do_not_flood(driver, cases):
+    lines = driver.run(cases, "mistakes").stderr.splitlines()
+    repeated = "clSetKernelArg: CL_INVALID_ARG_SIZE: argument 1 (n) of add takes 4 bytes, not 8"
+    assert lines.count(f"clspan: {repeated}") == 3
+    assert sum("do not fit in a buffer of 4" in line for line in lines) == 20
+    assert len(lines) == 23
+
+
+@pytest.mark.slow
+def test_a_failed_kernel_is_explained_and_fails_one_finish(driver, cases):
+    errors = driver.run(cases, "failing_kernel").stderr
+    assert re.search("clspan: clEnqueueTask: CL_OUT_OF_RESOURCES: .*stray", errors)
+
+
+def test_a_killed_master_gives_errors(driver, cases, services, tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "socket"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = python(MASTER, str(path), services[0].address)
+    with subprocess.Popen(command, cwd=HERE.parents[1], **pipes) as master:
+        assert master.stdout.readline() == "serving\n"
+        settings = {"CLSPAN_DRIVER_SOCKET": path}
+        program = driver.start(cases, "losing_the_master", env=settings, stderr=subprocess.PIPE)
+        said = program.stdout.readline()
+        master.kill()
+    _, errors = program.communicate()
+    assert (said, program.returncode) == ("waiting\n", 0), errors
+    assert "clFinish: CL_OUT_OF_RESOURCES: the connection to the master" in errors
+
+
+@pytest.mark.parametrize("has_path", [False, True])
+def test_without_a_master_there_is_no_platform(driver, cases, tmp_path_factory, has_path):
+    path = tmp_path_factory.mktemp("s") / "socket"
+    settings = {"CLSPAN_DRIVER_SOCKET": path if has_path else ""}
+    done = driver.run(cases, CASES[0], check=False, env=settings)
+    assert re.search("clGetPlatformIDs.* is -1001", done.stderr)
+    assert (f"cannot reach the master at {path} (No such file" in done.stderr) == has_path
+
+
+def test_the_library_stays_loaded_under_its_threads(driver):
+    script = """
+        import _ctypes, ctypes, os
+        path = os.environ["OCL_ICD_VENDORS"]
+        library, count = ctypes.CDLL(path), ctypes.c_uint()
+        library.clIcdGetPlatformIDsKHR(0, None, ctypes.byref(count))
+        _ctypes.dlclose(library._handle)
+        print(count.value, os.path.realpath(path) in open("/proc/self/maps").read())
+    """
+    assert driver.python(script).stdout == "1 True\n"
