@@ -24,6 +24,7 @@ from .retries import Retries
 # The logs may hold this much, or more if a checkpoint would have much to fetch.
 _ENTRIES, _BYTES_PER_ENTRY = 1024, 4096
 _SECONDS, _SECONDS_PER_FETCH = 5.0, 20
+_STORE_BYTES_PER_SECOND = 1e9  # into fresh pages or a file, which is slower than a local node
 _KEPT_BYTES, _KEPT_PER_FETCHED = 64 << 20, 4
 _OUTAGE_TICK_SECONDS = 0.1
 
@@ -195,7 +196,7 @@ class Journal:
         )
         limits = (
             max(_ENTRIES, fetched / _BYTES_PER_ENTRY),
-            max(_SECONDS, _SECONDS_PER_FETCH * fetched / rate),
+            max(_SECONDS, _SECONDS_PER_FETCH * fetched / min(rate, _STORE_BYTES_PER_SECOND)),
             max(_KEPT_BYTES, _KEPT_PER_FETCHED * fetched),
         )
         is_full = any(amount >= limit for amount, limit in zip(held, limits))
