@@ -22,6 +22,7 @@ from ..runtime.recovery import spool
 from ..runtime.recovery.durable import DurableBuffer
 from ..runtime.recovery.entries import Patch
 from ..runtime.recovery.transfers import BufferCopy, SmallRead
+from ..runtime.recycler import Recycler
 
 MAX_PATTERN_BYTES = 128
 
@@ -157,7 +158,7 @@ class _Writing(_RegionOperation):
         if isinstance(self._contents, Pattern):
             (saving := Outcome()).settle(self._contents)
         else:
-            saving = spool.start_duplicating(self._contents)
+            saving = spool.start_duplicating(self._contents, context.fleet.journal_memory)
 
         async def keep(staged: Buffer, rest: Region) -> None:
             kept = await saving.result()
@@ -237,17 +238,17 @@ class _Fetching(_RegionOperation):
             parts = [part for _, part in buffer.holders(region) or ()] or [region]
             await together(buffer.fill(self._into, region, part, traffic) for part in parts)
             if news := region & buffer.unsaved:
-                kept = await _kept(self._into, region, news)
+                kept = await _kept(self._into, region, news, self._context.fleet.journal_memory)
                 self._context.journal.record_patch(Patch(buffer, news, kept))
         except BaseException as error:
             _forget_frames(error)
             raise
 
 
-async def _kept(packed: Bytes, region: Region, part: Region) -> Bytes:
+async def _kept(packed: Bytes, region: Region, part: Region, recycler: Recycler) -> Bytes:
     """The journal's own copy of part of what was read."""
     if part == region:
-        saving = spool.start_duplicating(packed)
+        saving = spool.start_duplicating(packed, recycler)
         await saving.settled_despite_cancel(bool)
         kept: Bytes = await saving.result()
     else:

@@ -16,7 +16,7 @@ from ..net.pipes import SocketPipe
 from ..net.speeds import Trunk
 from ..plan.hardware import Device, Node
 from .device import RemoteDevice
-from .results import Results
+from .recycler import Recycler
 
 _SWEEP_SECONDS = 5
 
@@ -37,7 +37,8 @@ class Fleet:
     def __init__(self) -> None:
         self.members = Members(self._join)
         self.devices: list[RemoteDevice] = []  # replaced, never changed, so any thread may read it
-        self.results = Results()
+        self.results = Recycler(2)  # for the NumPy arrays that calls return
+        self.journal_memory = Recycler(256)  # a log drops its copies of transfers all at once
         self.graphs: dict[Hashable, Any] = {}  # of earlier jobs on these devices, oldest first
         self._trunk = Trunk()
         self._generation = 0
@@ -46,6 +47,7 @@ class Fleet:
 
     async def close(self) -> None:
         self.results.close()
+        self.journal_memory.close()
         self.graphs.clear()
         await self.members.close()
 
@@ -97,6 +99,7 @@ class Fleet:
 
         def sweep() -> None:
             self.results.release_stale()
+            self.journal_memory.release_stale()
             if not link.ended.done:
                 for device in joined:
                     device.memory.release_stale_spares()

@@ -17,9 +17,11 @@ import platformdirs
 
 from ...net.outcome import Outcome, start_thread
 from ...net.pipes import Bytes
+from ..recycler import Recycler
 
 _FILE_BYTES = 64 << 20
 THREAD_BYTES = 1 << 20  # a smaller copy takes little longer than starting a thread
+_RECYCLED_THREAD_BYTES = 4 << 20  # likewise, into pages that have been used before
 
 
 def zeros(nbytes: int) -> Bytes:
@@ -33,22 +35,26 @@ def zeros(nbytes: int) -> Bytes:
     return np.zeros(nbytes, np.uint8)
 
 
-def duplicate(contents: Bytes) -> Bytes:
+def duplicate(contents: Bytes, recycler: Recycler | None = None) -> Bytes:
     """A copy of the bytes, which is a mapped file if it is large."""
     if len(contents) > _FILE_BYTES:
         with contextlib.suppress(OSError), _new_file() as file:
             file.write(contents.data)
             file.flush()
             return _mapped(file)
-    return contents.copy()
+    if not recycler:
+        return contents.copy()
+    copy = recycler.take(len(contents))
+    copy[:] = contents
+    return copy
 
 
-def start_duplicating(contents: Bytes) -> Outcome:
+def start_duplicating(contents: Bytes, recycler: Recycler | None = None) -> Outcome:
     """Runs `duplicate` without holding up the event loop."""
-    if len(contents) >= THREAD_BYTES:
-        return start_thread(lambda: duplicate(contents))
+    if len(contents) >= (_RECYCLED_THREAD_BYTES if recycler else THREAD_BYTES):
+        return start_thread(lambda: duplicate(contents, recycler))
     outcome = Outcome()
-    outcome.settle(duplicate(contents))
+    outcome.settle(duplicate(contents, recycler))
     return outcome
 
 
