@@ -5,12 +5,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from opencl_programs import compile_c, on
+from opencl_programs import Driver, compile_c, on
 from services import ROOT
 
 from master import ClusterError
@@ -58,7 +59,8 @@ def test_it_is_compiled_again_only_for_other_source_or_flags(source, tmp_path, m
 
 def test_several_may_compile_at_once_and_damage_is_mended(source, tmp_path):
     with ThreadPoolExecutor() as pool:
-        (built,) = set(pool.map(library.build, [tmp_path] * 3))
+        folders = [Path(tempfile.mkdtemp(dir=tmp_path)) for _ in range(3)]
+        (built,) = set(pool.map(library.build, folders))
     assert set(built.driver.parent.iterdir()) == set(built)
     built.driver.write_bytes(b"")
     assert library.build(tmp_path).driver.read_bytes().startswith(b"\x7fELF")
@@ -67,6 +69,14 @@ def test_several_may_compile_at_once_and_damage_is_mended(source, tmp_path):
 def test_it_does_without_a_cache(source, tmp_path):
     (tmp_path / "cache").write_text("a file, where even root can make no folder")
     assert library.build(tmp_path).driver.parent == tmp_path
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it needs root")
+def test_root_leaves_a_users_cache_alone(source, tmp_path):
+    (tmp_path / "cache").mkdir()
+    os.chown(tmp_path / "cache", 65534, 65534)
+    assert library.build(tmp_path).driver.parent == tmp_path
+    assert not list((tmp_path / "cache").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -98,8 +108,6 @@ def test_other_machines_are_told_so(name, value):
 
 
 def test_stale_choices_do_not_lead_a_program_elsewhere(cluster, tmp_path, monkeypatch):
-    from opencl_programs import Driver
-
     stale = {"PYOPENCL_CTX": "portable:1", "PYOPENCL_TEST": "portable", "POCL_DEVICES": "basic"}
     stale |= {"OCL_ICD_DEFAULT_PLATFORM": "1", "OCL_ICD_ASSUME_ICD_EXTENSION": "1"}
     for name, value in stale.items():

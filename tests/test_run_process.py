@@ -204,10 +204,10 @@ def test_ctrl_c_ctrl_z_and_fg_work_in_a_shell(options, tmp_path):
     with contextlib.closing(Shell()) as shell:
         program = int(shell.type(f"{line}\n", r"ready (\d+)\s")[2])
         command = os.getpgid(program)
-        for _ in range(2):
+        for _ in range(10):
             shell.type("\x03", "got 2")
             shell.type("\x1a", "Stopped.*prompt> ")
-            assert state(program) == state(command) == "T"
+            wait_until(lambda: state(program) == state(command) == "T")
             shell.type("fg\n", "listener.py")
             wait_until(lambda: "T" not in (state(program), state(command)))
         os.kill(program, signal.SIGTSTP)  # as a program does that reads Ctrl-Z as a key

@@ -53,6 +53,10 @@ def test_a_node_says_that_it_cannot_run(python):
     assert "only inside WSL" in python(ROOT / "node/service.py", status=1)
 
 
+def test_run_says_that_it_needs_linux(clspan):
+    assert "needs 64-bit Linux" in clspan("run", "program", status=1)
+
+
 @pytest.mark.slow
 def test_help_and_key(clspan, tmp_path):
     assert "doctor" in clspan("--help")

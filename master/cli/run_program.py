@@ -126,6 +126,7 @@ def run(
         child = _spawn(path, arguments, environment, descriptors)
         arrivals.add(ignored)
         descriptors.close()
+        _allow_many_descriptors()
         return Relay(child, arrivals, witness).wait()
 
 
@@ -159,6 +160,13 @@ def _spawn(
             return spawn("/bin/sh", "sh", "--", path, *arguments[1:])
         name = f"{path}: its interpreter" if error.errno == errno.ENOENT else path
         raise CannotExecute(name, error.errno) from None
+
+
+def _allow_many_descriptors() -> None:
+    """Each of the program's processes costs us some. The program keeps the limit that it had."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _is_text(path: str) -> bool:

@@ -10,6 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _STOPS = signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU
+# These wipe each other out while they are pending. The program then has the later one already.
+_OPPOSITES: dict[int, tuple[int, ...]] = dict.fromkeys(_STOPS, (signal.SIGCONT,))
+_OPPOSITES[signal.SIGCONT] = _STOPS
 
 
 class Arrivals:
@@ -65,13 +68,15 @@ class GroupWitness:
 
     def saw(self, number: int) -> bool:
         """Whether the signal that this process has just caught was sent to the group."""
-        if number in _pending(self._process):
+        pending = _pending(self._process)
+        if number in pending:
             # A pending signal cannot be cleared from outside, so a new process takes over.
             former, self._process = self._process, self._start()
-            self._seen |= _pending(former)
+            self._seen |= pending | _pending(former)
             _end(former)
-        was_seen = number in self._seen
-        self._seen.discard(number)
+        signs = {number, *_OPPOSITES.get(number, ())}
+        was_seen = bool(signs & (self._seen | pending))
+        self._seen -= signs
         return was_seen
 
     def close(self) -> None:
@@ -98,27 +103,28 @@ class Relay:
 
     def wait(self) -> int:
         """Returns the child's exit code, or minus the signal that ended it."""
-        was_stopped = False
         while True:
-            for number in self._arrivals.take():
-                if number != signal.SIGCHLD and not (was_stopped and number in _STOPS):
-                    self._pass_on(number)
+            numbers = [each for each in self._arrivals.take() if each != signal.SIGCHLD]
+            # The witness shows a signal once, however many times it came while we were busy.
+            of_group = {number for number in numbers if self._witness.saw(number)}
+            for number in numbers:
+                self._pass_on(number, number in of_group)
             changed, status = os.waitpid(self._child, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
             if changed and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
                 return os.waitstatus_to_exitcode(status)
             if changed:
                 self._stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else 0
-            if was_stopped := self._should_stop():
+                self._has_sent_stop &= not self._stopped_by
+            if self._should_stop():
                 _stop(self._stopped_by)
                 self._stopped_by, self._is_asked_to_stop = 0, False
 
-    def _pass_on(self, number: int) -> None:
-        is_needed = not self._witness.saw(number) or os.getpgid(self._child) != os.getpgrp()
+    def _pass_on(self, number: int, is_of_group: bool) -> None:
+        is_needed = not is_of_group or os.getpgid(self._child) != os.getpgrp()
         if number in _STOPS:
             self._is_asked_to_stop, self._has_sent_stop = True, is_needed
         elif number == signal.SIGCONT:
-            # It wipes out a pending stop, so the witness may have missed one that came just before.
-            is_needed |= self._has_sent_stop
+            is_needed |= self._has_sent_stop  # ours may have come after the group's SIGCONT
             self._is_asked_to_stop = self._has_sent_stop = False
         if is_needed:
             with contextlib.suppress(PermissionError):  # it has become another user, as sudo does

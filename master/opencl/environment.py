@@ -38,9 +38,10 @@ _CHOICES = (
     "CLBLAST_DEVICE",
     "CLBLAST_PLATFORM",
     "OCL_ICD_DEFAULT_PLATFORM",
-    "OPENCV_OPENCL_DEVICE",
     "PYOPENCL_TEST",
 )
+# So do these, except with values that turn OpenCL on or off.
+_CHOICES_UNLESS = {"OPENCV_OPENCL_DEVICE": ("disabled",), "SAS_OPENCL": ("none", "cuda", "opencl")}
 
 
 @contextlib.contextmanager
@@ -82,9 +83,10 @@ def for_program(base: Mapping[str, str], folder: Path, libraries: Libraries) -> 
     (folder / "clspan.icd").write_bytes(os.fsencode(for_khronos) + b"\n")
     environment = dict(base)
     replaced.restore(environment)
-    # sasmodels takes "none" or "cuda" to mean no OpenCL at all. That is no choice of device.
-    sasmodels = environment.get("SAS_OPENCL")
-    keeps_sasmodels = not sasmodels or sasmodels.lower().startswith(("none", "cuda", "opencl"))
+    choices = [*_CHOICES]
+    for name, other_values in _CHOICES_UNLESS.items():
+        if not environment.get(name, "").lower().startswith(other_values):
+            choices.append(name)
     settings = {
         SOCKET_VARIABLE: str(socket_path(folder)),
         "OCL_ICD_VENDORS": str(driver),
@@ -92,8 +94,7 @@ def for_program(base: Mapping[str, str], folder: Path, libraries: Libraries) -> 
         "OPENCL_VENDOR_PATH": f"{folder}/",
         "OCL_ICD_ASSUME_ICD_EXTENSION": None,  # ocl-icd would then take both libraries
         "PYOPENCL_CTX": "0",  # on a terminal it asks which platform, even if there is one
-        "SAS_OPENCL": sasmodels if keeps_sasmodels else None,
-        **dict.fromkeys(_CHOICES),
+        **dict.fromkeys(choices),
     }
     replaced.replace(environment, settings)
     return environment

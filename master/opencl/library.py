@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 import platformdirs
 
+from node import bootstrap
+
 from ..errors import ClusterError
 
 _FLAGS = "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"
@@ -42,7 +44,8 @@ class Libraries(NamedTuple):
 def check_machine() -> None:
     """Raises ClusterError unless the driver works on this machine."""
     is_64_bit = sys.maxsize > 1 << 32  # a 32-bit Raspberry Pi OS often has a 64-bit kernel
-    if sys.platform != "linux" or platform.machine() not in _MACHINES or not is_64_bit:
+    is_linux = sys.platform == "linux" and bootstrap.can_run_nodes()
+    if not is_linux or platform.machine() not in _MACHINES or not is_64_bit:
         here = f"{'' if is_64_bit else '32-bit '}{platform.system()} on {platform.machine()}"
         raise ClusterError(
             f"`clspan run` needs 64-bit Linux on x86-64 or aarch64, and this is {here}. "
@@ -56,16 +59,16 @@ def source_folder() -> Path:
     return package / "driver" if (package / "driver").exists() else package.parent / "driver"
 
 
-def build(fallback: Path, settings: Mapping[str, str] = os.environ) -> Libraries:
+def build(scratch: Path, settings: Mapping[str, str] = os.environ) -> Libraries:
     """Returns the libraries, after compiling those that the cache lacks.
 
-    If the cache cannot be used, they are made in the folder `fallback`. `settings` may hold CC
-    and CFLAGS.
+    `scratch` is a folder that the caller will remove. The libraries stay there if the cache cannot
+    be used. `settings` may hold CC and CFLAGS.
     """
     source = source_folder()
     return Libraries(
-        _library("libclspan", source, fallback, settings),
-        _library("libclspan-khronos", source / "loaders", fallback, settings),
+        _library("libclspan", source, scratch, settings),
+        _library("libclspan-khronos", source / "loaders", scratch, settings),
     )
 
 
@@ -74,21 +77,34 @@ def can_load_from(folder: Path) -> bool:
     return not os.statvfs(folder).f_flag & os.ST_NOEXEC
 
 
-def _library(stem: str, source: Path, fallback: Path, settings: Mapping[str, str]) -> Path:
+def _library(stem: str, source: Path, scratch: Path, settings: Mapping[str, str]) -> Path:
     compiler, flags = _words(settings, "CC"), [*_FLAGS, *_words(settings, "CFLAGS")]
     files = sorted(source.glob("*.[ch]"))
     if not any(file.suffix == ".c" for file in files):
         raise ClusterError(f"the driver's source is missing from {source}. Install clspan again")
     name = f"{stem}-{_key(files, compiler, flags)}.so"
-    with contextlib.suppress(OSError, RuntimeError):  # the latter, if there is no home
-        cache = platformdirs.user_cache_path("clspan").absolute() / "driver"
-        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if can_load_from(cache):
-            if not _is_usable(cache / name):
-                _compile(compiler, flags, files, cache / name)
+    cache = _cache_folder()
+    if cache and _is_usable(cache / name):
+        return cache / name
+    made = scratch / name
+    sources = [str(file) for file in files if file.suffix == ".c"]
+    _run([*(compiler or [_system_compiler()]), *flags, *sources, "-o", str(made), "-ldl"])
+    with contextlib.suppress(OSError):  # the cache may be read-only, or full
+        if cache:
+            _publish(made, cache / name)
             return cache / name
-    _compile(compiler, flags, files, fallback / name)
-    return fallback / name
+    return made
+
+
+def _cache_folder() -> Path | None:
+    with contextlib.suppress(OSError, RuntimeError):  # the latter, if there is no home
+        folder = platformdirs.user_cache_path("clspan").absolute() / "driver"
+        # `sudo -E` keeps the user's home, where root's folders would be in the user's way.
+        owner = next(each for each in (folder, *folder.parents) if each.exists()).stat().st_uid
+        if os.geteuid() or not owner:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return folder if can_load_from(folder) else None
+    return None
 
 
 def _words(settings: Mapping[str, str], name: str) -> list[str]:
@@ -116,28 +132,21 @@ def _is_usable(library: Path) -> bool:
         with open(library, "rb") as file:
             is_trusted = os.fstat(file.fileno()).st_uid in (os.geteuid(), 0)
             return is_trusted and file.read(4) == b"\x7fELF"
-    except FileNotFoundError:
+    except OSError:
         return False
 
 
-def _compile(compiler: list[str], flags: list[str], files: list[Path], target: Path) -> None:
-    """Makes `target` by a rename, so that others never see a part of it.
-
-    Raises OSError if its folder cannot be written to.
-    """
-    with tempfile.TemporaryDirectory(prefix="clspan-build-") as scratch:
-        made = Path(scratch, target.name)
-        sources = [str(file) for file in files if file.suffix == ".c"]
-        _run([*(compiler or [_system_compiler()]), *flags, *sources, "-o", str(made), "-ldl"])
-        descriptor, partial = tempfile.mkstemp(dir=target.parent, suffix=".partial")
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(made.read_bytes())
-                file.flush()
-                os.fsync(descriptor)
-            os.replace(partial, target)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+def _publish(made: Path, target: Path) -> None:
+    """Copies a file by way of a rename, so that other processes never see a part of it."""
+    descriptor, partial = tempfile.mkstemp(dir=target.parent, suffix=".partial")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(made.read_bytes())
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(partial, target)
+    finally:
+        Path(partial).unlink(missing_ok=True)
 
 
 def _system_compiler() -> str:
