@@ -182,6 +182,22 @@ def test_a_driver_that_prints_through_stdio(oclgrind_environment, capsys):
         assert "item" not in service.log
 
 
+def test_a_program_under_the_driver_gets_it_and_the_master_does_not(driver, program, capsys):
+    script = f"""
+        import numpy as np, pyopencl as cl
+        queue = cl.CommandQueue(cl.create_some_context())
+        program = cl.Program(queue.context, {SOURCE!r}).build()
+        say, count, x = program.say, program.count, cl.Buffer(queue.context, 0, 4 * {N})
+        for tag in range(0, 6, 2):
+            say(queue, ({N},), (1,), np.int32(tag))
+            count(queue, ({N},), (1,), x, np.int32(tag + 1))
+        queue.finish()
+    """
+    assert driver.python(script).stdout == lines(*range(6))
+    assert len(driver.kernels["say"]["work"]) == 2
+    assert capsys.readouterr().out == ""
+
+
 def test_a_closed_stream_does_not_fail_the_launch(program, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.StringIO())
     sys.stdout.close()

@@ -8,11 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from services import oclgrind_library
+from services import Service
 
 from master import Cluster
 from master.opencl.device import describe
-from master.opencl.protocol import HEADER
+from master.opencl.protocol import HEADER, SOCKET_VARIABLE
 from node import drivers, queries, replaced, wire
 
 GIB = 1 << 30
@@ -186,10 +186,31 @@ def test_replaced_variables_come_back():
         assert environment == before
 
 
-@pytest.mark.skipif(not oclgrind_library(), reason="Oclgrind is not installed")
-def test_a_node_finds_the_drivers_that_the_user_had_named(oclgrind_environment, monkeypatch):
+def loads_our_driver(service):
+    return any("libclspan" in each.path for w in service.workers for each in w.memory_maps())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keeps_former_values", [True, False])
+def test_a_node_under_the_driver_finds_the_real_one(driver, keeps_former_values):
+    lost = {} if keeps_former_values else {replaced.VARIABLE: ""}
+    environment = {**driver.environment, **lost}
+    with Service(environment=environment) as service, Cluster([service.address]) as cluster:
+        cluster.program("kernel void k() {}").k((1,), None).wait()
+        assert cluster.devices[0].platform != drivers.CLSPAN
+        assert service.workers and not loads_our_driver(service)
+
+
+def test_a_node_finds_the_driver_that_the_user_had_named(driver, oclgrind_environment):
     environment = {**os.environ, **oclgrind_environment}
-    replaced.replace(environment, {"OCL_ICD_VENDORS": "/nowhere/clspan.icd"})
-    monkeypatch.setattr(os, "environ", environment)
-    with Cluster.local(1) as cluster:
+    replaced.replace(environment, {"OCL_ICD_VENDORS": driver.environment["OCL_ICD_VENDORS"]})
+    with Service(environment=environment) as service, Cluster([service.address]) as cluster:
         assert [device.platform for device in cluster.devices] == ["Oclgrind"]
+
+
+def test_the_driver_is_refused_under_any_name(driver, tmp_path):
+    (file := tmp_path / "other.icd").write_text(driver.environment["OCL_ICD_VENDORS"] + "\n")
+    settings = {"OCL_ICD_VENDORS": str(file), SOCKET_VARIABLE: driver.socket}
+    ((devices, problem),) = drivers._probe([settings])
+    assert drivers.CLSPAN not in [each.traits["platform"] for each in devices]
+    assert devices or "it is the driver of `clspan run`" in problem
