@@ -152,6 +152,7 @@ void forget_objects(void);
 struct limits {
     size_t work_items[3];
     uint64_t largest_buffer, local_memory, alignment, largest_index;
+    cl_bitfield type;
 };
 
 extern struct limits limits;
@@ -224,7 +225,7 @@ struct segment {
     size_t capacity, touched, size;
 };
 
-void await_segment_room(void);             /* unlocks */
+void await_segment_room(size_t size);      /* unlocks */
 struct segment *take_segment(size_t size); /* unlocks */
 void return_segment(struct segment *segment);
 void forget_segments(void);

@@ -28,6 +28,7 @@ cl_int greet_master(void)
     limits.largest_buffer = table_number(table, CL_DEVICE_MAX_MEM_ALLOC_SIZE, 0);
     limits.local_memory = table_number(table, CL_DEVICE_LOCAL_MEM_SIZE, 0);
     limits.alignment = table_number(table, CL_DEVICE_MEM_BASE_ADDR_ALIGN, 0) / 8;
+    limits.type = table_number(table, CL_DEVICE_TYPE, 0);
     bool is_narrow = table_number(table, CL_DEVICE_ADDRESS_BITS, 0) == 32;
     limits.largest_index = is_narrow ? UINT32_MAX : (uint64_t)INT64_MAX;
     return CL_SUCCESS;
@@ -67,7 +68,7 @@ cl_int check_device_type(cl_bitfield type)
         return CL_SUCCESS;
     if (!type || type & ~(cl_bitfield)DEVICE_TYPES)
         return fail(CL_INVALID_DEVICE_TYPE, "%#lx is no type of device", type);
-    return type & ANY_DEVICE ? CL_SUCCESS : fail_quietly(CL_DEVICE_NOT_FOUND);
+    return type & (ANY_DEVICE | limits.type) ? CL_SUCCESS : fail_quietly(CL_DEVICE_NOT_FOUND);
 }
 
 static cl_int check_room(cl_uint capacity, const void *list, const cl_uint *count_ret)

@@ -16,7 +16,7 @@
 
 #define PROTOCOL_VERSION 1
 #define SOCKET_VARIABLE "CLSPAN_DRIVER_SOCKET"
-/* A transfer of more bytes than this goes through a segment of shared memory. */
+/* A transfer of more bytes than this goes through a segment of shared memory, if it can. */
 #define MAX_INLINE_BYTES 65536
 
 struct header {

@@ -1,8 +1,8 @@
 /* Memory shared with the master, for large transfers. It is reused, since fresh pages are slow. */
 #include "driver.h"
 
-#include <errno.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -23,52 +23,46 @@ static bool is_crowded(void)
 }
 
 /* Keeps a program from getting too far ahead, unless its commands may be waiting for it. */
-void await_segment_room(void)
+void await_segment_room(size_t size)
 {
-    while (is_crowded() && !has_unset_user_events())
+    while (size > MAX_INLINE_BYTES && is_crowded() && !has_unset_user_events())
         await_change();
-}
-
-static void free_segment(struct segment *segment)
-{
-    munmap(segment->start, segment->capacity);
-    free(segment);
 }
 
 static struct segment *new_segment(size_t size)
 {
-    struct segment *segment = allocate(sizeof *segment);
-    if (!segment)
+    size_t capacity = MAX_INLINE_BYTES;
+    while (capacity < size) /* to fit more transfers; pages cost nothing until they are touched */
+        capacity *= 2;
+    struct rlimit files; /* a larger one would kill the program with SIGXFSZ */
+    if (getrlimit(RLIMIT_FSIZE, &files) || capacity > files.rlim_cur)
         return NULL;
-    segment->id = new_id();
-    /* A round capacity fits more transfers, and pages cost nothing until they are touched. */
-    for (segment->capacity = MAX_INLINE_BYTES; segment->capacity < size;)
-        segment->capacity *= 2;
-    void *start = MAP_FAILED;
     int descriptor = (int)syscall(SYS_memfd_create, "clspan", MFD_CLOEXEC);
-    if (descriptor >= 0 && !ftruncate(descriptor, (off_t)segment->capacity))
-        start = mmap(NULL, segment->capacity, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    if (descriptor < 0)
+        return NULL;
+    struct segment *segment = malloc(sizeof *segment);
+    void *start = MAP_FAILED;
+    if (segment && !ftruncate(descriptor, (off_t)capacity))
+        start = mmap(NULL, capacity, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (start == MAP_FAILED) {
-        fail(CL_OUT_OF_HOST_MEMORY, "cannot share %zu bytes with the master (%s)", size,
-             strerror(errno));
         free(segment);
         segment = NULL;
     } else {
-        segment->start = start;
-        madvise(start, segment->capacity, MADV_DONTFORK);
-        if (send_message(&(struct message){.kind = MSG_SEGMENT, .descriptor = &descriptor,
-                                           .words = {WORDS(segment->id, segment->capacity)}})) {
-            free_segment(segment);
-            segment = NULL;
-        }
+        *segment = (struct segment){.id = new_id(), .start = start, .capacity = capacity};
+        madvise(start, capacity, MADV_DONTFORK);
+        /* If this fails, so does the command that follows. */
+        send_message(&(struct message){.kind = MSG_SEGMENT, .words = {WORDS(segment->id, capacity)},
+                                       .descriptor = &descriptor});
     }
-    if (descriptor >= 0)
-        close(descriptor);
+    close(descriptor);
     return segment;
 }
 
+/* Gives NULL if a transfer is small, or no segment can be had. Its bytes then go in a message. */
 struct segment *take_segment(size_t size)
 {
+    if (size <= MAX_INLINE_BYTES || busy_count >= MOST_SEGMENTS)
+        return NULL;
     struct segment **best = NULL, *segment;
     for (struct segment **link = &idle; *link; link = &(*link)->next)
         if ((*link)->capacity >= size && (!best || (*link)->capacity < (*best)->capacity))
@@ -112,7 +106,8 @@ void return_segment(struct segment *segment)
         } else {
             *link = segment->next;
             release_on_master(segment->id);
-            free_segment(segment);
+            munmap(segment->start, segment->capacity);
+            free(segment);
         }
     }
 }

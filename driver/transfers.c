@@ -11,11 +11,8 @@ static uint64_t id_of(const struct segment *segment)
 
 cl_int submit_read(struct command *command, cl_mem buffer, struct box box, struct host_memory host)
 {
-    if (box_bytes(box) > MAX_INLINE_BYTES) {
-        await_segment_room();
-        if (!(command->segment = take_segment(box_bytes(box))))
-            return current_call->status;
-    }
+    await_segment_room(box_bytes(box));
+    command->segment = take_segment(box_bytes(box));
     command->access = FILLS_HOST;
     command->host = host;
     command->buffers[command->buffer_count++] = buffer;
@@ -34,9 +31,7 @@ struct captured {
 static bool capture(struct captured *captured, struct host_memory host)
 {
     size_t bytes = box_bytes(host.box);
-    if (bytes > MAX_INLINE_BYTES) {
-        if (!(captured->segment = take_segment(bytes)))
-            return false;
+    if ((captured->segment = take_segment(bytes))) {
         pack(captured->segment->start, host);
         return true;
     }
@@ -59,8 +54,7 @@ cl_int submit_write(struct command *command, cl_mem buffer, struct box box, stru
         command->access = LATE_WRITE;
         command->host = host;
     } else {
-        if (box_bytes(box) > MAX_INLINE_BYTES)
-            await_segment_room();
+        await_segment_room(box_bytes(box));
         if (!capture(&captured, host))
             return current_call->status;
         command->segment = captured.segment;

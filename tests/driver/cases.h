@@ -17,8 +17,8 @@
 #include <unistd.h>
 
 /* test_driver_calls.py runs every CASE. A PROGRAM is for a test that watches it from outside. */
-#define CASE(name)                                                                 \
-    static void name(void);                                                        \
+#define CASE(name)                                                                       \
+    static void name(void);                                                              \
     __attribute__((constructor)) static void add_##name(void) { add_case(#name, name); } \
     static void name(void)
 #define PROGRAM CASE
