@@ -20,22 +20,22 @@ ROUNDS = int(os.environ.get("ROUNDS", "1" if IS_TINY else "2"))  # each takes ov
 _REFERENCE_DUTY = 0.5  # below full duty a node counts CPU time, as the lab's nodes do
 
 
-def unsplit(command: Sequence[Any], warm_up: Sequence[Any]) -> tuple[float, int, int]:
-    """A core's seconds in the program's kernels when one node runs them whole, and their bytes."""
+def unsplit(command: Sequence[Any], warm_up: Sequence[Any]) -> tuple[str, float, int, int]:
+    """On one node: the output, a core's seconds in the kernels, and the bytes sent and received."""
     with services(1, "--threads", 1, "--duty", _REFERENCE_DUTY) as (address,):  # noqa: SIM117
         with clspan_run("--nodes", address) as alone:
             alone.run(*warm_up)
-            alone.run(*command)
+            printed, _ = alone.run(*command)
             seconds, sent, received = (
                 sum(kernel[name] for kernel in alone.kernels())
                 for name in ("kernel_seconds", "bytes_sent", "bytes_received")
             )
-    return seconds * _REFERENCE_DUTY, sent, received
+    return printed, seconds * _REFERENCE_DUTY, sent, received
 
 
 def efficiency(work: str, command: Sequence[Any], warm_up: Sequence[Any]) -> None:
-    """Each sample checks its own result, and says how long its launches and its read took."""
-    core_seconds, sent, received = unsplit(command, warm_up)
+    """Each sample prints a checksum, and on standard error the time of its launches and reads."""
+    expected, core_seconds, sent, received = unsplit(command, warm_up)
     times = []
     with Lab(NODES, "1gbit", gflops=GFLOPS) as lab, lab.as_master():
         least, origin = bound(lab, core_seconds / (NODES * duty_for(GFLOPS)), sent, received)
@@ -43,8 +43,9 @@ def efficiency(work: str, command: Sequence[Any], warm_up: Sequence[Any]) -> Non
             cluster.run(*warm_up)
             for _ in range(ROUNDS):
                 started = time.perf_counter()
-                printed = cluster.run(*command)
-                own = float(re.search(r" in ([\d.]+) s", printed)[1])
+                printed, errors = cluster.run(*command)
+                assert printed == expected, f"{printed} is not {expected}"
+                own = float(re.search(r"(?m)^([\d.]+) seconds", errors)[1])
                 times.append((time.perf_counter() - started, own))
             used = {device for kernel in cluster.kernels() for device in kernel["work"]}
     whole, own = map(statistics.median, zip(*times))
@@ -56,13 +57,13 @@ def efficiency(work: str, command: Sequence[Any], warm_up: Sequence[Any]) -> Non
 
 
 def c_sample() -> None:
-    size, iterations, frames = (128, 100, 1) if IS_TINY else (2048, 2000, 2)
-    with compiled(TREE / "samples/opencl_mandelbrot.c") as program:
-        work = f"opencl_mandelbrot.c, {frames} frames of {size}², {iterations} iterations"
-        efficiency(work, [program, size, iterations, frames], [program, size, 20, 1])
+    side, charges, planes = (128, 256, 1) if IS_TINY else (512, 4096, 4)
+    with compiled(TREE / "samples/opencl_potential.c") as program:
+        work = f"opencl_potential.c, {planes} planes of {side}², {charges} charges"
+        efficiency(work, [program, side, charges, planes], [program, side, 64, 2])
 
 
 def pyopencl_sample() -> None:
-    bodies, steps = (512, 1) if IS_TINY else (16384, 12)
+    bodies, steps = (512, 1) if IS_TINY else (32768, 4)
     command = [sys.executable, TREE / "samples/opencl_nbody.py", bodies]
     efficiency(f"opencl_nbody.py, {bodies} bodies, {steps} steps", [*command, steps], [*command, 1])

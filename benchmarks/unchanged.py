@@ -30,19 +30,20 @@ class Launcher(NamedTuple):
     settings: dict[str, str]
     report: Path | None = None
 
-    def run(self, *command: Any) -> str:
-        """Returns what the program printed."""
-        with self.start(*command) as process:
-            printed, _ = process.communicate()
-        assert process.returncode == 0, f"{command} ended with status {process.returncode}"
-        return printed
+    def run(self, *command: Any) -> tuple[str, str]:
+        """Returns the program's standard output, and its standard error."""
+        with self.start(*command, stderr=subprocess.PIPE) as process:
+            printed, errors = process.communicate()
+        assert process.returncode == 0, f"{command} ended with {process.returncode}:\n{errors}"
+        return printed, errors
 
-    def start(self, *command: Any) -> subprocess.Popen[str]:
+    def start(self, *command: Any, stderr: int | None = None) -> subprocess.Popen[str]:
         return subprocess.Popen(
             [*self.prefix, *map(str, command)],
             env={**os.environ, **self.settings},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=stderr,
             text=True,
         )
 
