@@ -51,9 +51,8 @@ lint: $(VENV)/has-lint
 	$(C_LINT) driver/*.c -ldl
 	$(C_LINT) driver/loaders/*.c -ldl
 
-# Without --driver: this never adds one to the system.
 proof: $(VENV)/has-proof
-	@$(BIN)/python node/packages.py gcc libc6-dev ocl-icd-libopencl1
+	$(SET_UP) gcc libc6-dev ocl-icd-libopencl1
 	$(BIN)/python -m proof $(ARGS)
 
 proof-quick:

@@ -20,10 +20,11 @@ from services import Service, wait_until
 from master import Cluster, ClusterError, KernelError
 from master.net import routes
 from master.plan.graphs import Stage, compile_graph
+from master.plan.patterns import ZEROS
 from master.plan.regions import Region
 from master.plan.tasks import Launch, Source
 from master.runtime.executor import BoundGraph
-from master.runtime.memory.moves import ZEROS, move
+from master.runtime.memory.moves import move
 from master.runtime.pool import pages_of
 from master.runtime.tally import Traffic
 from node import wire

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import select
 import signal
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ _STOPS = signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU
 # These wipe each other out while they are pending. The program then has the later one already.
 _OPPOSITES: dict[int, tuple[int, ...]] = dict.fromkeys(_STOPS, (signal.SIGCONT,))
 _OPPOSITES[signal.SIGCONT] = _STOPS
+_CATCH_SECONDS = 1  # for whichever thread got a signal to have its turn on a busy machine
 
 
 class Arrivals:
@@ -29,6 +31,9 @@ class Arrivals:
     def take(self) -> list[int]:
         """Waits for a signal, and returns the numbers of all that have come."""
         return list(os.read(self._pipe, 4096))
+
+    def has_any_soon(self) -> bool:
+        return bool(select.select([self._pipe], [], [], _CATCH_SECONDS)[0])
 
 
 @contextlib.contextmanager
@@ -79,6 +84,10 @@ class GroupWitness:
         self._seen -= signs
         return was_seen
 
+    def is_ahead(self) -> bool:
+        """Whether the group has had a signal that `saw` has not been asked about."""
+        return bool(self._seen or _pending(self._process))
+
     def close(self) -> None:
         _end(self._process)
         os.close(self._reader)
@@ -116,8 +125,12 @@ class Relay:
                 self._stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else 0
                 self._has_sent_stop &= not self._stopped_by
             if self._should_stop():
+                # A signal that is caught only after the stop would be taken for a later one.
+                if self._witness.is_ahead() and self._arrivals.has_any_soon():
+                    continue
                 _stop(self._stopped_by)
-                self._stopped_by, self._is_asked_to_stop = 0, False
+                self._stopped_by = 0
+                self._pass_on(signal.SIGCONT, self._witness.saw(signal.SIGCONT))
 
     def _pass_on(self, number: int, is_of_group: bool) -> None:
         is_needed = not is_of_group or os.getpgid(self._child) != os.getpgrp()
@@ -147,12 +160,15 @@ def _is_in_foreground() -> bool:
 
 
 def _stop(number: int) -> None:
-    """Stops this process by that signal, and returns when it is continued."""
-    if number == signal.SIGSTOP:
-        return signal.raise_signal(number)
-    handler = signal.signal(number, signal.SIG_DFL)
+    """Stops this process by that signal, and returns when it is continued.
+
+    That SIGCONT is not caught, as another thread might tell of it after the next Ctrl-Z.
+    """
+    catchable = {number, signal.SIGCONT} - {signal.SIGSTOP}
+    handlers = {each: signal.signal(each, signal.SIG_DFL) for each in catchable}
     signal.raise_signal(number)
-    signal.signal(number, handler)
+    for each, handler in handlers.items():
+        signal.signal(each, handler)
 
 
 def _pending(process: int | None) -> set[int]:

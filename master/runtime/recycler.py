@@ -49,7 +49,7 @@ class Recycler:
 
     def _spare_of(self, nbytes: int) -> Bytes | None:
         for key, (memory, _) in reversed(self._spares.copy().items()):
-            if len(memory) == nbytes and self._spares.pop(key, None):
+            if len(memory) == nbytes and self._spares.pop(key, None) is not None:
                 return memory
         return None
 
