@@ -15,7 +15,8 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from . import patterns
+from . import combining, patterns
+from . import spans as scattered
 from .arena import map_buffer, populate
 from .drivers import POCL
 from .wire import SPAN
@@ -137,11 +138,8 @@ class Buffers:
             )
 
     def write(self, reference: Reference, spans: bytes, content: bytes) -> None:
-        host, done = self.find(reference).host, 0
-        for start, stop in SPAN.iter_unpack(spans):
-            size = stop - start
-            host[start:stop] = np.frombuffer(content, np.uint8, size, done)
-            done += size
+        packed = np.frombuffer(content, np.uint8)
+        scattered.scatter(self.find(reference).host, scattered.unpack(spans), packed)
         self.load(reference, spans)
 
     def fill(self, reference: Reference, spans: bytes, pattern: bytes) -> None:
@@ -156,20 +154,24 @@ class Buffers:
     def copy(self, target: Reference, spans: bytes, origin: Reference, origins: bytes) -> None:
         """The two lists of spans hold equally many bytes, but may be cut differently."""
         to, source = self.find(target), self.find(origin)
+        if self._shared:
+            scattered.copy(to.host, scattered.unpack(spans), source.host, scattered.unpack(origins))
+            return
         pending, position, end = SPAN.iter_unpack(origins), 0, 0
         for start, stop in SPAN.iter_unpack(spans):
             while start < stop:
                 if position == end:
                     position, end = next(pending)
                 size = min(stop - start, end - position)
-                if self._shared:
-                    to.host[start : start + size] = source.host[position : position + size]
-                else:
-                    offsets = {"src_offset": position, "dst_offset": start}
-                    cl.enqueue_copy(
-                        self._queue, to.device, source.device, byte_count=size, **offsets
-                    )
+                offsets = {"src_offset": position, "dst_offset": start}
+                cl.enqueue_copy(self._queue, to.device, source.device, byte_count=size, **offsets)
                 start, position = start + size, position + size
+
+    def reduce(self, total: Reference, partial: Reference, operation: str, dtype: str) -> bool:
+        return self._on_host(combining.reduce, [total, partial], operation, dtype)
+
+    def merge(self, merged: Reference, theirs: Reference, original: Reference, unit: int) -> bool:
+        return self._on_host(combining.merge, [merged, theirs, original], unit)
 
     def changes(self, reference: Reference, spans: bytes, original: Reference, shift: int) -> bytes:
         """Compares stored spans with the original's, which lie `shift` bytes further on."""
@@ -179,6 +181,15 @@ class Buffers:
             for start, stop in SPAN.iter_unpack(spans)
         )
         return b"".join(each.astype("<i8").tobytes() for each in found)
+
+    def _on_host(self, function: Callable[..., T], buffers: list[Reference], *rest: Any) -> T:
+        """Calls a function with the whole contents of the buffers. It may change the first."""
+        wholes = [(each, SPAN.pack(0, each[1])) for each in buffers]
+        for whole in wholes:
+            self.store(*whole)
+        result = function(*(self.find(each).host for each in buffers), *rest)
+        self.load(*wholes[0])
+        return result
 
     def _copy_all(self, copies: Iterable[tuple[Any, Any, dict[str, int]]]) -> None:
         """Waits only at the end, since a column of a matrix is thousands of tiny copies."""

@@ -1,6 +1,5 @@
 """Writes, reads, copies and fills of any bytes of a buffer, against NumPy."""
 
-import asyncio
 import contextlib
 import gc
 import os
@@ -9,17 +8,17 @@ import sys
 import numpy as np
 import pytest
 from farm import SOURCE, Farm, cut, numbers, spread
-from numpy.testing import assert_array_equal
 from services import Service, wait_until
+from twin_buffers import Buffer
 
 from master import Cluster, ClusterError, KernelError
 from master.ops import transfers
 from master.ops.user.launch import LaunchJob
 from master.plan.regions import Region
 from master.plan.tasks import Local
-from master.runtime.device import Block
 from master.runtime.queue.event import UserEvent
 from master.runtime.recovery import journal
+from node import wire
 
 MORE = """
 kernel void scale(global uint *y, global const uint *x, constant uint *by, global uint *sum) {
@@ -34,67 +33,6 @@ kernel void values(global uchar *out, global double4 *unused, char a, float2 b, 
 }
 """
 LARGE = 1 << 21
-
-
-class Buffer:
-    """A buffer as the OpenCL driver has it, with a NumPy array that is treated alike."""
-
-    def __init__(self, cluster, nbytes, parent=None, start=0):
-        self.engine, self.whole = cluster._context.engine, Region.span(0, nbytes)
-        if parent:
-            self.array = parent.array._view(start, (nbytes,), "V1")
-            self.twin = parent.twin[start : start + nbytes]
-        else:
-            self.array, self.twin = cluster.zeros(nbytes, "V1"), np.zeros(nbytes, np.uint8)
-        self.words = self.twin[: nbytes // 4 * 4].view(np.uint32)
-
-    @property
-    def places(self):
-        """The devices, by name, and the kinds of other place that hold its bytes."""
-        self.engine.call(lambda _: asyncio.sleep(0), reads=[self.array._buffer])
-        places = (copy.place for copy in self.array._buffer.copies)
-        return sorted(p.device.link.name if type(p) is Block else type(p).__name__ for p in places)
-
-    def submit(self, operation):
-        self.engine.submit(operation)
-        return operation
-
-    def write(self, region=None, seed=0):
-        region = self.whole if region is None else region
-        contents = np.random.default_rng(seed).integers(256, size=region.nbytes, dtype=np.uint8)
-        self.twin[offsets(region)] = contents
-        operation = transfers.write(self.array, region, contents)
-        operation.listen(lambda: contents.fill(0xEE))  # as the driver reuses its memory
-        return self.submit(operation)
-
-    def fill(self, pattern, region=None):
-        region = self.whole if region is None else region
-        repeated = pattern * (region.nbytes // len(pattern) + 1)
-        self.twin[offsets(region)] = np.frombuffer(repeated, np.uint8, region.nbytes)
-        return self.submit(transfers.fill(self.array, region, pattern))
-
-    def copy_from(self, source, origin=None, region=None):
-        origin, region = origin or source.whole, region or self.whole
-        self.twin[offsets(region)] = source.twin[offsets(origin)].copy()
-        return self.submit(transfers.copy(source.array, origin, self.array, region))
-
-    def read(self, region=None):
-        """Queues a read. Returns what waits for it, and checks it."""
-        region = self.whole if region is None else region
-        into, expected = np.empty(region.nbytes, np.uint8), self.twin[offsets(region)].copy()
-        operation = self.submit(transfers.read(self.array, region, into))
-
-        def check():
-            self.engine.wait(operation)
-            assert_array_equal(into, expected)
-
-        return check
-
-
-def offsets(region):
-    if len(region.spans) < 2:
-        return slice(region.start, region.stop)
-    return np.concatenate([np.arange(*span) for span in region.spans.tolist()])
 
 
 def rows(random, limit, count, length):
@@ -257,6 +195,36 @@ def test_copies_and_fills_move_no_bytes(cluster, program):
     for each in x, y, z:
         each.read()()
     wait_until(lambda: len(cluster.nodes) == 2)
+
+
+def test_a_rectangle_of_a_pattern_is_copied_as_a_pattern(cluster):
+    x, y = Buffer(cluster, LARGE), Buffer(cluster, LARGE)
+    x.fill(b"abcd")
+    y.copy_from(x, Region.strided(1, 1003_000, 501, 1003), Region.strided(0, 600_000, 501, 600))
+    assert set(y.places) == {"Pattern"}
+    y.read()()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_column_has_more_rows_than_a_message_could_list(cluster, nodes):
+    cluster, count = cluster.on(*cluster.nodes[:nodes]), wire.MAX_MESSAGE // wire.SPAN.size
+    x, y = Buffer(cluster, 4 * count), Buffer(cluster, 4 * count)
+    for each in x, y:
+        cluster.program(SOURCE).stir((count,), (64,), each.array, 0)
+        each.words[:] = 1
+    x.write(Region.strided(1, 4 * count, 2, 4))
+    y.copy_from(x, Region.strided(1, 4 * count, 1, 4), Region.strided(0, 2 * count, 1, 2))
+    y.read(Region.strided(0, 4 * count, 3, 4))()
+
+
+def test_a_few_bytes_in_a_long_buffer_take_little_room(cluster):
+    x = Buffer(cluster, 1 << 27)
+    for n in range(40):
+        x.write(region := Region.span(n << 21, (n << 21) + 4), n)
+    assert len(x.places) < 12
+    assert sum(getattr(copy.place, "nbytes", 0) for copy in x.array._buffer.copies) == 160
+    x.read(region | Region.span(0, 100))()
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from node import wire
+from node import spans, wire
 from node.arena import map_buffer
 
 from ..plan.graphs import packed_spans
@@ -28,39 +28,17 @@ Bytes = NDArray[np.uint8]
 
 _PIECE_BYTES = 8 << 20  # a cancelled transfer stops between pieces
 _CLEARLY_SLOWER = 0.55  # links of one kind measure this differently, which plans should not follow
-_THREAD_BYTES = 4 << 20  # a smaller copy takes little longer than starting a thread
+THREAD_BYTES = 4 << 20  # a smaller copy takes little longer than starting a thread
 
 
 def copy_bytes(target: Bytes, to: Region, source: Bytes, origin: Region) -> None:
     """Copies the bytes at `origin`, in order, to the equally many at `to`."""
-    if len(to.spans) > 1 and len(origin.spans) > 1:
-        packed, whole = np.empty(to.nbytes, np.uint8), Region.span(0, to.nbytes)
-        copy_bytes(packed, whole, source, origin)
-        source, origin = packed, whole
-    scattering = len(to.spans) > 1
-    sparse, region = (target, to) if scattering else (source, origin)
-    dense = source[origin.start : origin.stop] if scattering else target[to.start : to.stop]
-    done = 0
-    for rows in _as_rows(sparse, region):
-        part = dense[done : done + rows.size].reshape(rows.shape)
-        np.copyto(*((rows, part) if scattering else (part, rows)))
-        done += rows.size
-
-
-def _as_rows(memory: Bytes, region: Region) -> list[Bytes]:
-    """Views of the region's spans: a single strided one if they are evenly laid out."""
-    spans = region.spans
-    if len(spans) > 2:
-        steps = np.diff(spans, axis=0)
-        if (steps == steps[0, 0]).all():
-            shape, strides = (len(spans), region.nbytes // len(spans)), (int(steps[0, 0]), 1)
-            return [np.ndarray(shape, np.uint8, memory.data, region.start, strides)]
-    return [memory[start:stop] for start, stop in spans.tolist()]
+    spans.copy(target, to.spans, source, origin.spans)
 
 
 async def copy_aside(target: Bytes, to: Region, source: Bytes, origin: Region) -> None:
     """`copy_bytes`, without holding up the event loop."""
-    if to.nbytes < _THREAD_BYTES:
+    if to.nbytes < THREAD_BYTES:
         copy_bytes(target, to, source, origin)
     else:
         await in_thread(lambda: copy_bytes(target, to, source, origin))

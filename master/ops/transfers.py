@@ -16,7 +16,7 @@ from ..plan.regions import Region
 from ..runtime.context import Context
 from ..runtime.execute.assign import Pairing, assign, assign_at_once
 from ..runtime.memory.buffer import Buffer, Copy
-from ..runtime.memory.moves import INLINE_BYTES, Queued, all_ended
+from ..runtime.memory.moves import INLINE_BYTES, QUEUED_BYTES, Queued, all_ended
 from ..runtime.queue.operation import Operation
 from ..runtime.recovery import spool
 from ..runtime.recovery.durable import DurableBuffer
@@ -138,7 +138,7 @@ class _Writing(_RegionOperation):
         if contents is ZEROS:  # taking a few bytes out of a block would make launches plan again
             may_queue = region.nbytes <= INLINE_BYTES and region.nbytes < buffer.nbytes
         else:
-            may_queue = self._is_fill or region.nbytes < spool.THREAD_BYTES
+            may_queue = self._is_fill or region.nbytes < QUEUED_BYTES
         context, queued = self._context, None
         if may_queue:
             pairing, traffic = self._pairing(), self.tally.traffic
@@ -181,7 +181,7 @@ class _Writing(_RegionOperation):
             await ended.settled_despite_cancel(bool)
 
     def spoil(self, error: BaseException) -> None:
-        """It has changed nothing."""
+        """Leaves the buffer alone, since a write that fails changes nothing."""
 
     def conclude(self, value: Any, error: BaseException | None) -> None:
         self._contents = ZEROS  # the caller may reuse its memory from now on
@@ -197,8 +197,13 @@ class _Writing(_RegionOperation):
         return Pairing(self._buffer, region, source, region, is_lazy=self.queued)
 
     def _end_of(self, queued: list[Queued]) -> Outcome:
-        """Only a long fill waits for the nodes. It cannot fail, since the journal has its bytes."""
-        if not (queued and self._is_fill and self._region.nbytes > INLINE_BYTES):
+        """When the operation ends: at once, unless it is a long fill or a device is far behind.
+
+        Either way it succeeds, since the journal has its bytes.
+        """
+        is_long = self._is_fill and self._region.nbytes > INLINE_BYTES
+        behind = [block.device.note_write(outcome) for block, outcome in queued]
+        if not (queued and (is_long or any(behind))):
             return _DONE
         all_ended(queued).when_done((ended := Outcome()).settle)
         return ended

@@ -8,12 +8,10 @@ encodes each member's steps as docs/protocol.md describes.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar, Union
-
-import numpy as np
 
 from node import wire
 
@@ -39,8 +37,9 @@ from .tiles import round_up
 T = TypeVar("T")
 
 _NO_WINDOWS: Mapping[Window, int] = MappingProxyType({})
-_VALUES = frozenset([type(None), bytes, int, Local, Origin, Interior, Variable, Source])
-_WRITERS = "write", "fill", "load", "copy"  # each writes its first argument
+_VALUES = frozenset([type(None), bytes, int, str, Local, Origin, Interior, Variable, Source])
+_WRITERS = "write", "fill", "load", "copy", "reduce", "merge"  # each writes its first argument
+RUN_SPANS = 16 * wire.MAX_SPANS  # of a region in one run, whose message must not be too long
 
 
 class Command(NamedTuple):
@@ -158,7 +157,7 @@ def copy_commands(target: Any, to: Region, source: Any, origin: Region) -> list[
     """The commands that copy bytes between two buffers of one device."""
     return [
         Command("copy", (target, packed_spans(there), source, packed_spans(here)))
-        for there, here in _matching_pieces(to, origin)
+        for there, here in to.paired_pieces(origin, wire.MAX_SPANS)
     ]
 
 
@@ -253,7 +252,7 @@ class _Encoder:
         for sender, source, origin, receiver, target, to in exchange.transfers:
             received = self._parts[receiver].received
             received[sender] = received.get(sender, 0) + to.nbytes
-            for there, here in _matching_pieces(to, origin):
+            for there, here in to.paired_pieces(origin, wire.MAX_SPANS):
                 ends = (sender, wire.SEND, source, here), (receiver, wire.RECEIVE, target, there)
                 for member, kind, buffer, region in ends:
                     if (own := self._started.get((exchange, member))) is None:
@@ -334,18 +333,3 @@ class _Encoder:
 
 def _number(table: dict[Any, int], key: Hashable) -> int:
     return table.setdefault(key, len(table))
-
-
-def _matching_pieces(to: Region, origin: Region) -> Iterator[tuple[Region, Region]]:
-    """Both regions, cut at the same bytes so that no piece has too many spans."""
-    if max(len(to.spans), len(origin.spans)) <= wire.MAX_SPANS:
-        yield to, origin
-        return
-    cuts = {0, to.nbytes}
-    for region in to, origin:
-        ends = np.cumsum(region.spans[:, 1] - region.spans[:, 0])
-        cuts.update(ends[wire.MAX_SPANS - 1 :: wire.MAX_SPANS].tolist())
-    edges = sorted(cuts)
-    for start, stop in zip(edges, edges[1:]):
-        part = Region.span(start, stop)
-        yield to.select(part), origin.select(part)

@@ -149,11 +149,7 @@ class Region:
         """Finds the bytes at `packed` in a buffer that holds this region: `within`'s inverse."""
         if len(self.spans) == 1:
             return packed.shifted(self.start)
-        gaps = self._gaps_before()
-        seams = self.spans[:, 0] - gaps
-        starts = np.union1d(packed.spans.ravel(), seams)
-        pairs = np.stack([starts[:-1], starts[1:]], axis=1)[packed._holds(starts[:-1])]
-        return Region(pairs + gaps[np.searchsorted(seams, pairs[:, 0], "right") - 1, None])
+        return self._select(packed, self._packed_ends())
 
     def widened(self, unit: int) -> Region:
         """Extends the region to the whole elements, of `unit` bytes, that it touches."""
@@ -188,9 +184,35 @@ class Region:
             for start in range(0, group.nbytes, max_bytes):
                 yield group.select(Region.span(start, min(start + max_bytes, group.nbytes)))
 
+    def paired_pieces(self, other: Region, max_spans: int) -> Iterator[tuple[Region, Region]]:
+        """Cuts this region and an equally long one alike, so that no piece has too many spans."""
+        if max(len(self.spans), len(other.spans)) <= max_spans:
+            yield self, other
+            return
+        ours, theirs = self._packed_ends(), other._packed_ends()
+        cuts = (ends[max_spans - 1 :: max_spans].tolist() for ends in (ours, theirs))
+        edges = sorted({0, self.nbytes}.union(*cuts))
+        for part in map(Region.span, edges, edges[1:]):
+            yield self._select(part, ours), other._select(part, theirs)
+
+    def _packed_ends(self) -> Spans:
+        return np.cumsum(self.spans[:, 1] - self.spans[:, 0])
+
+    def _select(self, packed: Region, ends: Spans) -> Region:
+        """Takes time only for the spans that `packed` reaches."""
+        starts, stops = packed.spans.T
+        first, last = np.searchsorted(ends, starts, "right"), np.searchsorted(ends, stops)
+        counts = last - first + 1
+        # For each span of the result: the span of `packed`, and the span of this region.
+        given = np.repeat(np.arange(len(counts)), counts)
+        own = np.arange(len(given)) + (last + 1 - np.cumsum(counts))[given]
+        spans = self.spans[own]
+        limits = packed.spans[given] + (spans[:, 1] - ends[own])[:, None]
+        return Region(np.clip(limits, spans[:, :1], spans[:, 1:]))
+
     def _gaps_before(self) -> Spans:
         """Counts, for each span, the offsets below it that are outside the region."""
-        return np.asarray(self.spans[:, 1] - np.cumsum(self.spans[:, 1] - self.spans[:, 0]))
+        return np.asarray(self.spans[:, 1] - self._packed_ends())
 
     def _misses(self, other: Region) -> bool:
         return self.stop <= other.start or other.stop <= self.start
@@ -198,9 +220,6 @@ class Region:
     def _plainly_covers(self, other: Region) -> bool:
         solid = self.nbytes == self.stop - self.start
         return (solid and self.start <= other.start and other.stop <= self.stop) or self == other
-
-    def _holds(self, offsets: Spans) -> NDArray[np.bool_]:
-        return np.asarray(np.searchsorted(self.spans.ravel(), offsets, "right") % 2, bool)
 
     def _combine(self, other: Region, keep: tuple[bool, ...]) -> Region:
         """Combines two regions. `keep` says if bytes stay: in neither, self, other or both."""

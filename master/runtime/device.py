@@ -12,7 +12,7 @@ from node import wire
 from ..errors import BuildError, ClusterError, KernelError
 from ..net.link import Link
 from ..net.outcome import Outcome
-from ..plan.graphs import Command, Stage, Subgraph, compile_graph
+from ..plan.graphs import RUN_SPANS, Command, Stage, Subgraph, compile_graph
 from ..plan.hardware import Device, Traits
 from ..plan.tasks import ALIGNMENT, OUTPUT, Derived, Known, Launch, Local, Source
 from .executor import BoundGraph, Execution
@@ -25,6 +25,7 @@ _PREPARE_BYTES = 256 << 10
 _FINAL = wire.BUILD_FAILED, wire.BAD_GROUP
 # Enough to keep a device busy. What is queued further ahead is planned on stale rates.
 _RUNS_AHEAD, _SECONDS_AHEAD = 2, 0.3
+_WRITES_AHEAD = 256  # their bytes take the node's memory while they wait
 
 
 class Block(Lease):
@@ -70,6 +71,7 @@ class RemoteDevice:
         self.derived: dict[Derived, Any] = {}  # the lasting ones, by what makes them
         self.evictions = 0  # of programs and graphs
         self._backlog: deque[tuple[Outcome, float]] = deque()  # with expected seconds
+        self._writes: deque[Outcome] = deque()
         self._refusals: dict[int, dict[tuple[str, Any], ClusterError]] = {}  # by program
         self._programs: dict[Source, int] = {}  # least recently used first
         self._graphs: dict[int, int] = {}  # their sizes by number, oldest first
@@ -127,6 +129,21 @@ class RemoteDevice:
         """Queues commands whose buffers are blocks, as a graph of one stage."""
         graph = compile_graph([Stage({0: commands})])
         return BoundGraph(graph.parts, [self], graph.slots, {}).run(label)
+
+    def run_in_turn(self, commands: Sequence[Command]) -> Execution:
+        """Queues any number of commands on one block, in as many runs as messages require.
+
+        Returns the last run, which fails if any does.
+        """
+        step = RUN_SPANS // wire.MAX_SPANS
+        return [self.run(commands[n : n + step]) for n in range(0, len(commands) or 1, step)][-1]
+
+    def note_write(self, outcome: Outcome) -> bool:
+        """Counts a queued write that nobody need wait for. Returns whether too many are ahead."""
+        while self._writes and self._writes[0].done:
+            self._writes.popleft()
+        self._writes.append(outcome)
+        return len(self._writes) > _WRITES_AHEAD
 
     def note_queued(self, execution: Execution, seconds: float) -> None:
         """Counts a run that nobody waits for towards the device's backlog."""

@@ -109,7 +109,7 @@ def _assign_in_place(pairing: Pairing, traffic: Traffic, is_placed: bool) -> lis
         block = home.on_device
         if not home.valid - part:  # so that it inherits no failure from the work before it
             block.renew(block.nbytes)
-        home.assignment = block.device.run(commands[home])
+        home.assignment = block.device.run_in_turn(commands[home])
         queued.append(Queued(block, home.assignment))
     target.supersede(written)
     return queued
@@ -325,7 +325,7 @@ async def _absorb(piece: Copy, may_take_all: bool, traffic: Traffic) -> list[Que
     if piece.valid and not piece.error:
         if missing := part - home.valid:
             to, origin = missing.within(home.layout), missing.within(piece.layout)
-            home.assignment = device.run(copy_commands(block, to, piece.on_device, origin))
+            home.assignment = device.run_in_turn(copy_commands(block, to, piece.on_device, origin))
             home.add(missing)
         piece.drop()
     return [Queued(block, block.written)] if block.written else []

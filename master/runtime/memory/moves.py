@@ -10,7 +10,7 @@ import numpy as np
 from node import patterns
 
 from ...net.outcome import Outcome, in_thread
-from ...net.pipes import Bytes, SharedPipe, copy_bytes
+from ...net.pipes import THREAD_BYTES, Bytes, SharedPipe, copy_bytes
 from ...net.routes import Route, find_route, may_reach
 from ...plan import graphs
 from ...plan.graphs import Command, Exchange, Stage, Transfer, packed_spans, span_commands
@@ -26,7 +26,6 @@ INLINE_BYTES = 32 << 10
 # Up to this much is only queued between nodes. More would hold up the receiving device too long.
 QUEUED_BYTES = 1 << 20
 _RELAY_BYTES = 16 << 20
-_THREAD_BYTES = 4 << 20  # a smaller copy takes little longer than starting a thread
 
 Place = Union[Block, Bytes, Pattern]
 
@@ -45,17 +44,21 @@ async def move(
     if not isinstance(target, Block):
         if isinstance(source, Block):
             await _download(source, origin, target, to, traffic)
-        elif to.nbytes < _THREAD_BYTES:
+        elif to.nbytes < THREAD_BYTES:
             move_on_master(target, to, source, origin)
         else:
             await in_thread(lambda: move_on_master(target, to, source, origin))
     elif isinstance(source, np.ndarray):
         await _upload(target, to, source, origin, traffic)
     elif isinstance(source, Pattern) or source.device is target.device:
-        target.device.run(commands(target, to, source, origin, traffic))
-    elif to and not await hand_on(target, to, source, origin, traffic, may_queue=True):
-        await _relay(target, to, source, origin, traffic)
-        traffic.between_nodes += to.nbytes * (source.device.link is not target.device.link)
+        target.device.run_in_turn(commands(target, to, source, origin, traffic))
+    elif to:
+        for there, here in to.paired_pieces(origin, graphs.RUN_SPANS):
+            if not await hand_on(target, there, source, here, traffic, may_queue=True):
+                await _relay(target, there, source, here, traffic)
+                traffic.between_nodes += here.nbytes * (
+                    source.device.link is not target.device.link
+                )
 
 
 def move_on_master(target: Bytes, to: Region, source: Bytes | Pattern, origin: Region) -> None:
@@ -137,8 +140,8 @@ async def hand_on(
 
 
 def fill(block: Block, part: Region, pattern: bytes) -> None:
-    """Repeats the pattern through each span, which starts at a multiple of its length."""
-    block.device.run(span_commands("fill", block, part, pattern))
+    """Gives the part the bytes that it would get if the pattern filled all the block."""
+    block.device.run_in_turn(span_commands("fill", block, part, pattern))
 
 
 async def changes(block: Block, part: Region, original: Block, distance: int) -> Region:
@@ -160,7 +163,7 @@ async def store(block: Block, part: Region) -> None:
     """Waits until the node's memory holds this part of the block's present contents."""
     if block.unstored:
         written = block.written
-        await block.device.run(span_commands("store", block, part)).result()
+        await block.device.run_in_turn(span_commands("store", block, part)).result()
         if part.nbytes == block.nbytes and block.written is written:
             block.note_stored()
     elif block.written:
@@ -187,7 +190,7 @@ async def _upload(
         with device.link.in_use():
             await device.link.pipe.upload(block.reference, there, memory, here)
         if not device.traits.shares_host_memory:
-            device.run(span_commands("load", block, there))
+            device.run_in_turn(span_commands("load", block, there))
         traffic.sent += there.nbytes
     traffic.note(device, "upload", started, there.nbytes)
 
@@ -248,7 +251,7 @@ async def _deliver(route: Route, target: Block, to: Region, source: Block, origi
     if error := target.device.link.ended.error:
         raise error
     if not (execution.error or target.device.traits.shares_host_memory):
-        target.device.run(span_commands("load", target, to))
+        target.device.run_in_turn(span_commands("load", target, to))
     return not execution.error
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...net.outcome import in_thread, together
+from ...net.pipes import THREAD_BYTES
 from ...plan.patterns import ZEROS
 from ...plan.regions import Region
 from ..memory.moves import move_on_master
@@ -54,7 +55,7 @@ async def take_checkpoint(log: Log) -> None:
         for base, patch in copies:
             move_on_master(base, patch.region, patch.contents, Region.span(0, patch.region.nbytes))
 
-    if sum(patch.region.nbytes for _, patch in copies) < spool.THREAD_BYTES:
+    if sum(patch.region.nbytes for _, patch in copies) < THREAD_BYTES:
         copy_all()
     else:
         await in_thread(copy_all)

@@ -20,6 +20,7 @@ Contents = Union[Bytes, Pattern]
 
 # Copies on the master beyond so many are joined, if each is at most this part of its buffer.
 _LOOSE_COPIES, _LOOSE_SHARE = 8, 1 / 64
+_PACKED_BYTES = 1 << 20
 
 
 class _FinalError(Copy):
@@ -119,11 +120,20 @@ class DurableBuffer(Buffer):
             zeros[0].layout = zeros[0].room = self.whole
             zeros[0].add(copy.valid)
             copy.drop()
-        for copy in loose if joined else loose[_LOOSE_COPIES:]:
-            joined = joined or _Joined(self, spool.zeros(self.nbytes), self.whole, EMPTY)
-            assert isinstance(joined.place, np.ndarray)
-            copy.read_on_master(joined.place, copy.valid, copy.valid.within(copy.layout))
-            joined.add(copy.valid)
+        if len(loose) <= (0 if joined else _LOOSE_COPIES):
+            return
+        into: Copy | None = joined
+        if not into:
+            # Room for all of a long buffer would be a file, for the sake of a few bytes.
+            held = Region.union([copy.valid for copy in loose])
+            is_few = held.nbytes <= _PACKED_BYTES < self.nbytes * _LOOSE_SHARE
+            kind, layout = (Copy, held) if is_few else (_Joined, self.whole)
+            into = kind(self, spool.zeros(layout.nbytes), layout, EMPTY)
+        assert isinstance(into.place, np.ndarray)
+        for copy in loose:
+            here, there = (copy.valid.within(each.layout) for each in (into, copy))
+            copy.read_on_master(into.place, here, there)
+            into.add(copy.valid)
             copy.drop()
 
     def revert(self, region: Region) -> None:

@@ -16,12 +16,11 @@ import numpy as np
 import platformdirs
 
 from ...net.outcome import Outcome, start_thread
-from ...net.pipes import Bytes
+from ...net.pipes import THREAD_BYTES, Bytes
 from ..recycler import Recycler
 
 _FILE_BYTES = 64 << 20
-THREAD_BYTES = 1 << 20  # a smaller copy takes little longer than starting a thread
-_RECYCLED_THREAD_BYTES = 4 << 20  # likewise, into pages that have been used before
+_FRESH_PAGES_COST = 4  # times as long to fill as those that have been used before
 
 
 def zeros(nbytes: int) -> Bytes:
@@ -51,7 +50,7 @@ def duplicate(contents: Bytes, recycler: Recycler | None = None) -> Bytes:
 
 def start_duplicating(contents: Bytes, recycler: Recycler | None = None) -> Outcome:
     """Runs `duplicate` without holding up the event loop."""
-    if len(contents) >= (_RECYCLED_THREAD_BYTES if recycler else THREAD_BYTES):
+    if len(contents) * (1 if recycler else _FRESH_PAGES_COST) >= THREAD_BYTES:
         return start_thread(lambda: duplicate(contents, recycler))
     outcome = Outcome()
     outcome.settle(duplicate(contents, recycler))

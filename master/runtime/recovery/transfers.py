@@ -68,10 +68,9 @@ class BufferCopy(Computation):
         for copy in pairing.source.copies:
             place, part = copy.place, rest & pairing.in_target(copy.valid)
             if part and isinstance(place, Pattern):
-                origin = pairing.in_source(part).within(copy.layout)
-                if len(origin.spans) == 1 or len(place.unit) == 1:
-                    Copy(staged, place.starting_at(origin.start), part, part)
-                    rest -= part
+                for piece, unit in place.fills(part, pairing.in_source(part).within(copy.layout)):
+                    Copy(staged, Pattern.of(unit), staged.whole, piece)
+                rest -= part
         if rest:
             contents, origin = spool.zeros(rest.nbytes), pairing.in_source(rest)
             await pairing.source.fill(contents, origin, origin, Traffic())
