@@ -82,7 +82,9 @@ $(BIN)/pip: | system-packages
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
 
-# Installs the project with one extra.
+# Installs the project with one extra. pip makes no bytecode for an editable install, and without
+# any each start is slow where Python may not write its own.
 $(VENV)/has-%: setup.cfg | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m compileall -q master node
 	touch $@

@@ -158,3 +158,12 @@ void unpack(struct host_memory host, const char *packed)
 {
     copy(host, (char *)(uintptr_t)packed, true);
 }
+
+/* Whether one run of the host's memory has these bytes already. */
+bool holds(struct host_memory run, const char *packed)
+{
+    struct call *call = unlock();
+    bool is_same = !memcmp(run.base + run.box.offset, packed, run.box.width);
+    lock(call);
+    return is_same;
+}

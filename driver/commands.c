@@ -66,7 +66,7 @@ bool must_write_late(struct host_memory host)
 /* Whether a program could tell, if a blocking call returned before the queue's commands ended. */
 bool is_end_observable(cl_command_queue queue)
 {
-    return newest_access || may_hold_commands() || queue->visible;
+    return newest_access || may_hold_commands() || queue->visible || queue->printing;
 }
 
 static cl_event start_command(const struct command *command)
@@ -81,6 +81,7 @@ static cl_event start_command(const struct command *command)
         event->is_profiled = queue->properties & CL_QUEUE_PROFILING_ENABLE;
         event->is_visible = command->event_ret;
         queue->visible += event->is_visible;
+        queue->printing += event->may_print = command->may_print;
         append(&queue->newest, event, IN_QUEUE);
     }
     event->segment = command->segment;
@@ -101,6 +102,7 @@ void end_command(cl_event event)
     if (queue) {
         unlist(&queue->newest, event, IN_QUEUE);
         queue->visible -= event->is_visible;
+        queue->printing -= event->may_print;
         bool is_cancelled =
             has_user_error && event->status == CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST;
         if (event->status < 0 && !is_cancelled)

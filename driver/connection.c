@@ -22,10 +22,21 @@ struct release {
 
 static enum { UNOPENED, GREETING, OPEN, LOST } state;
 static int master = -1; /* never closed, so that no thread sends to a descriptor that is reused */
-static pthread_mutex_t sending = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t sending; /* made by `reset_sending` */
 static struct request *requests;
 static struct release *releases; /* not sent yet */
 static size_t release_count, release_capacity;
+
+/* A signal's handler may call exit(), and so release objects, while its thread is sending. This
+ * kind of mutex then gives an error instead of waiting for ever. */
+static void reset_sending(void)
+{
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ERRORCHECK);
+    pthread_mutex_init(&sending, &attributes);
+    pthread_mutexattr_destroy(&attributes);
+}
 
 static void before_fork(void)
 {
@@ -46,7 +57,7 @@ static void after_fork_in_child(void)
     state = UNOPENED;
     requests = NULL;
     release_count = 0;
-    pthread_mutex_init(&sending, NULL);
+    reset_sending();
     reset_condition();
     forget_objects();
     forget_callbacks();
@@ -58,6 +69,7 @@ static void after_fork_in_child(void)
 
 __attribute__((constructor)) static void watch_forks(void)
 {
+    reset_sending();
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
@@ -169,12 +181,11 @@ static bool send_all(struct msghdr *unsent)
 static bool send_unlocked(struct msghdr *message)
 {
     struct call *call = unlock();
-    pthread_mutex_lock(&sending);
-    bool is_sent = send_all(message);
+    bool is_sent = !pthread_mutex_lock(&sending) && send_all(message);
+    if (!is_sent)
+        break_connection(); /* first, so that nothing follows half a message */
     pthread_mutex_unlock(&sending);
     lock(call);
-    if (!is_sent)
-        break_connection();
     return is_sent;
 }
 

@@ -112,6 +112,7 @@ cl_int fail_with(cl_int status, struct bytes reason);
 cl_int out_of_memory(void);
 void *allocate(size_t size); /* zeroed; fails the call if it gives NULL */
 void report(cl_context context, const char *where, cl_int status, struct bytes reason);
+void warn(const char *line);
 void write_all(int descriptor, const char *start, size_t size);
 
 /* info.c: the answers to clGet*Info. */
@@ -215,6 +216,7 @@ bool boxes_overlap(struct box first, struct box second);
 
 void pack(char *packed, struct host_memory host);         /* unlocks */
 void unpack(struct host_memory host, const char *packed); /* unlocks */
+bool holds(struct host_memory run, const char *packed);   /* unlocks */
 
 /* segments.c: memory shared with the master. */
 
@@ -238,7 +240,7 @@ struct command {
     cl_uint type, wait_count;
     const cl_event *waits;
     cl_event *event_ret;
-    bool is_blocking;
+    bool is_blocking, may_print;
     cl_mem *buffers;
     size_t buffer_count;
     enum host_access access;
@@ -271,7 +273,7 @@ bool is_end_observable(cl_command_queue queue);
 void note_user_error(void);
 void forget_commands(void);
 
-/* buffers.c and transfers.c. Those that submit or send unlock. */
+/* buffers.c, mappings.c and transfers.c. Those that submit or send unlock. */
 
 #define HOST_CANNOT_READ (CL_MEM_HOST_WRITE_ONLY | CL_MEM_HOST_NO_ACCESS)
 #define HOST_CANNOT_WRITE (CL_MEM_HOST_READ_ONLY | CL_MEM_HOST_NO_ACCESS)
@@ -285,6 +287,7 @@ cl_int submit_read(struct command *command, cl_mem buffer, struct box box, struc
 cl_int submit_write(struct command *command, cl_mem buffer, struct box box,
                     struct host_memory host);
 void send_late_bytes(cl_event event);
+void warn_if_mapped(cl_mem buffer);
 
 /* programs.c and arguments.c */
 

@@ -141,6 +141,13 @@ static void tell(cl_context context, const char *where, cl_int status, struct by
         free(line);
 }
 
+/* Tells, once, of something that is no error but may not do what the program expects. */
+void warn(const char *line)
+{
+    if (may_print(line, 1))
+        write_all(STDERR_FILENO, line, strlen(line));
+}
+
 /* Tells of a failure that no call returns. */
 void report(cl_context context, const char *where, cl_int status, struct bytes reason)
 {
@@ -162,10 +169,10 @@ static cl_int fail_call(cl_int status, struct bytes reason, const char *format)
     return fail_quietly(status);
 }
 
-/* Fails the call for a reason that the master gave. */
+/* Fails the call for a reason that the master gave, or quietly if it gave none. */
 cl_int fail_with(cl_int status, struct bytes reason)
 {
-    return fail_call(status, reason, NULL);
+    return reason.size ? fail_call(status, reason, NULL) : fail_quietly(status);
 }
 
 cl_int fail(cl_int status, const char *format, ...)

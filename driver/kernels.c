@@ -29,6 +29,7 @@ static const struct signature *find_signature(cl_program program, const char *na
     signature->largest_group = table_number(table, KERNEL_LARGEST_GROUP, 0);
     signature->local_bytes = table_number(table, CL_KERNEL_LOCAL_MEM_SIZE, 0);
     table_sizes(table, CL_KERNEL_COMPILE_WORK_GROUP_SIZE, signature->required_group);
+    signature->may_print = table_number(table, KERNEL_MAY_PRINT, 0);
     signature->count = count;
     for (cl_uint index = 0; index < count; index++)
         signature->parameters[index] = (struct parameter){

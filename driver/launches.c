@@ -101,8 +101,10 @@ static cl_int send_launch(struct command *command, cl_kernel kernel, const struc
         const struct argument *argument = &kernel->arguments[index];
         words[first + 2 * index] = argument->kind;
         words[first + 2 * index + 1] = argument->word;
-        if (argument->buffer)
+        if (argument->buffer) {
+            warn_if_mapped(argument->buffer);
             command->buffers[command->buffer_count++] = argument->buffer;
+        }
         if (argument->value)
             end = mempcpy(end, argument->value, argument->word);
     }
@@ -125,6 +127,7 @@ static cl_int launch_kernel(struct command *command, cl_kernel kernel, cl_uint d
         return submit_nothing(command);
     if (set_group(&launch, kernel->signature, local))
         return current_call->status;
+    command->may_print = kernel->signature->may_print;
     launch.program = kernel->program->object.id;
     launch.number = kernel->signature->number;
     return send_launch(command, kernel, &launch, value_bytes);

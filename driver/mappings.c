@@ -36,6 +36,15 @@ static void add_mapping(cl_mem buffer, struct mapping *mapping)
     buffer->map_count++;
 }
 
+/* OpenCL leaves this undefined, but it works on a driver that computes in the host's memory. */
+void warn_if_mapped(cl_mem buffer)
+{
+    for (struct mapping *mapping = buffer->mappings; mapping; mapping = mapping->next)
+        if (mapping->is_written)
+            warn("clspan: a command uses a buffer that is mapped for writing. What the program "
+                 "writes there reaches the device only at clEnqueueUnmapMemObject\n");
+}
+
 void *clEnqueueMapBuffer(cl_command_queue queue, cl_mem buffer, cl_bool is_blocking,
                          cl_bitfield flags, size_t offset, size_t size, cl_uint wait_count,
                          const cl_event *waits, cl_event *event_ret, cl_int *error_ret)

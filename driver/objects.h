@@ -55,6 +55,7 @@ struct _cl_command_queue {
     size_t listed_count;
     cl_event newest;    /* of its unfinished commands */
     size_t visible;     /* how many of those gave the program an event */
+    size_t printing;    /* and how many may print */
     bool has_failed;    /* since the last clFinish */
 };
 
@@ -82,6 +83,7 @@ struct signature {
     const char *name;
     uint64_t number, largest_group, local_bytes;
     size_t required_group[3];
+    bool may_print;
     cl_uint count;
     struct parameter {
         uint64_t kind, size;
@@ -122,7 +124,7 @@ struct _cl_event {
     const char *call_name;
     cl_int status;
     cl_ulong times[4]; /* queued, submitted, started, ended */
-    bool is_profiled, is_visible, is_awaited, is_watched, has_status, may_be_held;
+    bool is_profiled, is_visible, is_awaited, is_watched, has_status, may_be_held, may_print;
     struct callback *callbacks;
     struct links in_queue, in_accesses;
     enum host_access access;

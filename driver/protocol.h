@@ -92,6 +92,7 @@ enum private_name {
     KERNEL_LARGEST_GROUP = 2, /* that some node runs; may exceed CL_KERNEL_WORK_GROUP_SIZE */
     ARGUMENT_KIND = 3,
     ARGUMENT_SIZE = 4, /* of a value, or 0 if any size will do */
+    KERNEL_MAY_PRINT = 5,
 };
 
 enum argument_kind {

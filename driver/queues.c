@@ -63,9 +63,27 @@ cl_int clRetainCommandQueue(cl_command_queue queue)
     return retain(queue, QUEUE);
 }
 
+/* Waits for the commands that the queue has now, but not for those that other threads add. */
+static void drain(cl_command_queue queue)
+{
+    uint64_t later = new_id();
+    for (;;) {
+        cl_event event = queue->newest;
+        while (event && event->object.id > later)
+            event = event->in_queue.older;
+        if (!event)
+            return;
+        await_event(event);
+    }
+}
+
 cl_int clReleaseCommandQueue(cl_command_queue queue)
 {
     ENTER();
+    /* The program may end next, which would cancel the kernels and lose what they print. */
+    if (is_live(queue, QUEUE) && queue->object.retained == 1 && queue->printing &&
+        !has_unset_user_events())
+        drain(queue);
     return release(queue, QUEUE);
 }
 
@@ -93,20 +111,6 @@ cl_int clGetCommandQueueInfo(cl_command_queue queue, cl_uint name, size_t capaci
         return fail_quietly(CL_INVALID_COMMAND_QUEUE);
     default:
         return unknown_name();
-    }
-}
-
-/* Waits for the commands that the queue has now, but not for those that other threads add. */
-static void drain(cl_command_queue queue)
-{
-    uint64_t later = new_id();
-    for (;;) {
-        cl_event event = queue->newest;
-        while (event && event->object.id > later)
-            event = event->in_queue.older;
-        if (!event)
-            return;
-        await_event(event);
     }
 }
 

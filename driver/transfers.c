@@ -183,6 +183,7 @@ static cl_int copy(struct command *command, cl_mem source, struct box from, cl_m
     if (root_of(source) == root_of(target) &&
         boxes_overlap(in_root(source, from), in_root(target, to)))
         return fail(CL_MEM_COPY_OVERLAP, "the source and the target share some bytes");
+    warn_if_mapped(source);
     command->buffers[command->buffer_count++] = source;
     command->buffers[command->buffer_count++] = target;
     return submit(command, MSG_COPY,

@@ -166,3 +166,37 @@ def test_any_mixture_of_commands_acts_as_if_run_one_by_one(run, seed):
         assert (hosts == host_models).all()
         assert all((read(each) == model).all() for each, model in zip(buffers, models))
     """)
+
+
+def test_every_command_takes_some_time_and_follows_the_last(run):
+    run("""
+        x, y, large = buffer(), buffer(), np.ones(1 << 20, np.uint32)
+        a, b = (cl.Buffer(context, 0, large.nbytes) for _ in "ab")
+        events = []
+        for _ in range(2):
+            events += step(x, buffer(), 1), step(y, buffer(), 1)
+            events.append(cl.enqueue_copy(queue, a, large, is_blocking=False))
+            events.append(cl.enqueue_copy(queue, b, a))
+            events.append(cl.enqueue_fill_buffer(queue, a, np.uint32(7), 0, a.size))
+            events.append(cl.enqueue_copy(queue, large, b))
+        assert all(each.profile.start < each.profile.end for each in events)
+        assert all(a.profile.end <= b.profile.start for a, b in zip(events, events[1:]))
+    """)
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_one_failed_event_fails_a_command_while_another_is_unset(run, is_early):
+    run(f"""
+        x, zero, (failing, unset) = buffer(), buffer(), (cl.UserEvent(context) for _ in "ab")
+        if {is_early}:
+            failing.set_status(-5)
+        held = step(x, zero, 1, wait_for=[unset, failing, unset])
+        if not {is_early}:
+            failing.set_status(-5)
+        with pytest.raises(cl.RuntimeError):
+            held.wait()
+        step(x, zero, 2)
+        assert (read(x) == 2).all()
+        unset.set_status(0)
+        assert (read(x) == 2).all()
+    """)

@@ -207,8 +207,9 @@ def test_a_rectangle_of_a_pattern_is_copied_as_a_pattern(cluster):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 2])
-def test_a_column_has_more_rows_than_a_message_could_list(cluster, nodes):
-    cluster, count = cluster.on(*cluster.nodes[:nodes]), wire.MAX_MESSAGE // wire.SPAN.size
+def test_a_column_has_more_rows_than_a_message_could_list(cluster, nodes, monkeypatch):
+    monkeypatch.setattr(wire, "MAX_MESSAGE", 12 << 20)
+    cluster, count = cluster.on(*cluster.nodes[:nodes]), 1 << 19
     x, y = Buffer(cluster, 4 * count), Buffer(cluster, 4 * count)
     for each in x, y:
         cluster.program(SOURCE).stir((count,), (64,), each.array, 0)
@@ -303,6 +304,7 @@ def test_small_transfers_wait_for_no_kernel(services):
             copying = y.copy_from(x)
             assert x.write(Region.span(4, 9)).wait(60) and y.fill(b"ab", Region.span(1, 9)).wait(60)
             assert not copying.done
+            assert not [x.write(seed=n) for n in range(300)][-1].wait(0.2)  # but only so many
         finally:
             for worker in services[0].workers:
                 worker.resume()

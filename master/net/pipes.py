@@ -165,13 +165,13 @@ class SocketPipe:
         is_cancelled: Callable[[], bool],
     ) -> None:
         stream, done = self._streams[kind], 0
-        for piece in there.pieces(_PIECE_BYTES, wire.MAX_SPANS):
-            spans = here.select(Region.span(done, done + piece.nbytes)).spans.tolist()
+        for piece, ours in there.paired_pieces(here, wire.MAX_SPANS, _PIECE_BYTES):
             done += piece.nbytes
             last = done == there.nbytes or is_cancelled()
             acknowledge = last and kind == wire.UPLOAD
             wire.send_message(stream, (kind, buffer, packed_spans(piece), acknowledge))
-            (wire.send_spans if kind == wire.UPLOAD else wire.receive_spans)(stream, memory, spans)
+            carry = wire.send_spans if kind == wire.UPLOAD else wire.receive_spans
+            carry(stream, memory, ours.spans.tolist())
             if acknowledge:
                 wire.receive_message(stream)
             if last:

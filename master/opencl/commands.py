@@ -7,7 +7,6 @@ cannot tell, because it hears of a command's end only after the end of all that 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from time import perf_counter
 
 from ..errors import ClusterError
 from ..runtime.queue.engine import Engine
@@ -16,6 +15,7 @@ from ..runtime.queue.operation import Operation
 from .status import OpenCLError, Status, status_of
 
 _WAIT_FAILED = Status.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST
+_LEAST_SECONDS = 1e-6  # programs divide by a command's time
 
 
 class QueueEntry:
@@ -26,8 +26,9 @@ class QueueEntry:
     was_held = False  # when it came, a user event or a late write stood in its way
     fetch: Callable[[], object] | None = None  # asks for a late write's bytes, when its turn comes
     is_ended = False
-    ended_at = 0.0  # its own end once it has ended, and until then the latest of those before it
-    started_at = 0.0
+    # Its profiling times. Until it ends, both of these ends are the latest of those before it.
+    started_at = ended_at = 0.0
+    really_ended_at = 0.0
     error: BaseException | None = None
 
     def __init__(self, number: int, event: Event, output: Callable[[], bytes] = bytes) -> None:
@@ -61,11 +62,25 @@ class QueueEntry:
         if self.awaited and any(each.error for each in self.awaited):
             self.error = OpenCLError(_WAIT_FAILED, "an event in its wait list failed")
         self.awaited = ()
-        # It lasts as long as its kernel did, and begins after those before it, if both can be so.
-        busy = event.tally.kernel_seconds if type(event) is Operation else 0
-        start = times[COMPLETE] - busy if busy else times[RUNNING]
-        self.started_at = max(start, self.ended_at, times[SUBMITTED])
-        self.ended_at = min(max(times[COMPLETE], self.started_at + busy), perf_counter())
+        end, turn = times[COMPLETE], times[RUNNING]
+        if turn < self.really_ended_at < end:
+            turn = self.really_ended_at
+        seconds = (type(event) is Operation and event.tally.kernel_seconds) or end - turn
+        # Commands that ran side by side are shown in turn, so these times may run ahead.
+        self.started_at = max(end - seconds, self.ended_at, times[SUBMITTED])
+        self.ended_at = self.started_at + max(seconds, _LEAST_SECONDS)
+        self.really_ended_at = max(self.really_ended_at, end)
+
+    def follow(self, other: QueueEntry) -> None:
+        """Takes note of the end of an entry that it follows."""
+        self.ended_at = max(self.ended_at, other.ended_at)
+        self.really_ended_at = max(self.really_ended_at, other.really_ended_at)
+        if other.error and other in self.awaited:  # it has failed, whatever the others do
+            for each in self.awaited:
+                if not each.is_ended:
+                    each.followers.remove(self)
+                    self.unended -= 1
+            self.awaited = [other]
 
 
 class CommandQueue:
@@ -106,6 +121,7 @@ class Commands:
         self.backlog = 0  # the commands that will end without any help from the program
         self.entries: dict[int, QueueEntry] = {}  # failed ones stay until they are released
         self._engine, self._on_end = engine, on_end
+        self._latest_end = 0.0  # that the program has been told of
 
     def enqueue(
         self,
@@ -124,11 +140,12 @@ class Commands:
                 operation.wait_for(other.event, SUBMITTED)
         if waits:
             entry.awaited = [entries[number] for number in waits if number in entries]
+            entry.awaited = [each for each in entry.awaited if each.error] or entry.awaited
             for other in entry.awaited:
                 if other.is_held or other.event.error:
                     operation.wait_for(other.event)
             before += entry.awaited
-        entry.was_held = bool(operation.prerequisites)
+        entry.was_held, entry.ended_at = bool(operation.prerequisites), self._latest_end
         self.backlog += not entry.was_held
         self._add(entry, before)
         self._engine.add(operation)
@@ -169,7 +186,7 @@ class Commands:
             if not entry.unended:
                 self._end(entry)
                 for follower in entry.followers:
-                    follower.ended_at = max(follower.ended_at, entry.ended_at)
+                    follower.follow(entry)
                 due += entry.followers
                 entry.followers.clear()
             else:
@@ -183,5 +200,6 @@ class Commands:
             self._engine.note_reported(entry.event.error)
         if entry.queue:
             entry.queue.remove(entry)
+            self._latest_end = max(self._latest_end, entry.ended_at)
             self.backlog -= not entry.was_held
             self._on_end(entry)

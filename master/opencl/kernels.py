@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from node.printed import may_print
+
 from ..analysis.compiled import Compiled
 from ..analysis.frontend.parameters import UNKNOWN_SPACE, Parameter
 from ..ops.user.program import Executable
@@ -26,7 +28,7 @@ def kernel_table(
 ) -> bytes:
     """Packs the table that answers MSG_KERNEL."""
     parameters, views = executable.kernel(name).parameters, executable.views(name)
-    first, limits = views[0], [view.group_limit for view in views]
+    source, first, limits = executable.source, views[0], [view.group_limit for view in views]
     group_size = min(*limits, device.max_work_group_size)
     # Some drivers run larger work-groups than they report, if the kernel asks for them.
     x, y, z = first.required_group
@@ -34,6 +36,7 @@ def kernel_table(
     entries: dict[int, bytes] = {
         PrivateName.KERNEL_NUMBER: as_ulong(executable.names.index(name)),
         PrivateName.KERNEL_LARGEST_GROUP: as_ulong(largest),
+        PrivateName.KERNEL_MAY_PRINT: as_ulong(may_print(source.text, source.options)),
         _FUNCTION_NAME: as_text(name),
         _NUM_ARGS: as_uint(len(parameters)),
         _ATTRIBUTES: as_text(_attributes(first)),

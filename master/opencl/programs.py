@@ -129,7 +129,9 @@ class ProgramObject:
         try:
             kernel = executable.kernel(name)
         except KeyError as error:
-            raise OpenCLError(Status.INVALID_KERNEL_NAME, error.args[0]) from None
+            # pyopencl looks for this attribute of its own among the kernels, which is no mistake.
+            reason = "" if name == "_source" else error.args[0]
+            raise OpenCLError(Status.INVALID_KERNEL_NAME, reason) from None
         self.kernels[executable.names.index(name)] = kernel
         return kernel_table(executable, name, self._device, self._has_argument_info)
 

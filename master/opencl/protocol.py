@@ -52,6 +52,7 @@ class PrivateName(enum.IntEnum):
     KERNEL_LARGEST_GROUP = 2
     ARGUMENT_KIND = 3
     ARGUMENT_SIZE = 4
+    KERNEL_MAY_PRINT = 5
 
 
 class ArgumentKind(enum.IntEnum):

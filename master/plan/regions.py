@@ -184,14 +184,16 @@ class Region:
             for start in range(0, group.nbytes, max_bytes):
                 yield group.select(Region.span(start, min(start + max_bytes, group.nbytes)))
 
-    def paired_pieces(self, other: Region, max_spans: int) -> Iterator[tuple[Region, Region]]:
-        """Cuts this region and an equally long one alike, so that no piece has too many spans."""
-        if max(len(self.spans), len(other.spans)) <= max_spans:
+    def paired_pieces(
+        self, other: Region, max_spans: int, max_bytes: int = 1 << 62
+    ) -> Iterator[tuple[Region, Region]]:
+        """Cuts this region and an equally long one alike, so that pieces are within the limits."""
+        if max(len(self.spans), len(other.spans)) <= max_spans and self.nbytes <= max_bytes:
             yield self, other
             return
         ours, theirs = self._packed_ends(), other._packed_ends()
         cuts = (ends[max_spans - 1 :: max_spans].tolist() for ends in (ours, theirs))
-        edges = sorted({0, self.nbytes}.union(*cuts))
+        edges = sorted({*range(0, self.nbytes, max_bytes), self.nbytes}.union(*cuts))
         for part in map(Region.span, edges, edges[1:]):
             yield self._select(part, ours), other._select(part, theirs)
 

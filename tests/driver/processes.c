@@ -73,12 +73,59 @@ CASE(signals_interrupt_no_call_and_reach_no_thread_of_the_driver)
     EQUAL(stray_signals, 0);
 }
 
-static void say(int number)
+static void enqueue_say(cl_command_queue on, int number)
 {
     cl_kernel kernel = new_kernel("say");
     OK(clSetKernelArg(kernel, 0, sizeof number, &number));
-    OK(clEnqueueTask(queue, kernel, NO_EVENTS));
+    OK(clEnqueueTask(on, kernel, NO_EVENTS));
+}
+
+static void say(int number)
+{
+    enqueue_say(queue, number);
     OK(clFinish(queue));
+}
+
+static cl_mem released_at_exit;
+
+static void release_and_end(int number)
+{
+    (void)number;
+    clReleaseMemObject(released_at_exit);
+    _exit(0);
+}
+
+/* The test stops the master, so that the alarm comes in the middle of a send. */
+PROGRAM(releasing_in_a_handler)
+{
+    cl_kernel kernel = adder(new_buffer(0, 4, NULL), 1);
+    released_at_exit = MADE(clCreateBuffer(context, 0, 4, NULL, &error));
+    signal(SIGALRM, release_and_end);
+    puts("waiting");
+    fflush(stdout);
+    getchar();
+    alarm(1);
+    for (;;)
+        OK(clEnqueueTask(queue, kernel, NO_EVENTS));
+}
+
+CASE(read_only_memory_can_be_lent_and_mapped)
+{
+    static const int table[] = {5, 6, 7};
+    cl_mem buffer = new_buffer(CL_MEM_READ_ONLY | CL_MEM_USE_HOST_PTR, sizeof table, (void *)table);
+    void *mapped =
+        MADE(clEnqueueMapBuffer(queue, buffer, true, CL_MAP_READ, 0, sizeof table, NO_EVENTS, &error));
+    check_numbers(mapped, COUNT(table), 5);
+    OK(clEnqueueUnmapMemObject(queue, buffer, mapped, NO_EVENTS));
+}
+
+PROGRAM(launching_while_mapped)
+{
+    cl_mem buffer = numbered_buffer(4, 0);
+    MADE(clEnqueueMapBuffer(queue, buffer, true, CL_MAP_WRITE, 0, 4, NO_EVENTS, &error));
+    for (int round = 0; round < 2; round++)
+        add(queue, buffer, 4, 1, NULL, NULL);
+    check_buffer(buffer, 4, 2);
 }
 
 PROGRAM(printing)
@@ -90,6 +137,13 @@ PROGRAM(printing)
     flockfile(stdout);
     say(4);
     funlockfile(stdout);
+    enqueue_say(queue, 5);
+    OK(clEnqueueWriteBuffer(queue, new_buffer(0, 4, NULL), true, 0, 4, text, NO_EVENTS));
+    printf("host 6\n");
+    cl_command_queue brief = MADE(clCreateCommandQueueWithProperties(context, device, NULL, &error));
+    enqueue_say(brief, 7);
+    OK(clReleaseCommandQueue(brief));
+    printf("host 8\n");
 }
 
 PROGRAM(mistakes)

@@ -1,6 +1,7 @@
 """Runs the C programs of this folder through the system's loader, on real nodes."""
 
 import re
+import signal
 import subprocess
 from pathlib import Path
 
@@ -36,8 +37,13 @@ def test_case(driver, cases, tmp_path, name):
 
 
 def test_kernels_print_in_order_with_the_program(driver, cases):
-    assert driver.run(cases, "printing").stdout == "host 1\nkernel 2\nhost 3\nkernel 4\n"
-    assert driver.kernels["say"]["launches"] == 2
+    said = "host 1,kernel 2,host 3,kernel 4,kernel 5,host 6,kernel 7,host 8"
+    assert driver.run(cases, "printing").stdout.splitlines() == said.split(",")
+    assert driver.kernels["say"]["launches"] == 4
+
+
+def test_a_launch_on_a_mapped_buffer_gets_one_warning(driver, cases):
+    assert driver.run(cases, "launching_while_mapped").stderr.count("mapped for writing") == 1
 
 
 def test_reasons_are_printed_but_do_not_flood(driver, cases):
@@ -54,16 +60,36 @@ def test_a_failed_kernel_is_explained_and_fails_one_finish(driver, cases):
     assert re.search("clspan: clEnqueueTask: CL_OUT_OF_RESOURCES: .*stray", errors)
 
 
-def test_a_killed_master_gives_errors(driver, cases, services, tmp_path_factory):
+@pytest.fixture
+def apart(driver, cases, services, tmp_path_factory):
+    """Gives a master in a process of its own, and what starts a program on it."""
     path = tmp_path_factory.mktemp("s") / "socket"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = python(MASTER, str(path), services[0].address)
+    command, settings = (
+        python(MASTER, str(path), services[0].address),
+        {"CLSPAN_DRIVER_SOCKET": path},
+    )
     with subprocess.Popen(command, cwd=HERE.parents[1], **pipes) as master:
         assert master.stdout.readline() == "serving\n"
-        settings = {"CLSPAN_DRIVER_SOCKET": path}
-        program = driver.start(cases, "losing_the_master", env=settings, stderr=subprocess.PIPE)
-        said = program.stdout.readline()
+        yield master, lambda name: driver.start(cases, name, env=settings, stderr=subprocess.PIPE)
         master.kill()
+
+
+@pytest.mark.slow
+def test_a_signals_handler_may_release_objects(apart):
+    master, start = apart
+    program = start("releasing_in_a_handler")
+    assert program.stdout.readline() == "waiting\n"
+    master.send_signal(signal.SIGSTOP)
+    _, errors = program.communicate("\n", timeout=60)
+    assert (program.returncode, errors) == (0, "")
+
+
+def test_a_killed_master_gives_errors(apart):
+    master, start = apart
+    program = start("losing_the_master")
+    said = program.stdout.readline()
+    master.kill()
     _, errors = program.communicate()
     assert (said, program.returncode) == ("waiting\n", 0), errors
     assert "clFinish: CL_OUT_OF_RESOURCES: the connection to the master" in errors

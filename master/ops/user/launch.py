@@ -295,7 +295,7 @@ class LaunchJob(Job):
 @functools.lru_cache(maxsize=64)
 def _source(preamble: str, text: str, options: str) -> Source:
     """Kept, as joining and hashing a long text at each launch would take a while."""
-    return Source(preamble + text, options)
+    return Source(preamble + text, f"{options} -w".lstrip())  # the first build gave the warnings
 
 
 def _preamble(whole: NDRange, pieces: list[Piece], called: frozenset[str]) -> str:

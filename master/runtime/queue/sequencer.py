@@ -12,7 +12,7 @@ from ...errors import ClusterError
 from ...net.outcome import Outcome, call_guarded
 from ..losses import is_loss
 from ..memory.buffer import Buffer
-from .event import COMPLETE, SUBMITTED
+from .event import COMPLETE, SUBMITTED, Event
 from .loop import CANCEL_SECONDS, LoopThread
 from .operation import Operation
 from .order import BufferOrder
@@ -71,6 +71,9 @@ class Sequencer:
         self.unfinished[operation] = None
         if operation.prerequisites:
             self._unordered[operation] = None
+            for event, state in operation.prerequisites[1:]:  # it need not wait for their turn
+                if state >= COMPLETE:
+                    event.listen(partial(self.loop.post, self._fail_with, (operation, event)))
             self._check_prerequisites(operation)
         else:
             operation.follow(self._order.add(operation))
@@ -152,9 +155,15 @@ class Sequencer:
                 look_again = partial(self.loop.post, self._check_prerequisites, operation)
                 return event.listen(look_again, state)
             if event.error and state >= COMPLETE:
-                operation.clear()  # it was never in the order, so its buffers stay as they are
-                return self._fail_waiting(operation, event.error)
+                return self._fail_with((operation, event))
         self._put_in_order(operation)
+
+    def _fail_with(self, pair: tuple[Operation, Event]) -> None:
+        """Fails an operation that still waits for prerequisites, if this one of them has failed."""
+        operation, event = pair
+        if event.error and operation in self._unordered:
+            operation.clear()  # it was never in the order, so its buffers stay as they are
+            self._fail_waiting(operation, event.error)
 
     def _put_in_order(self, operation: Operation) -> None:
         del self._unordered[operation]
