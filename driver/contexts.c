@@ -64,6 +64,7 @@ cl_context clCreateContextFromType(const cl_context_properties *properties, cl_b
     ENTER_CREATE(error_ret);
     if (check_properties(properties) || check_user_data(notify, data) || check_device_type(type))
         return NULL;
+    note_device_request(type);
     return new_context(properties, notify, data);
 }
 

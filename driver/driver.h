@@ -168,6 +168,7 @@ cl_int check_platform(cl_platform_id platform);
 cl_int check_device(cl_device_id device);
 cl_int check_devices(cl_uint count, const cl_device_id *devices);
 cl_int check_device_type(cl_bitfield type);
+void note_device_request(cl_bitfield type);
 
 /* connection.c and reader.c. All that send or ask unlock. */
 

@@ -16,6 +16,7 @@ const cl_platform_id the_platform = &platform_object;
 const cl_device_id the_device = &device_object;
 struct limits limits;
 static struct bytes table;
+static cl_bitfield asked_type; /* that the device says it is, or 0 for its own */
 
 cl_int greet_master(void)
 {
@@ -71,6 +72,13 @@ cl_int check_device_type(cl_bitfield type)
     return type & (ANY_DEVICE | limits.type) ? CL_SUCCESS : fail_quietly(CL_DEVICE_NOT_FOUND);
 }
 
+/* Programs check that they got the kind that they asked for. Only `--type` overrides that. */
+void note_device_request(cl_bitfield type)
+{
+    bool is_free = !table_number(table, DEVICE_TYPE_IS_SET, 0);
+    asked_type = is_free && (type == CL_DEVICE_TYPE_CPU || type == CL_DEVICE_TYPE_GPU) ? type : 0;
+}
+
 static cl_int check_room(cl_uint capacity, const void *list, const cl_uint *count_ret)
 {
     if (list && !capacity)
@@ -99,7 +107,7 @@ cl_int get_platform_info(cl_platform_id platform, cl_uint name, size_t capacity,
     ENTER_AS("clGetPlatformInfo", NULL);
     if (check_platform(platform))
         return call.status;
-    if (name >= CL_DEVICE_TYPE)
+    if (name >= CL_DEVICE_TYPE || name == DEVICE_TYPE_IS_SET)
         return unknown_name();
     return answer_from((struct query){capacity, value, size_ret}, table, name, 0);
 }
@@ -113,8 +121,10 @@ cl_int clGetDeviceIDs(cl_platform_id platform, cl_bitfield type, cl_uint capacit
     if (check_platform(platform) || check_room(capacity, devices, count_ret) ||
         check_device_type(type))
         return call.status;
-    if (devices)
+    if (devices) { /* a loader only counts them */
         *devices = the_device;
+        note_device_request(type);
+    }
     if (count_ret)
         *count_ret = 1;
     return CL_SUCCESS;
@@ -127,6 +137,8 @@ cl_int clGetDeviceInfo(cl_device_id device, cl_uint name, size_t capacity, void 
     struct query query = {capacity, value, size_ret};
     if (check_device(device))
         return call.status;
+    if (name == CL_DEVICE_TYPE && asked_type)
+        return ANSWER(query, cl_bitfield, asked_type);
     if (name == CL_DEVICE_PLATFORM)
         return ANSWER(query, cl_platform_id, the_platform);
     if (name == CL_DEVICE_PARENT_DEVICE)

@@ -93,6 +93,7 @@ enum private_name {
     ARGUMENT_KIND = 3,
     ARGUMENT_SIZE = 4, /* of a value, or 0 if any size will do */
     KERNEL_MAY_PRINT = 5,
+    DEVICE_TYPE_IS_SET = 6, /* by the user. This one is in the device's table. */
 };
 
 enum argument_kind {

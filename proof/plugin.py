@@ -41,6 +41,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 class Recorder:
     def __init__(self, batch: Batch) -> None:
         self._batch, self._result = batch, Result("", PASS)
+        self._latest: cl.Event | None = None
         self._errors = os.dup(sys.__stderr__.fileno())
         self._enqueue = cl._cl.enqueue_nd_range_kernel
         cl.enqueue_nd_range_kernel = cl._cl.enqueue_nd_range_kernel = self._count_launch
@@ -49,7 +50,13 @@ class Recorder:
         """The report must have as many, or some ran on the PoCL that pyopencl's wheel lists."""
         event = self._enqueue(*arguments, **options)
         self._result.launches += event.command_type == cl.command_type.NDRANGE_KERNEL
+        self._latest = event
         return event
+
+    def pytest_sessionfinish(self) -> None:
+        """Lets the last launches end, since an exit would cancel them and leave them uncounted."""
+        if self._latest:
+            self._latest.wait()
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if name_of(item) in self._batch.tests]

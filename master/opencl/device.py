@@ -21,7 +21,7 @@ from ..net.link import Link
 from ..plan.hardware import Traits
 from ..runtime.device import RemoteDevice
 from .extensions import shared_extensions
-from .protocol import as_text, as_uint, as_ulong, pack_table
+from .protocol import PrivateName, as_text, as_uint, as_ulong, pack_table
 
 Answers = dict[int, bytes]  # by the number of a CL_* name
 
@@ -115,6 +115,7 @@ class VirtualDevice:
     """The one device that programs see. `table` holds the answers to all their queries."""
 
     type: str  # "cpu", "gpu" or "accelerator"
+    is_type_set: bool  # by the user; otherwise a program gets the type that it asks for
     is_embedded: bool
     extensions: tuple[str, ...]
     compute_units: int
@@ -144,6 +145,7 @@ class VirtualDevice:
         return {
             0x0900: profile,  # CL_PLATFORM_PROFILE
             0x1000: as_ulong(_TYPE_BITS[self.type]),  # CL_DEVICE_TYPE
+            PrivateName.DEVICE_TYPE_IS_SET: as_ulong(self.is_type_set),
             0x1004: as_ulong(self.max_work_group_size),  # CL_DEVICE_MAX_WORK_GROUP_SIZE
             0x1005: as_ulong(*self.max_work_item_sizes),  # CL_DEVICE_MAX_WORK_ITEM_SIZES
             0x100D: as_uint(self.address_bits),  # CL_DEVICE_ADDRESS_BITS
@@ -174,6 +176,7 @@ def describe(devices: Sequence[RemoteDevice], device_type: str | None) -> Virtua
     memory = _pooled_memory(devices)
     return VirtualDevice(
         type=device_type or _commonest_type(traits),
+        is_type_set=bool(device_type),
         is_embedded=any(each.is_embedded for each in traits),
         extensions=extensions,
         compute_units=sum(each.compute_units for each in traits),

@@ -46,13 +46,14 @@ class Message(enum.IntEnum):
 
 
 class PrivateName(enum.IntEnum):
-    """The entries of a kernel's table that are no part of OpenCL."""
+    """The entries of a table that are no part of OpenCL."""
 
     KERNEL_NUMBER = 1
     KERNEL_LARGEST_GROUP = 2
     ARGUMENT_KIND = 3
     ARGUMENT_SIZE = 4
     KERNEL_MAY_PRINT = 5
+    DEVICE_TYPE_IS_SET = 6
 
 
 class ArgumentKind(enum.IntEnum):

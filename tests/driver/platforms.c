@@ -36,6 +36,8 @@ CASE(a_request_for_a_gpu_or_a_cpu_gets_the_device)
     for (size_t index = 0; index < COUNT(types); index++) {
         OK(clGetDeviceIDs(platform, types[index], 1, &found, &count));
         CHECK(found == device && count == 1);
+        if (index < 2)
+            EQUAL(INFO(cl_device_type, clGetDeviceInfo, device, CL_DEVICE_TYPE), types[index]);
         cl_context other = MADE(clCreateContextFromType(properties, types[index], 0, 0, &error));
         EQUAL(INFO(cl_device_id, clGetContextInfo, other, CL_CONTEXT_DEVICES), device);
         OK(clReleaseContext(other));
