@@ -16,6 +16,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 enum pace { QUEUED, WAITING, READING }; /* what the host does after each launch */
 enum { TINY_ITEMS = 64, HEAVY_ITEMS = 1 << 18 };
@@ -112,6 +113,10 @@ int main(void)
     cl_device_id device;
     cl_int status;
     char text[1024];
+    /* PoCL-Remote's client has been seen to hang when orders came on descriptor 0. */
+    FILE *orders = fdopen(dup(STDIN_FILENO), "r");
+    int idle[2];
+    CHECK(!orders || pipe(idle) || dup2(idle[0], STDIN_FILENO) < 0);
     CHECK(clGetPlatformIDs(1, &platform, 0));
     CHECK(clGetPlatformInfo(platform, CL_PLATFORM_VERSION, sizeof text, text, 0));
     CHECK(clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &device, 0));
@@ -137,7 +142,7 @@ int main(void)
     size_t count;
     unsigned pace;
     cl_uint rounds = 0;
-    while (scanf("%15s %zu %u", text, &count, &pace) == 3) {
+    while (fscanf(orders, "%15s %zu %u", text, &count, &pace) == 3) {
         double seconds = 0, started;
         if (!strcmp(text, "tiny")) {
             seconds = launch(bump, &tiny, count, pace);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import select
 import statistics
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from proof.plain import plain_driver
 
 TIMED_CALLS = Path(__file__).with_name("timed_calls.c")
 QUEUED, WAITING, READING = range(3)  # its paces
-_SETTLE_SECONDS = 0.2
+_SETTLE_SECONDS, _ANSWER_SECONDS = 0.2, 60
 
 
 class Launcher(NamedTuple):
@@ -89,6 +90,7 @@ class TimedCalls:
 
     def __call__(self, work: str, count: int = 0, pace: int = 0) -> float:
         print(work, count, pace, file=self.process.stdin, flush=True)
+        assert select.select([self.process.stdout], [], [], _ANSWER_SECONDS)[0], f"{work} hangs"
         answer = self.process.stdout.readline()
         assert answer, f"the program ended with status {self.process.wait()}"
         return float(answer)

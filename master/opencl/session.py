@@ -191,16 +191,16 @@ class DriverSession:
         offset, size, local = (words[start : start + dimensions] for start in (1, 4, 7))
         first = 1 + _LAUNCH_WORDS
         end = first + 2 * kernel.argument_count
-        arguments = self._arguments(words[first:end], values)
+        arguments, waits = self._arguments(words[first:end], values), words[end:]
         try:
             operation = kernel.operation(size, local if local[0] else None, offset, arguments)
         except (TypeError, ValueError) as error:
-            operation = _failing(error)
-        else:
-            if self._on_launch:
-                operation.listen(lambda: self._report(kernel.name, operation))
+            self._commands.enqueue(QueueEntry(number, _failing(error)), self._queues[queue], waits)
+            return
         entry = QueueEntry(number, operation, lambda: operation.tally.printed)
-        self._commands.enqueue(entry, self._queues[queue], words[end:])
+        self._commands.enqueue(entry, self._queues[queue], waits)
+        if self._on_launch:  # last, so that the program hears of the end first
+            operation.listen(lambda: self._report(kernel.name, operation))
 
     def _arguments(self, words: Sequence[int], values: bytes) -> list[Any]:
         arguments: list[Any] = []
