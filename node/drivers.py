@@ -225,8 +225,6 @@ def _matches(device: Found, wanted: str) -> bool:
 def _driver_files() -> list[Path]:
     """What the ICD loader would read, in its order."""
     chosen = os.environ.get("OCL_ICD_VENDORS")
-    if chosen and Path(chosen).stem == f"lib{CLSPAN}":  # and the former value has been lost
-        chosen = None
     if chosen and not os.path.isdir(chosen):
         return [Path(chosen)]
     vendors = Path("etc/OpenCL/vendors")

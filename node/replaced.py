@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Mapping, MutableMapping
 
 # Holds a JSON object: for each variable that was replaced, its former value or null, and its new.
@@ -25,6 +26,9 @@ def restore(environment: MutableMapping[str, str]) -> None:
         for name, (former, replacement) in json.loads(environment.pop(VARIABLE, "{}")).items():
             if environment.get(name) == replacement:
                 _assign(environment, name, former)
+    for name in "OCL_ICD_VENDORS", "OCL_ICD_FILENAMES":  # in case a program has dropped the record
+        if os.path.basename(environment.get(name, "")).startswith("libclspan"):
+            del environment[name]
 
 
 def _assign(environment: MutableMapping[str, str], name: str, value: str | None) -> None:

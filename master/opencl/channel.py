@@ -15,8 +15,6 @@ from .protocol import HEADER, Message, words_format
 Received = tuple[int, tuple[int, ...], bytes]  # a message's kind, words and payload
 
 _READ_BYTES = 128 << 10
-# One read never brings the descriptors of more than one send.
-_DESCRIPTOR_SPACE = socket.CMSG_SPACE(array.array("i").itemsize)
 
 
 class DriverChannel:
@@ -35,6 +33,8 @@ class DriverChannel:
         self._loop = asyncio.get_running_loop()
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._incoming, self._outgoing = bytearray(), bytearray()
+        # One read never brings the descriptors of more than one send.
+        self._descriptor_space = socket.CMSG_SPACE(array.array("i").itemsize)
         self._is_reading = self._is_flush_due = self._is_full = False
         # Tells that the program has gone even while its last messages lie unread.
         self._hangups = select.epoll()
@@ -97,7 +97,7 @@ class DriverChannel:
     def _read(self) -> None:
         try:
             count, extras, _, _ = self._socket.recvmsg_into(
-                [self._scratch], _DESCRIPTOR_SPACE, socket.MSG_CMSG_CLOEXEC
+                [self._scratch], self._descriptor_space, socket.MSG_CMSG_CLOEXEC
             )
         except OSError:  # if it is more than a false alarm, `on_hangup` follows
             return

@@ -22,7 +22,10 @@ kernel void shift(global int *to, global const int *from, int n) {
 """
 
 for module in pkgutil.walk_packages(master.__path__, "master."):
-    if not module.name.endswith(("__main__", "doctor_machine", "spark")):
+    # `clspan run` loads the last two only after it has found that this is Linux.
+    if not module.name.endswith(
+        ("__main__", "doctor_machine", "spark", "run_program", "run_signals")
+    ):
         importlib.import_module(module.name)
 
 try:
