@@ -11,6 +11,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import shlex
@@ -109,6 +110,8 @@ class Driver:
     @property
     def kernels(self):
         """The JSON report of the latest program, by kernel name."""
+        # A launch is counted just after its program hears of its end.
+        self.cluster._context.engine.call(lambda _: asyncio.sleep(0))
         return {each["name"]: each for each in self.report.as_json()["kernels"]}
 
     def run(self, *program, check=True, env=None, **how):

@@ -121,6 +121,7 @@ def test_no_device_matches(services):
         Cluster([services[0].address], devices=lambda device: False)
 
 
+@pytest.mark.slow
 def test_a_listed_node_joins_again_after_a_restart(start_service):
     first = start_service("--name", "a")
     port = first.port

@@ -71,6 +71,7 @@ def test_slices_read_and_assign_as_in_numpy(any_cluster, data, shape):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_operations_take_effect_in_order(any_cluster, seed):
     random, size, updated = np.random.default_rng(seed), 50_000, 48
     places = [any_cluster, *map(any_cluster.on, any_cluster.nodes)]

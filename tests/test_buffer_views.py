@@ -87,6 +87,7 @@ def test_going_through_rows_leaves_few_copies(cluster, program):
     assert len(matrix._buffer.copies) < 40
 
 
+@pytest.mark.slow
 def test_reads_writes_copies_and_products_of_a_view(cluster):
     twin = np.random.default_rng(0).random(100)
     whole = cluster.array(twin)

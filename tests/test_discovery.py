@@ -97,6 +97,7 @@ def test_no_node_and_no_driver(lan, tmp_path):
     assert "sudo apt install pocl-opencl-icd" in error
 
 
+@pytest.mark.slow
 def test_discovered_nodes_with_another_key_are_named(lan, tmp_path, key_file):
     machine = lan.machine("10.77.0.1/24")
     started(machine.service("--name", "stranger", CLSPAN_KEY=str(tmp_path / "other.pem")))

@@ -142,6 +142,7 @@ run.wait()
         assert cluster.program(SOURCE).bump((8,), (1,), np.ones(1_500_000, np.int32), 0).work
 
 
+@pytest.mark.slow
 def test_masters_share_a_nodes_memory(start_service):
     address = start_service("--memory", "4M").address
     a = np.random.default_rng(0).integers(-4, 5, (600, 600)).astype(np.float32)
@@ -151,6 +152,7 @@ def test_masters_share_a_nodes_memory(start_service):
             assert_array_equal(future.result(), a @ a)
 
 
+@pytest.mark.slow
 def test_a_launch_that_fits_no_device_is_refused(start_service):
     scatter = "kernel void k(global int *x) { x[x[get_global_id(0)]] = 1; }"
     with Cluster([start_service("--memory", "1M").address]) as cluster:
@@ -170,6 +172,7 @@ def test_an_array_outlives_the_view_that_made_it(services, start_service):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_split_jobs_that_compete_for_memory_all_end(start_service):
     nodes = [start_service("--memory", "5M", "--threads", 1) for _ in range(2)]
     source = "kernel void add(global int *y, global const int *x) { y[get_global_id(0)] += x[0]; }"

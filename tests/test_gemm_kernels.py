@@ -71,6 +71,7 @@ def run_driver(*arguments, **environment):
     ],
     ids=["cpu", "gpu", "videocore", "float64"],
 )
+@pytest.mark.slow
 def test_kernels_agree_with_numpy(dtype, variants):
     passed, _ = run_driver(*variants, "--dtype", dtype)
     if not passed:

@@ -144,6 +144,7 @@ def test_a_faster_device_does_more(start_service):
         assert work["fast"] > work["slow"]
 
 
+@pytest.mark.slow
 def test_unlike_devices_share_a_product(services, start_service, oclgrind_environment):
     small = start_service(environment={**oclgrind_environment, "OCLGRIND_MAX_WGSIZE": "12"})
     a, b = integers(37, 20), integers(20, 33)

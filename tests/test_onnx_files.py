@@ -89,6 +89,7 @@ def move_and_link(path, target):
 
 @pytest.mark.parametrize("location", ["model.onnx_data", "./data/weights"])
 @pytest.mark.parametrize("subfolder", ["", "onnx"])
+@pytest.mark.slow
 def test_weights_are_found_in_hugging_faces_cache(cluster, tmp_path, subfolder, location):
     def check():
         loaded = load_onnx(path, cluster.on("a"))

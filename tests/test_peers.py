@@ -181,6 +181,7 @@ def test_bytes_go_straight_there_and_back(rig, to, origin):
     assert rig.traffic.between_nodes == 2 * to.nbytes
 
 
+@pytest.mark.slow
 def test_a_stencil_is_queued_far_ahead(rig):
     rig(rig.check_ring(rig.devices, 300))
     assert rig.traffic.between_nodes == 300 * 6 * 4
@@ -258,6 +259,7 @@ def test_a_crash_reaches_all_that_needed_its_result(cluster):
 
 @pytest.mark.parametrize("nbytes", [64, 32 << 20], ids=["queued", "large"])
 @pytest.mark.parametrize("victim", ["source", "target"])
+@pytest.mark.slow
 def test_a_node_killed_during_a_move_gives_an_error(services, start_service, victim, nbytes):
     doomed = start_service("--name", "doomed", "--threads", 1)
     with connect(services[0], doomed) as cluster:
@@ -317,6 +319,7 @@ def test_a_stranger_gets_no_route(cluster, services, tmp_path, lacks):
     assert "Traceback" not in services[0].log
 
 
+@pytest.mark.slow
 def test_nothing_is_left_when_the_master_leaves(start_service):
     def holdings():
         processes = [psutil.Process(node.process.pid) for node in nodes]

@@ -36,6 +36,7 @@ def test_old_pickles_give_todays_classes_and_settings(file):
     "name",
     [name if name == "mlp" else pytest.param(name, marks=pytest.mark.slow) for name in unfitted()],
 )
+@pytest.mark.slow
 def test_old_pickles_predict_and_train_on_as_they_did(cluster, file, name):
     saved = load(file)
     refitted = saved["unfitted"][name].set_params(cluster=cluster).fit(samples(name), LABELS)

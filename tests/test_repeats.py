@@ -166,6 +166,7 @@ def test_graphs_and_programs_that_a_node_has_dropped_are_sent_again(services, mo
 
 
 @pytest.mark.parametrize("split", ["auto", "always"])
+@pytest.mark.slow
 def test_a_chain_of_products_is_planned_a_few_times(services, plans, split):
     random = np.random.default_rng(0)
     twin, weights = random.random((48, 48)), np.linalg.qr(random.random((2, 48, 48)))[0]
@@ -189,6 +190,7 @@ def test_a_chain_of_products_is_planned_a_few_times(services, plans, split):
             assert_allclose(w[0] @ w[0], weights[0] @ weights[0], atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_chain_of_convolutions_follows_its_filters(services, plans):
     random = np.random.default_rng(0)
     twin, filters = random.random((1, 8, 9, 9)), random.random((2, 8, 8, 3, 3)) / 36

@@ -35,6 +35,7 @@ def double():
 '''
 
 
+@pytest.mark.slow
 def test_the_report_sums_over_launches_and_processes_although_the_program_fails(services, tmp_path):
     script = tmp_path / "kernels.py"
     script.write_text(f"{KERNELS}\ndouble(); double(); first(queue, (1,), (1,), buffer).wait()")

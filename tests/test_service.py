@@ -85,6 +85,7 @@ def test_a_first_start(start_service, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["TERM", "KILL"])
+@pytest.mark.slow
 def test_stopping_in_a_kernel_leaves_no_worker(start_service, number):
     service = start_service("--threads", 1)
     with Master() as master:
@@ -97,6 +98,7 @@ def test_stopping_in_a_kernel_leaves_no_worker(start_service, number):
     assert "Traceback" not in service.log
 
 
+@pytest.mark.slow
 def test_local_nodes_end_when_their_master_is_killed():
     with Master() as master:
         master("(cluster := Cluster.local(2)).nodes")

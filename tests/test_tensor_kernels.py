@@ -50,6 +50,7 @@ def check_all(tmp_path, monkeypatch):
     return check
 
 
+@pytest.mark.slow
 def test_the_tuned_family(cluster, check_all):
     check_all(cluster.on("a"))
 

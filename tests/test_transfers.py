@@ -118,6 +118,7 @@ SIZES = [1003, 1003, 150_000, 150_000, LARGE + 2, LARGE + 2]
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.slow
 def test_random_operations(cluster, nodes, seed):
     work_at_random(cluster.on(*cluster.nodes[:nodes]), [nodes, seed], SIZES, 150)
 

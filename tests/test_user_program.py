@@ -248,6 +248,7 @@ def test_a_device_without_double_is_left_out(cluster, monkeypatch):
         cluster.on("b").program(source).outside((8,), (1,), np.zeros(8))
 
 
+@pytest.mark.slow
 def test_unlike_devices(services, start_service, oclgrind_environment):
     environment = {
         **oclgrind_environment,

@@ -51,6 +51,7 @@ kernel void geometry(global uint *out) {
         ((4, 6, 18), (2, 1, 3), (1, 2, 3)),
     ],
 )
+@pytest.mark.slow
 def test_work_item_functions_answer_for_the_whole_range(check, size, local, offset):
     out = np.zeros((*size, 21), np.uint32)
     assert is_split(check(GEOMETRY, "geometry", size, local, out, global_offset=offset))

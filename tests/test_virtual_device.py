@@ -201,6 +201,7 @@ def test_a_node_under_the_driver_finds_the_real_one(driver, keeps_former_values)
         assert service.workers and not loads_our_driver(service)
 
 
+@pytest.mark.slow
 def test_a_node_finds_the_driver_that_the_user_had_named(driver, oclgrind_environment):
     environment = {**os.environ, **oclgrind_environment}
     replaced.replace(environment, {"OCL_ICD_VENDORS": driver.environment["OCL_ICD_VENDORS"]})
