@@ -80,7 +80,8 @@ async def _combine(whole: _Combination, into: Buffer, traffic: Traffic) -> None:
     ):
         piece = whole._replace(region=region)
         if costs := {d: (whole.array.missing_from(d, region), taken[d]) for d in sites}:
-            taken[device := min(costs, key=costs.__getitem__)] += 1
+            device = min(costs, key=costs.__getitem__)
+            taken[device] += 1
             with contextlib.suppress(OutOfMemory):  # other masters may have filled the node
                 await _on_device(piece, device, into, traffic)
                 continue
