@@ -29,6 +29,7 @@ DECLARATIONS = " ".join(
         "Pair make(int *at) { Pair made = {next(at), 1}; return made; }",
         "int hop(global int **p) { *p += 5; return 0; }",
         "int set(global int *p) { return *p = 1; }",
+        "int jumpy(int x) { if (x) goto in; if (x > 3) { in: x++; } return x; }",
         "int add(int x, int y) { return x + y; }",
         "__attribute__((const)) int lie(int *at) { return ++*at; }",
     ]

@@ -64,6 +64,7 @@ WRITTEN = {
     "if (i > 9) goto end; i += 100; end: a[i] = 1;": [*range(10, 16), 108, 109],
     "int j; for (j = 0; j < n; j++) if (j >= i) goto end; j = 99; end: a[j] = 1;": OWN,
     "if (b[i]) goto end; b[i] = 1; end: a[i] = 1;": OWN,
+    "a[i] = jumpy(i);": OWN,
     # Where the order is fixed, or does not matter
     "i = next(&i); a[i] = 1;": range(13, 21),
     "a[(next(&i), i)] = 1;": range(13, 21),
@@ -111,6 +112,9 @@ READ = {
 UNSURE = {
     "if (b[i]) a[i] = 1;": (OWN, None),
     "if (b[i]) goto end; a[i] = 1; end:;": (OWN, None),
+    "lie(&i); a[i] = 1;": (ALL, "through a pointer"),
+    "a[jumpy(i)] = 1;": (ALL, "`goto`"),
+    "a[jumpy(i) & 3] = 1;": (range(4), "`goto`"),
     "a[b[i]] = 1;": (ALL, "read from memory"),
     "a[b[i] & 15] = 1;": (range(16), "read from memory"),
     "a[i * 0x20000000] = 1;": (ALL, "overflow"),
@@ -145,13 +149,13 @@ ESCAPES = {
     "__builtin_memset(a + i, 0, 4);": "passed to __builtin_memset",
     "global int *p = a; p[i] = hop(&p);": "chooses the order",
     "((global Nameless *)a)[i].x = 1;": "no name",
+    "switch (n) { case 0: if (n) { case 40: a[n] = 1; } }": "`case`",
+    "typedef int V __attribute__((vector_size(16))); ((global V *)a)[n][1] = 1;": "OpenCL C's",
+    "{ if (n) goto in; if (i) { in: a[i] = 1; } }": "`goto`",
 }
 UNSUPPORTED = {
     "again: a[i] = 1; if (++i < n) goto again;": "`goto`",
-    "lie(&i); a[i] = 1;": "declared pure",
     "if (i) goto in; if (n) { in: a[i] = 1; }": "`goto`",
-    "switch (i) { case 0: if (n) { case 1: a[i] = 1; } }": "`case`",
-    "typedef int V __attribute__((vector_size(16))); ((global V *)a)[i][1] = 1;": "OpenCL C's",
 }
 
 

@@ -31,7 +31,7 @@ def facts_of(declared, body, helpers=HELPERS, options=""):
     analysis = Analysis(prepare(source, options))
     facts = analysis.facts(Compiled("k", "k", parameters, 1, (), 0, ""))
     # Otherwise it assumes the worst, and a test of a hazard passes for the wrong reason.
-    assert analysis._readings["", 64]._is_faithful == ("vendor" not in body)
+    assert facts.is_read == ("vendor" not in body)
     return facts
 
 

@@ -52,6 +52,7 @@ class Facts(NamedTuple):
     layouts: Layouts
     widest_cast: int = 1  # the bytes of a number that it may write through a cast pointer
     has_loops: bool = True
+    is_read: bool = False  # clang has parsed all the code that it can reach
 
     def disagreement(self, other: Facts) -> str | None:
         """Says why a device that sees the kernel as `other` cannot share launches with this one."""
@@ -141,23 +142,29 @@ class _Reading:
         text = self._text = keep_taken(source.text, branches) if branches else source.text
         self._words = vocabulary(text)
         self._shifted: tuple[str, set[str]] | None = None
-        self._hidden: dict[str, str | None] = {}  # by kernel: how it reaches code unseen
+        self._untraced: dict[str, str | None] = {}  # by kernel: why it cannot be traced
         parse = parser.parse_as_driver(text, shlex.split(source.options), bits, dialect)
-        self._unit, self._tree = parse.unit, Tree(parse.unit, bits)
+        self._unit, self._tree = parse.unit, Tree(parse.unit, bits, parse.broken)
         self._has_layout = parse.has_layout and kernel.is_understood
-        self._is_faithful = self._knows_branches and self._has_layout and not parse.has_errors
+        self._is_faithful = self._knows_branches and self._has_layout and not parse.error
+        self._error, self._broken = parse.error, parse.broken
         self._rules = (dialect and dialect.layout) if kernel.is_understood else kernel.compiler
 
     def facts(self, kernel: Compiled) -> Facts:
         function = self._definition(kernel)
         parameters = self._parameters(kernel, function)
         writable = frozenset(p.name for p in parameters if p.space in ("global", UNKNOWN_SPACE))
-        if not (root := function and self._is_faithful and self._tree.definition(function)):
-            return self._facts_from_text(parameters, writable)
-        walk = Walk(self._tree, root)
+        root = function and self._is_faithful and self._tree.definition(function)
+        walk = root and Walk(self._tree, root)
+        reached = sorted({kernel.name, *(walk.called if walk else ())} & self._broken.keys())
+        if reached or not walk:
+            error = self._error or next(map(self._broken.get, reached), None)
+            why = f"{_UNREADABLE} (its clang stops at {error})" if error else _UNREADABLE
+            self._untraced[kernel.name] = why
+            return self._facts_from_text(parameters, writable, why)
         own = [each for _, each in self._functions if parser.is_in_program(each)]
         hidden = hidden_code(self._tree, own, walk.functions) or self._quoted_function(walk)
-        self._hidden[kernel.name] = hidden
+        self._untraced[kernel.name] = hidden
         return Facts(
             parameters,
             writable if hidden else writable & walk.written,
@@ -167,10 +174,11 @@ class _Reading:
             Layouts(self._rules, shared_types(root, walk.functions)),
             walk.widest_cast,
             walk.has_loops,
+            is_read=True,
         )
 
     def trace(self, kernel: Compiled, facts: Facts, inputs: Inputs) -> Trace:
-        if why := self._hidden.get(kernel.name, _UNREADABLE):
+        if why := self._untraced[kernel.name]:
             return untraced(inputs, why, facts.why_whole)
         root = self._tree.definition(self._definition(kernel))
         assert root
@@ -186,7 +194,8 @@ class _Reading:
             kernels = {
                 name: (function, [each.space for each in self._parameters(kernel, function)])
                 for name, kernel in program.items()
-                if self._is_faithful and (function := self._definition(kernel))
+                if self._is_faithful and name not in self._broken
+                if (function := self._definition(kernel))
             }
             self._shifted = shifted(self._text, kernels)
         return self._shifted
@@ -197,7 +206,7 @@ class _Reading:
         Where the branches are known, no conditional is left to notice the preamble's macros.
         """
         redefined = facts.range_functions & self._words.redefined
-        return with_own_range_functions(text or self._text, redefined if self._is_faithful else ())
+        return with_own_range_functions(text or self._text, redefined if facts.is_read else ())
 
     def _quoted_function(self, walk: Walk) -> str | None:
         """Says if `#` may make a string of a range function, whose name a split changes."""
@@ -212,11 +221,13 @@ class _Reading:
         pairs = enumerate(zip(kernel.parameters, declared))
         return [complete(index, *pair, self._has_layout) for index, pair in pairs]
 
-    def _facts_from_text(self, parameters: list[Parameter], writable: frozenset[str]) -> Facts:
+    def _facts_from_text(
+        self, parameters: list[Parameter], writable: frozenset[str], why: str
+    ) -> Facts:
         code = self._words.code
         called = frozenset(name for name in RANGE_FUNCTIONS if name in self._words)
         hazards = (
-            f"{_UNREADABLE}, and `{found[0]}` in it may {danger}"
+            f"{why}, and `{found[0]}` in it may {danger}"
             for pattern, danger in _HAZARDS.items()
             if (found := re.search(pattern, code))
         )

@@ -33,6 +33,13 @@ def printed(declaration: Any, is_whole: bool) -> str:
     return str(functions.clang_getCString(text))
 
 
+def place_of(location: Any) -> str:
+    """Gives the user's own file and line."""
+    file, line = bindings()._CXString(), ctypes.c_uint()
+    library().clang_getPresumedLocation(location, ctypes.byref(file), ctypes.byref(line), None)
+    return f"{library().clang_getCString(file)}:{line.value}"
+
+
 def bindings() -> Any:
     from clang import cindex
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -17,10 +18,12 @@ from .dialect import (
     is_reserved,
 )
 from .directives import vocabulary
+from .libclang import kind_of, place_of
 
 _PRELUDE_NAME = "/clspan/prelude.h"
 _MAIN_NAME = "clspan-program.cl"
 _SCALARS = "char uchar short ushort int uint long ulong half float double"
+_ATOMICS = "inc dec", "add sub min max and or xor xchg", "cmpxchg"  # by their number of values
 _CONDITION = re.compile(r"(?m)^[ \t]*#[ \t]*(?:el)?if.*")
 _DRIVER_MACRO = re.compile(r"\b(?:cl_|__(?!has_)|POCL_|FP_FAST_)\w+")
 # Only a driver knows what these give. `@` is an error wherever it is used.
@@ -31,6 +34,7 @@ _UNANSWERABLE = """__INCLUDE_LEVEL__ __BASE_FILE__ __has_attribute __has_builtin
 _TARGETS = "spir64", "spir", "aarch64-none-elf", "armv7-none-eabi", "amdgcn-amd-amdhsa"
 _SHOWS_BUILT_INS = "__opencl_c_named_address_space_builtins"  # or clang hides vload4 and its kin
 _ERROR = 3
+_LOCAL_ERRORS = "Semantic Issue", "Parse Issue"  # a preprocessor's may change what comes later
 
 
 @functools.cache
@@ -48,6 +52,15 @@ def _prelude() -> str:
         "#define __kernel_exec(lanes, type) __kernel",
         "#define kernel_exec(lanes, type) __kernel",
     ]
+    # Drivers also take 64-bit integers under these names, and not only under the `atom_` ones.
+    for scalar, space in itertools.product(["int", "uint", "long", "ulong"], ["global", "local"]):
+        head = f"__attribute__((overloadable)) {scalar} atomic_{{}}(volatile __{space} {scalar} *"
+        for count, names in enumerate(_ATOMICS):
+            lines += (f"{head.format(name)}{f', {scalar}' * count});" for name in names.split())
+    lines += (
+        f"__attribute__((overloadable)) float atomic_xchg(volatile __{space} float *, float);"
+        for space in ("global", "local")
+    )
     for scalar in _SCALARS.split():
         for lanes in ("", 2, 3, 4, 8, 16):
             name = f"{scalar}{lanes}"
@@ -100,7 +113,8 @@ class Parse(NamedTuple):
 
     unit: Any  # None if clang gave up
     has_layout: bool  # it lays types out as the driver does
-    has_errors: bool
+    error: str | None  # the first that may affect any of the program, with its file and line
+    broken: dict[str, str]  # the first error in the body of each function that has one
 
 
 def parse_as_driver(
@@ -121,8 +135,30 @@ def parse_as_driver(
             macros["__COUNTER__"] = "@"
         replaced = {name: value for name, value in macros.items() if name not in kept}
         epilogue = redefining(sorted(doubted.union(replaced) - kept), replaced.items())
-    unit = parse(text, options, flags=flags or usual, epilogue=epilogue)
-    return Parse(unit, bool(flags), not unit or any(d.severity >= _ERROR for d in unit.diagnostics))
+    unit = parse(text, options, flags=[*(flags or usual), "-ferror-limit=0"], epilogue=epilogue)
+    return Parse(unit, bool(flags), *(_errors(unit) if unit else ("clang gave up", {})))
+
+
+def _errors(unit: Any) -> tuple[str | None, dict[str, str]]:
+    """Sorts the errors into those that stay within a function's body, and the first other one."""
+    errors = [each for each in unit.diagnostics if each.severity >= _ERROR]
+    declared = filter(is_in_program, unit.cursor.get_children()) if errors else ()
+    bodies = [
+        (function.spelling, part.extent)
+        for function in declared
+        if kind_of(function) == "FUNCTION_DECL"
+        for part in function.get_children()
+        if kind_of(part) == "COMPOUND_STMT"
+    ]
+    broken: dict[str, str] = {}
+    for error in errors:
+        text, at = f"{place_of(error.location)}: {error.spelling}", error.location.offset
+        names = [name for name, body in bodies if body.start.offset < at < body.end.offset - 1]
+        is_local = error.severity == _ERROR and error.category_name in _LOCAL_ERRORS
+        if not (names and is_local and is_in_program(error)):
+            return text, broken
+        broken.setdefault(names[0], text)
+    return None, broken
 
 
 def built_ins_among(names: Iterable[str]) -> set[str]:

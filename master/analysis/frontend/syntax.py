@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -134,11 +133,7 @@ class AstNode:
     @functools.cached_property
     def place(self) -> str:
         """The user's own file and line."""
-        library, line = libclang.library(), ctypes.c_uint()
-        file = libclang.bindings()._CXString()
-        where = self.cursor.location
-        library.clang_getPresumedLocation(where, ctypes.byref(file), ctypes.byref(line), None)
-        return f"{library.clang_getCString(file)}:{line.value}"
+        return libclang.place_of(self.cursor.location)
 
     @functools.cached_property
     def constant(self) -> int | float | None:

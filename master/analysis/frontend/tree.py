@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
+from collections.abc import Collection
 from typing import Any
 
 from ..solve.terms import Sum, number
@@ -36,8 +37,9 @@ QUALIFIERS = re.compile(
 class Tree:
     """Converts the declarations of one translation unit as they are asked for."""
 
-    def __init__(self, unit: Any, address_bits: int) -> None:
-        self.address_bits = address_bits
+    def __init__(self, unit: Any, address_bits: int, broken: Collection[str] = ()) -> None:
+        """The functions that are named in `broken` count as having no definition."""
+        self.address_bits, self._broken = address_bits, broken
         self._referenced: set[int] = set()
         self._unit = unit
         self._types: dict[bytes, Type] = {}
@@ -48,7 +50,7 @@ class Tree:
     def definition(self, declared: Any) -> AstNode | None:
         """Converts the definition of a function or a variable, if the program has one."""
         if (key := self.identity(declared)) not in self._definitions:
-            cursor = declared.get_definition()
+            cursor = None if declared.spelling in self._broken else declared.get_definition()
             is_own = cursor is not None and cursor == declared
             found = cursor and (self._convert(cursor) if is_own else self.definition(cursor))
             self._definitions[key] = found

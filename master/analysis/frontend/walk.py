@@ -6,6 +6,7 @@ from .libclang import kind_of
 from .syntax import AS_TYPE, CAST, COMPONENT, LOCAL, UNEXPOSED, AstNode
 from .tree import Tree
 
+GLOBAL_VARIABLE = "it uses a global variable, of which each device would have its own"
 _CARRIES_ADDRESS = (
     *(CAST, COMPONENT, "PAREN_EXPR", "CSTYLE_CAST_EXPR", "ARRAY_SUBSCRIPT_EXPR"),
     *("MEMBER_REF_EXPR", "UNARY_OPERATOR", "BINARY_OPERATOR"),
@@ -40,6 +41,8 @@ class Walk:
             name = self._parameters.get(node.declaration)
             if name and not _only_loads(node):
                 self.written.add(name)
+            if node.type.may_be_global and kind_of(node.referent) == "VAR_DECL":
+                self.why_whole = self.why_whole or GLOBAL_VARIABLE
         if is_opaque := _is_opaque(node):
             self.why_whole = self.why_whole or (
                 "it uses assembly or the compiler's own built-ins, which may be global atomics"

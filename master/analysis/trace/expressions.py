@@ -7,6 +7,7 @@ from functools import partial
 
 from ..frontend.libclang import kind_of
 from ..frontend.syntax import AS_TYPE, CAST, COMPONENT, CONSTANT, INT, UNEXPOSED, AstNode, Type
+from ..frontend.walk import GLOBAL_VARIABLE
 from ..solve.logic import both, either, truth
 from ..solve.terms import ONE, ZERO, Sum, number, select, wrapped
 from . import reals
@@ -20,7 +21,6 @@ from .values import NULL, Lanes, Unsupported, Value, VariableRef, zeros
 
 _PLACES = "DECL_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", "MEMBER_REF_EXPR", COMPONENT
 _IN_A_LIST = "a pointer is put in a list"
-_GLOBAL_VARIABLE = "it uses a global variable, of which each device would have its own"
 _CASTS = CAST, "CSTYLE_CAST_EXPR"
 
 
@@ -55,7 +55,7 @@ class Expressions:
     def _value(self, node: AstNode) -> Value:
         kind, operands = node.kind, node.operands
         if (node.type.pointee or node.type).is_foreign:
-            raise Unsupported(f"{node.place}: a type is not one of OpenCL C's")
+            raise Unsupported(node, "a type is not one of OpenCL C's")
         if kind in _CASTS:
             return self._cast(node, operands[-1])
         if node.is_literal:
@@ -82,7 +82,7 @@ class Expressions:
             return None
         if node.is_pure and node.type.is_integer and node.constant is not None:  # as `offsetof`
             return self._literal(node)
-        raise Unsupported(f"{node.place}: an expression is of a kind that is not followed")
+        raise Unsupported(node, "an expression is of a kind that is not followed")
 
     def test(self, node: AstNode) -> Sum:
         """Evaluates an expression as a condition."""
@@ -179,9 +179,9 @@ class Expressions:
                 value = self.initial(definition.operands[0], definition.type)
                 self._storage.define_constant(name, definition.type, value)
         if kind_of(node.referent) == "FUNCTION_DECL":
-            raise Unsupported(f"{node.place}: a function is used as a value")
+            raise Unsupported(node, "a function is used as a value")
         if node.type.may_be_global and kind_of(node.referent) == "VAR_DECL":
-            self._effects.signal(_GLOBAL_VARIABLE, node)
+            self._effects.signal(GLOBAL_VARIABLE, node)
         return VariableRef(name) if name in self._storage.types else None
 
     def _contents(self, place: Value, node: AstNode) -> Value:
@@ -255,7 +255,7 @@ class Expressions:
         if op == "&":
             place = self.place(operand)
             if type(place) is Lanes:
-                raise Unsupported(f"{node.place}: the address of a vector's component is taken")
+                raise Unsupported(node, "the address of a vector's component is taken")
             return place
         if op in ("x++", "x--", "++x", "--x"):
             one = Real(number(reals.UNIT), 0) if (kind.element or kind).kind == "float" else ONE
@@ -272,7 +272,7 @@ class Expressions:
                 *(kind, node, (value, operand.type)),
             )
         if op not in ("-", "~"):
-            raise Unsupported(f"{node.place}: an operator is not followed")
+            raise Unsupported(node, "an operator is not followed")
 
         def negated(to: Type, each: Value, _: Type) -> Value:
             if type(each) is Sum:

@@ -85,7 +85,7 @@ class Loops:
         if node.kind == "DO_STMT":
             return None, Parts(node, None, node.operands[0], None, node.operands[1])
         if not (parts := self._machine.tree.loop_parts(node)):
-            raise Unsupported(f"{node.place}: the parts of a `for` cannot be told apart")
+            raise Unsupported(node, "the parts of a `for` cannot be told apart")
         return parts[0], Parts(node, parts[1], node.operands[-1], parts[2], None)
 
     def _passes(self, test: AstNode | None) -> list[State]:

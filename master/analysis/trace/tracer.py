@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from ..frontend.libclang import kind_of
@@ -16,11 +17,11 @@ from .expressions import Expressions
 from .library import Library
 from .loops import Loops
 from .machine import Machine
+from .relevance import LOOPS
 from .storage import Storage
 from .unknowns import UNORDERED
 from .values import Unsupported, Value, take
 
-_LOOPS = "FOR_STMT", "WHILE_STMT", "DO_STMT"
 _LABELS = "CASE_STMT", "DEFAULT_STMT"
 _UNEVALUATED = ("constant_p", "assume", "classify_type", "object_size", "dynamic_object_size")
 _CALL_STEPS = 30
@@ -47,7 +48,7 @@ class Tracer:
     def run(self, function: AstNode, arguments: list[Value]) -> Value:
         """Runs a function, and returns its result."""
         if function in self._machine.running:
-            raise Unsupported(f"{function.place}: {function.name} calls itself")
+            raise Unsupported(function, f"{function.name} calls itself")
         path, names = self._machine.path, set(self._machine.variables)
         spend(_CALL_STEPS + len(names) // 16)
         returned = len(self._jumps.returns)
@@ -57,7 +58,7 @@ class Tracer:
         self._execute(next(each for each in function.operands if each.kind == "COMPOUND_STMT"))
         self._machine.join(take(self._jumps.returns, returned), function, path)
         if not self._machine.is_live:
-            raise Unsupported(f"{function.place}: {function.name} never returns")
+            raise Unsupported(function, f"{function.name} never returns")
         result = self._machine.variables.pop(_RESULT, None)
         self._machine.running.pop()
         for name in self._machine.variables.keys() - names:
@@ -72,25 +73,33 @@ class Tracer:
         while callee.kind != "DECL_REF_EXPR" and len(callee.operands) == 1:
             callee = callee.operands[0]
         if not callee.referent or kind_of(callee.referent) != "FUNCTION_DECL":
-            raise Unsupported(f"{node.place}: a function is called through a value")
+            raise Unsupported(node, "a function is called through a value")
         evaluate = partial(self._expressions.values, operands, node)
         is_optional = callee.name.startswith("__builtin_") and callee.name[10:] in _UNEVALUATED
         values = self._expressions.perhaps(evaluate, node) if is_optional else evaluate()
         if not (function := self._machine.tree.definition(callee.referent)):
             return self._library.built_in(callee.name, node, operands, values)
         if len(function.parameters) != len(values):
-            raise Unsupported(f"{node.place}: a call does not match its function")
+            raise Unsupported(node, "a call does not match its function")
+        arguments = tuple(values)
+        if self.effort.skip_irrelevant_call(function, arguments, node):
+            return self._unknowns.any(node.type, node, f"{function.name} is not followed")
         if self.effort.is_too_costly(function):
-            return self.effort.skip_call(values, node)
+            return self.effort.skip_call(function, arguments, node)
         accesses, uses = len(self._effects.accesses), len(self._machine.uses)
-        with self.effort.metered(function):
-            result = self.run(function, values)
+        undo = self._undoing()
+        try:
+            with self.effort.metered(function):
+                result = self.run(function, values)
+        except Unsupported as fault:
+            undo()
+            return self.effort.skip_call(function, arguments, node, fault)
         # A compiler may drop or merge the calls of a function that claims to have no effects.
         if any(each.kind in ("CONST_ATTR", "PURE_ATTR") for each in function.operands):
             changed = self._machine.changed_since(uses)
             writes = any(each.use != READ for each in self._effects.accesses[accesses:])
             if writes or not changed.isdisjoint(self._machine.variables):
-                raise Unsupported(f"{node.place}: {function.name} is declared pure, but is not")
+                raise Unsupported(node, f"{function.name} is declared pure, but is not")
         return self._unknowns.simple(result, node.type, node)
 
     def _block_value(self, block: AstNode) -> Value:
@@ -104,7 +113,7 @@ class Tracer:
             else:
                 self._execute(statement)
         if not self._machine.is_live or jumps != self._jumps.counts():
-            raise Unsupported(f"{block.place}: a jump leaves an expression")
+            raise Unsupported(block, "a jump leaves an expression")
         return value
 
     def _execute(self, node: AstNode) -> None:
@@ -123,8 +132,9 @@ class Tracer:
                     self._define(each)
         elif kind == "IF_STMT":
             self._branch(node)
-        elif kind in _LOOPS:
-            if not (self.effort.is_too_costly(node) and self._skip_statement(node)):
+        elif kind in LOOPS:
+            is_skipped = self.effort.skip_irrelevant_loop(node)
+            if not (is_skipped or (self.effort.is_too_costly(node) and self._skip_statement(node))):
                 with self.effort.metered(node):
                     self._loops.run(node)
                 self._forget(operands[:1])
@@ -143,7 +153,7 @@ class Tracer:
             self._jumps.returns.extend(self._machine.leave())
         elif kind.endswith("_STMT"):
             what = kind.removesuffix("_STMT").lower()
-            raise Unsupported(f"{node.place}: a `{what}` statement is not followed")
+            raise Unsupported(node, f"a `{what}` statement is not followed")
         elif not self.effort.skip_if_short(node):
             self._expressions.value(node)
 
@@ -189,30 +199,40 @@ class Tracer:
         self._forget(node.operands)
 
     def _execute_or_skip(self, statement: AstNode) -> None:
-        """Runs an outermost statement, or skips it if it takes too long, so later ones run."""
+        """Runs an outermost statement, or skips it if it is too hard, so that later ones run."""
         is_needless = self._has_run_out and self.effort.adds_nothing(statement)
         if is_needless and self._skip_statement(statement):
             return
-        state, jumps = self._machine.state.fork(), self._jumps.counts()
-        accesses = len(self._effects.accesses)
+        undo = self._undoing()
         try:
             with portion(1 / 2) if self._has_run_out else portion(1, keep=_FOR_LATER):
                 self._execute(statement)
-        except OutOfSteps:
-            self._machine.resume(state)
-            self._effects.take_back(accesses)
-            take(self._machine.running, 1)
-            for states, kept in zip(self._jumps, jumps):
-                take(states, kept)
-            self._has_run_out = True
-            if not self._skip_statement(statement):
+        except (OutOfSteps, Unsupported) as error:
+            undo()
+            fault = error if isinstance(error, Unsupported) else None
+            self._has_run_out |= not fault
+            if not self._skip_statement(statement, fault):
                 raise
 
-    def _skip_statement(self, statement: AstNode) -> bool:
-        if not self.effort.skip(statement):
+    def _undoing(self) -> Callable[[], None]:
+        """Gives a function that takes the trace back to here. What has escaped stays so."""
+        state, jumps = self._machine.state.fork(), self._jumps.counts()
+        accesses, depth = len(self._effects.accesses), len(self._machine.running)
+
+        def undo() -> None:
+            self._machine.resume(state)
+            self._effects.take_back(accesses)
+            take(self._machine.running, depth)
+            for states, kept in zip(self._jumps, jumps):
+                take(states, kept)
+
+        return undo
+
+    def _skip_statement(self, statement: AstNode, fault: Unsupported | None = None) -> bool:
+        if not self.effort.skip(statement, fault):
             return False
         if any(each.kind == "RETURN_STMT" for each in statement.walk()):
-            returned = self._unknowns.maybe(statement, RAN_OUT)
+            returned = self._unknowns.maybe(statement, fault.why if fault else RAN_OUT)
             self._jumps.returns.append(self._machine.state.fork(returned))
             self._jumps.returns[-1].variables[_RESULT] = None
             self._machine.resume(self._machine.state.fork(~returned))
@@ -239,14 +259,14 @@ class Tracer:
             while statement.kind in _LABELS:
                 *label, statement = statement.operands
                 if len(label) > 1 or (label and type(label[0].constant) is not int):
-                    raise Unsupported(f"{statement.place}: a range of cases is not followed")
+                    raise Unsupported(statement, "a range of cases is not followed")
                 given = (ZERO + int(each.constant or 0) for each in label)
                 tests = (
                     equal(chosen, self._arithmetic.scalar(v, subject.type, node)) for v in given
                 )
                 matches.append(next(map(self._machine.inputs.decided, tests), None))
             if _has_label(statement):
-                raise Unsupported(f"{statement.place}: a `case` is inside another statement")
+                raise Unsupported(statement, "a `case` is inside another statement")
             statements.append((matches, statement))
         labels = [each for matches, _ in statements for each in matches]
         is_listed = FALSE

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, TypeVar
 
-from ..frontend.syntax import Type
+from ..frontend.syntax import AstNode, Type
 from ..solve.terms import ZERO, Sum, checked, number, wrapped
 
 NOWHERE, ELSEWHERE = -1, -2  # the targets of a null pointer, and of None
@@ -20,7 +20,11 @@ T = TypeVar("T")
 
 
 class Unsupported(Exception):
-    """Nothing can be said of the kernel."""
+    """The tracer cannot follow the code at this node."""
+
+    def __init__(self, node: AstNode, why: str) -> None:
+        super().__init__(f"{node.place}: {why}")
+        self.node, self.why = node, why
 
 
 class Pointer(NamedTuple):
