@@ -10,8 +10,13 @@ Bytes = NDArray[np.uint8]
 
 def reduce(total: Bytes, partial: Bytes, operation: str, dtype: str) -> bool:
     """Applies the NumPy function of that name to each pair of numbers. It always succeeds."""
-    numbers = total.view(dtype)
-    getattr(np, operation)(numbers, partial.view(dtype), out=numbers)
+    numbers, others = total.view(dtype), partial.view(dtype)
+    if numbers.dtype.kind != "f":
+        getattr(np, operation)(numbers, others, out=numbers)
+        return True
+    # What nobody added to is still -0. It keeps its bits, which may be those of an integer.
+    with np.errstate(all="ignore"):
+        np.add(numbers, others, out=numbers, where=(others != 0) | ~np.signbit(others))
     return True
 
 

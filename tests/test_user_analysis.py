@@ -196,3 +196,17 @@ def test_only_the_branches_taken_are_kept():
 
 def test_a_line_of_many_comments_is_no_trouble():
     assert "/* 99 */" in prepare("".join(f"/* {n} */ " for n in range(100)) + "x;", "").text
+
+
+@pytest.mark.parametrize("mistake", ["return vendor_call(x)", "vendor_type y; return y", "x +"])
+def test_an_error_spoils_only_the_kernels_that_reach_it(mistake):
+    helpers = f"int hard(int x) {{\n{mistake}; }}\nint middle(int x) {{ return hard(x); }}"
+    assert facts_of("global int *", "*out = p[i]", helpers).written == {"out"}
+    why = facts_of("global int *", "int vendor = middle(i); atomic_inc(p)", helpers).why_whole
+    assert "its clang stops at <source>:2: " in why
+    assert ("vendor_" in why) == ("vendor_" in mistake)
+
+
+def test_atomics_take_long_integers():
+    body = "atomic_cmpxchg(p, 1UL << 40, 2UL); atomic_add(p, 1); atomic_xchg(out, 1.f)"
+    assert "global atomics" in facts_of("global ulong *", body).why_whole

@@ -6,9 +6,10 @@ import functools
 import math
 import re
 import shlex
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..plan.ndrange import RANGE_FUNCTIONS, with_own_range_functions
+from ..plan.preamble import CARRIER_FUNCTIONS, RANGE_FUNCTIONS, with_own_range_functions
 from ..plan.tasks import Source
 from .compiled import Compiled
 from .frontend import parser
@@ -53,6 +54,7 @@ class Facts(NamedTuple):
     widest_cast: int = 1  # the bytes of a number that it may write through a cast pointer
     has_loops: bool = True
     is_read: bool = False  # clang has parsed all the code that it can reach
+    may_carry: bool = False  # a preamble may redefine CARRIER_FUNCTIONS too
 
     def disagreement(self, other: Facts) -> str | None:
         """Says why a device that sees the kernel as `other` cannot share launches with this one."""
@@ -74,6 +76,7 @@ class Facts(NamedTuple):
             written=self.written | other.written,
             range_functions=self.range_functions | other.range_functions,
             why_whole=self.why_whole or other.why_whole,
+            may_carry=self.may_carry and other.may_carry,
             widest_cast=max(self.widest_cast, other.widest_cast),
         )
 
@@ -163,7 +166,7 @@ class _Reading:
             self._untraced[kernel.name] = why
             return self._facts_from_text(parameters, writable, why)
         own = [each for _, each in self._functions if parser.is_in_program(each)]
-        hidden = hidden_code(self._tree, own, walk.functions) or self._quoted_function(walk)
+        hidden = hidden_code(self._tree, own, walk.functions) or self._quoted(walk, RANGE_FUNCTIONS)
         self._untraced[kernel.name] = hidden
         return Facts(
             parameters,
@@ -175,6 +178,8 @@ class _Reading:
             walk.widest_cast,
             walk.has_loops,
             is_read=True,
+            may_carry=self._words.redefined.isdisjoint(CARRIER_FUNCTIONS)
+            and not self._quoted(walk, CARRIER_FUNCTIONS),
         )
 
     def trace(self, kernel: Compiled, facts: Facts, inputs: Inputs) -> Trace:
@@ -208,10 +213,10 @@ class _Reading:
         redefined = facts.range_functions & self._words.redefined
         return with_own_range_functions(text or self._text, redefined if facts.is_read else ())
 
-    def _quoted_function(self, walk: Walk) -> str | None:
-        """Says if `#` may make a string of a range function, whose name a split changes."""
+    def _quoted(self, walk: Walk, names: Sequence[str]) -> str | None:
+        """Says if `#` may make a string of one of these functions, whose names a split changes."""
         for node in (node for each in walk.functions for node in each.walk() if self._words.quotes):
-            if node.kind == "STRING_LITERAL" and (found := re.search(_RANGE_FUNCTION, node.name)):
+            if node.kind == "STRING_LITERAL" and (found := re.search("|".join(names), node.name)):
                 return f"a macro may make a string of {found[0]}, which a split renames"
         return None
 

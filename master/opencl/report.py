@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from ..runtime.report import as_shares
+from ..runtime.report import FLOAT_SUMS, as_shares
 from ..runtime.tally import Tally
 
 # Reasons may quote indices, so that every launch could bring a new one.
@@ -26,6 +26,7 @@ class KernelTotals:
         self._why_whole: Counter[str] = Counter()  # with the number of launches
         self._left_out: dict[str, str] = {}  # each device's latest reason
         self._arithmetics: set[tuple[str, str, str]] = set()
+        self._sums_floats = False
 
     def add(self, tally: Tally) -> None:
         """Counts a launch that has ended."""
@@ -49,6 +50,7 @@ class KernelTotals:
             if device not in work and why != reason:
                 self._left_out[device] = why
         self._arithmetics |= tally.arithmetics
+        self._sums_floats |= tally.sums_floats
 
     @property
     def work(self) -> dict[str, float]:
@@ -91,6 +93,8 @@ class KernelTotals:
             lines.append(f"tasks duplicated for late devices: {self.duplicates}")
         if len(self._arithmetics) > 1:
             lines.append("mixed unlike devices, which may round differently")
+        if self._sums_floats:
+            lines.append(FLOAT_SUMS)
         return lines
 
     def _in(self, count: int) -> str:

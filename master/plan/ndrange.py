@@ -1,24 +1,14 @@
-"""Cuts an NDRange between work-groups, so that each piece believes it is the whole."""
+"""Cuts an NDRange between work-groups, and chooses their size."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 Sizes = tuple[int, ...]
 
-RANGE_FUNCTIONS = (
-    "get_global_size",
-    "get_num_groups",
-    "get_global_offset",
-    "get_group_id",
-    "get_global_linear_id",
-)
-# Under -cl-opt-disable, PoCL 7.1 fails to link range functions that others call out of line.
-_INLINE = "__attribute__((always_inline))"
 _USUAL_GROUP, _WARP = 256, 32
 _FEWEST_CHOSEN_GROUPS, _PLENTY_OF_GROUPS = 64, 1024
 
@@ -58,64 +48,6 @@ class NDRange(NamedTuple):
             )
             for start, stop in zip(edges, edges[1:])
         ]
-
-    def preamble(self, axes: Collection[int], called: Collection[str]) -> str:
-        """Writes code that makes the `called` functions answer for this range when it is cut.
-
-        Only those are redefined, so that most kernels keep one binary for all sizes.
-        """
-
-        def answer(name: str, axis: int) -> str:
-            offset = f"(size_t){self.offset[axis]}u"
-            return {
-                "get_global_size": f"(size_t){self.size[axis]}u",
-                "get_num_groups": f"(size_t){self.groups[axis]}u",
-                "get_global_offset": offset,
-                "get_group_id": f"(get_global_id({axis}) - {offset}) / get_local_size({axis})",
-            }[name]
-
-        # The added term is zero, but the compiler cannot know. So it folds no arithmetic on
-        # these constants, which might round otherwise than the whole kernel does at run time.
-        functions = {
-            name: "(uint clspan_axis) { return "
-            + "".join(
-                f"clspan_axis == {axis} ? {answer(name, axis)} + (get_work_dim() >> 2) : "
-                for axis in axes
-            )
-            + f"{name}(clspan_axis); }}"
-            for name in RANGE_FUNCTIONS[:-1]
-            if name in called
-        }
-        if "get_global_linear_id" in called:
-            terms = (
-                f"(get_global_id({d}) - (size_t){start}u) * (size_t){math.prod(self.size[:d])}u"
-                for d, start in enumerate(self.offset)
-            )
-            functions["get_global_linear_id"] = f"(void) {{ return {' + '.join(terms)}; }}"
-        definitions = [
-            f"{_INLINE} size_t clspan_{name}{body}\n" for name, body in functions.items()
-        ]
-        renames = [f"#undef {name}\n#define {name} clspan_{name}\n" for name in functions]
-        return "".join(definitions + renames)
-
-
-def with_own_range_functions(text: str, redefined: Collection[str]) -> str:
-    """Renames the range functions that the text `redefined` as macros, to wrappers of them.
-
-    No macro can make the name that follows `#define` or `#undef`. So the new text cannot cancel
-    a preamble's macros, and it means the same with none.
-    """
-    wrappers = ""
-    for name in sorted(redefined):
-        alias, axis = f"clspan_wrapped_{name}", "" if "linear" in name else "clspan_axis"
-        spelling = r"(?:\\[ \t]*\n)*".join(name)  # a line may be continued inside it
-        text = re.sub(rf"\b{spelling}\b", r"clspan_wrapped_\g<0>", text)
-        wrappers += (
-            f"{_INLINE} size_t {alias}({f'uint {axis}' if axis else 'void'})"
-            f" {{ return {name}({axis}); }}\n"
-            f"#undef {name}\n#define {name} {alias}\n"  # for names that `##` makes
-        )
-    return wrappers + text
 
 
 def choose_local_size(size: Sizes, group_limit: int, axis_limits: Sequence[int]) -> Sizes:

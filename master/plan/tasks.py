@@ -25,7 +25,14 @@ class Reduction(NamedTuple):
         return np.dtype(self.dtype).itemsize
 
     @property
+    def is_float(self) -> bool:
+        """Whether it is a floating-point sum, whose rounding depends on the order."""
+        return np.dtype(self.dtype).kind == "f"
+
+    @property
     def identity(self) -> bytes:
+        if self.is_float:
+            return np.array(-0.0, self.dtype).tobytes()
         limits = np.iinfo(self.dtype)
         values = {"minimum": limits.max, "maximum": limits.min, "bitwise_and": limits.max}
         return np.array(values.get(self.operation, 0), self.dtype).tobytes()

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 from .tally import Tally
 
+FLOAT_SUMS = "split floating-point atomic sums, whose rounding depends on their order"
+
 
 class Picture(Protocol):
     """A drawing that can be printed, shown in a notebook, or saved as SVG."""
@@ -107,6 +109,11 @@ class Run:
         """Whether devices of different models or drivers took part. They may round differently."""
         return len(self.wait()._tally.arithmetics) > 1
 
+    @property
+    def sums_floats(self) -> bool:
+        """Whether floating-point atomic sums were split. Their order, and so rounding, may vary."""
+        return self.wait()._tally.sums_floats
+
     def trace(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
         """A trace for Perfetto or chrome://tracing. Given a path, it writes it there as JSON."""
         return _renderer.trace(self.wait()._tally, path)
@@ -196,6 +203,8 @@ def remarks(report: Run | Plan) -> list[str]:
             lines.append(f"tasks duplicated for late devices: {report.duplicates}")
         if report.mixed:
             lines.append("mixed unlike devices, which may round differently")
+        if report.sums_floats:
+            lines.append(FLOAT_SUMS)
     return lines
 
 

@@ -66,6 +66,7 @@ class Tally:
     retries = duplicates = 0
     fraction_done: float | None = None  # once its tasks have begun
     why_whole: str | None = None
+    sums_floats = False  # it combined partial floating-point sums
     printed = b""  # by its kernels, once it has ended
     _echo: contextvars.Context | None = None
 

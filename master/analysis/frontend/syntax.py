@@ -12,6 +12,7 @@ from .libclang import kind_of
 GLOBAL, LOCAL, CONSTANT, GENERIC = 1, 2, 3, 5  # clang's numbers for address spaces
 # libclang calls all of these unexposed. A component is a part of a vector, as in `v.xy`.
 CAST, COMPONENT, AS_TYPE, UNEXPOSED = "IMPLICIT_CAST", "COMPONENT", "AS_TYPE", "UNEXPOSED_EXPR"
+LOOPS = "FOR_STMT", "WHILE_STMT", "DO_STMT"
 
 _LITERALS = (
     "INTEGER_LITERAL FLOATING_LITERAL CHARACTER_LITERAL CXX_UNARY_EXPR CXX_BOOL_LITERAL_EXPR"
@@ -158,6 +159,12 @@ class AstNode:
         return self.kind in _LITERALS.split() or (
             self.kind == "DECL_REF_EXPR" and kind_of(self.referent) == "ENUM_CONSTANT_DECL"
         )
+
+    @property
+    def assigns(self) -> bool:
+        """Whether it is an operator that changes its first operand."""
+        is_assignment = self.op == "=" or self.kind == "COMPOUND_ASSIGNMENT_OPERATOR"
+        return is_assignment or self.op in ("x++", "x--", "++x", "--x")
 
     def walk(self) -> Iterator[AstNode]:
         """Yields it and all within it. Reversed, each follows its operands, in source order."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .libclang import kind_of
-from .syntax import AS_TYPE, CAST, COMPONENT, LOCAL, UNEXPOSED, AstNode
+from .syntax import AS_TYPE, CAST, COMPONENT, LOCAL, LOOPS, UNEXPOSED, AstNode
 from .tree import Tree
 
 GLOBAL_VARIABLE = "it uses a global variable, of which each device would have its own"
@@ -57,7 +57,7 @@ class Walk:
         if node.kind == "CSTYLE_CAST_EXPR" and is_writable:
             size = node.type.pointee.size
             self.widest_cast = max(self.widest_cast, size if size in (2, 4, 8) else 1)
-        self.has_loops |= node.kind in ("FOR_STMT", "WHILE_STMT", "DO_STMT")
+        self.has_loops |= node.kind in LOOPS
         self.uses_double |= node.type.is_double and node.kind in _SPELLS_TYPE
 
     def _visit_call(self, node: AstNode) -> None:

@@ -37,7 +37,7 @@ def trace(tree: Tree, kernel: AstNode, inputs: Inputs) -> Trace:
 
 def _run(tree: Tree, kernel: AstNode, inputs: Inputs, with_reals: bool) -> tuple[Trace, bool]:
     """Interprets the kernel once. Returns the trace, and whether it reached the kernel's end."""
-    machine = Machine(tree, inputs, with_reals)
+    machine = Machine(tree, kernel, inputs, with_reals)
     tracer, effects = Tracer(kernel, machine), machine.effects
     try:
         kinds = enumerate(each.type for each in kernel.parameters)

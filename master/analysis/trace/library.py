@@ -233,7 +233,11 @@ class Library:
         match = _ATOMIC.fullmatch(name)
         operation = _REDUCTIONS.get(match[1]) if match and kind and kind.is_integer else None
         is_followed = type(pointer) is Pointer and min(pointer.targets) >= -1
-        if operation and is_followed and not self._machine.tree.is_used(node):
+        if is_followed and node in self._machine.float_sums.exchanges:
+            self._storage.touch(
+                pointer, Reduction("add", f"<f{kind.size}"), kind.size, node, kind=None
+            )
+        elif operation and is_followed and not self._machine.tree.is_used(node):
             is_signed = kind.is_signed and operation in ("minimum", "maximum")
             use = Reduction(operation, f"<{'i' if is_signed else 'u'}{kind.size}")
             self._storage.touch(pointer, use, kind.size, node, kind=None)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from ..frontend.float_sums import float_sums
 from ..frontend.syntax import AstNode, Type
 from ..frontend.tree import Tree
 from ..solve.accesses import Access, is_from_launch
@@ -58,8 +59,9 @@ class VariableUse(NamedTuple):
 class Machine:
     """Holds the state, forks it at branches, and merges the forks where they meet again."""
 
-    def __init__(self, tree: Tree, inputs: Inputs, with_reals: bool) -> None:
+    def __init__(self, tree: Tree, kernel: AstNode, inputs: Inputs, with_reals: bool) -> None:
         self.tree, self.with_reals = tree, with_reals
+        self.float_sums = float_sums(tree, kernel)
         self.inputs, self.unknowns = inputs, Unknowns()
         self.effects = Effects(self.unknowns)
         self.state = State({}, (), {})

@@ -12,12 +12,11 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from ..frontend.libclang import kind_of
-from ..frontend.syntax import CONSTANT, GENERIC, GLOBAL, LOCAL, AstNode, Type
+from ..frontend.syntax import CONSTANT, GENERIC, GLOBAL, LOCAL, LOOPS, AstNode, Type
 from ..frontend.tree import Tree
 from ..frontend.walk import Walk
 from .values import is_followed
 
-LOOPS = "FOR_STMT", "WHILE_STMT", "DO_STMT"
 _CHOICES = "IF_STMT", "SWITCH_STMT", "CONDITIONAL_OPERATOR"
 
 
@@ -67,7 +66,7 @@ class Relevance:
         kind, operands = node.kind, node.operands
         if kind == "VAR_DECL" and operands:
             self._flow(node.declaration, node.type, operands[0], node)
-        elif node.op and _assigns(node):
+        elif node.assigns:
             for variable in _variables(operands[0]):
                 self._needs.setdefault(variable, []).append(operands[0])
                 self._flow(variable, operands[0].type, operands[-1], node)
@@ -133,11 +132,6 @@ def _addressing(node: AstNode) -> list[Hashable]:
     if outer.kind == "CALL_EXPR" and outer.name.startswith(("vload", "vstore", "async_")):
         indices = outer.operands[-2:] if outer.name.startswith("v") else outer.operands
     return [node, *indices, _around(node)]
-
-
-def _assigns(node: AstNode) -> bool:
-    is_assignment = node.op == "=" or node.kind == "COMPOUND_ASSIGNMENT_OPERATOR"
-    return is_assignment or node.op in ("x++", "x--", "++x", "--x")
 
 
 def _variables(node: AstNode) -> Iterator[int]:

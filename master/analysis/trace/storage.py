@@ -123,7 +123,8 @@ class Storage:
         if type(place) is Lanes:
             return self._load_lanes(place, kind, node)
         if type(place) is not VariableRef:
-            self.touch(place, READ, kind.size, node, kind=kind)
+            if node not in self._machine.float_sums.loads:
+                self.touch(place, READ, kind.size, node, kind=kind)
             return self._unknowns.any(kind, node, FROM_MEMORY)
         value = self._machine.variables.get(place.variable, self._constants.get(place.variable))
         if place.variable in self._machine.loose and place.variable not in self._constants:

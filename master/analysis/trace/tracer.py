@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..frontend.libclang import kind_of
-from ..frontend.syntax import AstNode
+from ..frontend.syntax import LOOPS, AstNode
 from ..solve.accesses import READ
 from ..solve.logic import either, equal
 from ..solve.terms import FALSE, ZERO
@@ -17,7 +17,6 @@ from .expressions import Expressions
 from .library import Library
 from .loops import Loops
 from .machine import Machine
-from .relevance import LOOPS
 from .storage import Storage
 from .unknowns import UNORDERED
 from .values import Unsupported, Value, take

@@ -228,7 +228,9 @@ class Divider:
 
     def _build_seconds(self) -> float:
         is_rebuilt = self._kernel.facts.range_functions or self._largest > _SHIFT_BYTES
-        return _BUILD_SECONDS if is_rebuilt and self._whole not in self._kernel.seen else 0
+        seen = self._kernel.seen
+        is_built = bool(seen) if self._kernel.facts.may_carry else self._whole in seen
+        return _BUILD_SECONDS if is_rebuilt and not is_built else 0
 
     def _move_seconds(self, shares: Shares) -> float:
         """The time to move to these shares. Whole arrays count, as other kernels may use them."""

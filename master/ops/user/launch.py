@@ -9,11 +9,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from ...analysis.pieces import ArrayTraits, Piece
+from ...analysis.program import Facts
 from ...analysis.trace.inputs import BufferOffset
 from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes
 from ...plan.patterns import ZEROS
+from ...plan.preamble import Preamble, preamble_for
 from ...plan.rates import KernelRate
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Frame, Interior, Launch, Local, Origin, Source, Task, Variable, Window
@@ -65,9 +67,11 @@ class LaunchJob(Job):
         if len(pieces) > 1 or restrictions.why_whole:
             remember(kernel.seen, fit.range, restrictions.why_whole or kernel.seen.get(fit.range))
         hazard = self._hazard(survey) if survey else kernel.facts.why_whole
-        self.is_racy = bool(hazard or kernel.seen.get(fit.range))
+        footprints = survey.cutter.overall if survey else []
+        sums_floats = any(how.is_float for each in footprints for how, _ in each.reductions)
+        self.is_racy = bool(hazard or kernel.seen.get(fit.range) or sums_floats)
         self._is_shifted = division.is_shifted
-        self._preamble = _preamble(fit.range, pieces, kernel.facts.range_functions)
+        self._preamble = _preamble(fit.range, pieces, kernel.facts)
         # With the kernel's name. By the identity of each device's traits, as two devices with equal
         # ones may still take other branches of the source.
         self._programs: dict[int, tuple[Source, str]] = {}
@@ -252,15 +256,15 @@ class LaunchJob(Job):
     def _enrol(self, device: RemoteDevice, fit: Fit) -> Source:
         """Notes the program that the device is to run the pieces with."""
         source, compiled = self._kernel.source, fit.kernels[device]
-        if self._preamble or self._is_shifted:
+        if self._preamble.text or self._is_shifted:
             analysis = self._kernel.analysis
             text = fit.shifted[compiled] if self._is_shifted else analysis.split_text(compiled)
-            source = _source(self._preamble, text, source.options)
+            source = _source(self._preamble.text, text, source.options)
         self._programs[id(device.traits)] = source, compiled.driver_name
         return source
 
     def _task(self, piece: Piece) -> Task:
-        (size, local, offset), programs = piece.range, self._programs
+        (size, local, offset), programs = self._preamble.launched(piece.range), self._programs
         arguments = self._bind(piece.frames, self._is_shifted)
         start = offset if any(offset) else None
         return Task(
@@ -298,9 +302,11 @@ def _source(preamble: str, text: str, options: str) -> Source:
     return Source(preamble + text, f"{options} -w".lstrip())  # the first build gave the warnings
 
 
-def _preamble(whole: NDRange, pieces: list[Piece], called: frozenset[str]) -> str:
+def _preamble(whole: NDRange, pieces: list[Piece], facts: Facts) -> Preamble:
     axes = [d for d, n in enumerate(whole.size) if any(p.range.size[d] < n for p in pieces)]
-    return whole.preamble(axes, called) if axes else ""
+    if not (axes and facts.range_functions):
+        return Preamble()
+    return preamble_for(whole, tuple(axes), facts.range_functions, facts.may_carry)
 
 
 def _whole_frame(array: Array) -> Frame:

@@ -47,7 +47,7 @@ class _Combination(NamedTuple):
 
 
 async def reduce(array: Buffer, results: list[Result], into: Buffer, traffic: Traffic) -> None:
-    """Combines partial results with the old contents. For integers, the order does not matter."""
+    """Combines partial results with the old contents, in the order in which they are given."""
     for how in dict.fromkeys(how for result in results for how in result.reductions):
         claims = [(result.version, result.reductions.get(how, EMPTY)) for result in results]
         region = Region.union([claim for _, claim in claims])

@@ -110,11 +110,13 @@ class Scheduler:
 
     async def _commit(self) -> bool:
         kept = (own for runner in self._runners.values() for own in runner.results.values())
+        results = [result for own in kept for result in own]
         try:
-            await commit([result for own in kept for result in own], self._tally.traffic)
+            await commit(results, self._tally.traffic)
         except NodeLost:
             self._tally.retries += 1
             return False
+        self._tally.sums_floats |= any(how.is_float for each in results for how in each.reductions)
         for device, state in self._balancer.devices.items():
             if work := sum(task.work for task in state.finished):
                 credit(self._job, self._tally, device, work, work * state.kernel_pace)
