@@ -174,7 +174,7 @@ class _Reading:
             frozenset(RANGE_FUNCTIONS) & walk.called,
             hidden or walk.why_whole,
             walk.uses_double,
-            Layouts(self._rules, shared_types(root, walk.functions)),
+            Layouts(self._rules, shared_types(walk.functions[0], walk.functions)),
             walk.widest_cast,
             walk.has_loops,
             is_read=True,

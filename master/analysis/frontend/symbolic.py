@@ -95,7 +95,8 @@ class SymbolicRun:
             return self._truth(self._compared(self.value(operands[0]), ZERO, operands[0].type))
         _check_order(operands)
         if op and len(operands) == 2 and op not in ("&&", "||"):
-            return self._operate(op, *map(self.value, operands), operands[0].type, node)
+            a, b = map(self.value, operands)
+            return self._operate(op, a, b, operands[0].type, node)
         if not node.is_pure or "_STMT" in kind:
             raise NotSimple
         return (kind, op, node.accessor, node.type.name, *map(self.value, operands))

@@ -20,7 +20,7 @@ from .values import is_followed
 _CHOICES = "IF_STMT", "SWITCH_STMT", "CONDITIONAL_OPERATOR"
 
 
-class _Reached(NamedTuple):
+class _Entered(NamedTuple):
     """Stands for whether a work-item gets into this branch, loop or function."""
 
     code: AstNode
@@ -28,7 +28,7 @@ class _Reached(NamedTuple):
 
 class _Result(NamedTuple):
     function: AstNode
-    is_result: bool = True  # or it would be equal to a _Reached
+    is_result: bool = True  # or it would be equal to a _Entered
 
 
 class Relevance:
@@ -71,11 +71,11 @@ class Relevance:
                 self._needs.setdefault(variable, []).append(operands[0])
                 self._flow(variable, operands[0].type, operands[-1], node)
         elif kind == "CALL_EXPR" and (callee := self._callee(node)):
-            self._needs.setdefault(_Reached(callee), []).append(_around(node))
+            self._needs.setdefault(_Entered(callee), []).append(_around(node))
             for parameter, argument in zip(callee.parameters, operands[1:]):
                 self._flow(parameter.declaration, parameter.type, argument, node)
         elif kind in ("RETURN_STMT", "GOTO_STMT"):
-            self._needs.setdefault(_Reached(function), []).append(_around(node))
+            self._needs.setdefault(_Entered(function), []).append(_around(node))
             if kind == "RETURN_STMT" and operands:
                 self._flow(_Result(function), operands[0].type, operands[0], node)
         elif kind in ("BREAK_STMT", "CONTINUE_STMT"):
@@ -83,9 +83,9 @@ class Relevance:
             left = node
             while left.parent and left.kind not in targets:
                 left = left.parent
-            self._needs.setdefault(_Reached(left), []).append(_around(node))
+            self._needs.setdefault(_Entered(left), []).append(_around(node))
         elif _is_branching(node):
-            self._needs.setdefault(_Reached(node), []).extend([*_tests(node), _around(node)])
+            self._needs.setdefault(_Entered(node), []).extend([*_tests(node), _around(node)])
 
     def _flow(self, target: Hashable, kind: Type, value: AstNode, place: AstNode) -> None:
         self._needs.setdefault(target, []).extend([value, _around(place)])
@@ -162,9 +162,9 @@ def _tests(node: AstNode) -> list[AstNode]:
     return [node.operands[-1 if node.kind == "DO_STMT" else 0]]
 
 
-def _around(node: AstNode) -> _Reached:
+def _around(node: AstNode) -> _Entered:
     """Finds the innermost branch, loop or function that a node is in."""
     node = node.parent
     while node.parent and not _is_branching(node):
         node = node.parent
-    return _Reached(node)
+    return _Entered(node)
