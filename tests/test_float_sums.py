@@ -61,6 +61,9 @@ OTHERS = {
     "old value by pointer": LOOP.replace("U old;", "U old, *q = &old;") + "*kept = *q;",
     "old value steers": f"{LOOP} if (old) return 0; *kept = 1;",
     "old value added next": LOOP + LOOP.replace("old", "two").replace("+ v", "+ AS_F(old)"),
+    "old value copied before the next": f"{LOOP} U copy = old;"
+    + LOOP.replace("old", "two")
+    + "*kept = copy;",
     "attempts counted": "int n = 0; " + LOOP.replace("do old", "do n += 1, old") + "*kept = n;",
     "addend grows": LOOP.replace("do old", "do v += 1, old"),
     "gives up": "U old; for (int n = 0; n < 9; n++) { old = AS_U(*p);"

@@ -34,7 +34,7 @@ class _Sum(NamedTuple):
     exchanges: set[AstNode]
     loads: set[AstNode]
     unstable: set[int]  # the variables whose values then depend on other work-items
-    inputs: set[int]  # the variables from which its address and its number come
+    inputs: set[int]  # the variables from which its address, its number and its other results come
     returns_unstable: bool
 
 
@@ -104,6 +104,7 @@ def _proved(tree: Tree, statements: list[AstNode]) -> _Sum:
     if any(part[0] == "private" and part[1] in unstable for part in held):  # a pointer to one
         raise NotSimple
     returned = {each.returned for each in runs}
+    parts += parts_of((*returned, *(value for name in names - unstable for value in ends[name])))
     return _Sum(
         statements,
         exchanges,
