@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from .libclang import kind_of
 from .syntax import AS_TYPE, CAST, GLOBAL, LOCAL, LOOPS, AstNode, Type
 from .tree import Tree
 
@@ -239,11 +238,8 @@ class SymbolicRun:
         self._stores += not self.exchanges
 
     def _call(self, node: AstNode) -> Term:
-        named, *operands = node.operands
-        while named.kind != "DECL_REF_EXPR" and named.operands:
-            named = named.operands[0]
-        is_function = named.referent and kind_of(named.referent) == "FUNCTION_DECL"
-        if not is_function or self._tree.definition(named.referent):
+        named, operands = node.callee, node.operands[1:]
+        if not named or self._tree.definition(named.referent):
             raise NotSimple
         _check_order(operands)
         name, values = named.name, list(map(self.value, operands))

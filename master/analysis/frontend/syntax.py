@@ -161,6 +161,14 @@ class AstNode:
         )
 
     @property
+    def callee(self) -> AstNode | None:
+        """The name of the function that this call is of. None if it is called through a value."""
+        named = self.operands[0]
+        while named.kind != "DECL_REF_EXPR" and len(named.operands) == 1:
+            named = named.operands[0]
+        return named if named.referent and kind_of(named.referent) == "FUNCTION_DECL" else None
+
+    @property
     def assigns(self) -> bool:
         """Whether it is an operator that changes its first operand."""
         is_assignment = self.op == "=" or self.kind == "COMPOUND_ASSIGNMENT_OPERATOR"

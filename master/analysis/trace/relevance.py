@@ -11,7 +11,6 @@ import functools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from ..frontend.libclang import kind_of
 from ..frontend.syntax import CONSTANT, GENERIC, GLOBAL, LOCAL, LOOPS, AstNode, Type
 from ..frontend.tree import Tree
 from ..frontend.walk import Walk
@@ -112,11 +111,8 @@ class Relevance:
         )
 
     def _callee(self, call: AstNode) -> AstNode | None:
-        named = call.operands[0]
-        while named.kind != "DECL_REF_EXPR" and len(named.operands) == 1:
-            named = named.operands[0]
-        is_function = named.referent and kind_of(named.referent) == "FUNCTION_DECL"
-        return self._tree.definition(named.referent) if is_function else None
+        named = call.callee
+        return self._tree.definition(named.referent) if named else None
 
 
 relevance_of = functools.lru_cache(maxsize=64)(Relevance)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from ..frontend.libclang import kind_of
 from ..frontend.syntax import LOOPS, AstNode
 from ..solve.accesses import READ
 from ..solve.logic import either, equal
@@ -68,10 +67,8 @@ class Tracer:
         return self._call(node) if node.kind == "CALL_EXPR" else self._block_value(node.operands[0])
 
     def _call(self, node: AstNode) -> Value:
-        callee, *operands = node.operands
-        while callee.kind != "DECL_REF_EXPR" and len(callee.operands) == 1:
-            callee = callee.operands[0]
-        if not callee.referent or kind_of(callee.referent) != "FUNCTION_DECL":
+        callee, operands = node.callee, node.operands[1:]
+        if not callee:
             raise Unsupported(node, "a function is called through a value")
         evaluate = partial(self._expressions.values, operands, node)
         is_optional = callee.name.startswith("__builtin_") and callee.name[10:] in _UNEVALUATED
