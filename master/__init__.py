@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING
 from .errors import AuthError, BuildError, ClusterError, KernelError, NoNodesError
 
 # These bring in NumPy and the runtime, which the `clspan` command imports when it suits it.
-_HOMES = {"Cluster": ".cluster", "ClusterArray": ".ops.arrays"}
+_HOMES = {
+    "Cluster": ".cluster",
+    "ClusterArray": ".ops.arrays",
+    "Image": ".ops.images",
+    "Sampler": ".plan.images",
+}
 
 if TYPE_CHECKING:
     from .cluster import Cluster
     from .ops.arrays import ClusterArray
+    from .ops.images import Image
+    from .plan.images import Sampler
 else:
 
     def __getattr__(name):
@@ -28,6 +35,8 @@ __all__ = [
     "Cluster",
     "ClusterArray",
     "ClusterError",
+    "Image",
     "KernelError",
     "NoNodesError",
+    "Sampler",
 ]

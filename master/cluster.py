@@ -28,6 +28,7 @@ from .launch.on_dask import DaskWorkers
 from .launch.on_spark import SparkExecutors
 from .net.addresses import parse_addresses
 from .ops.arrays import ClusterArray
+from .ops.images import Image
 from .plan.hardware import Device, Node
 from .runtime.context import Context
 from .runtime.fleet import Scope
@@ -206,6 +207,14 @@ class Cluster:
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> ClusterArray:
         """Makes a cluster array of zeros."""
         return ClusterArray(self._context, shape, dtype)
+
+    def image(self, values: ArrayLike | ClusterArray, normalized: bool | None = None) -> Image:
+        """Makes an image that shares the bytes of a cluster array or a NumPy array.
+
+        Integers are `normalized` to 0..1 or -1..1. By default they are if a kernel wants floats.
+        """
+        self._context.engine.check_open()
+        return Image(values if isinstance(values, ClusterArray) else np.asarray(values), normalized)
 
     def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Makes the call in another thread, and returns its future."""

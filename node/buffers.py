@@ -40,6 +40,15 @@ _COMPARE_BYTES = 256 * _GRAIN
 class Mapped(NamedTuple):
     host: NDArray[np.uint8]
     device: Any
+    images: dict[Any, Any]  # that have its bytes; the least recently used is first
+
+
+class Refused(OSError):
+    """The driver refuses a call that was made without pyopencl."""
+
+    def __init__(self, what: str, code: int) -> None:
+        super().__init__(f"{what} ({cl.status_code.to_string(code, 'error %d')})")
+        self.code = code
 
 
 class Buffers:
@@ -55,7 +64,8 @@ class Buffers:
         self._in_use: set[int] = set()
         # Buffers that start inside others, by id and offset. The least recently used is first.
         self._parts: dict[int, dict[int, Any]] = {}
-        self._may_wrap_parts = shared and queue.device.platform.name == POCL
+        # Whether the device can use any of the arena's bytes where they lie, for any purpose.
+        self.may_wrap = shared and queue.device.platform.name == POCL
 
     def with_room(self, command: Callable[..., T], *arguments: Any) -> T:
         """Runs a command, swapping out other buffers for as long as the device refuses it.
@@ -66,7 +76,7 @@ class Buffers:
         while True:
             try:
                 return command(*arguments)
-            except cl.Error as error:
+            except (cl.Error, Refused) as error:
                 idle = [number for number in self._buffers if number not in self._in_use]
                 if error.code not in _NO_ROOM or self._shared or not idle:
                     raise
@@ -95,7 +105,7 @@ class Buffers:
 
     def on_device(self, reference: Reference) -> Any:
         """The OpenCL buffer to give a kernel. One with an offset shares the whole one's memory."""
-        host, device = self.find(reference)
+        host, device, _ = self.find(reference)
         if len(reference) < 4:
             return device
         # A pointer past the block is to an array that this piece of the launch does not touch.
@@ -105,7 +115,7 @@ class Buffers:
         if (part := parts.pop(offset, None)) is None:
             if len(parts) >= _PARTS_KEPT:
                 del parts[next(iter(parts))]
-            if self._may_wrap_parts:  # which, unlike a sub-buffer, may start anywhere
+            if self.may_wrap:  # which, unlike a sub-buffer, may start anywhere
                 part = self._wrap(host[offset:], None).device
             else:
                 part = device.get_sub_region(offset, len(host) - offset)
@@ -123,7 +133,7 @@ class Buffers:
 
     def load(self, reference: Reference, spans: bytes) -> None:
         if not self._shared:
-            host, device = self.find(reference)
+            host, device, _ = self.find(reference)
             self._copy_all(
                 (device, host[start:stop], {"dst_offset": start})
                 for start, stop in SPAN.iter_unpack(spans)
@@ -131,7 +141,7 @@ class Buffers:
 
     def store(self, reference: Reference, spans: bytes) -> None:
         if not self._shared:
-            host, device = self.find(reference)
+            host, device, _ = self.find(reference)
             self._copy_all(
                 (host[start:stop], device, {"src_offset": start})
                 for start, stop in SPAN.iter_unpack(spans)
@@ -212,7 +222,7 @@ class Buffers:
         if not self._shared:
             # VC4CL allocates during a launch too, when it is too late to make room.
             _ = [cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, n) for n in _HEADROOM]
-        return Mapped(host, buffer)
+        return Mapped(host, buffer, {})
 
 
 def _differences(new: NDArray[np.uint8], old: NDArray[np.uint8]) -> NDArray[np.intp]:

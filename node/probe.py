@@ -10,7 +10,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from . import bootstrap, icd, pocl, queries, wire
+from . import bootstrap, icd, images, pocl, queries, wire
 from .drivers import CLSPAN, FPGA_EMULATOR, POCL, RUSTICL
 
 _CLSPAN_FIX = "unset OCL_ICD_VENDORS, or set it to this machine's own driver"
@@ -66,6 +66,7 @@ def _traits(device: Any) -> dict[str, Any]:
         "defect": None,
         "is_embedded": device.profile.strip() == "EMBEDDED_PROFILE",
         "queries": queries.query(cl._cl.__file__, device.int_ptr),
+        "image_formats": images.formats(device),
     }
 
 

@@ -53,15 +53,15 @@ class Programs:
         described = {name: signatures.describe(each, device) for name, each in kernels.items()}
         return {"kernels": described, "log": self._built[program].log}
 
-    def enqueue(self, kernel: Any, launch: Any, find_buffer: Callable[[Any], Any]) -> Any:
+    def enqueue(self, kernel: Any, launch: Any, find_object: Callable[[Any], Any]) -> Any:
         global_size, local_size, offset, arguments = launch
         for index, argument in enumerate(arguments):
             if type(argument) is bytes:
                 # set_arg would first try every other kind, which takes a hundred times as long.
                 kernel._set_arg_buf(index, argument)
                 continue
-            if type(argument) is tuple:
-                argument = find_buffer(argument)
+            if type(argument) in (tuple, dict):
+                argument = find_object(argument)
             elif type(argument) is int:
                 argument = cl.LocalMemory(argument)
             kernel.set_arg(index, argument)

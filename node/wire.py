@@ -11,7 +11,7 @@ from typing import Any
 
 import msgpack
 
-PROTOCOL = 6
+PROTOCOL = 7
 DEFAULT_PORT = 18861
 SERVICE_TYPE = "_clspan._tcp.local."
 

@@ -22,6 +22,7 @@ from . import bootstrap, caches, wire
 from .buffers import Buffers
 from .capture import Capture
 from .drivers import POCL
+from .images import Images
 from .printed import may_print
 from .programs import BuildFailure, Programs
 
@@ -41,6 +42,15 @@ def _parse(packed: bytes) -> Any:
 def _slot_value(tables: Any, table: int, slot: int, offset: int = 0) -> Any:
     """A buffer's reference gains the offset, if the kernel's pointer is not to its start."""
     return (*tables[table][slot], offset) if offset else tables[table][slot]
+
+
+def _bound(tables: Any, field: Any) -> Any:
+    """Puts the values of slots into one of a command's fields."""
+    if type(field) is tuple:
+        return _slot_value(tables, *field)
+    if type(field) is dict and "buffer" in field:
+        return {**field, "buffer": _slot_value(tables, *field["buffer"])}
+    return field
 
 
 class _BadGroup(Exception):
@@ -79,6 +89,7 @@ class Interpreter:
         self.buffers = Buffers(
             self._queue, setup["arena"], traits["shares_host_memory"], self._lost_before > 0
         )
+        self._images = Images(self._queue, self.buffers)
 
     def run(
         self, ticket: int, tables: Any, after: Any, limit: float | None, packed: bytes
@@ -145,7 +156,7 @@ class Interpreter:
         started, cpu_started = time.perf_counter(), self._duty < 1 and time.process_time()
         values = []
         for name, fields, *launch in commands:
-            arguments = [_slot_value(tables, *a) if type(a) is tuple else a for a in fields]
+            arguments = [_bound(tables, field) for field in fields]
             if name == "launch":
                 program = tables[wire.PROGRAMS][launch[0]]
                 self.buffers.with_room(self._launch, program, *launch[1:], arguments)
@@ -211,13 +222,19 @@ class Interpreter:
 
     def _enqueue(self, kernel: Any, launch: Any) -> Any:
         try:
-            event = self.programs.enqueue(kernel, launch, self.buffers.on_device)
+            event = self.programs.enqueue(kernel, launch, self._find_object)
+            self._images.store()
         except cl.Error as error:
             if not (reason := launch[1] and _group_fault(error, kernel, self._queue, launch[1])):
                 raise
             raise _BadGroup(f"{reason} ({cl.status_code.to_string(error.code)})") from None
+        finally:
+            self._images.release()
         self._launched.append(event)
         return event
+
+    def _find_object(self, given: Any) -> Any:
+        return (self.buffers.on_device if type(given) is tuple else self._images.argument)(given)
 
     @contextlib.contextmanager
     def _compiling(self, subject: tuple[Any, ...], is_watched: bool = True) -> Iterator[None]:

@@ -215,18 +215,6 @@ def test_explain_runs_nothing(cluster, program):
     np.testing.assert_array_equal(out, floats(64))
 
 
-def test_images_are_refused(cluster):
-    source = """
-    #ifdef __IMAGE_SUPPORT__
-    kernel void k(read_only image2d_t picture, sampler_t how) {}
-    #endif
-    kernel void other() {}"""
-    if "k" not in (program := cluster.on("a").program(source)):
-        pytest.skip("the device has no images")
-    with pytest.raises(TypeError, match=r"picture.*images.* not supported"):
-        program.k((1,), None, floats(4, 4))
-
-
 def test_a_device_without_double_is_left_out(cluster, monkeypatch):
     devices = cluster._context.fleet.within(cluster._context.scope)
     if not all(device.traits.has_double for device in devices):

@@ -34,6 +34,7 @@ class ArrayTraits(NamedTuple):
     nbytes: int
     is_resident: bool
     is_written: bool
+    is_image: bool = False  # so a block must be as long as the array, to answer for all of it
 
 
 class PieceLimits(NamedTuple):
@@ -204,7 +205,7 @@ class Cutter:
         """Adds up the memory that a block needs. It is endless if a buffer would be too long."""
         total = 0
         for use, operand in zip(self.uses(block), self._operands):
-            layout, room = self._memo.call(_extent, use.touched, operand.nbytes, limits)
+            layout, room = self._memo.call(_extent, use.touched, operand, limits)
             total += _paged(room, limits) + _ENDLESS * (layout.nbytes > limits.largest_buffer)
         return total
 
@@ -235,7 +236,7 @@ class Cutter:
     def _excess(self, block: NDRange, limits: PieceLimits) -> TooLarge:
         what = "the launch" if block == self.whole else "even a small part of the launch"
         extents = [
-            _extent(use.touched, operand.nbytes, limits)
+            _extent(use.touched, operand, limits)
             for use, operand in zip(self.uses(block), self._operands)
         ]
         sizes = [_paged(room, limits) for _, room in extents]
@@ -264,14 +265,14 @@ def _frames(
 
     Only pieces that stay with their devices have `margins`: the most that each may have.
     """
-    extents = [_extent(use.touched, operand.nbytes, limits) for use in uses]
+    extents = [_extent(use.touched, operand, limits) for use in uses]
     least = size = max(_paged(room, limits) for _, room in extents)
     touched = Region.union([use.touched for use in uses])
     overlaps = sum(use.touched.nbytes for use in uses) > _HEAVY_OVERLAP * touched.nbytes
     is_alone = len(uses) == 1
     is_shared = not (margins or is_alone) and (overlaps or operand.is_resident)
     if is_shared:
-        layout, room = _extent(touched, operand.nbytes, limits)
+        layout, room = _extent(touched, operand, limits)
         is_short = layout.nbytes <= limits.largest_buffer
         if is_shared := is_short and _paged(room, limits) - least <= spare // 4:
             extents, size = [(layout, room)] * len(uses), _paged(room, limits)
@@ -289,14 +290,14 @@ def _frames(
     )
     frames = [
         Frame(
-            use.touched or _nominal(operand.nbytes),
+            _held(use.touched, operand),
             *extent,
             use.writes if reductions and is_alone else use.needs,
             use.writes,
             use.unsure if compares else EMPTY,
             tuple((how, use.writes & region) for how, region in reductions if not is_alone),
             is_shared,
-            not limits.may_shift,
+            operand.is_image or not limits.may_shift,
         )
         for use, extent in zip(uses, extents)
     ]
@@ -327,16 +328,18 @@ def _traffic(uses: Sequence[Use]) -> int:
     return sum(region.nbytes + _SPAN_BYTES * len(region.spans) for region in regions)
 
 
-def _nominal(nbytes: int) -> Region:
-    """Gives one byte for an array that is not touched, as a kernel may test its pointer."""
-    return Region.span(nbytes - 1, nbytes)
+def _held(touched: Region, array: ArrayTraits) -> Region:
+    """Adds the last byte for an image, and for an untouched array, whose pointer may be tested."""
+    last = Region.span(array.nbytes - 1, array.nbytes)
+    return touched | last if array.is_image or not touched else touched
 
 
-def _extent(touched: Region, nbytes: int, limits: PieceLimits) -> tuple[Region, Region]:
+def _extent(touched: Region, array: ArrayTraits, limits: PieceLimits) -> tuple[Region, Region]:
     """Finds the layout of a device's copy of an array, and the part of it that needs memory."""
-    touched = touched or _nominal(nbytes)
-    whole = layout = Region.span(0, nbytes)
-    if limits.may_shift:  # rounding up also covers a load of 3 lanes that is made as one of 4
+    touched = _held(touched, array)
+    whole = layout = Region.span(0, array.nbytes)
+    # Rounding up also covers a load of 3 lanes that is made as one of 4.
+    if limits.may_shift and not array.is_image:
         layout = Region.span(touched.start, touched.stop).widened(ALIGNMENT) & whole
     if limits.may_be_sparse and layout.nbytes > limits.memory // 8:
         inside = (touched.widened(ALIGNMENT) & layout).shifted(-layout.start)

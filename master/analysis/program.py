@@ -6,7 +6,8 @@ import functools
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ..plan.preamble import CARRIER_FUNCTIONS, RANGE_FUNCTIONS, with_own_range_functions
@@ -16,6 +17,7 @@ from .frontend import parser
 from .frontend.branches import keep_taken
 from .frontend.dialect import doubts
 from .frontend.directives import vocabulary
+from .frontend.images import pixel_types, samplers_by_number
 from .frontend.layouts import Layouts, shared_types
 from .frontend.libclang import kind_of
 from .frontend.linkage import hidden_code
@@ -55,12 +57,14 @@ class Facts(NamedTuple):
     has_loops: bool = True
     is_read: bool = False  # clang has parsed all the code that it can reach
     may_carry: bool = False  # a preamble may redefine CARRIER_FUNCTIONS too
+    # For each image: the endings of the functions that read or write it, where they are known.
+    pixel_types: Mapping[str, frozenset[str]] = MappingProxyType({})
 
     def disagreement(self, other: Facts) -> str | None:
         """Says why a device that sees the kernel as `other` cannot share launches with this one."""
         # Drivers spell types differently, so the spellings are not compared.
         ours, theirs = (
-            [(p.name, p.space, p.value.scalar, p.value.lanes) for p in facts.parameters]
+            [(p.name, p.space, p.value.scalar, p.value.lanes, p.image) for p in facts.parameters]
             for facts in (self, other)
         )
         if ours != theirs:
@@ -147,7 +151,8 @@ class _Reading:
         self._shifted: tuple[str, set[str]] | None = None
         self._untraced: dict[str, str | None] = {}  # by kernel: why it cannot be traced
         parse = parser.parse_as_driver(text, shlex.split(source.options), bits, dialect)
-        self._unit, self._tree = parse.unit, Tree(parse.unit, bits, parse.broken)
+        samplers = samplers_by_number(dialect.macros if dialect else None)
+        self._unit, self._tree = parse.unit, Tree(parse.unit, bits, parse.broken, samplers)
         self._has_layout = parse.has_layout and kernel.is_understood
         self._is_faithful = self._knows_branches and self._has_layout and not parse.error
         self._error, self._broken = parse.error, parse.broken
@@ -156,7 +161,11 @@ class _Reading:
     def facts(self, kernel: Compiled) -> Facts:
         function = self._definition(kernel)
         parameters = self._parameters(kernel, function)
-        writable = frozenset(p.name for p in parameters if p.space in ("global", UNKNOWN_SPACE))
+        writable = frozenset(
+            p.name
+            for p in parameters
+            if p.space in ("global", UNKNOWN_SPACE) or (p.space == "image" and not p.is_const)
+        )
         root = function and self._is_faithful and self._tree.definition(function)
         walk = root and Walk(self._tree, root)
         reached = sorted({kernel.name, *(walk.called if walk else ())} & self._broken.keys())
@@ -180,6 +189,7 @@ class _Reading:
             is_read=True,
             may_carry=self._words.redefined.isdisjoint(CARRIER_FUNCTIONS)
             and not self._quoted(walk, CARRIER_FUNCTIONS),
+            pixel_types=pixel_types(walk.functions),
         )
 
     def trace(self, kernel: Compiled, facts: Facts, inputs: Inputs) -> Trace:
@@ -223,8 +233,11 @@ class _Reading:
     def _parameters(self, kernel: Compiled, function: Any) -> list[Parameter]:
         is_known = function and self._knows_branches
         declared = function.get_arguments() if is_known else [None] * len(kernel.parameters)
-        pairs = enumerate(zip(kernel.parameters, declared))
-        return [complete(index, *pair, self._has_layout) for index, pair in pairs]
+        accesses = [access for _, access in kernel.details.qualifiers] or [0] * len(
+            kernel.parameters
+        )
+        rows = enumerate(zip(kernel.parameters, accesses, declared))
+        return [complete(index, *row, self._has_layout) for index, row in rows]
 
     def _facts_from_text(
         self, parameters: list[Parameter], writable: frozenset[str], why: str

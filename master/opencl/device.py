@@ -132,7 +132,7 @@ class VirtualDevice:
 
     @functools.cached_property
     def table(self) -> bytes:
-        answers = {**_CONSTANTS, **_NO_IMAGES, **_NO_LATER_FEATURES, **self._capabilities()}
+        answers = {**_CONSTANTS, **_NO_LATER_FEATURES, **self._capabilities(), **_NO_IMAGES}
         # pyopencl keeps generated kernels by the device's name and version. So the version changes
         # with all that they may depend on, but not with the number of nodes.
         digest = hashlib.sha256(repr((answers, self.drivers)).encode()).hexdigest()[:12]

@@ -19,8 +19,8 @@ _GROUP_SIZE, _REQUIRED_GROUP, _LOCAL_MEMORY, _GROUP_MULTIPLE, _PRIVATE_MEMORY = 
     0x11B0, 0x11B5
 )
 _ADDRESS_QUALIFIERS = {"global": 0x119B, "local": 0x119C, "constant": 0x119D, "private": 0x119E}
+_ADDRESS_QUALIFIERS["sampler"] = _ADDRESS_QUALIFIERS["private"]
 _READ_ONLY, _WRITE_ONLY, _READ_WRITE, _ACCESS_NONE = range(0x11A0, 0x11A4)
-_IMAGE = re.compile(r"\bimage[123]d\w*_t$")
 
 
 def kernel_table(
@@ -87,11 +87,11 @@ def _argument_info(
 
 
 def _kind(parameter: Parameter, access: int) -> ArgumentKind:
-    if _IMAGE.search(parameter.type_name) or access not in (0, _ACCESS_NONE):
+    if access not in (0, _ACCESS_NONE):
         return ArgumentKind.IMAGE
-    if parameter.type_name == "sampler_t":
-        return ArgumentKind.SAMPLER
     others = {
+        "image": ArgumentKind.IMAGE,
+        "sampler": ArgumentKind.SAMPLER,
         UNKNOWN_SPACE: ArgumentKind.UNKNOWN,
         "private": ArgumentKind.VALUE,
         "local": ArgumentKind.LOCAL,

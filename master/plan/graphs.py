@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar, Union
 
 from node import wire
 
+from .images import ImageShape, Sampler
 from .regions import Region
 from .tasks import (
     ALIGNMENT,
@@ -37,7 +38,9 @@ from .tiles import round_up
 T = TypeVar("T")
 
 _NO_WINDOWS: Mapping[Window, int] = MappingProxyType({})
-_VALUES = frozenset([type(None), bytes, int, str, Local, Origin, Interior, Variable, Source])
+_VALUES = frozenset(
+    [type(None), bytes, int, str, Local, Origin, Interior, Sampler, Variable, Source]
+)
 _WRITERS = "write", "fill", "load", "copy", "reduce", "merge"  # each writes its first argument
 RUN_SPANS = 16 * wire.MAX_SPANS  # of a region in one run, whose message must not be too long
 
@@ -324,11 +327,24 @@ class _Encoder:
                 argument = (start // ALIGNMENT).to_bytes(4, "little")
             elif kind is Local:
                 argument = argument.nbytes
+            elif kind is Sampler:
+                argument = {"sampler": argument.numbers}
             fields.append(argument)
         if isinstance(command, Command):
             return command.name, fields
-        source, kernel, size, local, _, offset = command
+        source, kernel, size, local, arguments, offset, images = command
+        for number, shape in images:
+            fields[number] = _image(fields[number], arguments[number], shape)
         return "launch", fields, _number(part.programs, source), kernel, size, local, offset
+
+
+def _image(slot: Any, argument: Any, shape: ImageShape) -> dict[str, Any]:
+    """Encodes a window, or a pointer into one, as an image with the bytes that are in use."""
+    window, offset = argument if type(argument) is Interior else (argument, 0)
+    frame = window.frame
+    used = (frame.needs | frame.writes).shifted(-frame.base - offset) & Region.span(0, shape.nbytes)
+    span = (used.start, used.stop) if used else None
+    return {"buffer": slot, "image": shape, "bytes": span, "is_written": window.is_written}
 
 
 def _number(table: dict[Any, int], key: Hashable) -> int:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from .images import Formats
+
 
 @dataclass(frozen=True)
 class Node:
@@ -52,6 +54,7 @@ class Traits:
     defect: str | None = None  # what its driver cannot compile, and the remedy
     is_embedded: bool = False  # it has OpenCL's embedded profile, and not the full one
     queries: dict[str, int] = field(default_factory=dict, hash=False)  # see `node.queries`
+    image_formats: Formats = field(default_factory=dict, hash=False, repr=False)
 
     @property
     def has_double(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Union
 import numpy as np
 
 from .hardware import Traits
+from .images import ImageShape, Sampler
 from .regions import EMPTY, Region
 
 ALIGNMENT = 128  # of the widest OpenCL type
@@ -196,7 +197,7 @@ OUTPUT = Output()
 
 BufferArgument = Union[Read, Write, Window, Derived, Scratch, Known, Port]
 # Bytes are passed by value.
-Argument = Union[BufferArgument, Origin, Interior, Variable, Local, Output, bytes, None]
+Argument = Union[BufferArgument, Origin, Interior, Sampler, Variable, Local, Output, bytes, None]
 
 
 class Launch(NamedTuple):
@@ -206,6 +207,7 @@ class Launch(NamedTuple):
     local_size: tuple[int, ...]
     arguments: tuple[Argument, ...]
     global_offset: tuple[int, ...] | None = None
+    images: tuple[tuple[int, ImageShape], ...] = ()  # the arguments that are images, by number
 
 
 Step = Sequence[Launch]
@@ -238,7 +240,7 @@ def bind(launches: Iterable[Launch], buffers: Sequence[BufferArgument]) -> list[
 
     def rebuilt(launch: Launch) -> Launch:
         arguments = [each if type(each) is bytes else bound(each) for each in launch.arguments]
-        return Launch(*launch[:4], tuple(arguments), launch.global_offset)
+        return Launch(*launch[:4], tuple(arguments), *launch[5:])
 
     return [rebuilt(launch) for launch in launches]
 

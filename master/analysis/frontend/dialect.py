@@ -13,6 +13,7 @@ import numpy as np
 from node.wire import ANSWER_KERNEL, MAX_ANSWER
 
 from .directives import Vocabulary, vocabulary
+from .images import IMAGE_CONSTANTS, SAMPLER_CONSTANTS
 
 _LIMITS = "DIG MANT_DIG MAX_10_EXP MAX_EXP MIN_10_EXP MIN_EXP MAX MIN EPSILON"
 _CONSTANTS = {
@@ -35,10 +36,7 @@ STANDARD_MACROS = {
     **{f"M_{name}_F": f"{value!r}f" for name, value in _CONSTANTS.items()},
     **{f"CL_VERSION_{n // 100}_{n // 10 % 10}": str(n) for n in (100, 110, 120, 200, 300)},
     **{"CLK_LOCAL_MEM_FENCE": "1", "CLK_GLOBAL_MEM_FENCE": "2", "CLK_IMAGE_MEM_FENCE": "4"},
-    **{"CLK_NORMALIZED_COORDS_FALSE": "0", "CLK_NORMALIZED_COORDS_TRUE": "1"},
-    **{"CLK_ADDRESS_NONE": "0", "CLK_ADDRESS_CLAMP_TO_EDGE": "2", "CLK_ADDRESS_CLAMP": "4"},
-    **{"CLK_ADDRESS_REPEAT": "6", "CLK_ADDRESS_MIRRORED_REPEAT": "8"},
-    **{"CLK_FILTER_NEAREST": "0x10", "CLK_FILTER_LINEAR": "0x20"},
+    **{name: str(value) for name, value in IMAGE_CONSTANTS.items()},
     **{"FP_ILOGB0": "INT_MIN", "FP_ILOGBNAN": "INT_MAX", "__OPENCL_VERSION__": "120"},
 }
 _EXTENSIONS = """fp16 fp64 byte_addressable_store 3d_image_writes depth_images subgroups
@@ -82,7 +80,11 @@ LAYOUT_QUESTIONS = {
     **dict.fromkeys(["sizeof(size_t)", "sizeof(bool)", "sizeof(enum { clspan_one = 1 })"], "1"),
     **dict.fromkeys([LITERAL_SIZE, CHAR_IS_SIGNED], "1"),
 }
-_FENCES = "CLK_LOCAL_MEM_FENCE", "CLK_GLOBAL_MEM_FENCE"  # every driver has them, if not as macros
+# Drivers have these, if not as macros, wherever the macro beside each is defined.
+_NUMBERS = {
+    **dict.fromkeys(["CLK_LOCAL_MEM_FENCE", "CLK_GLOBAL_MEM_FENCE"], "__LINE__"),
+    **dict.fromkeys(SAMPLER_CONSTANTS, "__IMAGE_SUPPORT__"),
+}
 
 
 class Dialect(NamedTuple):
@@ -147,6 +149,8 @@ def doubts(text: str) -> Doubts:
         if not is_reserved(name)
     }
     names.update(name for name in USUAL_MACROS if name in words)
+    if any(word.startswith("read_image") for word in words.words):
+        names.update(SAMPLER_CONSTANTS)  # a sampler may also be written as a plain number
     needs_layout = any(word in words for word in _LAYOUT_WORDS.split())
     redefined = (words.redefined & USUAL_MACROS) - settled
     return Doubts(frozenset(names - settled), redefined, needs_layout, words.pastes)
@@ -162,7 +166,7 @@ def probe(names: frozenset[str], redefined: frozenset[str]) -> str:
 
     The `redefined` names stay unexpanded in the other macros, which must follow their new values.
     """
-    numbers = [*LAYOUT_QUESTIONS.items(), *((name, "1") for name in _FENCES)]
+    numbers = [*LAYOUT_QUESTIONS.items(), *((n, f"defined({m})") for n, m in _NUMBERS.items())]
 
     def spelt(chosen: frozenset[str]) -> list[str]:
         return [f'#ifdef {n}\n"{n} " CLSPAN_EXPANDED({n}) "\\n"\n#endif' for n in sorted(chosen)]
@@ -190,12 +194,14 @@ def probe(names: frozenset[str], redefined: frozenset[str]) -> str:
 def decode(answer: bytes, wanted: Doubts) -> Dialect:
     """Reads the probe's answer. Raises ValueError if it is not whole."""
     words = np.frombuffer(answer.ljust(MAX_ANSWER, b"\0"), "<u4")
-    layout, fences, text = np.split(words, np.cumsum([len(LAYOUT_QUESTIONS), len(_FENCES)]))
+    layout, numbers, text = np.split(words, np.cumsum([len(LAYOUT_QUESTIONS), len(_NUMBERS)]))
     *lines, end = text.astype("u1").tobytes().rstrip(b"\0").decode().split("\n")
     found = [re.fullmatch(r"(\w+) \((.*)\)", line) for line in lines]
     if end != "." or not all(found):
         raise ValueError("the driver's answer is damaged")
-    macros = {**dict(zip(_FENCES, map(str, fences))), **{m[1]: m[2] for m in found if m}}
+    macros = {m[1]: m[2] for m in found if m}
+    known = {"__LINE__", *macros}
+    macros.update((n, str(value)) for (n, m), value in zip(_NUMBERS.items(), numbers) if m in known)
     return Dialect(
         tuple(sorted(each for each in macros.items() if each[0] in wanted.names)),
         tuple(layout.tolist()) if wanted.needs_layout else (),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...plan.images import ImageKind
 from . import parser
 from .syntax import CONSTANT, GLOBAL, LOCAL
 from .tree import QUALIFIERS
@@ -20,6 +21,8 @@ _CLANG_NAMES = {"CHAR_S": "char", "CHAR_U": "char", "SCHAR": "char"}
 _CLANG_NAMES |= {"LONGLONG": "long", "ULONGLONG": "ulong"}
 _SPACES = {GLOBAL: "global", LOCAL: "local", CONSTANT: "constant"}
 UNKNOWN_SPACE = ""
+READ_ONLY = 0x11A0  # CL_KERNEL_ARG_ACCESS_READ_ONLY
+_IMAGE = re.compile(r"\b(image[123]d(_array|_buffer)?(_msaa)?(_depth)?)_t$")
 
 
 class ValueType(NamedTuple):
@@ -44,23 +47,37 @@ class Parameter(NamedTuple):
 
     name: str
     type_name: str
-    space: str  # "global", "constant", "local", "private" for a value, or UNKNOWN_SPACE
+    # "global", "constant", "local", "image", "sampler", "private" for a value, or UNKNOWN_SPACE
+    space: str
     is_const: bool
     value: ValueType = ValueType()  # of the pointee, for a pointer
+    image: ImageKind | None = None  # for an image of a kind that is supported
 
 
 def complete(
-    index: int, described: tuple[str, str, str, bool], declaration: Any, has_layout: bool
+    index: int,
+    described: tuple[str, str, str, bool],
+    access: int,
+    declaration: Any,
+    has_layout: bool,
 ) -> Parameter:
     """Adds what clang's `declaration`, if any, says. Some drivers, as Mali's, describe nothing.
 
-    A struct's size is left unknown unless clang `has_layout` of the driver.
+    `access` is OpenCL's number for the access qualifier, or 0. A struct's size is left unknown
+    unless clang `has_layout` of the driver.
     """
     parameter = Parameter(*described)
     is_valid = declaration is not None and parser.is_valid(declaration)
     if not parameter.name:
         name = (declaration and declaration.spelling) or f"number {index + 1}"
         parameter = _declared(name, declaration) if is_valid else parameter._replace(name=name)
+    spelling = declaration.type.get_canonical().spelling if is_valid else parameter.type_name
+    if image := _IMAGE.search(spelling):
+        is_const = access == READ_ONLY or "read_only" in spelling
+        kind = ImageKind.__members__.get(image[1].upper())
+        return parameter._replace(space="image", is_const=is_const, image=kind)
+    if spelling.split()[-1:] == ["sampler_t"]:
+        return parameter._replace(space="sampler")
     if not (value := ValueType.named(parameter.type_name.rstrip("* "))):
         value = _value_type(parameter, declaration) if is_valid else ValueType()
     return parameter._replace(

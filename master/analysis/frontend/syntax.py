@@ -27,6 +27,7 @@ class Type:
     name = ""  # as it is written
     size = space = count = 0
     is_const = is_volatile = is_signed = is_double = is_union = False
+    is_image = is_sampler = False  # they count as a pointer into a buffer, and as an integer
     is_foreign = False  # an extension of the compiler's, whose layout is not known
     element: Any = None  # a Type: of an array or a vector, or what a pointer points to
     fields: tuple[tuple[str, int, Type], ...] = ()  # name, offset and type

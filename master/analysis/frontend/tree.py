@@ -8,10 +8,11 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from ...plan.images import Sampler
 from ..solve.terms import Sum, number
 from . import libclang, unexposed
 from .libclang import kind_of
-from .syntax import CAST, AstNode, Type
+from .syntax import CAST, GLOBAL, AstNode, Type
 
 _SIGNED = ["CHAR_S", "SCHAR", "SHORT", "INT", "LONG", "LONGLONG"]
 _KINDS = {
@@ -37,9 +38,12 @@ QUALIFIERS = re.compile(
 class Tree:
     """Converts the declarations of one translation unit as they are asked for."""
 
-    def __init__(self, unit: Any, address_bits: int, broken: Collection[str] = ()) -> None:
+    def __init__(
+        self, unit: Any, address_bits: int, broken: Collection[str], samplers: dict[int, Sampler]
+    ) -> None:
         """The functions that are named in `broken` count as having no definition."""
         self.address_bits, self._broken = address_bits, broken
+        self.samplers = samplers  # by the numbers that stand for them
         self._referenced: set[int] = set()
         self._unit = unit
         self._types: dict[bytes, Type] = {}
@@ -173,7 +177,12 @@ class Tree:
         if name == "ENUM":
             name = kind_of(clang.get_declaration().enum_type.get_canonical())
         found.kind, found.is_signed = _KINDS.get(name, "other"), name in _SIGNED
-        if found.kind == "pointer":
+        if name == "OCLSAMPLER":
+            found.kind, found.size, found.is_sampler = "integer", 4, True
+        elif name.startswith("OCLIMAGE"):
+            found.kind, found.element, found.is_image = "pointer", Type(), True
+            found.element.space, found.element.is_const = GLOBAL, name.endswith("RO")
+        elif found.kind == "pointer":
             found.element = self._type(clang.get_pointee())
         elif found.kind in ("array", "vector"):
             found.count = 0 if name == "INCOMPLETEARRAY" else clang.element_count

@@ -69,7 +69,7 @@ class Arithmetic:
 
     def converted(self, value: Value, source: Type, target: Type, node: AstNode) -> Value:
         """Converts a value from one type to another, as a cast does."""
-        if source is target:
+        if source is target or target.is_sampler:
             return value
         if target.pointee:
             if type(value) is Sum:

@@ -171,7 +171,9 @@ class Expressions:
 
     def _variable(self, node: AstNode) -> Value:
         name = node.declaration
-        if name not in self._storage.types and node.type.space == CONSTANT:
+        if name not in self._storage.types and (
+            node.type.space == CONSTANT or node.type.is_sampler
+        ):
             is_small = self._machine.follows(node.type)  # a long table is slow to convert
             definition = self._machine.tree.definition(node.referent) if is_small else None
             if definition and definition.operands and self._machine.follows(definition.type):

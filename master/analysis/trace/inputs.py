@@ -7,6 +7,7 @@ import struct
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Union
 
+from ...plan.images import ImageShape, Sampler
 from ...plan.ndrange import NDRange
 from ...plan.tasks import Local
 from ..frontend.syntax import Type
@@ -20,13 +21,14 @@ _LEAST_WINDOW_BITS, _SPARE_WINDOW_BITS = 16, 4
 
 
 class BufferOffset(NamedTuple):
-    """A pointer argument that is so many bytes into a buffer."""
+    """A pointer argument that is so many bytes into a buffer, or an image that starts there."""
 
     buffer: int
     offset: int
+    image: ImageShape | None = None
 
 
-Argument = Union[int, BufferOffset, bytes, Local, None]  # a number is a buffer's
+Argument = Union[int, BufferOffset, bytes, Local, Sampler, None]  # a number is a buffer's
 
 
 class Field(NamedTuple):
@@ -105,7 +107,9 @@ class Inputs:
         if type(given) is bytes:
             return decoded(0, kind) if len(given) >= kind.size else None
         if type(given) is BufferOffset:
-            return Pointer.to(given.buffer)._replace(offset=number(given.offset))
+            return Pointer.to(given.buffer)._replace(offset=number(given.offset), image=given.image)
+        if type(given) is Sampler:
+            return given
         return Pointer.to(given) if type(given) is int else NULL if given is None else None
 
     def extent(self, part: str, axis: int) -> Sum:

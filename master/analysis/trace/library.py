@@ -15,6 +15,7 @@ from ..solve.logic import both, either, equal, nonzero, truth
 from ..solve.terms import ZERO, Sum, divide, maximum, minimum, modulo, number, select, wrapped
 from . import reals
 from .arithmetic import Arithmetic
+from .images import ImageFunctions
 from .machine import Machine
 from .reals import Real
 from .storage import Storage
@@ -55,11 +56,14 @@ class Library:
     def __init__(self, machine: Machine, storage: Storage, arithmetic: Arithmetic) -> None:
         self._machine, self._storage, self._arithmetic = machine, storage, arithmetic
         self._unknowns, self._effects = machine.unknowns, machine.effects
+        self._images = ImageFunctions(machine, storage, arithmetic)
 
     def built_in(
         self, name: str, node: AstNode, operands: list[AstNode], values: list[Value]
     ) -> Value:
         """Calls a built-in function. `values` are those of the operands."""
+        if operands and operands[0].type.is_image:
+            return self._images.call(name, node, operands, values)
         if any(each.type.pointee for each in operands):
             return self._with_pointers(name, node, operands, values)
         if name.startswith("get_") and (answer := self._work_item(name, values)):

@@ -184,7 +184,7 @@ class Loops:
             starts[made.atom] = start, kind
             return made
 
-        if head is back or kind is None:
+        if head is back or kind is None or kind.is_image:
             return head
         if type(head) is type(back) is Sum:
             return placeholder(head, back, kind.bounds, kind)
@@ -278,5 +278,5 @@ def _mapped(value: Value, substitute: Substitution) -> Value:
     if type(value) is Sum:
         return substitute(value)
     if type(value) is Pointer:
-        return Pointer(substitute(value.which), substitute(value.offset), value.targets)
+        return Pointer(substitute(value.which), substitute(value.offset), *value[2:])
     return tuple([_mapped(each, substitute) for each in value]) if type(value) is tuple else value

@@ -193,7 +193,7 @@ class Machine:
             return Real(select(condition, a.scaled, b.scaled), max(a.error, b.error))
         if kinds == {tuple} and len(a) == len(b):
             return tuple([self.chosen(condition, *pair, node) for pair in zip(a, b)])
-        if kinds == {VariableRef} and a == b:
+        if kinds in ({VariableRef}, {Pointer}) and a == b:
             return a
         for each in a, b:
             if type(each) is not Pointer:

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+from ..frontend.images import IMAGE_ACCESS
 from ..frontend.syntax import CONSTANT, GENERIC, GLOBAL, LOCAL, LOOPS, AstNode, Type
 from ..frontend.tree import Tree
 from ..frontend.walk import Walk
@@ -127,6 +128,8 @@ def _addressing(node: AstNode) -> list[Hashable]:
     indices = outer.operands if outer.kind == "ARRAY_SUBSCRIPT_EXPR" else []
     if outer.kind == "CALL_EXPR" and outer.name.startswith(("vload", "vstore", "async_")):
         indices = outer.operands[-2:] if outer.name.startswith("v") else outer.operands
+    if outer.kind == "CALL_EXPR" and (access := IMAGE_ACCESS.fullmatch(outer.name)):
+        indices = outer.operands[:-1] if access[1] == "write" else outer.operands
     return [node, *indices, _around(node)]
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, TypeVar
 
+from ...plan.images import ImageShape
 from ..frontend.syntax import AstNode, Type
 from ..solve.terms import ZERO, Sum, checked, number, wrapped
 
@@ -33,6 +34,7 @@ class Pointer(NamedTuple):
     which: Sum  # one of the targets
     offset: Sum  # in bytes
     targets: frozenset[int]
+    image: ImageShape | None = None  # if it stands for an image that starts there
 
     @classmethod
     def to(cls, target: int) -> Pointer:

@@ -16,17 +16,17 @@ import numpy as np
 
 from ...analysis.frontend.parameters import UNKNOWN_SPACE, Parameter, ValueType
 from ...analysis.program import Facts
+from ...plan.images import ImageKind, ImageShape, Sampler
 from ...plan.ndrange import Sizes
 from ...plan.regions import Region
 from ...plan.tasks import Local
 from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
 from ..arrays import ClusterArray
+from ..images import Image, ShapedImage
 
 _UNTYPED = np.dtype("V1")  # suits any pointer, whatever its length
-_is_unsupported = functools.lru_cache(1024)(
-    re.compile(r"(\w+ )*(image[123]d\w*_t|sampler_t|queue_t)|pipe .*").fullmatch
-)
+_is_unsupported = functools.lru_cache(1024)(re.compile(r"(\w+ )*queue_t|pipe .*").fullmatch)
 
 
 @dataclass(eq=False)
@@ -54,7 +54,15 @@ class ArrayPart(NamedTuple):
     offset: int
 
 
-Bound = Union[Array, ArrayPart, Local, bytes, None]
+Bound = Union[Array, ArrayPart, Local, Sampler, bytes, None]
+
+
+class Binding(NamedTuple):
+    """A value for each parameter, the distinct arrays among them, and the images by number."""
+
+    arguments: list[Bound]
+    arrays: list[Array]
+    images: tuple[tuple[int, ImageShape], ...]
 
 
 def check_sizes(
@@ -87,16 +95,12 @@ def _sizes(name: str, given: Any, least: int, like: Sizes | None = None) -> Size
     return sizes
 
 
-def bind(
-    context: Context, kernel: str, facts: Facts, arguments: Sequence[Any]
-) -> tuple[list[Bound], list[Array]]:
-    """Returns a value for each parameter, and the distinct arrays among them."""
+def bind(context: Context, kernel: str, facts: Facts, arguments: Sequence[Any]) -> Binding:
+    """Raises TypeError or ValueError, naming the parameter, if an argument does not suit it."""
     parameters = facts.parameters
     for parameter in parameters:
         if _is_unsupported(parameter.type_name):
-            raise TypeError(
-                f"{_describe(kernel, parameter)}: images, samplers and pipes are not supported yet"
-            )
+            raise TypeError(f"{_describe(kernel, parameter)}: pipes and queues are not supported")
     if len(arguments) != len(parameters):
         listed = ", ".join(f"{each.type_name} {each.name}" for each in parameters)
         missing = ", ".join(each.name for each in parameters[len(arguments) :])
@@ -106,6 +110,7 @@ def bind(
         )
     bound: list[Bound] = []
     arrays: dict[Any, Array] = {}
+    images: list[tuple[int, ImageShape]] = []
     for parameter, argument in zip(parameters, arguments):
         is_packed = type(argument) is bytes and 0 < len(argument) == parameter.value.size
         if is_packed and parameter.space == "private":  # as OpenCL programs give every value
@@ -117,14 +122,34 @@ def bind(
                 bound.append(_value(parameter.value, argument))
             elif space == "local":
                 bound.append(_local(argument))
+            elif space == "sampler":
+                bound.append(_sampler(argument))
+            elif space == "image":
+                pixels, shape = _image(parameter, facts, argument)
+                images.append((len(bound), shape))
+                of_pixels = parameter._replace(value=ValueType(size=shape.pixel_bytes))
+                bound.append(_array(context, of_pixels, facts, pixels, arrays))
             else:
                 bound.append(_array(context, parameter, facts, argument, arrays))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{_describe(kernel, parameter)}: {error}") from None
     distinct = list(arrays.values())
     if len({array.buffer for array in distinct}) < len(distinct):
-        return _with_overlaps_joined(kernel, parameters, bound, distinct)
-    return bound, distinct
+        bound, distinct = _with_overlaps_joined(kernel, parameters, bound, distinct)
+    for number, shape in images:
+        if parameters[number].name in facts.written and _is_aliased(bound, dict(images), number):
+            raise ValueError(
+                f"{_describe(kernel, parameters[number])}: an image of {shape.size} pixels is "
+                "written, so no other parameter can have its bytes in another form"
+            )
+    return Binding(bound, distinct, tuple(images))
+
+
+def _is_aliased(bound: list[Bound], images: dict[int, ImageShape], number: int) -> bool:
+    """Whether an image that a device may copy shares its array with an argument unlike it."""
+    arrays = [each.array if type(each) is ArrayPart else each for each in bound]
+    forms = {(bound[n], images.get(n)) for n, each in enumerate(arrays) if each is arrays[number]}
+    return len(forms) > 1 and images[number].kind is not ImageKind.IMAGE1D_BUFFER
 
 
 def _with_overlaps_joined(
@@ -178,6 +203,8 @@ def _space_of(argument: Any) -> str:
     """Where nothing is known of a parameter, the argument decides, as it does in pyopencl."""
     if argument is None or isinstance(argument, (ClusterArray, np.ndarray)):
         return "global"
+    if isinstance(argument, (Image, ShapedImage, Sampler)):
+        return "sampler" if type(argument) is Sampler else "image"
     return "local" if _is_local_memory(argument) else "private"
 
 
@@ -197,6 +224,27 @@ def _local(argument: Any) -> Local:
     if local.nbytes < 1:
         raise ValueError("local memory must have at least one byte")
     return local
+
+
+def _sampler(argument: Any) -> Sampler:
+    if type(argument) is Sampler:
+        return argument
+    if type(argument).__name__ != "Sampler":  # pyopencl's
+        raise TypeError(f"it takes a Sampler, not {type(argument).__name__}")
+    numbers = argument.normalized_coords, argument.addressing_mode, argument.filter_mode
+    return Sampler.of_numbers(*map(int, numbers))
+
+
+def _image(parameter: Parameter, facts: Facts, argument: Any) -> ShapedImage:
+    if type(argument) is ShapedImage:
+        if parameter.space == "image" and argument.shape.kind != parameter.image:
+            raise TypeError(f"it cannot take an {argument.shape.kind.name.lower()}_t")
+        return argument
+    if not isinstance(argument, Image):
+        raise TypeError(f"it takes an image from cluster.image, not {type(argument).__name__}")
+    if not parameter.image:
+        raise TypeError("it is not known to take an image of a kind that is supported")
+    return argument.shaped(parameter.image, facts.pixel_types.get(parameter.name, ()))
 
 
 def _array(

@@ -13,6 +13,7 @@ from ...analysis.compiled import Compiled
 from ...analysis.program import Analysis, Facts
 from ...errors import BuildError, ClusterError
 from ...net.outcome import together
+from ...plan.images import ImageShape
 from ...plan.ndrange import NDRange, Sizes, choose_local_size
 from ...plan.rates import KernelRate
 from ...plan.tasks import Source
@@ -32,6 +33,7 @@ class Demand(NamedTuple):
     offset: Sizes
     local_bytes: int
     written: frozenset[str]
+    images: tuple[tuple[int, ImageShape], ...]  # by their parameters' numbers
 
 
 class Fit(NamedTuple):
@@ -126,7 +128,9 @@ class KernelState:
         try:
             program = (await build(device, self.source)).kernels
         except ClusterError as error:
-            return error
+            has_images = any(each.space == "image" for each in self.facts.parameters)
+            is_unsupported = has_images and not device.traits.image_formats
+            return BuildError("it does not support images") if is_unsupported else error
         if not (compiled := program.get(self.name)):
             return BuildError("its compiler sees no kernel of that name")
         if compiled not in self.analysis.studied:
@@ -137,11 +141,15 @@ class KernelState:
 
 def _obstacle(device: RemoteDevice, compiled: Compiled, facts: Facts, demand: Demand) -> str | None:
     """Says why the device cannot run the launch, if it cannot."""
-    traits, (size, _, offset, local_bytes, written) = device.traits, demand
+    traits, (size, _, offset, local_bytes, written, images) = device.traits, demand
     if unforeseen := facts.written - written:
         return f"it came after the call, and its version of the kernel writes {min(unforeseen)}"
     if facts.uses_double and not traits.has_double:
         return "the kernel uses double, which it does not support"
+    for number, shape in images:
+        name = facts.parameters[number].name
+        if reason := shape.obstacle(traits.queries, traits.image_formats, name in written):
+            return f"{name} is an image, and {reason}"
     # A work-group's size is left to the driver: some run larger ones than they report.
     if (needed := compiled.local_bytes + local_bytes) > traits.local_memory:
         return f"the kernel needs {needed} bytes of local memory; it has {traits.local_memory}"

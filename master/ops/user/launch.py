@@ -22,7 +22,7 @@ from ...plan.tasks import Frame, Interior, Launch, Local, Origin, Source, Task, 
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Assignment, Job, Restrictions
 from ...runtime.report import Plan
-from .arguments import Array, ArrayPart, Bound
+from .arguments import Array, ArrayPart, Binding
 from .division import LONG_SECONDS, Divider, Division
 from .explain import explain, overrun_in_words, race_in_words
 from .fit import Demand, Fit, KernelState
@@ -40,14 +40,14 @@ class LaunchJob(Job):
         kernel: KernelState,
         written: frozenset[str],
         sizes: tuple[Sizes, Sizes | None, Sizes],
-        arguments: list[Bound],
-        arrays: list[Array],
+        binding: Binding,
         always_split: bool,
     ) -> None:
-        self._kernel, self.arguments, self._arrays = kernel, arguments, arrays
-        self._always_split, self.buffers = always_split, [array.buffer for array in arrays]
-        local_bytes = sum(each.nbytes for each in arguments if type(each) is Local)
-        self._demand = Demand(*sizes, local_bytes, written)
+        self._kernel, self._always_split = kernel, always_split
+        self.arguments, self._arrays, self._images = binding
+        self.buffers = [array.buffer for array in self._arrays]
+        local_bytes = sum(each.nbytes for each in self.arguments if type(each) is Local)
+        self._demand = Demand(*sizes, local_bytes, written, self._images)
 
     async def plan(self, devices: list[RemoteDevice], restrictions: Restrictions) -> Assignment:
         kernel = self._kernel
@@ -173,10 +173,13 @@ class LaunchJob(Job):
 
     def _question(self, fit: Fit) -> tuple[Any, list[Any]]:
         """All that footprints depend on."""
+        values = self._values()
+        images = {values[number].buffer for number, _ in self._images}
         operands = [
-            ArrayTraits(a.nbytes, a.buffer.home is None, a.is_written) for a in self._arrays
+            ArrayTraits(a.nbytes, a.buffer.home is None, a.is_written, number in images)
+            for number, a in enumerate(self._arrays)
         ]
-        return (fit.readings, fit.range, tuple(operands)), self._values()
+        return (fit.readings, fit.range, tuple(operands)), values
 
     def _launch_key(self) -> Hashable:
         """What a graph depends on, apart from the scalars and how the buffers lie."""
@@ -186,9 +189,15 @@ class LaunchJob(Job):
     def _values(self) -> list[Any]:
         """The arguments, with its number in place of each array."""
         number = self._arrays.index
-        values = [number(a) if type(a) is Array else a for a in self.arguments]
+        values: list[Any] = [number(a) if type(a) is Array else a for a in self.arguments]
         if ArrayPart in map(type, values):
-            return [BufferOffset(number(a[0]), a[1]) if type(a) is ArrayPart else a for a in values]
+            values = [
+                BufferOffset(number(a[0]), a[1]) if type(a) is ArrayPart else a for a in values
+            ]
+        for index, shape in self._images:
+            given = values[index]
+            start = BufferOffset(given, 0) if type(given) is int else given
+            values[index] = start._replace(image=shape)
         return values
 
     def _unsurveyed(self, fit: Fit, restrictions: Restrictions, is_known: bool) -> Division | None:
@@ -265,19 +274,18 @@ class LaunchJob(Job):
 
     def _task(self, piece: Piece) -> Task:
         (size, local, offset), programs = self._preamble.launched(piece.range), self._programs
-        arguments = self._bind(piece.frames, self._is_shifted)
-        start = offset if any(offset) else None
-        return Task(
-            math.prod(size),
-            lambda traits: [[Launch(*programs[id(traits)], size, local, arguments, start)]],
-        )
+        arguments, images = self._bind(piece.frames)
+        rest: Any = size, local, arguments, offset if any(offset) else None, images
+        return Task(math.prod(size), lambda traits: [[Launch(*programs[id(traits)], *rest)]])
 
-    def _bind(self, frames: Sequence[Frame], is_shifted: bool) -> tuple[Any, ...]:
+    def _bind(self, frames: Sequence[Frame]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Gives a piece's arguments, and the images among them. A shift adds some arguments."""
         windows = {
             a: Window(a.buffer, frame.shifted(a.start) if a.start else frame, a.unit)
             for a, frame in zip(self._arrays, frames)
         }
         bound: list[Any] = []
+        shapes, images = dict(self._images), []
         for number, argument in enumerate(self.arguments):
             origin: Origin | bytes | None = None
             if type(argument) is bytes:
@@ -291,9 +299,11 @@ class LaunchJob(Job):
             else:
                 bound.append(argument)
                 origin = bytes(4) if argument is None else None
-            if is_shifted and origin:
+            if number in shapes:
+                images.append((len(bound) - 1, shapes[number]))
+            elif self._is_shifted and origin:
                 bound.append(origin)
-        return tuple(bound)
+        return tuple(bound), tuple(images)
 
 
 @functools.lru_cache(maxsize=64)

@@ -107,12 +107,11 @@ class Kernel:
         context = self._context
         state = self._state if len(self._states) == 1 else self._state_for(arguments)
         facts = state.facts
-        bound, arrays = bind(context, state.name, facts, arguments)
+        binding = bind(context, state.name, facts, arguments)
         if 0 in sizes[0]:
-            return None, arrays
-        return LaunchJob(
-            state, facts.written, sizes, bound, arrays, context.scope.always_split
-        ), arrays
+            return None, binding.arrays
+        job = LaunchJob(state, facts.written, sizes, binding, context.scope.always_split)
+        return job, binding.arrays
 
     def _state_for(self, arguments: Sequence[Any]) -> KernelState:
         """The first whose devices take these arguments as they are laid out."""
