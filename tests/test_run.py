@@ -248,5 +248,5 @@ def test_the_samples_give_one_answer_on_any_number_of_nodes(services, tmp_path):
 
 def test_the_samples_know_nothing_of_the_cluster():
     files = list(ROOT.glob("samples/opencl_*"))
-    assert len(files) == 2
+    assert len(files) == 4
     assert not [file for file in files if "clspan" in file.read_text().lower()]
