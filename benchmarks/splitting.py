@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from typing import Any
 import numpy as np
 import psutil
 from measure import ROUNDS, report, services
+
+from proof.plain import plain_driver
 
 SOURCE = """
 kernel void combine(global const float *a, global const float *b, global float *c, int n)
@@ -56,11 +59,22 @@ class Plate:
         self.cluster.finish()
 
 
+def in_a_network_of_its_own(script: str, *arguments: str) -> None:
+    """Runs a script where loopback carries nothing else, and pyopencl finds the plain driver.
+
+    Packets are of Ethernet's size, so that headers and acknowledgements count as they would there.
+    """
+    inside = 'ip link set lo mtu 1500 gso_max_segs 1 up && exec "$@"'
+    command = ["unshare", "-rn", "sh", "-c", inside, "sh", sys.executable, script, *arguments]
+    subprocess.run(command, env={**os.environ, **plain_driver().environment}, check=True)
+
+
+def loopback_bytes() -> int:
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
+
 def traffic() -> None:
-    # A network of its own, whose loopback carries nothing else. Packets are of Ethernet's size,
-    # so that their headers and acknowledgements count as they would there.
-    inside = 'ip link set lo mtu 1500 gso_max_segs 1 up && exec "$0" "$1"'
-    subprocess.run(["unshare", "-rn", "sh", "-c", inside, sys.executable, __file__], check=True)
+    in_a_network_of_its_own(__file__)
 
 
 def count_traffic() -> None:
@@ -69,11 +83,11 @@ def count_traffic() -> None:
     def carried(work: Callable[[], object]) -> float:
         """The mean, so that an occasional large move counts."""
         work(), work()
-        before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        before = loopback_bytes()
         for _ in range(ROUNDS):
             work()
             assert len(cluster.last_run.work) == SERVICES, cluster.last_run
-        return (psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before) / ROUNDS
+        return (loopback_bytes() - before) / ROUNDS
 
     def combine() -> None:
         a, b, c = random.random((3, n * n), np.float32)

@@ -61,10 +61,12 @@ def plain(**settings: str) -> Launcher:
 
 
 @contextlib.contextmanager
-def clspan_run(*options: Any, prefix: Sequence[str] = ()) -> Iterator[Launcher]:
+def clspan_run(
+    *options: Any, prefix: Sequence[str] = (), script: Sequence[Any] = ("-m", "master.cli")
+) -> Iterator[Launcher]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
-        command = [sys.executable, "-m", "master.cli", "run", *options, "--report-json", report]
+        command = [sys.executable, *script, "run", *options, "--report-json", report]
         launcher = Launcher([*prefix, *map(str, command), "--"], {"PYTHONPATH": str(TREE)}, report)
         yield launcher
         launcher.kernels()
