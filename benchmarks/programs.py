@@ -91,13 +91,13 @@ def photons() -> Program:
 
 
 def cylinders() -> Program:
-    side, points, few = (32, 5, 2) if IS_TINY else (128, 35, 8)
+    side, points, few = (32, 5, 2) if IS_TINY else (160, 35, 8)
     command = [*caller_of("sasmodels"), side]
     title = f"sasmodels' cylinder, {side}² pixels, {points} radii by {points} lengths"
     return Program(title, [*command, points], [*command, few])
 
 
 def non_local_means() -> Program:
-    width, height, few = (128, 64, 64) if IS_TINY else (1024, 576, 64)
+    width, height, few = (128, 64, 64) if IS_TINY else (1024, 768, 64)
     command = [*caller_of("gputools", "reikna", "funcsigs"), width]
     return Program(f"gputools' nlm2, {width} x {height}", [*command, height], [*command, few])
