@@ -15,7 +15,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from . import combining, patterns
+from . import combining, extremes, patterns
 from . import spans as scattered
 from .arena import map_buffer, populate
 from .drivers import POCL
@@ -191,6 +191,15 @@ class Buffers:
             for start, stop in SPAN.iter_unpack(spans)
         )
         return b"".join(each.astype("<i8").tobytes() for each in found)
+
+    def extremes(
+        self, reference: Reference, packed: bytes, stride: int, dtype: str, chunk: int
+    ) -> bytes:
+        """Makes a table of the least and greatest numbers in runs of the buffer."""
+        runs, size = np.frombuffer(packed, "<i8").reshape(-1, 3).tolist(), np.dtype(dtype).itemsize
+        spans = (SPAN.pack(at, at + stride * (count - 1) + size) for at, _, count in runs)
+        self.store(reference, b"".join(spans))
+        return extremes.table_of(self.find(reference).host, runs, stride, dtype, chunk).tobytes()
 
     def _on_host(self, function: Callable[..., T], buffers: list[Reference], *rest: Any) -> T:
         """Calls a function with the whole contents of the buffers. It may change the first."""

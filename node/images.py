@@ -67,7 +67,8 @@ class Images:
                 "origin": (*[0] * (len(size) - 1), first),
                 "region": (*size[:-1], stop - first),
             }
-            cl.enqueue_copy(self._queue, image, mapped.device, **part)
+            # enqueue_copy knows only some kinds of image.
+            cl._cl._enqueue_copy_buffer_to_image(self._queue, mapped.device, image, **part)
             if is_written:
                 self._written.append((mapped.device, image, part))
         return image
@@ -75,7 +76,7 @@ class Images:
     def store(self) -> None:
         """Queues the copies of what the launch that was just queued may write."""
         for buffer, image, part in self._written:
-            cl.enqueue_copy(self._queue, buffer, image, **part)
+            cl._cl._enqueue_copy_image_to_buffer(self._queue, image, buffer, **part)
 
     def release(self) -> None:
         self._in_use.clear()

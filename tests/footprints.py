@@ -5,6 +5,7 @@ import shlex
 
 import numpy as np
 
+from master import Sampler
 from master.analysis.compiled import Compiled
 from master.analysis.frontend import parser
 from master.analysis.memo import Memo
@@ -13,11 +14,14 @@ from master.analysis.program import Analysis
 from master.analysis.solve.footprints import Footprints
 from master.analysis.steps import StepBudget
 from master.analysis.templates import Template, Templates
-from master.analysis.trace.inputs import Inputs
+from master.analysis.trace.inputs import BufferOffset, Inputs, KnownData
 from master.analysis.trace.kernel import FAULT
+from master.ops.images import ShapedImage
 from master.ops.user.source import prepare
 from master.plan.ndrange import NDRange
+from master.plan.summaries import Summary
 from master.plan.tasks import Local
+from node import extremes
 
 
 @functools.lru_cache(maxsize=8)
@@ -36,11 +40,15 @@ def launch_of(source, kernel, size, local, arguments, offset=None, options="", a
     analysis, functions = _program(source, options)
     arrays, values, parameters = {}, [], []
     for name, argument in zip(functions[kernel], arguments):
+        argument, shape = argument if isinstance(argument, ShapedImage) else (argument, None)
         is_array = isinstance(argument, np.ndarray)
         parameters.append((name, "unknown", "global" if is_array else "private", False))
         if is_array:
             arrays.setdefault(id(argument), ([], argument.nbytes))[0].append(name)
-            values.append(list(arrays).index(id(argument)))
+            number = list(arrays).index(id(argument))
+            values.append(BufferOffset(number, 0, shape) if shape else number)
+        elif isinstance(argument, Sampler):
+            values.append(argument)
         elif isinstance(argument, np.generic):
             values.append(argument.tobytes())
         else:
@@ -56,6 +64,40 @@ def traced(*launch, **settings):
     trace = analysis.trace(compiled, Inputs(whole, values))
     assert not [why for _, why in trace.escapes if FAULT in why], trace.escapes
     return trace, whole, arrays
+
+
+def summary_of(array, column):
+    column, memory = column.within(0, array.nbytes), array.reshape(-1).view(np.uint8)
+    if not column.length:
+        return Summary(column, extremes.empty_table(column.dtype, 0))
+    runs = [(column.start, 0, column.length)]
+    return Summary(
+        column, extremes.table_of(memory, runs, column.stride, column.dtype, column.chunk)
+    )
+
+
+def traced_with_data(source, kernel, size, local, arguments, *rest, **settings):
+    """`traced`, with every question on the arrays' contents answered."""
+    launch = launch_of(source, kernel, size, local, arguments, *rest, **settings)
+    analysis, compiled, whole, values, arrays = launch
+    given = (each.pixels if isinstance(each, ShapedImage) else each for each in arguments)
+    contents = list({id(each): each for each in given if isinstance(each, np.ndarray)}.values())
+    answers = {}
+    for _ in range(5):
+        known = KnownData(frozenset(range(len(arrays))), tuple(answers.items()))
+        trace = analysis.trace(compiled, Inputs(whole, [*values, known]))
+        assert not [why for _, why in trace.escapes if FAULT in why], trace.escapes
+        if not trace.wanted:
+            break
+        answers.update({q: summary_of(contents[q.buffer], q.column) for q in trace.wanted})
+    return trace, whole, arrays
+
+
+def spread(*launch, **settings):
+    """The range in which each turn of a grid-stride loop has a work-item, or None."""
+    analysis, compiled, whole, values, _ = launch_of(*launch, **settings)
+    is_strided = analysis.facts(compiled).strided_by is not None
+    return analysis.spread(compiled, whole, values, 8) if is_strided else None
 
 
 def solved(trace, whole, arrays, block, memo=None):

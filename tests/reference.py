@@ -16,6 +16,9 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
+from master import Sampler
+from master.ops.images import ShapedImage
+
 
 class Local(NamedTuple):
     size: int
@@ -53,6 +56,8 @@ class Reference:
         expected = self.run(source, kernel, size, local, *arguments, options=options, **offset)
         run = cluster.program(source, options)[kernel](size, local, *arguments, **offset)
         for ours, theirs in zip(arguments, expected):
+            if isinstance(ours, ShapedImage):
+                ours, theirs = ours.pixels, theirs.pixels
             if isinstance(ours, np.ndarray):
                 np.testing.assert_array_equal(as_bytes(ours), as_bytes(theirs))
         return run
@@ -74,6 +79,20 @@ def is_split(run):
     return run.why_whole is None and len({name.split("/")[0] for name in run.work}) > 1
 
 
+def _image(context, pixels, shape):
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    described, contents = cl.ImageDescriptor(), as_bytes(pixels)
+    described.image_type, described.pitches = int(shape.kind), (0, 0)
+    described.shape = shape.size[: len(shape.size) - shape.kind.is_array]
+    described.array_size = shape.size[-1]
+    described.num_mip_levels = described.num_samples = 0
+    if shape.kind.name.endswith("BUFFER"):
+        buffer = described.buffer = cl.Buffer(context, flags, hostbuf=contents)  # noqa: F841
+        flags, contents = cl.mem_flags.READ_WRITE, None
+    form = cl.ImageFormat(shape.order, shape.channel_type)
+    return cl.Image(context, flags, form, hostbuf=contents, desc=described)
+
+
 def serve():
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # drivers print
@@ -86,6 +105,10 @@ def serve():
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         arrays = {id(a): a for a in arguments if isinstance(a, np.ndarray)}
         buffers = {key: cl.Buffer(context, flags, hostbuf=as_bytes(a)) for key, a in arrays.items()}
+        images = [a for a in arguments if isinstance(a, ShapedImage)]
+        buffers.update({id(a): _image(context, *a) for a in images})
+        samplers = [a for a in arguments if isinstance(a, Sampler)]
+        buffers.update({id(a): cl.Sampler(context, *a.numbers) for a in samplers})
         kernel = cl.Kernel(build(source, options), name)
         for index, a in enumerate(arguments):
             value = cl.LocalMemory(a.size) if isinstance(a, Local) else buffers.get(id(a), a)
@@ -93,6 +116,11 @@ def serve():
         cl.enqueue_nd_range_kernel(queue, kernel, size, local, offset).wait()  # raises if it fails
         for key, array in arrays.items():
             cl.enqueue_copy(queue, as_bytes(array), buffers[key])
+        for image in images:
+            box = {"origin": (0, 0, 0), "region": (*image.shape.size, 1, 1)[:3]}
+            cl._cl._enqueue_read_image(
+                queue, buffers[id(image)], hostbuf=as_bytes(image.pixels), **box
+            )
         return arguments
 
     while sys.stdin.buffer.peek():

@@ -10,7 +10,7 @@ import random
 from typing import NamedTuple
 
 import pytest
-from footprints import Series, footprints, symbolic
+from footprints import Series, footprints, solved, symbolic, traced_with_data
 from generated_kernels import Kernel, program
 from tracing import Fault, Tracer, excess, unsound
 
@@ -27,6 +27,7 @@ class Comparison(NamedTuple):
     case: str
     found: dict
     hurried: dict  # found with too few steps
+    bounded: dict  # found with the arrays' contents
     truth: dict
 
 
@@ -42,6 +43,7 @@ def comparisons(tracer, seeds):
                 trace = tracer.run(traced, *launch, offset, "-DLIMITS_LOOPS", room=1 << 15)
             except Fault:
                 continue
+            with_data = traced_with_data(program([kernel]), *launch, offset)
             for block in blocks:
                 case = f"{kernel.text}{size=} {local=} {offset=} {block=} {arguments[7:]}"
                 question = program([kernel]), *launch, block, offset
@@ -49,7 +51,7 @@ def comparisons(tracer, seeds):
                     found = footprints(*question)
                 with StepBudget(int(budget.spent * chooser.uniform(0.2, 3))):
                     hurried = footprints(*question)
-                yield Comparison(case, found, hurried, trace.of(block))
+                yield Comparison(case, found, hurried, solved(*with_data, block), trace.of(block))
 
 
 def series_of(kernel):
@@ -77,9 +79,9 @@ def compared(tracer):
 @pytest.mark.parametrize("seeds", PROGRAMS, ids=lambda seeds: f"{seeds.start}:{seeds.stop}")
 def test_footprints_are_sound(compared, seeds):
     assert compared(seeds)
-    for case, found, hurried, truth in compared(seeds):
-        assert not unsound(found, truth), case
-        assert not unsound(hurried, truth), case
+    for case, *every, truth in compared(seeds):
+        for found in every:
+            assert not unsound(found, truth), case
 
 
 @pytest.mark.parametrize("seeds", PROGRAMS[::2], ids=lambda seeds: f"{seeds.start}:{seeds.stop}")
@@ -112,7 +114,7 @@ def test_soundness_is_not_won_by_giving_up(compared):
     written = [
         (found[name], real)
         for seeds in PROGRAMS[-2:]
-        for _, found, _, truth in compared(seeds)
+        for _, found, _, _, truth in compared(seeds)
         for name, real in truth.items()
         if real.writes.any()
     ]

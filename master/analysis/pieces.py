@@ -62,6 +62,11 @@ class Piece(NamedTuple):
 
     range: NDRange
     frames: tuple[Frame, ...]
+    density: float = 1  # the work of its work-items, beside the launch's average
+
+    @property
+    def work(self) -> float:
+        return math.prod(self.range.size) * self.density
 
 
 class Load(NamedTuple):
@@ -111,9 +116,13 @@ class Cutter:
         # The last axis usually runs over rows, which kernels walk fastest.
         return max(axis for axis in axes if moved[axis] <= 1.001 * min(moved.values()))
 
+    def traffic(self, parts: int) -> float:
+        """Estimates the bytes that a cut into so many parts moves, if no device has any yet."""
+        return self._moved(self.best_axis(parts), parts)
+
     def loads(self, axis: int, parts: Parts) -> list[tuple[Load, Load]]:
         """Estimates, for each array, the bytes that go to a device and those that come from it."""
-        middle, share = self._middle(axis, parts)
+        middle, share = self.middle(axis, parts)
 
         def load(part: Region, whole: Region) -> Load:
             fixed = (part.nbytes - share * whole.nbytes) / (1 - share) if share < 1 else 0
@@ -128,14 +137,14 @@ class Cutter:
     def thrifty_count(self, axis: int, fewest: int, most: int) -> int:
         """Finds the most pieces that can be had before their halos add noticeably to traffic."""
         whole = self.uses(self.whole)
-        middle, share = self._middle(axis, fewest)
+        middle, share = self.middle(axis, fewest)
         divided = [  # the others go to each device once, however many pieces it takes
             number
             for number, part in enumerate(self.uses(middle))
             if 2 * part.needs.nbytes < (1 + share) * whole[number].needs.nbytes
         ]
         while most >= 2 * fewest:
-            middle, share = self._middle(axis, most)
+            middle, share = self.middle(axis, most)
             sent = sum(self.uses(middle)[number].needs.nbytes for number in divided) / share
             if sent <= _SLIGHT_OVERLAP * sum(whole[number].needs.nbytes for number in divided):
                 return most
@@ -183,18 +192,18 @@ class Cutter:
         self.doubts.update({n: each.why for n, each in enumerate(footprints) if each.why})
         return uses
 
-    def _middle(self, axis: int, parts: Parts) -> tuple[NDRange, float]:
+    def middle(self, axis: int, parts: Parts) -> tuple[NDRange, float]:
         """Picks a typical piece. Also returns its share of the range."""
         middle = _middle_piece(self.whole, axis, parts)
         return middle, middle.size[axis] / self.whole.size[axis]
 
     def _moved(self, axis: int, parts: Parts) -> float:
-        middle, share = self._middle(axis, parts)
+        middle, share = self.middle(axis, parts)
         return _traffic(self.uses(middle)) / share
 
     def _cuts_cleanly(self, axis: int, parts: Parts) -> bool:
         """Whether no other axis could do much better. Trying one across the rows takes long."""
-        whole, (middle, _) = self.uses(self.whole), self._middle(axis, parts)
+        whole, (middle, _) = self.uses(self.whole), self.middle(axis, parts)
         ours, least = (
             sum(len(u.touched.spans) for u in each) for each in (self.uses(middle), whole)
         )

@@ -10,24 +10,29 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from ..plan.ndrange import NDRange
 from ..plan.preamble import CARRIER_FUNCTIONS, RANGE_FUNCTIONS, with_own_range_functions
 from ..plan.tasks import Source
+from . import spreading
 from .compiled import Compiled
 from .frontend import parser
 from .frontend.branches import keep_taken
 from .frontend.dialect import doubts
 from .frontend.directives import vocabulary
+from .frontend.grid_stride import strided_loops
 from .frontend.images import pixel_types, samplers_by_number
 from .frontend.layouts import Layouts, shared_types
 from .frontend.libclang import kind_of
 from .frontend.linkage import hidden_code
 from .frontend.parameters import UNKNOWN_SPACE, Parameter, complete
 from .frontend.shifting import shifted
+from .frontend.syntax import AstNode
 from .frontend.tree import Tree
 from .frontend.walk import Walk
 from .solve.accesses import Trace
-from .trace.inputs import Inputs
+from .trace.inputs import Argument, Inputs
 from .trace.kernel import trace, untraced
+from .trace.relevance import relevance_of
 
 _UNREADABLE = "the master cannot read the source as the drivers do"
 _RANGE_FUNCTION = f"(?:{'|'.join(RANGE_FUNCTIONS)})"
@@ -59,6 +64,8 @@ class Facts(NamedTuple):
     may_carry: bool = False  # a preamble may redefine CARRIER_FUNCTIONS too
     # For each image: the endings of the functions that read or write it, where they are known.
     pixel_types: Mapping[str, frozenset[str]] = MappingProxyType({})
+    # If it has grid-stride loops: the numbers of the parameters that can bear on an address.
+    strided_by: frozenset[int] | None = None
 
     def disagreement(self, other: Facts) -> str | None:
         """Says why a device that sees the kernel as `other` cannot share launches with this one."""
@@ -81,6 +88,7 @@ class Facts(NamedTuple):
             range_functions=self.range_functions | other.range_functions,
             why_whole=self.why_whole or other.why_whole,
             may_carry=self.may_carry and other.may_carry,
+            strided_by=self.strided_by if self.strided_by == other.strided_by else None,
             widest_cast=max(self.widest_cast, other.widest_cast),
         )
 
@@ -129,6 +137,16 @@ class Analysis:
     def trace(self, kernel: Compiled, inputs: Inputs) -> Trace:
         """Finds the accesses of one launch, or with symbolic `inputs` of many."""
         return self._reading(kernel).trace(kernel, self.facts(kernel), inputs)
+
+    def spread(
+        self, kernel: Compiled, whole: NDRange, arguments: Sequence[Argument], largest_group: int
+    ) -> NDRange | None:
+        """Finds a range in which each turn of the kernel's grid-stride loops has a work-item."""
+        loops, trace = (
+            self._reading(kernel).strided_loops(kernel),
+            functools.partial(self.trace, kernel),
+        )
+        return spreading.spread(loops, trace, whole, arguments, largest_group)
 
     def _reading(self, kernel: Compiled) -> _Reading:
         if (key := kernel.reading) not in self._readings:
@@ -190,6 +208,7 @@ class _Reading:
             may_carry=self._words.redefined.isdisjoint(CARRIER_FUNCTIONS)
             and not self._quoted(walk, CARRIER_FUNCTIONS),
             pixel_types=pixel_types(walk.functions),
+            strided_by=None if hidden else self._strided_by(walk.functions[0]),
         )
 
     def trace(self, kernel: Compiled, facts: Facts, inputs: Inputs) -> Trace:
@@ -198,6 +217,9 @@ class _Reading:
         root = self._tree.definition(self._definition(kernel))
         assert root
         return trace(self._tree, root, inputs)
+
+    def strided_loops(self, kernel: Compiled) -> dict[AstNode, int]:
+        return strided_loops(self._tree, self._tree.definition(self._definition(kernel)))
 
     def position(self, kernel: Compiled) -> float:
         function = self._definition(kernel)
@@ -222,6 +244,14 @@ class _Reading:
         """
         redefined = facts.range_functions & self._words.redefined
         return with_own_range_functions(text or self._text, redefined if facts.is_read else ())
+
+    def _strided_by(self, root: AstNode) -> frozenset[int] | None:
+        if not strided_loops(self._tree, root):
+            return None
+        relevance = relevance_of(self._tree, root, True)
+        return frozenset(
+            n for n, each in enumerate(root.parameters) if each.declaration in relevance
+        )
 
     def _quoted(self, walk: Walk, names: Sequence[str]) -> str | None:
         """Says if `#` may make a string of one of these functions, whose names a split changes."""

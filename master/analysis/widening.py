@@ -12,6 +12,7 @@ from ..plan.ndrange import NDRange
 from .pieces import ArrayTraits
 from .solve.accesses import READ, Trace
 from .solve.footprints import Footprint, Footprints
+from .solve.loads import sources_in
 from .solve.substitution import Substitution
 from .solve.terms import Atom, divide, number, variable
 
@@ -43,6 +44,8 @@ def is_harmless(trace: Trace, whole: NDRange, buffer: int, array: ArrayTraits) -
         found: Footprint = footprints.of(block)[0]
         return (found.reads | found.writes).nbytes
 
+    if any(sources_in(each.variables) for each in ours):
+        return False
     if not array.is_resident or touched(whole) > _MOST_BYTES:
         return False
     blocks = [whole] if any(each.use != READ for each in ours) else []

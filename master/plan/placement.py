@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
+
+from .ndrange import NDRange
 
 D = TypeVar("D", bound=Hashable)
 
@@ -15,6 +18,7 @@ _PATIENCE_SECONDS = 0.25  # a split that works is left alone until it has lost t
 # Each move makes the next wait this much longer. The extra wears off by a part of the time run.
 _BACKOFF, _CALMING = 4, 0.02
 _SAME_PART = 0.9
+_FEWEST_GROUPS = 16  # for each device, or following a kernel would unbalance the others
 
 Part = tuple[float, float]  # of an array: its start and stop, as fractions
 
@@ -34,6 +38,18 @@ class Split(Generic[D]):
     rival: Split[D] | None = None  # one that has lately been better
     lost: float = 0.0  # seconds, beside the rival
     patience: float = _PATIENCE_SECONDS
+    grain: float = math.inf  # the shares are whole numbers of so many equal parts
+
+    def snapped(self, groups: int) -> Split[D]:
+        """Moves the borders to those of so many work-groups, if no kernel had coarser ones.
+
+        Kernels with finer groups can then be cut in the same places.
+        """
+        if not _FEWEST_GROUPS * len(self.shares) <= groups < self.grain:
+            return self
+        blocks = NDRange((groups,), (1,), (0,)).divide(0, list(self.shares.values()))
+        shares = {device: block.size[0] / groups for device, block in zip(self.shares, blocks)}
+        return replace(self, shares=shares, grain=groups)
 
     def shares_of(self, part: Part) -> dict[D, float]:
         """The shares of a launch. One on less than the usual part runs where its bytes lie."""
@@ -73,11 +89,11 @@ class Split(Generic[D]):
         lost = max(self.lost + launches * loss, 0)
         patience = max(self.patience - _CALMING * launches * ours, _PATIENCE_SECONDS)
         if not lost:
-            return Split(kept.shares, kept.part, patience=patience)
+            return replace(kept, rival=None, lost=0, patience=patience)
         excess = lost - patience * (len(self.shares) > 1)
         if excess > 0 and excess > move_seconds(shares) / _EXPECTED_REPEATS:
             return replace(rival, patience=patience * (_BACKOFF if is_among_same else 1))
-        return Split(kept.shares, kept.part, rival, lost, patience)
+        return replace(kept, rival=rival, lost=lost, patience=patience)
 
 
 class Placement(Generic[D]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Union
+from typing import Any, NamedTuple, Union
 
 from ...plan.regions import Region
 from ...plan.tasks import Reduction
@@ -45,6 +45,7 @@ class Trace(NamedTuple):
     accesses: tuple[Access, ...]
     escapes: tuple[tuple[int, str], ...]  # buffers that may have other accesses too, and why
     signals: str | None  # why work-groups may see each other's work
+    wanted: tuple[Any, ...] = ()  # questions on the arrays' contents, whose answers could help
 
 
 def global_id(axis: int, size: int) -> Sum:

@@ -14,6 +14,7 @@ from .. import steps
 from ..memo import Memo
 from .accesses import READ, WRITE, Access, Trace, Use, global_id
 from .boxes import Boxes, Ids, as_boxes
+from .loads import bounded, sources_in
 from .reach import Solver
 from .spread import Reach, spend_on, union
 from .terms import FALSE, Sum
@@ -89,37 +90,79 @@ class Footprints:
         for access in trace.accesses:
             listed[access.buffer].append(access)
         escapes = dict(trace.escapes)
+        self._settings = [(escapes.get(n), size, whole) for n, size in enumerate(sizes)]
+        # The accesses to each buffer that has loads in its formulas. They differ for each block.
+        self._on_data = {
+            number: tuple(accesses)
+            for number, accesses in enumerate(listed)
+            if any(sources_in(each.variables) for each in accesses if not each.is_sure)
+        }
         self._buffers = [
-            self._memo.call(_BufferFootprints, tuple(accesses), escapes.get(number), size, whole)
-            for number, (accesses, size) in enumerate(zip(listed, sizes))
+            self._for(number, () if number in self._on_data else tuple(accesses))
+            for number, accesses in enumerate(listed)
         ]
         # The simplest come first, so that hard ones spoil no others when the steps run out.
-        self._order = sorted(self._buffers, key=lambda each: each.weight)
+        self._order = sorted(
+            range(len(sizes)), key=lambda n: (n in self._on_data, self._buffers[n].weight)
+        )
+        self._by_block: dict[NDRange, tuple[list[_BufferFootprints], int]] = {}
 
     def of(self, block: NDRange) -> list[Footprint]:
         return [footprint for footprint, _ in self.with_proofs(block)]
 
     def with_proofs(self, block: NDRange) -> list[tuple[Footprint, Proof]]:
         with steps.budgeted():
-            found = {each: each.solve(block, self._solver, self._memo) for each in self._order}
-        return [found[each] for each in self._buffers]
+            buffers, _ = self._in(block)
+            found = {n: buffers[n].solve(block, self._solver, self._memo) for n in self._order}
+        return [found[number] for number in range(len(buffers))]
 
     def cost(self, block: NDRange) -> int:
         """Counts the steps that solving the block took, in this launch or an earlier one."""
-        return sum(each.costs[block] for each in self._buffers)
+        buffers, bounding = self._in(block)
+        return bounding + sum(each.costs[block] for each in buffers)
 
     def place_of(self, block: NDRange, buffer: int, verb: str, region: Region) -> str | None:
         """Finds the line of an access that is sure to reach some of the region, if it can."""
         with steps.budgeted():
-            inside = _inside(self._buffers[buffer].ids_in(block))
+            ours = self._in(block)[0][buffer]
+            inside = _inside(ours.ids_in(block))
             with contextlib.suppress(steps.OutOfSteps, RecursionError), steps.portion(*_AT_FIRST):
-                for access in self._buffers[buffer].accesses:
+                for access in ours.accesses:
                     if access.verb == verb and access.is_sure:
                         case = self._solver.narrowed(access.offset, (*access.conditions, *inside))
                         base = Region.span(0, access.size)
                         if self._solver.reach(*case, base).proven(base) & region:
                             return access.place
         return None
+
+    def _for(self, number: int, accesses: tuple[Access, ...]) -> _BufferFootprints:
+        return self._memo.call(_BufferFootprints, accesses, *self._settings[number])
+
+    def _in(self, block: NDRange) -> tuple[list[_BufferFootprints], int]:
+        """Bounds the loads by what the block reads. Also returns the steps which that took."""
+        if not self._on_data:
+            return self._buffers, 0
+        if block not in self._by_block:
+            buffers, pending, begun = list(self._buffers), dict(self._on_data), set()
+
+            def prepare(number: int) -> None:
+                if accesses := pending.pop(number, None):
+                    begun.add(number)
+                    buffers[number] = self._for(number, bounded(accesses, reads))
+                    begun.remove(number)
+
+            def reads(number: int) -> Region | None:
+                prepare(number)
+                if number in begun:  # its own loads decide what is read of it
+                    return None
+                return buffers[number].solve(block, self._solver, self._memo)[0].reads
+
+            before = steps.spent()
+            for number in self._on_data:
+                prepare(number)
+            solving = sum(each.costs.get(block, 0) for each in buffers)
+            self._by_block[block] = buffers, max(steps.spent() - before - solving, 0)
+        return self._by_block[block]
 
 
 class _BufferFootprints:

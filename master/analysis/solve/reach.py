@@ -84,10 +84,9 @@ class Solver:
         if FALSE in conditions:
             return Reach(EMPTY)
         spend(CALL_STEPS + sum(2 + len(each.variables) // 8 for each in conditions))
-        known = [
-            c for c in conditions if all(v in offset.variables for v in c.variables if v.doubt)
-        ]
-        flaws = [None if len(known) == len(conditions) else "it depends on data"]
+        relaxed = [_relaxed(each, offset.variables) for each in conditions]
+        flaws = [None if tuple(relaxed) == conditions else "it depends on data"]
+        known = [each for each, given in zip(relaxed, conditions) if each.low < 0 or each is given]
         for part in _independent_parts(offset, known):
             key = base, *part
             if key not in self._parts:
@@ -129,6 +128,9 @@ class Solver:
         overflows = any(each.op == "checked" for each in atoms)
         flaw = "the index may overflow" if overflows else "the index is too intricate to follow"
         region = self._reach(base, *self.narrowed(*_widened(offset, conditions))).region
+        low, high = _limits(offset, conditions)
+        if max(-low, high) < FAR and base != EVERYTHING:
+            region &= Region.span(base.start + low, base.stop + high)
         return Reach(region, flaw)
 
 
@@ -161,6 +163,14 @@ def _narrow(
         tighter = {atom: variable(atom.name, *ends, atom.doubt) for atom, ends in bounds.items()}
         substitutions.append(Substitution(tighter))
         conditions = [substitutions[-1](each) for each in others]
+
+
+def _relaxed(condition: Sum, kept: frozenset[Atom]) -> Sum:
+    """Assumes the best of each term with an unknown value in it, unless that is one of `kept`."""
+    if not condition.doubt:
+        return condition
+    unknown = [t for t in condition.terms if any(v.doubt for v in t[0].variables - kept)]
+    return condition - linear(unknown) + linear(unknown).high if unknown else condition
 
 
 def _independent_parts(offset: Sum, conditions: list[Sum]) -> list[Case]:
@@ -287,6 +297,20 @@ def _as_rows(whole: Atom, width: int) -> list[Sum]:
         *rows(first, stop - 1, 0, width - 1),
         *rows(stop, stop, 0, whole.high - stop * width),
     ]
+
+
+def _limits(offset: Sum, conditions: Conditions) -> tuple[int, int]:
+    """Bounds an offset by each condition that shares a term with it, as `j < end` bounds `j`."""
+    low, high, factors = offset.low, offset.high, dict(offset.terms)
+    for condition in conditions:
+        for ours, theirs in {(factors[a], k) for a, k in condition.terms if a in factors}:
+            # The condition is not negative, so adding it can only raise the offset.
+            scaled, slack = offset * abs(theirs), condition * abs(ours)
+            if ours * theirs < 0:
+                high = min(high, (scaled + slack).high // abs(theirs))
+            else:
+                low = max(low, -(-(scaled - slack).low // abs(theirs)))
+    return low, high
 
 
 def _widened(offset: Sum, conditions: Conditions) -> Case:

@@ -54,7 +54,7 @@ class Recurrence:
     def __init__(
         self, carried: dict[Atom, Carried], going_on: list[Sum], tested: list[Sum], first_name: int
     ) -> None:
-        self.carried, self._first_name = carried, first_name
+        self.carried, self._going_on, self._first_name = carried, going_on, first_name
         self.given = [*going_on, *(each.start for each in carried.values())]  # decide its turns
         self._steps = {atom: step for atom in carried if (step := self._step(atom))}
         self._limits: list[Limit] = []
@@ -94,6 +94,13 @@ class Recurrence:
     def counters(self) -> list[Atom]:
         """The variables that grow by a fixed step."""
         return list(self._steps)
+
+    def only_counter(self) -> tuple[Sum, Sum, Limit] | None:
+        """Gives the start, step and limit of a loop that one test of one counter ends, if it is."""
+        ending = [a for a in self._steps if any(a in e.variables for e in self._going_on)]
+        if not (self.is_exact and len(ending) == len(self._limits) == 1):
+            return None
+        return self.carried[ending[0]].start, self._steps[ending[0]], self._limits[0]
 
     def values_in(self, turn: Sum) -> dict[Atom, Sum]:
         """Gives the value of each counter in that turn."""

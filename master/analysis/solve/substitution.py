@@ -21,6 +21,7 @@ from .terms import (
     minimum,
     modulo,
     number,
+    operation,
     power_of_two,
     select,
 )
@@ -74,6 +75,8 @@ class Substitution:
             return atom.value
         if atom.op == "checked":
             return checked(operands[0], atom.low, atom.high)
+        if atom.op == "load":
+            return operation("load", operands, atom.low, atom.high)
         # The new bounds may be looser than those which showed the operation to be defined.
         if atom.op in ("div", "mod"):
             operands = operands[0], maximum(operands[1], ONE)

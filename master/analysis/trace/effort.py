@@ -16,7 +16,7 @@ from typing import NamedTuple
 from .. import steps
 from ..frontend.syntax import CAST, AstNode
 from .machine import Machine
-from .relevance import relevance_of
+from .relevance import Relevance
 from .storage import Storage
 from .values import Pointer, Unsupported, Value, VariableRef
 
@@ -29,9 +29,10 @@ _IRRELEVANT = "code that seemed to bear on no address is skipped"
 class Effort:
     """Meters the tracer's work, and skips the code that it does not need or cannot follow."""
 
-    def __init__(self, kernel: AstNode, machine: Machine, storage: Storage) -> None:
-        self._machine, self._storage = machine, storage
-        self._relevance = relevance_of(machine.tree, kernel, machine.with_reals)
+    def __init__(
+        self, kernel: AstNode, machine: Machine, storage: Storage, relevance: Relevance
+    ) -> None:
+        self._machine, self._storage, self._relevance = machine, storage, relevance
         self._unknowns, self._effects = machine.unknowns, machine.effects
         self.allowance = steps.left()
         self.latest = kernel  # the node that was entered last

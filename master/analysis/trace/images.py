@@ -19,6 +19,7 @@ _AXES = {"get_image_width": 0, "get_image_height": 1, "get_image_depth": 2}
 _NO_SAMPLER = Sampler(addressing="none")
 _FILTER_ERROR = UNIT >> 6  # a GPU keeps only 8 bits of a coordinate's fraction
 _UNKNOWN_SAMPLER = "it is not known how a sampler reads"
+_ANY_LAYER = "drivers differ on the layer that a normalized coordinate means"
 _UNDEFINED = "OpenCL does not define what this sampler reads at such coordinates"
 
 
@@ -75,8 +76,9 @@ class ImageFunctions:
         sides = shape.size[: len(shape.size) - shape.kind.is_array]
         indices = [self._index(x, side, sampler, node) for x, side in zip(at, sides)]
         pixel = [_addressed(x, side, sampler.addressing) for x, side in zip(indices, sides)]
-        layer = [self._layer(at[-1], shape.size[-1], node)] if shape.kind.is_array else []
-        self._touch(image, READ, pixel + layer, node)
+        if shape.kind.is_array:
+            pixel.append(self._layer(at[-1], shape.size[-1], sampler, node))
+        self._touch(image, READ, pixel, node)
 
     def _index(self, x: Value, side: int, sampler: Sampler, node: AstNode) -> Sum:
         """Gives any of the pixels that a coordinate picks on one axis, inside the image or not."""
@@ -95,7 +97,9 @@ class ImageFunctions:
             x = Real(x.scaled, x.error + _FILTER_ERROR)
         return self._arithmetic.rounded(x, "floor", node)
 
-    def _layer(self, x: Value, count: int, node: AstNode) -> Sum:
+    def _layer(self, x: Value, count: int, sampler: Sampler, node: AstNode) -> Sum:
+        if sampler.normalized:  # PoCL scales the layer too, which OpenCL says not to
+            return self._unknowns.within(0, count - 1, node, _ANY_LAYER)
         if type(x) is Real:
             x = self._arithmetic.rounded(x, "nearest", node)
         x = x or self._unknowns.within(0, count - 1, node, FROM_REAL)

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple, Union
 
 from ...plan.images import ImageShape, Sampler
 from ...plan.ndrange import NDRange
+from ...plan.summaries import Summary
 from ...plan.tasks import Local
-from ..frontend.syntax import Type
+from ..frontend.syntax import AstNode, Type
 from ..solve.accesses import global_id, scalar_input
+from ..solve.loads import Question
+from ..solve.recurrences import Recurrence
 from ..solve.substitution import evaluate
 from ..solve.terms import FALSE, TRUE, Atom, Sum, number
 from . import reals
@@ -28,7 +31,15 @@ class BufferOffset(NamedTuple):
     image: ImageShape | None = None
 
 
-Argument = Union[int, BufferOffset, bytes, Local, Sampler, None]  # a number is a buffer's
+class KnownData(NamedTuple):
+    """What is known of the arrays' contents. It may follow a launch's arguments, as one more."""
+
+    readable: frozenset[int] = frozenset()  # the buffers whose loads may be followed
+    answers: tuple[tuple[Question, Summary], ...] = ()
+
+
+# A number is a buffer's.
+Argument = Union[int, BufferOffset, bytes, Local, Sampler, KnownData, None]
 
 
 class Field(NamedTuple):
@@ -75,6 +86,8 @@ class Inputs:
     ) -> None:
         self.whole, self.arguments = whole, arguments
         self._free, self._follows, self._is_narrow = free, follows, is_narrow
+        self.data = next((each for each in arguments if type(each) is KnownData), KnownData())
+        self.loops: list[tuple[AstNode, Recurrence | None]] = []  # each time that one was begun
         self.symbols: dict[Input, Sum] = {}  # each number that was asked for
         self.guards: dict[Sum, None] = {}
         self.lost_loops: tuple[str, ...] = ()  # how the doubts that they cause begin
@@ -111,6 +124,10 @@ class Inputs:
         if type(given) is Sampler:
             return given
         return Pointer.to(given) if type(given) is int else NULL if given is None else None
+
+    def distrust(self, buffers: Collection[int]) -> None:
+        """Stops following the loads from these buffers, since the launch may write them."""
+        self.data = self.data._replace(readable=self.data.readable.difference(buffers))
 
     def extent(self, part: str, axis: int) -> Sum:
         return self._symbol(RangeNumber(part, axis), 0, (1 << 64) - 1)

@@ -9,7 +9,7 @@ from .. import steps
 from ..frontend.syntax import AstNode
 from ..frontend.tree import Tree
 from ..frontend.walk import Walk
-from ..solve.accesses import Trace
+from ..solve.accesses import READ, Trace
 from .inputs import Inputs
 from .machine import Machine
 from .tracer import Tracer
@@ -56,9 +56,15 @@ def _run(tree: Tree, kernel: AstNode, inputs: Inputs, with_reals: bool) -> tuple
         for access in accesses:
             if isinstance(access.use, Reduction) and access.buffer in escapes:
                 effects.signal(f"it uses global atomics, and at {escapes[access.buffer]}")
-        return Trace(accesses, tuple(sorted(escapes.items())), effects.signals), True
+        written = {each.buffer for each in accesses if each.use != READ}.union(escapes)
+        if not written.isdisjoint(tracer.loads.followed):
+            inputs.distrust(written)
+            return _run(tree, kernel, inputs, with_reals)
+        lost, wanted = tuple(sorted(escapes.items())), tracer.loads.wanted(accesses)
+        return Trace(accesses, lost, effects.signals, wanted), True
     # The statements before the one that failed can still prove a race or an overrun.
-    sure = dict.fromkeys(each for each in effects.accesses[: tracer.settled] if each.is_sure)
+    settled = [] if tracer.loads.followed else effects.accesses[: tracer.settled]
+    sure = dict.fromkeys(each for each in settled if each.is_sure)
     return untraced(inputs, why, Walk(tree, kernel).why_whole)._replace(accesses=tuple(sure)), False
 
 

@@ -203,6 +203,8 @@ class Library:
                 self._storage.touch(
                     start, use, stride * size, node, self._unknowns.maybe(node, name), kind=None
                 )
+            if use == READ and node.type.count and not access[3]:
+                return self._storage.load_vector(start, node.type, node)
         elif "atom" in name or name.startswith("__sync"):
             self._atomic(name, node, operands, pointers)
         elif name in ("async_work_group_copy", "async_work_group_strided_copy"):

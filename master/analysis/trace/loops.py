@@ -68,6 +68,7 @@ class Loops:
             self._execute(start)
         path, returned, ends = self._machine.path, len(self._jumps.returns), []
         trial = self._try(parts)
+        self._machine.inputs.loops.append((node, trial.recurrence))
         if not trial.recurrence or trial.recurrence.is_better_unrolled(_MOST_UNROLLED):
             ends = self._unroll(parts, at_least=int(not trial.recurrence))
             trial = self._try(parts) if self._machine.is_live else trial

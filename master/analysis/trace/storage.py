@@ -10,8 +10,9 @@ from ..solve.accesses import READ, WRITE, Access, Use
 from ..solve.logic import equal
 from ..solve.terms import Sum, number, wrapped
 from ..steps import spend
+from .loads import Loads
 from .machine import Machine, Path
-from .unknowns import FROM_MEMORY, UNORDERED
+from .unknowns import UNORDERED
 from .usage import used_bytes
 from .values import Lanes, Pointer, Value, VariableRef
 
@@ -21,7 +22,8 @@ _STRAYS = "an index may leave its private array"
 
 
 class Storage:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, loads: Loads) -> None:
+        self._loads = loads
         self._machine, self._unknowns, self._effects = machine, machine.unknowns, machine.effects
         self.types: dict[int, Type] = {}  # of the variables that are followed
         self._constants: dict[int, Value] = {}  # the variables at program scope
@@ -119,13 +121,13 @@ class Storage:
             self._effects.record(access, node)
 
     def load(self, place: Value, kind: Type, node: AstNode) -> Value:
-        """Reads the value at a place. What comes from a buffer is not known."""
+        """Reads the value at a place. Of what comes from a buffer, at most bounds are known."""
         if type(place) is Lanes:
             return self._load_lanes(place, kind, node)
         if type(place) is not VariableRef:
             if node not in self._machine.float_sums.loads:
                 self.touch(place, READ, kind.size, node, kind=kind)
-            return self._unknowns.any(kind, node, FROM_MEMORY)
+            return self._unknowns.simple(self._loads.value(place, kind, node), kind, node)
         value = self._machine.variables.get(place.variable, self._constants.get(place.variable))
         if place.variable in self._machine.loose and place.variable not in self._constants:
             self._machine.escape(place, node)
@@ -140,6 +142,10 @@ class Storage:
                 self._machine.escape(self._machine.variables.get(place.variable), node, _STRAYS)
             value = self.picked(value, step, node)
         return self._unknowns.simple(value, kind, node)
+
+    def load_vector(self, start: Value, vector: Type, node: AstNode) -> Value:
+        """Gives the result of a `vload`, whose access has been recorded."""
+        return self._loads.value(start, vector, node)
 
     def picked(self, members: Value, index: Sum, node: AstNode) -> Value:
         """Gives the member at an index that may differ between work-items."""

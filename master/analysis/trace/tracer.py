@@ -14,8 +14,10 @@ from .arithmetic import Arithmetic
 from .effort import Effort
 from .expressions import Expressions
 from .library import Library
+from .loads import Loads
 from .loops import Loops
 from .machine import Machine
+from .relevance import relevance_of
 from .storage import Storage
 from .unknowns import UNORDERED
 from .values import Unsupported, Value, take
@@ -34,9 +36,11 @@ class Tracer:
     def __init__(self, kernel: AstNode, machine: Machine) -> None:
         self._machine, self._jumps = machine, machine.jumps
         self._unknowns, self._effects = machine.unknowns, machine.effects
-        storage = self._storage = Storage(machine)
+        relevance = relevance_of(machine.tree, kernel, machine.with_reals)
+        self.loads = Loads(machine, relevance)
+        storage = self._storage = Storage(machine, self.loads)
         arithmetic = self._arithmetic = Arithmetic(machine, storage)
-        self.effort = Effort(kernel, machine, storage)
+        self.effort = Effort(kernel, machine, storage, relevance)
         self._library = Library(machine, storage, arithmetic)
         self._expressions = Expressions(machine, storage, arithmetic, self.effort, self._run_within)
         self._loops = Loops(machine, storage, self._expressions.test, self._execute)

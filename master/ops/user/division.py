@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...analysis import balance
 from ...analysis.pieces import Cutter, Load, Parts, Piece, PieceLimits, TooLarge
 from ...plan.costs import GRAPH_SECONDS, Choice, Offer, apportion, capped, interleave, seconds_with
 from ...plan.placement import Part, Placement, Split
 from ...plan.regions import Region
 from ...plan.tasks import ALIGNMENT
+from ...plan.work_profile import EVEN
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Restrictions, offer
 from ...runtime.memory.buffer import Buffer
@@ -64,6 +66,7 @@ class Divider:
         self._resident = [array for array in arrays if array.buffer.home is None]
         self._largest = max((array.nbytes for array in arrays), default=0)
         self._split: Split[RemoteDevice] | None = None
+        self._profile = EVEN
 
     async def divide(self) -> Division:
         devices, cramped = list(self._fit.kernels), {}
@@ -77,7 +80,8 @@ class Divider:
                 cramped[smallest.name] = self._explained(error, limits)
                 devices.remove(smallest)
             else:
-                return Division(pieces, {**cramped, **left_out}, limits.may_shift)
+                weighed = {device: list(map(self._weighed, own)) for device, own in pieces.items()}
+                return Division(weighed, {**cramped, **left_out}, limits.may_shift)
         return Division({}, cramped)
 
     def keep_placement(self) -> None:
@@ -99,22 +103,43 @@ class Divider:
         self._loads = await self._survey.ask(Cutter.loads, self._axis, parts)
         self._offers = {device: self._offer(device) for device in devices}
         most = 1 if self._why_whole else self._whole.groups[self._axis]
+        if min(most, len(devices)) > 1:
+            await self._estimate_profile(parts)
         # Otherwise they would pass through one device at every launch.
         resident_bytes = sum(array.nbytes for array in self._resident)
         must_split = self._always_split or resident_bytes > max(map(self._memory, devices))
-        self._split, part = None, self._part()
+        self._split, (_, part) = None, self._main_array()
         if former and len(former.split.shares) <= most and not self._why_whole:
-            split = self._split = self._reviewed(former.split, part, most, must_split)
+            split = self._reviewed(former.split, part, most, must_split)
+            split = self._split = split.snapped(round(most * self._profile.busy))
             shares = split.shares if self._always_split else split.shares_of(part)
         else:
             offers = {device: self._first_offer(device, len(devices)) for device in devices}
             shares = self._by_speed(Choice(offers, most, must_split).chosen, self._offers)
             if self._resident and not (former or self._why_whole):
-                self._split = Split(shares, part)
+                self._split = Split(shares, part).snapped(round(most * self._profile.busy))
+                shares = self._split.shares
         why = "it would cost more time than it saves"
         if len(shares) == most:
             why = self._why_whole or "the job cannot be cut into more parts"
         return shares, {device.name: why for device in devices if device not in shares}
+
+    async def _estimate_profile(self, parts: Parts) -> None:
+        if self._survey.has_bounded_loops:
+            self._profile = await self._survey.ask(balance.implied_by_data, self._axis)
+        elif (array := self._main_array()[0]) is not None:
+            self._profile = await self._survey.ask(balance.with_idle_end, self._axis, parts, array)
+
+    def _weighed(self, piece: Piece) -> Piece:
+        if self._profile is EVEN:
+            return piece
+        whole, block, axis = self._whole, piece.range, self._axis
+        start = (block.offset[axis] - whole.offset[axis]) / whole.size[axis]
+        share = block.size[axis] / whole.size[axis]
+        return piece._replace(density=self._profile.between(start, start + share) / share)
+
+    def _seconds(self, shares: Shares, offers: dict[RemoteDevice, Offer]) -> float:
+        return seconds_with(self._profile.in_work(shares), offers)
 
     def _reviewed(
         self, split: Split[RemoteDevice], part: Part, most: int, must_split: bool
@@ -130,7 +155,7 @@ class Divider:
         ideal = self._by_speed(Choice(offers, most, must_split).chosen, offers)
         if must_split and ideal.keys() != split.shares.keys():
             return replace(split, shares=ideal)
-        seconds = functools.partial(seconds_with, offers=offers)
+        seconds = functools.partial(self._seconds, offers=offers)
         return split.reviewed(Split(ideal, part), launches, seconds, self._move_seconds)
 
     def _former_placement(self, devices: list[RemoteDevice]) -> Placement[RemoteDevice] | None:
@@ -148,7 +173,7 @@ class Divider:
     def _by_speed(
         self, chosen: Iterable[RemoteDevice], offers: dict[RemoteDevice, Offer]
     ) -> Shares:
-        """Shares by speed, within memory. They keep the fleet's order, and so their neighbours."""
+        """Shares of the arrays, by speed and within memory. They keep the fleet's order."""
         taken = set(chosen)
         speeds = {d: 1 / each.pace for d, each in offers.items() if d in taken}
         total = sum(speeds.values())
@@ -157,20 +182,21 @@ class Divider:
             max(loads, key=sum) for s, loads in zip(self._buffers, self._loads) if s.home is None
         ]
         if not (divided := sum(load.divided for load in held)):
-            return shares
+            return self._profile.in_arrays(shares)
         fixed = sum(load.fixed for load in held)
         caps = {d: max(_FULLEST * self._memory(d) - fixed, 0) / divided for d in shares}
-        return capped(shares, caps)
+        return self._profile.in_arrays(capped(shares, caps))
 
-    def _part(self) -> Part:
-        """What the launch touches of the cluster array that it divides most."""
-        uses = self._survey.cutter.uses(self._whole)
-        parts = [
-            (up.divided + down.divided, use.touched.start / a.nbytes, use.touched.stop / a.nbytes)
-            for a, use, (up, down) in zip(self._arrays, uses, self._loads)
-            if a.buffer.home is None and use.touched
-        ]
-        return max(parts, default=(0, 0, 1))[1:]
+    def _main_array(self) -> tuple[int | None, Part]:
+        """Finds the cluster array that the launch divides most, and what it touches of that."""
+        uses, loads = self._survey.cutter.uses(self._whole), self._loads
+        used = (n for n, a in enumerate(self._arrays) if a.buffer.home is None and uses[n].touched)
+        if (
+            main := max(used, key=lambda n: sum(e.divided for e in loads[n]), default=None)
+        ) is None:
+            return None, (0, 1)
+        touched, nbytes = uses[main].touched, self._arrays[main].nbytes
+        return main, (touched.start / nbytes, touched.stop / nbytes)
 
     def _explained(self, error: TooLarge, limits: PieceLimits) -> str:
         doubt = self._survey.cutter.doubts.get(error.operand)
@@ -265,7 +291,7 @@ class Divider:
 
     async def _deal(self, shares: Shares, limits: PieceLimits) -> dict[RemoteDevice, list[Piece]]:
         ask, whole, axis, devices = self._survey.ask, self._whole, self._axis, list(shares)
-        blocks = whole.divide(axis, list(shares.values()))
+        blocks = whole.divide(axis, list(self._profile.in_range(shares).values()))
         if self._is_static(shares) if len(shares) > 1 else not self._gains_from_pieces(devices[0]):
             memories = tuple(map(self._memory, devices))
             cuts = await ask(Cutter.pieces, tuple(blocks), limits, memories, not self._why_whole)
@@ -278,8 +304,12 @@ class Divider:
             parts = [block.cut(axis, count // len(shares)) for block in blocks]
             ranges, counts = [each for part in parts for each in part], list(map(len, parts))
         else:
-            ranges = whole.cut(axis, count)
-            counts = apportion(len(ranges), list(shares.values()))
+            equal = dict.fromkeys(range(min(count, whole.groups[axis])), 1.0)
+            lengths = list(self._profile.in_arrays(equal).values())
+            ranges = (
+                whole.cut(axis, count) if self._profile is EVEN else whole.divide(axis, lengths)
+            )
+            counts = apportion(len(ranges), list(self._profile.in_work(shares).values()))
         cuts = await ask(Cutter.pieces, tuple(ranges), limits, (), True)
         owners = [owner for owner, taken in enumerate(counts) for _ in range(taken)]
         frames = zip(cuts[0][0].frames, cuts[-1][0].frames)
@@ -317,7 +347,7 @@ class Divider:
         )
         least = LONG_SECONDS if is_even else _BALANCE_SECONDS
         is_queued = len(loads) == len(self._buffers)
-        return seconds_with(shares, self._offers) < max(_BALANCE_RATIO * moving, least * is_queued)
+        return self._seconds(shares, self._offers) < max(_BALANCE_RATIO * moving, least * is_queued)
 
     def _tasks_for_each(self, shares: Shares) -> int:
         """How many tasks a device gets: a power of two, so that the cut outlasts drifting rates."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 
 from ...analysis.pieces import Cutter, Piece
 from ...analysis.solve.footprints import Footprint
+from ...analysis.solve.loads import BOUNDED
 from ...analysis.solve.proofs import Overrun, Race
 from ...plan.regions import Region
 from ...plan.tasks import Frame
@@ -35,7 +35,7 @@ def explain(
     return Plan(
         kernel.name,
         whole.local,
-        as_shares({d.name: sum(math.prod(p.range.size) for p in ps) for d, ps in pieces.items()}),
+        as_shares({d.name: sum(piece.work for piece in ps) for d, ps in pieces.items()}),
         {
             device.name: {a.name: _sent(a, device, each) for a, each in zip(arrays, listed)}
             for device, listed in frames.items()
@@ -101,6 +101,8 @@ def doubt_in_words(why: str | None, text: str) -> str:
         return ""
     if not (place := re.match(r"(.*?:\d+): (.*)", why)):
         return f"; the analysis stops, since {why}"
+    if why.endswith(BOUNDED):
+        return f"; bounded by the data that is read at {_quoted(place[1], text)}"
     return f"; the analysis stops at {_quoted(place[1], text)} ({place[2]})"
 
 

@@ -19,6 +19,7 @@ from ...plan.rates import KernelRate
 from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
 from .builds import build
+from .data_bounds import DataBounds
 from .survey import Surveys, in_background, remember
 
 # Lane-cycles for one work-item of a kernel that has never run: without loops, and with them.
@@ -57,12 +58,14 @@ class KernelState:
     rates: WeakKeyDictionary[RemoteDevice, KernelRate] = field(default_factory=WeakKeyDictionary)
     fits: dict[Any, Fit] = field(default_factory=dict)
     seen: dict[Any, str | None] = field(default_factory=dict)  # ranges; why one was rerun whole
+    spreads: dict[Any, NDRange | None] = field(default_factory=dict)  # for grid-stride loops
     may_shift: bool = True  # until a driver refuses to build it so
     _views: WeakKeyDictionary[RemoteDevice, Compiled] = field(default_factory=WeakKeyDictionary)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __post_init__(self) -> None:
         self.surveys = Surveys(self.analysis)
+        self.data_bounds = DataBounds(self.surveys)
 
     def learn(self, facts: Facts) -> str | None:
         """Merges in another device's facts, or says why it cannot share launches with these."""
@@ -122,6 +125,27 @@ class KernelState:
         if too_small:
             fit = await self.fit([each for each in devices if each.name not in too_small], demand)
         return fit._replace(left_out={**fit.left_out, **too_small})
+
+    async def spread(self, fit: Fit, demand: Demand, arguments: tuple[Any, ...]) -> Fit:
+        """Gives each turn of the kernel's grid-stride loops a work-item, if that is proved safe."""
+        limits = (
+            0 if each.required_group[0] else min(each.group_limit, d.traits.max_work_item_sizes[0])
+            for d, each in fit.kernels.items()
+        )
+        question = fit.range, arguments, min(limits)
+
+        def find() -> NDRange | None:
+            first, *others = (self.analysis.spread(each, *question) for each in fit.readings)
+            return first if all(each == first for each in others) else None
+
+        if (key := (fit.readings, question)) in self.spreads:
+            larger = self.spreads[key]
+        else:
+            larger = remember(self.spreads, key, await in_background(find).result())
+        if not larger:
+            return fit
+        wider = await self.fit(list(fit.kernels), demand._replace(size=larger[0], local=larger[1]))
+        return fit._replace(range=larger) if wider.kernels == fit.kernels else fit
 
     async def _study(self, device: RemoteDevice) -> ClusterError | None:
         """Builds the kernel on a device, and reads it as that does. Returns the error, if any."""

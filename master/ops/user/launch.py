@@ -54,6 +54,7 @@ class LaunchJob(Job):
         fit = await kernel.fit(devices, self._demand)
         if not fit.kernels:
             return Assignment({}, {}, fit.left_out)
+        given, fit = fit.range, await self._spread(fit)
         self._planned, question = fit, self._question(fit)
         survey, is_known = None, bool(kernel.surveys.find(*question))
         if not (division := self._unsurveyed(fit, restrictions, is_known)):
@@ -90,7 +91,8 @@ class LaunchJob(Job):
                     f"it does not build with the range functions replaced: {error}"
                 )
             return await self.plan(devices, restrictions)
-        self._key = (self._launch_key(), survey.scalars) if survey else next(self.graph_keys())
+        launch = self._launch_key() if fit.range is given else self._spread_key()
+        self._key = (launch, survey.scalars) if survey else (launch, *_unanalysed(self._values()))
         in_place = len(pieces) == len(division.pieces) and _are_apart(pieces)
         return Assignment(
             {device: list(map(self._task, listed)) for device, listed in division.pieces.items()},
@@ -104,7 +106,8 @@ class LaunchJob(Job):
 
     async def admit(self, device: RemoteDevice) -> float:
         planned = self._planned
-        fit = await self._kernel.fit([device], self._demand._replace(local=planned.range.local))
+        demand = self._demand._replace(size=planned.range.size, local=planned.range.local)
+        fit = await self._kernel.fit([device], demand)
         if not fit.kernels:
             raise KernelError(fit.left_out[device.name])
         if fit.readings[0].reading not in (each.reading for each in planned.readings):
@@ -113,10 +116,17 @@ class LaunchJob(Job):
         return self._kernel.rate_on(device)
 
     def graph_keys(self) -> Iterator[Hashable]:
-        launch, values = self._launch_key(), self._values()
-        yield launch, *[bytes if type(each) is bytes else each for each in values]  # unanalysed
-        for scalars in self._kernel.surveys.classes(values):
-            yield launch, scalars
+        kernel, values = self._kernel, self._values()
+        launches = [self._launch_key()]
+        if kernel.facts.strided_by is not None:
+            launches.insert(0, self._spread_key())
+        for launch in launches:
+            yield launch, *_unanalysed(values)
+            for data in kernel.data_bounds.at_hand(self._arrays):
+                for scalars in kernel.surveys.classes([*values, data]):
+                    yield launch, scalars
+            for scalars in kernel.surveys.classes(values):
+                yield launch, scalars
 
     def planned_key(self) -> Hashable:
         return self._key
@@ -132,6 +142,7 @@ class LaunchJob(Job):
         fit = await kernel.likely_fit(devices, self._demand)
         if not fit.kernels:
             return fit.left_out
+        fit = await self._spread(fit)
         if division := self._unsurveyed(fit, restrictions, is_known=True):
             survey = await kernel.surveys.get(*self._question(fit), exact=True)
         else:
@@ -157,8 +168,13 @@ class LaunchJob(Job):
     async def _divide(
         self, fit: Fit, restrictions: Restrictions, exact: bool = False
     ) -> tuple[Survey, Divider, Division]:
-        surveys, question = self._kernel.surveys, self._question(fit)
-        survey = await surveys.get(*question, exact=exact)
+        kernel, (launch, values) = self._kernel, self._question(fit)
+        survey = await kernel.surveys.get(launch, values, exact=exact)
+        if survey.hangs_on_data:
+            survey, values = await kernel.data_bounds.narrowed(
+                *(survey, (launch, values), self._arrays, list(fit.kernels)),
+                *(restrictions.traffic, self._always_split),
+            )
         while True:
             why_whole = self._why_whole(fit, survey, restrictions)
             divider = Divider(
@@ -167,9 +183,33 @@ class LaunchJob(Job):
             division = await divider.divide()
             pieces = (piece for listed in division.pieces.values() for piece in listed)
             if not division.pieces and survey.may_improve:  # it fits on no device
-                survey = await surveys.improve(survey, *question)
+                survey = await kernel.surveys.improve(survey, launch, values)
             elif why_whole or not await survey.find_race(pieces):
                 return survey, divider, division
+
+    async def _spread(self, fit: Fit) -> Fit:
+        """Widens the range of a grid-stride kernel, so that each device gets one run of its turns.
+
+        A CPU gains by that even alone, as it then walks through memory in order.
+        """
+        kernel, devices = self._kernel, list(fit.kernels)
+        if kernel.facts.strided_by is None or (
+            len(devices) == 1 and devices[0].traits.type != "cpu"
+        ):
+            return fit
+        least = _SLIGHT_BYTES if len(kernel.spreads) < _SURVEYS_ON_TRUST else _LARGE_BYTES
+        is_forced = self._always_split and len(devices) > 1
+        if not (is_forced or any(array.nbytes > least for array in self._arrays)):
+            return fit
+        return await kernel.spread(fit, self._demand, self._addressing_values())
+
+    def _addressing_values(self) -> tuple[Any, ...]:
+        """The arguments of a grid-stride kernel, less the scalars that bear on no address."""
+        kept, values = self._kernel.facts.strided_by or (), enumerate(self._values())
+        return tuple([b"" if type(each) is bytes and n not in kept else each for n, each in values])
+
+    def _spread_key(self) -> Hashable:
+        return self._launch_key(), self._addressing_values()
 
     def _question(self, fit: Fit) -> tuple[Any, list[Any]]:
         """All that footprints depend on."""
@@ -276,7 +316,7 @@ class LaunchJob(Job):
         (size, local, offset), programs = self._preamble.launched(piece.range), self._programs
         arguments, images = self._bind(piece.frames)
         rest: Any = size, local, arguments, offset if any(offset) else None, images
-        return Task(math.prod(size), lambda traits: [[Launch(*programs[id(traits)], *rest)]])
+        return Task(piece.work, lambda traits: [[Launch(*programs[id(traits)], *rest)]])
 
     def _bind(self, frames: Sequence[Frame]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Gives a piece's arguments, and the images among them. A shift adds some arguments."""
@@ -317,6 +357,11 @@ def _preamble(whole: NDRange, pieces: list[Piece], facts: Facts) -> Preamble:
     if not (axes and facts.range_functions):
         return Preamble()
     return preamble_for(whole, tuple(axes), facts.range_functions, facts.may_carry)
+
+
+def _unanalysed(values: list[Any]) -> list[Any]:
+    """Gives the arguments without the scalars' values, on which no whole launch depends."""
+    return [bytes if type(each) is bytes else each for each in values]
 
 
 def _whole_frame(array: Array) -> Frame:

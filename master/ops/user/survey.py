@@ -18,9 +18,11 @@ from ...analysis.pieces import ArrayTraits, Cutter, Piece
 from ...analysis.program import Analysis
 from ...analysis.solve.accesses import READ, WRITE, Trace
 from ...analysis.solve.footprints import Footprint, Footprints
+from ...analysis.solve.loads import Question, sources_in
 from ...analysis.solve.proofs import Overrun, Race, find_clash, find_overruns
 from ...analysis.templates import Launch, Templates
-from ...analysis.trace.inputs import Argument
+from ...analysis.trace.inputs import Argument, KnownData
+from ...analysis.trace.unknowns import FROM_MEMORY
 from ...net.outcome import Outcome, start_thread
 from ...plan.ndrange import NDRange
 from ...plan.regions import EMPTY, Region
@@ -31,6 +33,7 @@ T = TypeVar("T")
 LOCK = threading.RLock()  # held for all analysis
 _SURVEYS_KEPT, _SPANS_KEPT = 1024, 1 << 21
 _ANSWERS_KEPT, _QUICK_SURVEYS_KEPT = 24, 32
+_SPAN_BYTES = 16
 _TYPICAL_BLOCKS = 3
 _QUICK_STEPS, _HARD_BLOCK_STEPS = 8000, 30_000  # these limit how long the event loop is held up
 _STEP_SECONDS = 1.5e-6
@@ -123,7 +126,30 @@ class Survey:
         self._updated = [n for n in range(len(operands)) if {(n, READ), (n, WRITE)} <= verbs]
         self.cutter = Cutter(whole, operands, self._blocks.footprints, self._memo)
         self.signals = next((trace.signals for trace in traces if trace.signals), None)
+        self.wanted = tuple({each: None for trace in traces for each in trace.wanted})
+        self.questions: tuple[Question, ...] = ()  # that launches with its footprints have asked
+        self._unsure = [each for trace in traces for each in trace.accesses if not each.is_sure]
         self._answers: dict[Hashable, Outcome] = {}
+
+    @functools.cached_property
+    def hangs_on_data(self) -> dict[int, bool]:
+        """The arrays whose footprints data may bear on, and whether by an index or a loop."""
+        found: dict[int, bool] = {}
+        for access in self._unsure:
+            if access.offset.doubt or access.guard:
+                found[access.buffer] = True
+            elif any((each.doubt or "").endswith(FROM_MEMORY) for each in access.variables):
+                found.setdefault(access.buffer, False)
+        return found
+
+    @functools.cached_property
+    def has_bounded_loops(self) -> bool:
+        """Whether the bounds of data tell how long some loop runs."""
+        conditions = (each for access in self._unsure if access.guard for each in access.conditions)
+        return any(source.summary for each in conditions for source in sources_in(each.variables))
+
+    def ask_too(self, questions: Iterable[Question]) -> None:
+        self.questions = tuple(dict.fromkeys([*self.questions, *questions]))
 
     @property
     def is_quick(self) -> bool:
@@ -290,6 +316,8 @@ class Surveys:
             made = await in_background(lambda: work(may_trace=False), is_quick=True).result()
         survey = made or await in_background(lambda: work(may_trace=True)).result()
         key = launch, survey.scalars
+        if arguments and type(data := arguments[-1]) is KnownData:  # the key holds its summaries
+            survey.cutter.spans_held += sum(each.nbytes for _, each in data.answers) // _SPAN_BYTES
         self.made += 1
         self._make_room()
         # Most quick ones are never wanted again, and would only slow the garbage collector down.

@@ -31,7 +31,7 @@ class Dispatch:
     def __init__(self, job: Job, fleet: Fleet, scope: Scope, operation: Operation) -> None:
         self._job, self._fleet, self._scope, self._operation = job, fleet, scope, operation
         self._tally = operation.tally
-        self._restrictions = Restrictions()
+        self._restrictions = Restrictions(traffic=operation.tally.traffic)
         self._crashes: list[tuple[RemoteDevice, Task | None]] = []
         self._considered: set[RemoteDevice] = set()
         self._build_failures: set[str] = set()  # names of devices

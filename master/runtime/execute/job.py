@@ -14,7 +14,7 @@ from ...plan.graphs import Schedule
 from ...plan.tasks import Task
 from ..device import RemoteDevice
 from ..memory.buffer import Buffer
-from ..tally import Tally
+from ..tally import Tally, Traffic
 
 # A copy of a cluster array stays for later jobs, so one job bears only part of its cost.
 _SHARE_OF_LASTING_COPY = 0.25
@@ -39,6 +39,7 @@ class Restrictions:
     left_out: dict[str, str] = field(default_factory=dict)
     room: dict[RemoteDevice, int] = field(default_factory=dict)
     why_whole: str | None = None
+    traffic: Traffic = field(default_factory=Traffic)  # counts what planning itself fetches
 
     def memory_of(self, device: RemoteDevice) -> int:
         return self.room.get(device, device.memory.capacity)

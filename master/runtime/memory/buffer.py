@@ -19,6 +19,7 @@ from ...net.pipes import Bytes
 from ...plan.patterns import ZEROS, Pattern
 from ...plan.placement import Placement
 from ...plan.regions import EMPTY, Region
+from ...plan.summaries import Column, Summary
 from ...plan.tasks import ALIGNMENT, Frame
 from ..device import Block, RemoteDevice
 from ..losses import is_loss
@@ -164,6 +165,7 @@ class Buffer:
         self.generation = 0  # changes with the list of copies, and is no other buffer's
         self._residence: Residence | None = None
         self.dependents: dict[Owner, None] = {}  # made from this version, and dropped with it
+        self.summaries: dict[Column, Summary] = {}  # of this version
         self.swarms: dict[Region, Any] = {}  # that spread parts of this version
         self.home: Bytes | None = None  # a NumPy array's memory, where writes must end up
         self.is_result = False  # `home` is new, so nobody sees it until the job has succeeded
@@ -346,6 +348,7 @@ class Buffer:
     def _change(self) -> None:
         self.version += 1
         self.swarms.clear()
+        self.summaries.clear()
         while self.dependents:
             next(iter(self.dependents)).drop()
 

@@ -1,0 +1,177 @@
+"""Finds grid-stride loops whose turns could just as well be run by other work-items.
+
+    for (int i = get_global_id(0); i < n; i += get_global_size(0)) y[i] = a * x[i];
+
+A kernel qualifies on an axis if it does nothing to memory outside such loops, and if a turn depends
+on the range only through the loop's counter, and on no earlier turn through a private variable.
+What the counter's values are, and whether turns share memory, is left to a trace.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from .syntax import CAST, COMPONENT, CONSTANT, GLOBAL, LOCAL, LOOPS, AstNode
+from .tree import Tree
+from .walk import Walk
+
+_ASKS_RANGE = re.compile(r"get_(?!image_|work_dim)\w+")
+_SEES_OTHERS = re.compile(r"\w*(barrier|group_(?!id)|async_|printf)\w*")
+_PARTS = "PAREN_EXPR", "MEMBER_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", COMPONENT
+
+
+class _NotStrided(Exception):
+    """The kernel does not qualify."""
+
+
+@functools.lru_cache(maxsize=64)
+def strided_loops(tree: Tree, kernel: AstNode) -> dict[AstNode, int]:
+    """Gives each grid-stride loop with its axis, for the axes on which the kernel qualifies."""
+    walk = Walk(tree, kernel)
+    if not walk.has_loops or walk.called.isdisjoint(["get_global_size", "get_num_groups"]):
+        return {}
+    nodes = [node for function in walk.functions for node in function.walk()]
+    if any(map(_SEES_OTHERS.fullmatch, walk.called)) or any(
+        (node.type.pointee or node.type).space == LOCAL or "GOTO" in node.kind for node in nodes
+    ):
+        return {}
+    found: dict[AstNode, int] = {}
+    for axis in range(3):
+        try:
+            loops = _Axis(tree, kernel, walk.functions[1:], axis).loops
+        except _NotStrided:
+            continue
+        if not found.keys().isdisjoint(loops):
+            return {}
+        found.update(dict.fromkeys(loops, axis))
+    return found
+
+
+class _Axis:
+    """Checks a kernel for one axis. A value *varies* if the range on that axis may bear on it."""
+
+    def __init__(self, tree: Tree, kernel: AstNode, helpers: list[AstNode], axis: int) -> None:
+        self._tree, self._axis = tree, axis
+        self._varying: set[int] = set()
+        self.loops: list[AstNode] = []
+        if any(self._asks_range(node) for function in helpers for node in function.walk()):
+            raise _NotStrided
+        count = -1
+        while count < len(self._varying):  # a loop may carry a value back to an earlier statement
+            count, self.loops = len(self._varying), []
+            self._outside(next(each for each in kernel.operands if each.kind == "COMPOUND_STMT"))
+
+    def _asks_range(self, node: AstNode) -> bool:
+        if node.kind != "CALL_EXPR" or not _ASKS_RANGE.fullmatch((node.callee or node).name):
+            return False
+        return len(node.operands) != 2 or node.operands[1].constant in (None, self._axis)
+
+    def _varies(self, code: AstNode, apart_from: frozenset[int] = frozenset()) -> bool:
+        varying = self._varying - apart_from
+        return any(node.declaration in varying or self._asks_range(node) for node in code.walk())
+
+    def _outside(self, node: AstNode) -> None:
+        """Checks a statement that is not in a grid-stride loop."""
+        header = node.operands[1:] if node.kind == "DO_STMT" else node.operands[:-1]
+        if node.kind in LOOPS and any(map(self._varies, header)):
+            self._strided(node)
+        elif node.kind == "VAR_DECL" or not node.kind.endswith("_STMT"):
+            self._private(node)
+        elif node.kind in ("IF_STMT", "SWITCH_STMT") and self._varies(node.operands[0]):
+            raise _NotStrided
+        else:
+            for each in node.operands:
+                self._outside(each)
+
+    def _private(self, code: AstNode) -> None:
+        """Checks that an expression only sets private variables, and notes which of them vary."""
+        varies = self._varies(code)
+        assigned = {code.declaration} if code.kind == "VAR_DECL" else set()
+        for node in code.walk():
+            # With new ids, a load that varies could leave its array.
+            if self._may_have_effect(node) or (varies and node.type.space in (GLOBAL, CONSTANT)):
+                raise _NotStrided
+            if node.assigns:
+                assigned.add(node.operands[0].declaration)
+        self._varying |= assigned if varies else set()
+
+    def _may_have_effect(self, node: AstNode) -> bool:
+        """Whether a node may change anything but a variable that it names, now or later."""
+        if node.assigns:
+            return node.operands[0].kind != "DECL_REF_EXPR"
+        if node.kind == "CALL_EXPR" and (callee := node.callee):
+            has_pointers = any(each.type.pointee for each in node.operands[1:])
+            is_own = self._tree.definition(callee.referent)
+            return bool(is_own or (has_pointers and not callee.name.startswith("get_image_")))
+        if node.type.kind == "pointer" and node.type.pointee.size:
+            return node.type.pointee.space not in (GLOBAL, CONSTANT)
+        return node.kind in ("StmtExpr", "CALL_EXPR")
+
+    def _header(self, loop: AstNode) -> tuple[AstNode, list[AstNode], list[AstNode]]:
+        """Finds a loop's test, its step if it has one, and the statements of its body."""
+        if loop.kind != "FOR_STMT":
+            test, body = loop.operands[:: -1 if loop.kind == "DO_STMT" else 1]
+            *statements, step = _statements(body) or [body]
+            return test, [step], statements
+        if not ((parts := self._tree.loop_parts(loop)) and parts[1]):
+            raise _NotStrided
+        return parts[1], [parts[2]] if parts[2] else [], _statements(loop.operands[-1])
+
+    def _strided(self, loop: AstNode) -> None:
+        test, steps, statements = self._header(loop)
+        if loop.kind == "DO_STMT" or not (steps and steps[0].assigns and test.is_pure):
+            raise _NotStrided
+        before = loop.operands[: loop.operands.index(test)]
+        for each in (*before, test, *steps):
+            self._outside(each)
+        counter, nodes = steps[0].operands[0].declaration, [n for s in statements for n in s.walk()]
+        own = {node.declaration for node in nodes if node.kind == "VAR_DECL"}
+        changed = {n.declaration for n in nodes if n.kind == "DECL_REF_EXPR" and not _is_read(n)}
+        if counter in changed or not all(_is_set_first(each, statements) for each in changed - own):
+            raise _NotStrided
+        if any(self._varies(each, frozenset({counter, *changed})) for each in statements):
+            raise _NotStrided
+        if any(each.assigns for operand in steps[0].operands for each in operand.walk()):
+            raise _NotStrided
+        if any(_leaves(node, loop) for node in nodes):
+            raise _NotStrided
+        self._varying |= {counter, *changed - own}
+        self.loops.append(loop)
+
+
+def _statements(body: AstNode) -> list[AstNode]:
+    return body.operands if body.kind == "COMPOUND_STMT" else [body]
+
+
+def _is_read(reference: AstNode) -> bool:
+    """Whether this use of a name only takes a value from it, or from a part of it."""
+    node = reference
+    if node.type.space == CONSTANT or not (node.type.size or node.type.pointee):
+        return True  # a table, or a function
+    while node.parent.kind in _PARTS or (node.parent.kind == CAST and node.type.kind == "array"):
+        node = node.parent
+    return reference.is_literal or (node.parent.kind == CAST and node.type.kind != "array")
+
+
+def _is_set_first(variable: int, statements: list[AstNode]) -> bool:
+    """Whether the first statement that names a variable gives it a whole new value."""
+
+    def names(code: AstNode) -> bool:
+        return any(node.declaration == variable for node in code.walk())
+
+    first = next(filter(names, statements))
+    if first.kind == "FOR_STMT" and len(first.operands) == 4:
+        first = first.operands[0]
+    is_assigned = first.op == "=" and first.operands[0].declaration == variable
+    return is_assigned and not names(first.operands[1])
+
+
+def _leaves(node: AstNode, loop: AstNode) -> bool:
+    """Whether a node is a jump that ends the loop, or that skips the step of a `while`."""
+    if node.kind not in ("BREAK_STMT", "CONTINUE_STMT"):
+        return node.kind == "RETURN_STMT"
+    is_break, target = node.kind == "BREAK_STMT", node
+    while not (target.kind in LOOPS or (is_break and target.kind == "SWITCH_STMT")):
+        target = target.parent
+    return target is loop and (is_break or loop.kind != "FOR_STMT")
