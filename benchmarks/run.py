@@ -36,6 +36,7 @@ BENCHMARKS = {
     "plan-photons": "first_plans.photons",
     "plan-sasmodels": "first_plans.cylinders",
     "plan-gputools": "first_plans.non_local_means",
+    "plan-ffmpeg": "first_plans.ffmpeg_filters",
     "memory": "memory.footprints",
     "launches": "leaks.many_launches",
     "planning": "planning.many_nodes",

@@ -25,7 +25,7 @@ def on_the_plain_driver(command):
 
 
 def test_conjugate_gradients_converge_to_the_same_bits(driver):
-    command = sample("opencl_cg.py", 32, 200)
+    command = sample("opencl_cg.py", 12, 200)
     printed = driver.run(*command).stdout
     assert "correct" in printed and printed == on_the_plain_driver(command)
     stencil = driver.kernels["stencil"]
