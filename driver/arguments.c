@@ -38,9 +38,9 @@ uint64_t local_bytes(cl_kernel kernel)
     return total;
 }
 
-static cl_mem handle_in(const void *value, size_t size)
+static void *handle_in(const void *value, size_t size)
 {
-    cl_mem handle = NULL;
+    void *handle = NULL;
     if (value && size == sizeof handle)
         memcpy(&handle, value, sizeof handle);
     return handle;
@@ -51,7 +51,61 @@ static enum argument_kind guess_kind(const void *value, size_t size)
 {
     if (!value)
         return ARG_LOCAL;
-    return is_live(handle_in(value, size), BUFFER) ? ARG_BUFFER : ARG_VALUE;
+    void *handle = handle_in(value, size);
+    if (is_live(handle, MEMORY))
+        return ((cl_mem)handle)->image.kind ? ARG_IMAGE : ARG_BUFFER;
+    return is_live(handle, SAMPLER) ? ARG_SAMPLER : ARG_VALUE;
+}
+
+static bool suits(cl_kernel kernel, const void *handle, enum kind kind)
+{
+    return is_live(handle, kind) &&
+           ((const struct object *)handle)->context == kernel->object.context;
+}
+
+static cl_int check_image_argument(cl_kernel kernel, cl_uint index, cl_mem image)
+{
+    const struct parameter *parameter = &kernel->signature->parameters[index];
+    if (!suits(kernel, image, MEMORY) || !image->image.kind)
+        return fail(CL_INVALID_MEM_OBJECT,
+                    ARGUMENT " takes an image of the kernel's context that is not released",
+                    NAMES(kernel, index));
+    if (parameter->image_kind && parameter->image_kind != image->image.kind)
+        return fail(CL_INVALID_ARG_VALUE, ARGUMENT " takes an %s, not an %s", NAMES(kernel, index),
+                    image_type_name((cl_uint)parameter->image_kind),
+                    image_type_name(image->image.kind));
+    uint64_t access = parameter->access;
+    if (access && access != CL_KERNEL_ARG_ACCESS_WRITE_ONLY && image->flags & CL_MEM_WRITE_ONLY)
+        return fail(CL_INVALID_ARG_VALUE, ARGUMENT " is read, but the image is CL_MEM_WRITE_ONLY",
+                    NAMES(kernel, index));
+    if (access && access != CL_KERNEL_ARG_ACCESS_READ_ONLY && image->flags & CL_MEM_READ_ONLY)
+        return fail(CL_INVALID_ARG_VALUE, ARGUMENT " is written, but the image is CL_MEM_READ_ONLY",
+                    NAMES(kernel, index));
+    return CL_SUCCESS;
+}
+
+/* Completes an argument that is a buffer, an image or a sampler. */
+static cl_int take_handle(struct argument *given, cl_kernel kernel, cl_uint index, void *handle)
+{
+    if (given->kind == ARG_SAMPLER) {
+        cl_sampler sampler = handle;
+        if (!suits(kernel, sampler, SAMPLER))
+            return fail(CL_INVALID_SAMPLER,
+                        ARGUMENT " takes a sampler of the kernel's context that is not released",
+                        NAMES(kernel, index));
+        given->word = SAMPLER_WORD(sampler->is_normalized, sampler->addressing, sampler->filter);
+        return CL_SUCCESS;
+    }
+    cl_mem memory = given->buffer = handle;
+    if (given->kind == ARG_IMAGE && check_image_argument(kernel, index, memory))
+        return current_call->status;
+    if (given->kind == ARG_BUFFER && memory &&
+        (!suits(kernel, memory, MEMORY) || memory->image.kind))
+        return fail(CL_INVALID_MEM_OBJECT,
+                    ARGUMENT " takes a buffer of the kernel's context that is not released",
+                    NAMES(kernel, index));
+    given->word = memory ? memory->object.id : 0;
+    return CL_SUCCESS;
 }
 
 cl_int clSetKernelArg(cl_kernel kernel, cl_uint index, size_t size, const void *value)
@@ -76,19 +130,9 @@ cl_int clSetKernelArg(cl_kernel kernel, cl_uint index, size_t size, const void *
                     wanted, size);
     if (!size)
         return fail(CL_INVALID_ARG_SIZE, ARGUMENT " cannot have 0 bytes", NAMES(kernel, index));
-    if (given.kind == ARG_IMAGE || given.kind == ARG_SAMPLER)
-        return fail(given.kind == ARG_IMAGE ? CL_INVALID_MEM_OBJECT : CL_INVALID_SAMPLER,
-                    ARGUMENT " is an image or a sampler, and the device has neither",
-                    NAMES(kernel, index));
     if (given.kind == ARG_VALUE)
         given.value = (void *)(uintptr_t)value;
-    if (given.kind == ARG_BUFFER) {
-        cl_mem buffer = given.buffer = handle_in(value, size);
-        if (buffer && (!is_live(buffer, BUFFER) || buffer->object.context != call.context))
-            return fail(CL_INVALID_MEM_OBJECT,
-                        ARGUMENT " takes a buffer of the kernel's context that is not released",
-                        NAMES(kernel, index));
-        given.word = buffer ? buffer->object.id : 0;
-    }
+    if (is_handle && take_handle(&given, kernel, index, handle_in(value, size)))
+        return call.status;
     return set_argument(&kernel->arguments[index], given);
 }

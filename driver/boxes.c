@@ -34,8 +34,8 @@ static bool add_product(size_t *total, size_t count, size_t pitch)
            !__builtin_add_overflow(*total, product, total);
 }
 
-cl_int make_box(struct box *box, const char *whose, const size_t *origin, const size_t *region,
-                size_t row_pitch, size_t slice_pitch)
+cl_int place_box(struct box *box, const char *whose, const size_t *origin, const size_t *region,
+                 size_t row_pitch, size_t slice_pitch)
 {
     if (!origin || !region)
         return fail(CL_INVALID_VALUE, "the region or the %s origin is NULL", whose);
@@ -50,10 +50,9 @@ cl_int make_box(struct box *box, const char *whose, const size_t *origin, const 
     bool fits = add_product(&slice, height, row_pitch);
     if (!slice_pitch)
         slice_pitch = slice;
-    if (fits && (slice_pitch < slice || slice_pitch % row_pitch))
-        return fail(CL_INVALID_VALUE,
-                    "the %s slice pitch, %zu, must be a multiple of %zu and at least %zu", whose,
-                    slice_pitch, row_pitch, slice);
+    if (fits && slice_pitch < slice)
+        return fail(CL_INVALID_VALUE, "the %s slice pitch, %zu, is less than a slice's %zu bytes",
+                    whose, slice_pitch, slice);
     size_t offset = origin[0];
     fits = fits && add_product(&offset, origin[1], row_pitch) &&
            add_product(&offset, origin[2], slice_pitch);
@@ -67,6 +66,19 @@ cl_int make_box(struct box *box, const char *whose, const size_t *origin, const 
     if (depth == 1)
         slice_pitch = height * row_pitch;
     *box = (struct box){offset, width, height, depth, row_pitch, slice_pitch};
+    return CL_SUCCESS;
+}
+
+/* For a rectangle of a buffer, whose slices must be whole rows apart. */
+cl_int make_box(struct box *box, const char *whose, const size_t *origin, const size_t *region,
+                size_t row_pitch, size_t slice_pitch)
+{
+    if (place_box(box, whose, origin, region, row_pitch, slice_pitch))
+        return CL_INVALID_VALUE;
+    size_t row = row_pitch ? row_pitch : box->width;
+    if (slice_pitch % row)
+        return fail(CL_INVALID_VALUE, "the %s slice pitch, %zu, is no multiple of %zu", whose,
+                    slice_pitch, row);
     return CL_SUCCESS;
 }
 
@@ -159,11 +171,14 @@ void unpack(struct host_memory host, const char *packed)
     copy(host, (char *)(uintptr_t)packed, true);
 }
 
-/* Whether one run of the host's memory has these bytes already. */
-bool holds(struct host_memory run, const char *packed)
+/* Whether the host's memory has these bytes already. */
+bool holds(struct host_memory host, const char *packed)
 {
+    struct box box = host.box;
     struct call *call = unlock();
-    bool is_same = !memcmp(run.base + run.box.offset, packed, run.box.width);
+    bool is_same = true;
+    for (size_t row = 0; is_same && row < box.height * box.depth; row++)
+        is_same = !memcmp(host.base + row_start(box, row), packed + row * box.width, box.width);
     lock(call);
     return is_same;
 }

@@ -43,6 +43,10 @@ cl_int clSetUserEventStatus(cl_event event, cl_int status);
 cl_int clRetainEvent(cl_event event);
 cl_int clReleaseEvent(cl_event event);
 
+/* formats.c */
+cl_int clGetSupportedImageFormats(cl_context context, cl_bitfield flags, cl_uint type,
+                                  cl_uint capacity, cl_image_format *formats, cl_uint *count_ret);
+
 /* graphics.c */
 cl_mem clCreateFromGLBuffer(cl_context context, cl_bitfield flags, cl_uint buffer,
                             cl_int *error_ret);
@@ -87,9 +91,9 @@ cl_mem clCreateImage2D(cl_context context, cl_bitfield flags, const cl_image_for
 cl_mem clCreateImage3D(cl_context context, cl_bitfield flags, const cl_image_format *format,
                        size_t width, size_t height, size_t depth, size_t row_pitch,
                        size_t slice_pitch, void *host, cl_int *error_ret);
-cl_int clGetSupportedImageFormats(cl_context context, cl_bitfield flags, cl_uint type,
-                                  cl_uint capacity, cl_image_format *formats, cl_uint *count_ret);
 cl_int clGetImageInfo(cl_mem image, cl_uint name, size_t capacity, void *value, size_t *size_ret);
+
+/* image_transfers.c */
 cl_int clEnqueueReadImage(cl_command_queue queue, cl_mem image, cl_bool is_blocking,
                           const size_t *origin, const size_t *region, size_t row_pitch,
                           size_t slice_pitch, void *pointer, cl_uint wait_count,
@@ -111,18 +115,6 @@ cl_int clEnqueueCopyImageToBuffer(cl_command_queue queue, cl_mem image, cl_mem b
 cl_int clEnqueueCopyBufferToImage(cl_command_queue queue, cl_mem buffer, cl_mem image,
                                   size_t offset, const size_t *origin, const size_t *region,
                                   cl_uint wait_count, const cl_event *waits, cl_event *event_ret);
-void *clEnqueueMapImage(cl_command_queue queue, cl_mem image, cl_bool is_blocking,
-                        cl_bitfield flags, const size_t *origin, const size_t *region,
-                        size_t *row_pitch_ret, size_t *slice_pitch_ret, cl_uint wait_count,
-                        const cl_event *waits, cl_event *event_ret, cl_int *error_ret);
-cl_sampler clCreateSampler(cl_context context, cl_bool is_normalized, cl_uint addressing,
-                           cl_uint filter, cl_int *error_ret);
-cl_sampler clCreateSamplerWithProperties(cl_context context, const cl_ulong *properties,
-                                         cl_int *error_ret);
-cl_int clRetainSampler(cl_sampler sampler);
-cl_int clReleaseSampler(cl_sampler sampler);
-cl_int clGetSamplerInfo(cl_sampler sampler, cl_uint name, size_t capacity, void *value,
-                        size_t *size_ret);
 
 /* kernels.c */
 cl_kernel clCreateKernel(cl_program program, const char *name, cl_int *error_ret);
@@ -149,6 +141,10 @@ cl_int clEnqueueTask(cl_command_queue queue, cl_kernel kernel, cl_uint wait_coun
 void *clEnqueueMapBuffer(cl_command_queue queue, cl_mem buffer, cl_bool is_blocking,
                          cl_bitfield flags, size_t offset, size_t size, cl_uint wait_count,
                          const cl_event *waits, cl_event *event_ret, cl_int *error_ret);
+void *clEnqueueMapImage(cl_command_queue queue, cl_mem image, cl_bool is_blocking,
+                        cl_bitfield flags, const size_t *origin, const size_t *region,
+                        size_t *row_pitch_ret, size_t *slice_pitch_ret, cl_uint wait_count,
+                        const cl_event *waits, cl_event *event_ret, cl_int *error_ret);
 cl_int clEnqueueUnmapMemObject(cl_command_queue queue, cl_mem buffer, void *pointer,
                                cl_uint wait_count, const cl_event *waits, cl_event *event_ret);
 
@@ -203,6 +199,16 @@ cl_int clEnqueueBarrierWithWaitList(cl_command_queue queue, cl_uint wait_count,
 cl_int clEnqueueMarker(cl_command_queue queue, cl_event *event_ret);
 cl_int clEnqueueBarrier(cl_command_queue queue);
 cl_int clEnqueueWaitForEvents(cl_command_queue queue, cl_uint count, const cl_event *events);
+
+/* samplers.c */
+cl_sampler clCreateSampler(cl_context context, cl_bool is_normalized, cl_uint addressing,
+                           cl_uint filter, cl_int *error_ret);
+cl_sampler clCreateSamplerWithProperties(cl_context context, const cl_ulong *properties,
+                                         cl_int *error_ret);
+cl_int clRetainSampler(cl_sampler sampler);
+cl_int clReleaseSampler(cl_sampler sampler);
+cl_int clGetSamplerInfo(cl_sampler sampler, cl_uint name, size_t capacity, void *value,
+                        size_t *size_ret);
 
 /* transfers.c */
 cl_int clEnqueueReadBuffer(cl_command_queue queue, cl_mem buffer, cl_bool is_blocking,

@@ -164,6 +164,8 @@ cl_int get_platform_ids(cl_uint capacity, cl_platform_id *platforms, cl_uint *co
 cl_int get_platform_info(cl_platform_id platform, cl_uint name, size_t capacity, void *value,
                          size_t *size_ret);
 cl_int greet_master(void); /* unlocks */
+struct bytes device_value(cl_uint name, cl_uint index);
+uint64_t device_number(cl_uint name);
 cl_int check_platform(cl_platform_id platform);
 cl_int check_device(cl_device_id device);
 cl_int check_devices(cl_uint count, const cl_device_id *devices);
@@ -209,6 +211,8 @@ void *read_messages(void *descriptor);
     (box).offset, (box).width, (box).height, (box).depth, (box).row_pitch, (box).slice_pitch
 
 struct box run_box(size_t offset, size_t size);
+cl_int place_box(struct box *box, const char *whose, const size_t *origin, const size_t *region,
+                 size_t row_pitch, size_t slice_pitch);
 cl_int make_box(struct box *box, const char *whose, const size_t *origin, const size_t *region,
                 size_t row_pitch, size_t slice_pitch);
 size_t box_bytes(struct box box);
@@ -217,7 +221,7 @@ bool boxes_overlap(struct box first, struct box second);
 
 void pack(char *packed, struct host_memory host);         /* unlocks */
 void unpack(struct host_memory host, const char *packed); /* unlocks */
-bool holds(struct host_memory run, const char *packed);   /* unlocks */
+bool holds(struct host_memory host, const char *packed);  /* unlocks */
 
 /* segments.c: memory shared with the master. */
 
@@ -281,14 +285,44 @@ void forget_commands(void);
 
 cl_mem root_of(cl_mem buffer);
 cl_int check_memory_flags(cl_bitfield flags);
+cl_int check_memory_properties(const cl_ulong *properties);
+cl_int check_host_pointer(cl_bitfield flags, const void *host);
+cl_int inherit_flags(cl_bitfield *flags, cl_bitfield parent);
+cl_mem new_memory(cl_context context, cl_bitfield flags, cl_mem parent, size_t offset, size_t size,
+                  void *host);
+cl_mem give_filled(cl_mem memory, struct host_memory contents, cl_int status); /* unlocks */
+cl_int check_buffer(cl_context context, cl_mem buffer); /* of any context, if that is NULL */
 cl_int check_buffer_command(const struct command *command, cl_mem buffer);
 cl_int check_range(cl_mem buffer, size_t offset, size_t size);
 cl_int check_host_access(cl_mem buffer, cl_bitfield forbidding);
 cl_int submit_read(struct command *command, cl_mem buffer, struct box box, struct host_memory host);
 cl_int submit_write(struct command *command, cl_mem buffer, struct box box,
                     struct host_memory host);
+cl_int submit_transfer(struct command *command, cl_mem buffer, struct box box, const void *pointer,
+                       struct box host_box);
+cl_int submit_copy(struct command *command, cl_mem source, struct box from, cl_mem target,
+                   struct box to);
+cl_int submit_fill(struct command *command, cl_mem buffer, struct box box, const void *pattern,
+                   size_t pattern_size);
 void send_late_bytes(cl_event event);
 void warn_if_mapped(cl_mem buffer);
+
+/* images.c, image_transfers.c and formats.c */
+
+#define LARGEST_PIXEL 16
+
+const char *image_type_name(cl_uint kind);
+bool has_slices(const struct image *image);
+cl_int check_image_support(void);
+cl_int check_image(cl_context context, cl_mem image); /* of any context, if that is NULL */
+cl_int check_image_command(const struct command *command, cl_mem image);
+cl_int image_box(struct box *box, struct box *mapped, cl_mem memory, const size_t *origin,
+                 const size_t *region);
+size_t pixel_bytes(cl_image_format format);
+bool is_same_format(cl_image_format first, cl_image_format second);
+cl_int check_format(const cl_image_format *format);
+cl_int check_format_support(const struct image *image, cl_bitfield flags);
+void color_to_pixel(char pixel[LARGEST_PIXEL], cl_image_format format, const void *color);
 
 /* programs.c and arguments.c */
 

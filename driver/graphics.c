@@ -48,14 +48,14 @@ cl_mem clCreateFromGLRenderbuffer(cl_context context, cl_bitfield flags, cl_uint
 cl_int clGetGLObjectInfo(cl_mem buffer, cl_uint *type_ret, cl_uint *name_ret)
 {
     ENTER();
-    return refuse(buffer, BUFFER, CL_INVALID_GL_OBJECT, NO_GRAPHICS);
+    return refuse(buffer, MEMORY, CL_INVALID_GL_OBJECT, NO_GRAPHICS);
 }
 
 cl_int clGetGLTextureInfo(cl_mem buffer, cl_uint name, size_t capacity, void *value,
                           size_t *size_ret)
 {
     ENTER();
-    return refuse(buffer, BUFFER, CL_INVALID_GL_OBJECT, NO_GRAPHICS);
+    return refuse(buffer, MEMORY, CL_INVALID_GL_OBJECT, NO_GRAPHICS);
 }
 
 cl_int clEnqueueAcquireGLObjects(cl_command_queue queue, cl_uint count, const cl_mem *objects,

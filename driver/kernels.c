@@ -34,6 +34,7 @@ static const struct signature *find_signature(cl_program program, const char *na
     for (cl_uint index = 0; index < count; index++)
         signature->parameters[index] = (struct parameter){
             table_number(table, ARGUMENT_KIND, index), table_number(table, ARGUMENT_SIZE, index),
+            table_number(table, ARGUMENT_IMAGE, index), table_number(table, ARGUMENT_ACCESS, index),
             table_text(table, CL_KERNEL_ARG_NAME, index)};
     signature->next = program->signatures;
     return program->signatures = signature;

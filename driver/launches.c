@@ -73,9 +73,10 @@ static cl_int check_arguments(cl_kernel kernel, size_t *value_bytes)
         if (!argument->is_set)
             return fail(CL_INVALID_KERNEL_ARGS, ARGUMENT " has not been set", NAMES(kernel, index));
         /* By its id too, since a newer buffer may have the same address. */
-        if (buffer && (!is_live(buffer, BUFFER) || buffer->object.id != argument->word))
-            return fail(CL_INVALID_KERNEL_ARGS, ARGUMENT " is a buffer that has been released",
-                        NAMES(kernel, index));
+        if (buffer && (!is_live(buffer, MEMORY) || buffer->object.id != argument->word))
+            return fail(CL_INVALID_KERNEL_ARGS, ARGUMENT " is %s that has been released",
+                        NAMES(kernel, index),
+                        argument->kind == ARG_IMAGE ? "an image" : "a buffer");
         if (argument->value)
             *value_bytes += argument->word;
     }

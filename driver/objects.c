@@ -7,9 +7,13 @@ static const struct {
     const char *name;
     cl_int invalid;
 } kinds[] = {
-    [CONTEXT] = {"context", CL_INVALID_CONTEXT}, [QUEUE] = {"queue", CL_INVALID_COMMAND_QUEUE},
-    [BUFFER] = {"buffer", CL_INVALID_MEM_OBJECT}, [PROGRAM] = {"program", CL_INVALID_PROGRAM},
-    [KERNEL] = {"kernel", CL_INVALID_KERNEL},    [EVENT] = {"event", CL_INVALID_EVENT},
+    [CONTEXT] = {"context", CL_INVALID_CONTEXT},
+    [QUEUE] = {"queue", CL_INVALID_COMMAND_QUEUE},
+    [MEMORY] = {"buffer or image", CL_INVALID_MEM_OBJECT},
+    [PROGRAM] = {"program", CL_INVALID_PROGRAM},
+    [KERNEL] = {"kernel", CL_INVALID_KERNEL},
+    [EVENT] = {"event", CL_INVALID_EVENT},
+    [SAMPLER] = {"sampler", CL_INVALID_SAMPLER},
 };
 
 static struct map handles;  /* each valid handle's kind, and the value of `forks` at its making */

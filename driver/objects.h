@@ -25,7 +25,7 @@ struct host_memory {
     struct box box;
 };
 
-enum kind { CONTEXT = 1, QUEUE, BUFFER, PROGRAM, KERNEL, EVENT };
+enum kind { CONTEXT = 1, QUEUE, MEMORY, PROGRAM, KERNEL, EVENT, SAMPLER };
 
 struct object {
     any_function *const *dispatch; /* first, where the loader looks */
@@ -59,21 +59,50 @@ struct _cl_command_queue {
     bool has_failed;    /* since the last clFinish */
 };
 
+struct _cl_image_format {
+    cl_uint order, type;
+};
+
+struct _cl_image_desc {
+    cl_uint kind;
+    size_t width, height, depth, layers, row_pitch, slice_pitch;
+    cl_uint mip_levels, samples;
+    cl_mem buffer;
+};
+
+struct image {
+    cl_uint kind; /* a CL_MEM_OBJECT_IMAGE*, or 0 in a buffer */
+    cl_image_format format;
+    size_t pixel_bytes;
+    size_t sides[3];               /* columns, rows, and slices or layers; 1 if it has none */
+    size_t row_pitch, slice_pitch; /* in the host's memory. On the nodes, pixels are packed. */
+};
+
+/* A buffer or an image. */
 struct _cl_mem {
     struct object object;
     cl_bitfield flags;
-    cl_mem parent;
-    size_t offset, size;
+    struct image image;
+    cl_mem parent;       /* the buffer whose bytes it shares */
+    size_t offset, size; /* among the bytes of the root, which has no parent */
     char *host; /* the program's with CL_MEM_USE_HOST_PTR, or else ours, from the first map on */
     struct mapping {
         struct mapping *next;
-        char *pointer;
-        size_t offset, size;
+        struct box box;
+        struct host_memory host;
         bool is_written;
     } *mappings;
     cl_uint map_count;
     bool has_property_list;
     struct callback *destructors;
+};
+
+struct _cl_sampler {
+    struct object object;
+    cl_bool is_normalized;
+    cl_uint addressing, filter;
+    cl_ulong listed[7]; /* the properties as they were given, if as a list */
+    size_t listed_count;
 };
 
 /* What the master says of a kernel. Its program keeps it until the next build. */
@@ -86,7 +115,7 @@ struct signature {
     bool may_print;
     cl_uint count;
     struct parameter {
-        uint64_t kind, size;
+        uint64_t kind, size, image_kind, access;
         const char *name;
     } parameters[];
 };
@@ -105,8 +134,8 @@ struct _cl_kernel {
     struct argument {
         bool is_set;
         enum argument_kind kind;
-        uint64_t word; /* a size, or a buffer's id */
-        cl_mem buffer; /* not held, as OpenCL says, so it may be gone */
+        uint64_t word; /* a size, a buffer's or an image's id, or a sampler's settings */
+        cl_mem buffer; /* or an image; not held, as OpenCL says, so it may be gone */
         void *value;
     } arguments[];
 };

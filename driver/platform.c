@@ -35,6 +35,16 @@ cl_int greet_master(void)
     return CL_SUCCESS;
 }
 
+struct bytes device_value(cl_uint name, cl_uint index)
+{
+    return table_value(table, name, index);
+}
+
+uint64_t device_number(cl_uint name)
+{
+    return table_number(table, name, 0);
+}
+
 /* NULL stands for the default platform. */
 cl_int check_platform(cl_platform_id platform)
 {

@@ -6,18 +6,21 @@
  * A message is a header, then `words` 64-bit numbers, then `bytes` bytes of payload. The comment
  * on each kind lists its words, and after a semicolon its payload. A status is a signed number.
  *
- * The program names its queues, buffers, segments, programs, events and requests, with ids from
- * one counter that starts at 1. It has checked every argument that it can before it sends one.
+ * The program names its queues, buffers, images, segments, programs, events and requests, with ids
+ * from one counter that starts at 1. It has checked every argument that it can before it sends one.
  */
 #ifndef CLSPAN_PROTOCOL_H
 #define CLSPAN_PROTOCOL_H
 
 #include <stdint.h>
 
-#define PROTOCOL_VERSION 1
+#define PROTOCOL_VERSION 2
 #define SOCKET_VARIABLE "CLSPAN_DRIVER_SOCKET"
 /* A transfer of more bytes than this goes through a segment of shared memory, if it can. */
 #define MAX_INLINE_BYTES 65536
+
+#define SAMPLER_WORD(is_normalized, addressing, filter) \
+    ((uint64_t)(is_normalized) << 32 | (addressing) << 16 | (filter))
 
 struct header {
     uint32_t kind, words;
@@ -40,6 +43,9 @@ enum message_kind {
                             the program is built again. */
 
     /* Objects. These have no answer. */
+    MSG_IMAGE = 9,       /* new image, the buffer whose first bytes it shares or 0, its kind,
+                            channel order, channel type, bytes in a pixel, columns, rows, and
+                            slices or layers. Commands take it as a buffer of packed pixels. */
     MSG_SOURCE = 10,     /* new program; its source */
     MSG_QUEUE = 11,      /* new queue, whether it is out of order */
     MSG_BUFFER = 12,     /* new buffer, size */
@@ -63,12 +69,13 @@ enum message_kind {
                         none, and serves for a new buffer's contents. */
     MSG_READ = 21,   /* buffer, box, segment */
     MSG_COPY = 22,   /* source, box, target, box */
-    MSG_FILL = 23,   /* buffer, offset, size; the pattern */
+    MSG_FILL = 23,   /* buffer, box; the pattern */
     MSG_MARKER = 24, /* whether it follows all of the queue's commands, whether it is a barrier.
                         It also stands for any command that has nothing to do. */
     MSG_LAUNCH = 25, /* program, kernel's number, dimensions, 3 offsets, 3 global sizes, 3 local
                         sizes or zeros, then two words for each argument: its kind, and a buffer
-                        (0 for NULL) or a size; the bytes of all ARG_VALUE arguments, joined */
+                        (0 for NULL), an image, a SAMPLER_WORD or a size; the bytes of all ARG_VALUE
+                        arguments, joined */
 
     /* From the master. With a negative status, the payload is the reason, in UTF-8. */
     MSG_REPLY = 30,  /* request, status; the answer */
@@ -81,7 +88,7 @@ enum message_kind {
 /* A table is a run of entries. Each is followed by its value, padded to a multiple of 8 bytes. */
 struct entry {
     uint32_t name;  /* a CL_* name of an info query, or one of those below */
-    uint32_t index; /* of the argument that it describes, or 0 */
+    uint32_t index; /* the argument or the kind of image that it describes, or 0 */
     uint64_t size;
 };
 
@@ -93,7 +100,13 @@ enum private_name {
     ARGUMENT_KIND = 3,
     ARGUMENT_SIZE = 4, /* of a value, or 0 if any size will do */
     KERNEL_MAY_PRINT = 5,
-    DEVICE_TYPE_IS_SET = 6, /* by the user. This one is in the device's table. */
+    ARGUMENT_IMAGE = 6,  /* the kind of image that it takes, or 0 if that is not known */
+    ARGUMENT_ACCESS = 7, /* to an image: a CL_KERNEL_ARG_ACCESS_*, or 0 */
+
+    /* These are in the device's table. */
+    DEVICE_TYPE_IS_SET = 8, /* by the user */
+    READABLE_FORMATS = 9,   /* a list of cl_image_format, whose index is a kind of image */
+    WRITABLE_FORMATS = 10,
 };
 
 enum argument_kind {

@@ -38,8 +38,8 @@ static bool finish(cl_event event, cl_int status, const uint64_t times[3], struc
             return false;
         const char *packed = event->segment ? event->segment->start : payload.start;
         /* The memory that a program lends a buffer may be read-only, if no command changes it. */
-        bool is_lent = event->type == CL_COMMAND_MAP_BUFFER &&
-                       event->buffers[0]->flags & CL_MEM_USE_HOST_PTR;
+        bool is_map = event->type == CL_COMMAND_MAP_BUFFER || event->type == CL_COMMAND_MAP_IMAGE;
+        bool is_lent = is_map && event->buffers[0]->flags & CL_MEM_USE_HOST_PTR;
         if (!(is_lent && holds(event->host, packed)))
             unpack(event->host, packed);
     } else if (payload.size) {

@@ -1,4 +1,4 @@
-/* The commands that read, write, copy and fill buffers. */
+/* The commands that read, write, copy and fill buffers, which those on images end in too. */
 #include "driver.h"
 
 #define LARGEST_PATTERN 128
@@ -94,11 +94,12 @@ static cl_int check_box(cl_mem buffer, struct box box)
     return check_range(buffer, box.offset, box_end(box) - box.offset);
 }
 
-static cl_int transfer(struct command *command, cl_mem buffer, struct box box, const void *pointer,
+cl_int submit_transfer(struct command *command, cl_mem buffer, struct box box, const void *pointer,
                        struct box host_box)
 {
-    bool is_read =
-        command->type == CL_COMMAND_READ_BUFFER || command->type == CL_COMMAND_READ_BUFFER_RECT;
+    cl_uint type = command->type;
+    bool is_read = type == CL_COMMAND_READ_BUFFER || type == CL_COMMAND_READ_BUFFER_RECT ||
+                   type == CL_COMMAND_READ_IMAGE;
     if (check_box(buffer, box))
         return CL_INVALID_VALUE;
     if (!pointer)
@@ -120,7 +121,7 @@ cl_int clEnqueueReadBuffer(cl_command_queue queue, cl_mem buffer, cl_bool is_blo
     command.is_blocking = is_blocking;
     if (check_buffer_command(&command, buffer))
         return call.status;
-    return transfer(&command, buffer, run_box(offset, size), pointer, run_box(0, size));
+    return submit_transfer(&command, buffer, run_box(offset, size), pointer, run_box(0, size));
 }
 
 cl_int clEnqueueWriteBuffer(cl_command_queue queue, cl_mem buffer, cl_bool is_blocking,
@@ -132,7 +133,7 @@ cl_int clEnqueueWriteBuffer(cl_command_queue queue, cl_mem buffer, cl_bool is_bl
     command.is_blocking = is_blocking;
     if (check_buffer_command(&command, buffer))
         return call.status;
-    return transfer(&command, buffer, run_box(offset, size), pointer, run_box(0, size));
+    return submit_transfer(&command, buffer, run_box(offset, size), pointer, run_box(0, size));
 }
 
 cl_int clEnqueueReadBufferRect(cl_command_queue queue, cl_mem buffer, cl_bool is_blocking,
@@ -149,7 +150,7 @@ cl_int clEnqueueReadBufferRect(cl_command_queue queue, cl_mem buffer, cl_bool is
         make_box(&box, "buffer's", origin, region, row_pitch, slice_pitch) ||
         make_box(&host_box, "host's", host_origin, region, host_row_pitch, host_slice_pitch))
         return call.status;
-    return transfer(&command, buffer, box, pointer, host_box);
+    return submit_transfer(&command, buffer, box, pointer, host_box);
 }
 
 cl_int clEnqueueWriteBufferRect(cl_command_queue queue, cl_mem buffer, cl_bool is_blocking,
@@ -166,7 +167,7 @@ cl_int clEnqueueWriteBufferRect(cl_command_queue queue, cl_mem buffer, cl_bool i
         make_box(&box, "buffer's", origin, region, row_pitch, slice_pitch) ||
         make_box(&host_box, "host's", host_origin, region, host_row_pitch, host_slice_pitch))
         return call.status;
-    return transfer(&command, buffer, box, pointer, host_box);
+    return submit_transfer(&command, buffer, box, pointer, host_box);
 }
 
 static struct box in_root(cl_mem buffer, struct box box)
@@ -175,7 +176,7 @@ static struct box in_root(cl_mem buffer, struct box box)
     return box;
 }
 
-static cl_int copy(struct command *command, cl_mem source, struct box from, cl_mem target,
+cl_int submit_copy(struct command *command, cl_mem source, struct box from, cl_mem target,
                    struct box to)
 {
     if (check_box(source, from) || check_box(target, to))
@@ -197,12 +198,12 @@ cl_int clEnqueueCopyBuffer(cl_command_queue queue, cl_mem source, cl_mem target,
 {
     ENTER();
     struct command command = COMMAND(CL_COMMAND_COPY_BUFFER);
-    if (check_buffer_command(&command, source) || check_in(queue->object.context, target, BUFFER))
+    if (check_buffer_command(&command, source) || check_buffer(queue->object.context, target))
         return call.status;
     if (!size)
         return fail(CL_INVALID_VALUE, "the size is 0");
-    return copy(&command, source, run_box(source_offset, size), target,
-                run_box(target_offset, size));
+    return submit_copy(&command, source, run_box(source_offset, size), target,
+                       run_box(target_offset, size));
 }
 
 cl_int clEnqueueCopyBufferRect(cl_command_queue queue, cl_mem source, cl_mem target,
@@ -215,13 +216,21 @@ cl_int clEnqueueCopyBufferRect(cl_command_queue queue, cl_mem source, cl_mem tar
     ENTER();
     struct command command = COMMAND(CL_COMMAND_COPY_BUFFER_RECT);
     struct box from, to;
-    if (check_buffer_command(&command, source) || check_in(queue->object.context, target, BUFFER) ||
+    if (check_buffer_command(&command, source) || check_buffer(queue->object.context, target) ||
         make_box(&from, "source's", source_origin, region, source_row_pitch, source_slice_pitch) ||
         make_box(&to, "target's", target_origin, region, target_row_pitch, target_slice_pitch))
         return call.status;
     if (source == target && from.row_pitch != to.row_pitch && from.slice_pitch != to.slice_pitch)
         return fail(CL_INVALID_VALUE, "a copy within one buffer needs the same pitches twice");
-    return copy(&command, source, from, target, to);
+    return submit_copy(&command, source, from, target, to);
+}
+
+cl_int submit_fill(struct command *command, cl_mem buffer, struct box box, const void *pattern,
+                   size_t pattern_size)
+{
+    command->buffers[command->buffer_count++] = buffer;
+    return submit(command, MSG_FILL, WORDS(buffer->object.id, BOX_WORDS(box)), pattern,
+                  pattern_size);
 }
 
 cl_int clEnqueueFillBuffer(cl_command_queue queue, cl_mem buffer, const void *pattern,
@@ -242,9 +251,7 @@ cl_int clEnqueueFillBuffer(cl_command_queue queue, cl_mem buffer, const void *pa
                     offset, size, pattern_size);
     if (!size)
         return submit_nothing(&command);
-    command.buffers[command.buffer_count++] = buffer;
-    return submit(&command, MSG_FILL, WORDS(buffer->object.id, offset, size), pattern,
-                  pattern_size);
+    return submit_fill(&command, buffer, run_box(offset, size), pattern, pattern_size);
 }
 
 /* There is one device, and the master decides which node has which bytes. */
@@ -259,7 +266,7 @@ cl_int clEnqueueMigrateMemObjects(cl_command_queue queue, cl_uint count, const c
     if (!count || !buffers)
         return fail(CL_INVALID_VALUE, "the list of buffers is empty or NULL");
     for (cl_uint index = 0; index < count; index++)
-        if (check_in(queue->object.context, buffers[index], BUFFER))
+        if (check_in(queue->object.context, buffers[index], MEMORY))
             return call.status;
     if (flags & ~(cl_bitfield)MIGRATION_FLAGS)
         return fail(CL_INVALID_VALUE, "some of the flags %#lx are unknown", flags);

@@ -79,7 +79,7 @@ cl_mem clCreatePipe(cl_context context, cl_bitfield flags, cl_uint packet_size, 
 cl_int clGetPipeInfo(cl_mem pipe, cl_uint name, size_t capacity, void *value, size_t *size_ret)
 {
     ENTER();
-    return refuse(pipe, BUFFER, CL_INVALID_MEM_OBJECT, NO_PIPES);
+    return refuse(pipe, MEMORY, CL_INVALID_MEM_OBJECT, NO_PIPES);
 }
 
 void *clSVMAlloc(cl_context context, cl_bitfield flags, size_t size, cl_uint alignment)

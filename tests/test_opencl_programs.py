@@ -12,6 +12,7 @@ from program_objects import Programs, Query, refusal, table_of, text_of
 from master.analysis.frontend.dialect import doubts
 from master.opencl import binaries
 from master.opencl.linking import join
+from master.opencl.macros import device_macros
 from master.opencl.options import asks_for_library, compiler_options
 from master.opencl.protocol import ArgumentKind, PrivateName, as_uint, as_ulong
 from master.opencl.status import Status
@@ -123,10 +124,21 @@ kernel void picture(read_only image2d_t image, sampler_t sampler, global float4 
 
 @pytest.mark.parametrize(("options", "version"), [("", 120), ("-cl-std=CL1.1", 110)])
 def test_macros_agree_with_the_device(cluster, programs, options, version):
-    device = dataclasses.replace(programs.device, extensions=("cl_khr_byte_addressable_store",))
+    extensions = ("cl_khr_byte_addressable_store",)
+    device = dataclasses.replace(programs.device, extensions=extensions, image_formats={})
     source = writing("1000 * __OPENCL_VERSION__ + __OPENCL_C_VERSION__", MACROS)
     others = Programs(cluster, device)
     assert others.result(others.built(source, f"{options} -Werror")) == 120_000 + version
+
+
+def test_each_compiler_says_whether_it_has_images_if_only_some_do(programs):
+    source, names = Source(MACROS), {"__IMAGE_SUPPORT__", "cl_khr_3d_image_writes"}
+    device = dataclasses.replace(programs.device, extensions=("cl_khr_3d_image_writes",))
+    assert {device_macros(source, device)[name] for name in names} == {"1"}
+    mixed = dataclasses.replace(device, has_imageless_part=True)
+    assert names.isdisjoint(device_macros(source, mixed))
+    without = dataclasses.replace(mixed, extensions=())
+    assert device_macros(source, without)["cl_khr_3d_image_writes"] is None
 
 
 def test_the_devices_macros_need_no_probe(programs):
@@ -190,7 +202,7 @@ def test_a_kernels_table(programs):
     table = table_of(program, "zeta")
 
     def column(name):
-        return [int.from_bytes(table[name, index], "little") for index in range(9)]
+        return [int.from_bytes(table.get((name, index), b""), "little") for index in range(9)]
 
     assert (table[0x1190, 0], table[0x1191, 0]) == (b"zeta\0", as_uint(9))
     assert table[0x1195, 0] == b"reqd_work_group_size(4,2,1)\0"
@@ -200,6 +212,7 @@ def test_a_kernels_table(programs):
     kinds = " ".join(ArgumentKind(each).name for each in column(PrivateName.ARGUMENT_KIND))
     assert kinds == "BUFFER BUFFER LOCAL VALUE VALUE VALUE VALUE IMAGE SAMPLER"
     assert column(PrivateName.ARGUMENT_SIZE) == [0, 0, 0, 32, 4, 2, 16, 0, 0]
+    assert column(PrivateName.ARGUMENT_IMAGE) == [*[0] * 7, 0x10F1, 0]
     names, types = (b"".join(table[name, i] for i in range(9)) for name in (0x119A, 0x1198))
     assert names == b"a\0b\0c\0body\0step\0small\0v\0i\0s\0"
     assert types == b"uint*\0float4*\0int*\0Body\0Choice\0Small\0float3\0image2d_t\0sampler_t\0"

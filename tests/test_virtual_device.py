@@ -13,6 +13,7 @@ from services import Service
 from master import Cluster
 from master.opencl.device import describe
 from master.opencl.protocol import HEADER, SOCKET_VARIABLE
+from master.plan.images import ImageKind
 from node import drivers, queries, replaced, wire
 
 GIB = 1 << 30
@@ -53,6 +54,7 @@ def device(real):
 def videocore(device):
     return device(
         queries={"single_fp_config": ROUND_TO_ZERO, "printf_buffer_size": 0, "local_mem_type": 2},
+        image_formats={},
         type="gpu",
         is_embedded=True,
         address_bits=32,
@@ -127,7 +129,7 @@ def test_memory_is_pooled_without_counting_a_node_twice(device):
 
 
 def test_only_shared_extensions_of_the_language_are_claimed(device):
-    both = "cl_khr_fp64", "cl_khr_3d_image_writes", "cl_khr_gl_sharing", "cl_khr_subgroups"
+    both = "cl_khr_fp64", "cl_khr_depth_images", "cl_khr_gl_sharing", "cl_khr_subgroups"
     halves = {"half_fp_config": 6, "native_vector_width_half": 8, "double_fp_config": 63}
     first = device(extensions=(*both, "cl_khr_fp16"), queries=halves)
     assert describe([first], None).extensions == ("cl_khr_fp16", "cl_khr_fp64")
@@ -141,13 +143,32 @@ def test_an_embedded_node_makes_the_whole_embedded(device, videocore):
     large = device(capacity=16 * GIB, queries={"single_fp_config": FULL_FLOATS})
     whole, found = describe([large, videocore], None), answers([large, videocore])
     assert found[0x0900] == found[0x102E] == b"EMBEDDED_PROFILE\0"
-    assert whole.extensions == ("cl_khr_byte_addressable_store",)
+    assert whole.extensions == ("cl_khr_3d_image_writes", "cl_khr_byte_addressable_store")
     assert (whole.address_bits, whole.max_work_group_size) == (32, 12)
     assert whole.largest_buffer < 4 * GIB < whole.global_memory
     assert whole.queries["single_fp_config"] == ROUND_TO_ZERO
     assert whole.queries["double_fp_config"] == whole.queries["printf_buffer_size"] == 0
     with_long = device(is_embedded=True, extensions=("cles_khr_int64",))
     assert describe([large, with_long], None).extensions == ("cles_khr_int64",)
+
+
+def test_images_are_what_the_devices_that_have_them_share(device, videocore):
+    def formats(read, written):
+        return dict.fromkeys(ImageKind, ([(1, n) for n in read], [(1, n) for n in written]))
+
+    writes = ("cl_khr_3d_image_writes",)
+    wide = device(image_formats=formats([1, 2, 3], [1, 2]), extensions=writes)
+    narrow = device(
+        image_formats=formats([2, 3, 4], [2, 3]), extensions=(), queries={"image2d_max_width": 99}
+    )
+    bare = device(image_formats={}, queries={"image2d_max_width": 0, "image_support": 0})
+    whole = describe([wide, narrow, bare], None)
+    assert whole.image_formats[ImageKind.IMAGE2D] == [[(1, 2), (1, 3)], [(1, 2)]]
+    assert (whole.queries["image_support"], whole.queries["image2d_max_width"]) == (1, 99)
+    assert (whole.extensions, describe([wide, videocore], None).extensions) == ((), writes)
+    none = describe([videocore], None)
+    assert not none.has_images
+    assert not any(value for name, value in none.queries.items() if re.search("image|sampl", name))
 
 
 def test_the_printf_buffer_is_no_larger_than_what_is_passed_on(device):

@@ -1,14 +1,17 @@
 """Describes a cluster as one OpenCL platform with one device.
 
 A launch may go to any device, so each limit is the least among them, and each feature is one that
-all share. Compute units and memory are added up.
+all share. Compute units and memory are added up. Images are the exception: a launch with images
+goes only to devices that have them, so one such device is enough, and only those count.
 """
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import operator
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,6 +22,7 @@ from node.version import VERSION
 
 from ..net.link import Link
 from ..plan.hardware import Traits
+from ..plan.images import Formats, ImageKind
 from ..runtime.device import RemoteDevice
 from .extensions import shared_extensions
 from .protocol import PrivateName, as_text, as_uint, as_ulong, pack_table
@@ -29,7 +33,7 @@ Answers = dict[int, bytes]  # by the number of a CL_* name
 _NAME = "clspan"  # nodes know it too, and pass over a platform of this name
 _TYPE_BITS = {"cpu": 2, "gpu": 4, "accelerator": 8}
 _ALIGNMENT = 128  # bytes in a long16, the widest type
-_WIDE_QUERIES = "max_parameter_size", "_cache_size", "_buffer_size", "_fp_config"  # their endings
+_WIDE_QUERY = re.compile(r"max_parameter_size|.*_(cache_size|buffer_size|fp_config)|image.*_max_.*")
 _TYPE_EXTENSIONS = {"double": "cl_khr_fp64", "half": "cl_khr_fp16"}
 
 _CONSTANTS: Answers = {
@@ -61,26 +65,12 @@ _CONSTANTS: Answers = {
     0x1048: as_uint(True),  # CL_DEVICE_PREFERRED_INTEROP_USER_SYNC
 }
 
-_NO_IMAGES: Answers = {
-    0x100E: as_uint(0),  # CL_DEVICE_MAX_READ_IMAGE_ARGS
-    0x100F: as_uint(0),  # CL_DEVICE_MAX_WRITE_IMAGE_ARGS
-    0x1011: as_ulong(0),  # CL_DEVICE_IMAGE2D_MAX_WIDTH
-    0x1012: as_ulong(0),  # CL_DEVICE_IMAGE2D_MAX_HEIGHT
-    0x1013: as_ulong(0),  # CL_DEVICE_IMAGE3D_MAX_WIDTH
-    0x1014: as_ulong(0),  # CL_DEVICE_IMAGE3D_MAX_HEIGHT
-    0x1015: as_ulong(0),  # CL_DEVICE_IMAGE3D_MAX_DEPTH
-    0x1016: as_uint(False),  # CL_DEVICE_IMAGE_SUPPORT
-    0x1018: as_uint(0),  # CL_DEVICE_MAX_SAMPLERS
-    0x1040: as_ulong(0),  # CL_DEVICE_IMAGE_MAX_BUFFER_SIZE
-    0x1041: as_ulong(0),  # CL_DEVICE_IMAGE_MAX_ARRAY_SIZE
-    0x104A: as_uint(0),  # CL_DEVICE_IMAGE_PITCH_ALIGNMENT
-    0x104B: as_uint(0),  # CL_DEVICE_IMAGE_BASE_ADDRESS_ALIGNMENT
-    0x104C: as_uint(0),  # CL_DEVICE_MAX_READ_WRITE_IMAGE_ARGS
-}
-
 # Programs ask for these features of later versions without looking at the version first.
 _NO_LATER_FEATURES: Answers = {
     0x0905: as_ulong(0),  # CL_PLATFORM_HOST_TIMER_RESOLUTION
+    0x104A: as_uint(0),  # CL_DEVICE_IMAGE_PITCH_ALIGNMENT
+    0x104B: as_uint(0),  # CL_DEVICE_IMAGE_BASE_ADDRESS_ALIGNMENT
+    0x104C: as_uint(0),  # CL_DEVICE_MAX_READ_WRITE_IMAGE_ARGS
     0x104D: as_ulong(0),  # CL_DEVICE_MAX_GLOBAL_VARIABLE_SIZE
     0x104E: as_ulong(0),  # CL_DEVICE_QUEUE_ON_DEVICE_PROPERTIES
     0x104F: as_uint(0),  # CL_DEVICE_QUEUE_ON_DEVICE_PREFERRED_SIZE
@@ -128,17 +118,32 @@ class VirtualDevice:
     address_bits: int
     queries: dict[str, int]  # by the names in `node.queries`
     drivers: tuple[tuple[str, str, str], ...]  # each platform, model and version among the nodes
-    has_images: bool = False
+    image_formats: Formats  # empty if no device has images
+    has_imageless_part: bool  # some device has none
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.image_formats)
 
     @functools.cached_property
     def table(self) -> bytes:
-        answers = {**_CONSTANTS, **_NO_LATER_FEATURES, **self._capabilities(), **_NO_IMAGES}
+        answers = {**_CONSTANTS, **_NO_LATER_FEATURES, **self._capabilities()}
+        formats = self._format_entries()
         # pyopencl keeps generated kernels by the device's name and version. So the version changes
         # with all that they may depend on, but not with the number of nodes.
-        digest = hashlib.sha256(repr((answers, self.drivers)).encode()).hexdigest()[:12]
+        digest = hashlib.sha256(repr((answers, formats, self.drivers)).encode()).hexdigest()[:12]
         answers[0x102F] = as_text(f"OpenCL 1.2 {_NAME} {digest}")  # CL_DEVICE_VERSION
         answers.update(self._sizes())
-        return pack_table((name, 0, value) for name, value in sorted(answers.items()))
+        entries = [(name, 0, value) for name, value in sorted(answers.items())]
+        return pack_table(entries + formats)
+
+    def _format_entries(self) -> list[tuple[int, int, bytes]]:
+        names = PrivateName.READABLE_FORMATS, PrivateName.WRITABLE_FORMATS
+        return [
+            (name, kind, as_uint(*itertools.chain.from_iterable(formats)))
+            for kind, by_access in self.image_formats.items()
+            for name, formats in zip(names, by_access)
+        ]
 
     def _capabilities(self) -> Answers:
         profile = as_text("EMBEDDED_PROFILE" if self.is_embedded else "FULL_PROFILE")
@@ -154,7 +159,7 @@ class VirtualDevice:
             0x1030: as_text(" ".join(self.extensions)),  # CL_DEVICE_EXTENSIONS
             **(_DOT_PRODUCT if "cl_khr_integer_dot_product" in self.extensions else {}),
             **{
-                QUERIES[name]: (as_ulong if name.endswith(_WIDE_QUERIES) else as_uint)(value)
+                QUERIES[name]: (as_ulong if _WIDE_QUERY.fullmatch(name) else as_uint)(value)
                 for name, value in self.queries.items()
             },
         }
@@ -190,6 +195,8 @@ def describe(devices: Sequence[RemoteDevice], device_type: str | None) -> Virtua
         address_bits=address_bits,
         queries=_shared_queries(traits, extensions),
         drivers=tuple(sorted({each.arithmetic for each in traits})),
+        image_formats=_shared_formats([t.image_formats for t in traits if t.image_formats]),
+        has_imageless_part=not all(each.image_formats for each in traits),
     )
 
 
@@ -207,6 +214,13 @@ def _pooled_memory(devices: Iterable[RemoteDevice]) -> int:
     return sum(min(nbytes, link.memory) for link, nbytes in held.items())
 
 
+def _shared_formats(formats: Sequence[Formats]) -> Formats:
+    def shared(kind: int, is_written: bool) -> list[tuple[int, int]]:
+        return sorted(set.intersection(*(set(each[kind][is_written]) for each in formats)))
+
+    return {kind: [shared(kind, False), shared(kind, True)] for kind in ImageKind if formats}
+
+
 def _shared_queries(traits: Sequence[Traits], extensions: Sequence[str]) -> dict[str, int]:
     lacking = {kind for kind, extension in _TYPE_EXTENSIONS.items() if extension not in extensions}
     shared = {}
@@ -214,6 +228,8 @@ def _shared_queries(traits: Sequence[Traits], extensions: Sequence[str]) -> dict
         values = [each.queries[name] for each in traits]
         if not lacking.isdisjoint(name.split("_")):
             shared[name] = 0
+        elif "image" in name or name == "max_samplers":
+            shared[name] = min((t.queries[name] for t in traits if t.image_formats), default=0)
         elif name.endswith("_fp_config"):
             shared[name] = functools.reduce(operator.and_, values)
         elif name == "mem_base_addr_align":  # in bits; sub-buffers must suit every node

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from ..plan.hardware import Traits
 
 _INT64 = "cles_khr_int64"
+IMAGE_WRITES = "cl_khr_3d_image_writes"
 
 # These add only to OpenCL C 1.2 or to its build options, so they work wherever a node's compiler
-# has them. Any other needs calls that the driver lacks, as sub-groups do, or images, or OpenCL 2.0.
+# has them. Any other needs calls that the driver lacks, as sub-groups do, or OpenCL 2.0.
 _KERNEL_LANGUAGE = frozenset(
     {
         _INT64,
@@ -57,11 +58,17 @@ _KERNEL_LANGUAGE = frozenset(
 
 
 def shared_extensions(traits: Sequence[Traits]) -> tuple[str, ...]:
-    """The extensions of the kernel language that all these devices have, in alphabetical order."""
+    """The extensions of the kernel language that all these devices have, in alphabetical order.
+
+    One that is about images need only be on those that have images.
+    """
     shared = set(_KERNEL_LANGUAGE)
     for each in traits:
         # The full profile has 64-bit integers without saying so.
         shared &= {*each.extensions} if each.is_embedded else {*each.extensions, _INT64}
     if not any(each.is_embedded for each in traits):
         shared.discard(_INT64)
+    with_images = [each for each in traits if each.image_formats]
+    if with_images and all(IMAGE_WRITES in each.extensions for each in with_images):
+        shared.add(IMAGE_WRITES)
     return tuple(sorted(shared))

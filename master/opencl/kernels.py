@@ -53,6 +53,10 @@ def kernel_table(
         size = parameter.value.size if kind is ArgumentKind.VALUE else 0
         entries = {PrivateName.ARGUMENT_KIND: as_ulong(kind)}
         entries[PrivateName.ARGUMENT_SIZE] = as_ulong(size)
+        if kind is ArgumentKind.IMAGE:
+            access = access or _declared_access(parameter)
+            entries[PrivateName.ARGUMENT_IMAGE] = as_ulong(parameter.image or 0)
+            entries[PrivateName.ARGUMENT_ACCESS] = as_ulong(access)
         if has_argument_info and kind is not ArgumentKind.UNKNOWN:
             entries.update(_argument_info(parameter, kind, qualifiers, access))
         listed += ((query, index, value) for query, value in entries.items())
@@ -68,19 +72,25 @@ def _attributes(kernel: Compiled) -> str:
     return text.strip()
 
 
+def _declared_access(image: Parameter) -> int:
+    if image.is_const:
+        return _READ_ONLY
+    return _READ_WRITE if "read_write" in image.type_name else _WRITE_ONLY
+
+
 def _argument_info(
     parameter: Parameter, kind: ArgumentKind, qualifiers: int, access: int
 ) -> dict[int, bytes]:
     """`qualifiers` and `access` are 0 if the nodes' driver does not tell."""
     space, type_name = parameter.space, users_names(parameter.type_name)
     if kind is ArgumentKind.IMAGE:
-        written, _, type_name = type_name.rpartition(" ")
-        known = {"write_only": _WRITE_ONLY, "read_write": _READ_WRITE}
-        space, access = "global", access or known.get(written.strip("_"), _READ_ONLY)
+        space, type_name = "global", type_name.rpartition(" ")[2]
+    else:
+        qualifiers |= parameter.is_const
     return {
         _NAME: as_text(users_names(parameter.name)),
         _TYPE_NAME: as_text(type_name.replace("unsigned ", "u")),
-        _TYPE_QUALIFIER: as_ulong(qualifiers | parameter.is_const),
+        _TYPE_QUALIFIER: as_ulong(qualifiers),
         _ACCESS_QUALIFIER: as_uint(access or _ACCESS_NONE),
         _ADDRESS_QUALIFIER: as_uint(_ADDRESS_QUALIFIERS[space]),
     }

@@ -7,6 +7,7 @@ import re
 from ..analysis.frontend.dialect import USUAL_MACROS, words_in_code
 from ..plan.tasks import Source
 from .device import VirtualDevice
+from .extensions import IMAGE_WRITES
 
 _EXTENSION = re.compile(r"cles_\w+|cl_(khr|ext|amd|arm|intel|nv|img|qcom|pocl|clang|APPLE)_\w+")
 _FEATURE = re.compile(r"__opencl_c_\w+")  # of OpenCL C 3.0
@@ -37,8 +38,13 @@ def device_macros(source: Source, device: VirtualDevice) -> dict[str, str | None
             is_defined[name] = name in device.extensions
         elif _FEATURE.fullmatch(name):
             is_lacking = "image" in name and not device.has_images
+            is_lacking |= "3d_image_writes" in name and IMAGE_WRITES not in device.extensions
             if version < 300 or is_lacking or _UNSUPPORTED_FEATURE.search(name):
                 is_defined[name] = False
+    if device.has_imageless_part:
+        # Each compiler decides, so that one without images skips them, and builds the rest.
+        for name in filter(is_defined.get, ("__IMAGE_SUPPORT__", IMAGE_WRITES)):
+            del is_defined[name]
     macros = {name: "1" if holds else None for name, holds in is_defined.items()}
     macros.update(__OPENCL_VERSION__="120", __OPENCL_C_VERSION__=str(version))
     return {name: value for name, value in macros.items() if name in words}

@@ -13,6 +13,7 @@ from pathlib import Path
 from node.wire import UNLINKED
 
 from ..errors import BuildError, ClusterError
+from ..ops.user.builds import Build
 from ..ops.user.program import Executable, Kernel
 from ..ops.user.source import decode, flatten
 from ..plan.tasks import Source
@@ -186,6 +187,9 @@ class ProgramObject:
         if not is_executable:
             source = Source(source.text, f"{source.options} {UNLINKED}".lstrip())
         built = Executable(self._context, source)
+        # A kernel's parameters are those of its first build, and a compiler without images may
+        # have seen others than the program expects.
+        built.builds.sort(key=_image_parameters, reverse=True)
         # Some drivers also tell of their progress, and pyopencl warns of any log that is not empty.
         logs = (each.log for each in built.builds if "warning" in each.log.lower())
         self._log = _tidied("\n".join(dict.fromkeys(logs)))
@@ -199,6 +203,11 @@ def _checking(status: Status) -> Iterator[None]:
         yield
     except ValueError as error:
         raise OpenCLError(status, str(error)) from None
+
+
+def _image_parameters(build: Build) -> int:
+    types = (each[1] for kernel in build.kernels.values() for each in kernel.parameters)
+    return sum(bool(re.search(r"\bimage[123]d\w*_t$", each)) for each in types)
 
 
 def _tidied(log: str) -> str:

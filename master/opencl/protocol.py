@@ -7,7 +7,7 @@ import functools
 import struct
 from collections.abc import Iterable
 
-VERSION = 1
+VERSION = 2
 SOCKET_VARIABLE = "CLSPAN_DRIVER_SOCKET"
 
 HEADER = struct.Struct("=IIQ")  # of a message, and of a table's entry too
@@ -23,6 +23,7 @@ class Message(enum.IntEnum):
     LINK = 5
     PROGRAM_INFO = 6
     KERNEL = 7
+    IMAGE = 9
     SOURCE = 10
     QUEUE = 11
     BUFFER = 12
@@ -53,7 +54,11 @@ class PrivateName(enum.IntEnum):
     ARGUMENT_KIND = 3
     ARGUMENT_SIZE = 4
     KERNEL_MAY_PRINT = 5
-    DEVICE_TYPE_IS_SET = 6
+    ARGUMENT_IMAGE = 6
+    ARGUMENT_ACCESS = 7
+    DEVICE_TYPE_IS_SET = 8
+    READABLE_FORMATS = 9
+    WRITABLE_FORMATS = 10
 
 
 class ArgumentKind(enum.IntEnum):
@@ -74,7 +79,7 @@ def words_format(count: int) -> struct.Struct:
 
 
 def pack_table(entries: Iterable[tuple[int, int, bytes]]) -> bytes:
-    """Joins entries of a name, an argument's index or 0, and a value."""
+    """Joins entries of a name, an argument's index, a kind of image or 0, and a value."""
     return b"".join(
         HEADER.pack(name, index, len(value)) + value + bytes(-len(value) % 8)
         for name, index, value in entries

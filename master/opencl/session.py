@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import ClusterError
 from ..net.outcome import start_thread
 from ..ops import transfers
-from ..plan.regions import Region
+from ..plan.images import Sampler
 from ..plan.tasks import Local
 from ..runtime.context import Context
 from ..runtime.queue.event import RUNNING, SUBMITTED, UserEvent
@@ -59,6 +59,7 @@ class DriverSession:
             Message.QUEUE: self._add_queue,
             Message.BUFFER: lambda _, *words: self._memory.add_buffer(*words),
             Message.SUB_BUFFER: lambda _, *words: self._memory.add_sub_buffer(*words),
+            Message.IMAGE: lambda _, *words: self._memory.add_image(*words),
             Message.SEGMENT: self._add_segment,
             Message.RELEASE: self._release,
             Message.USER_EVENT: lambda _, *words: self._commands.add_user_event(*words),
@@ -175,9 +176,9 @@ class DriverSession:
         self._commands.enqueue(QueueEntry(number, operation), self._queues[queue], words[14:])
 
     def _fill(self, pattern: bytes, number: int, queue: int, buffer: int, *words: int) -> None:
-        region = Region.span(words[0], words[0] + words[1])
+        region, waits = box_region(*words[:6]), words[6:]
         operation = transfers.fill(self._memory.buffers[buffer], region, pattern)
-        self._commands.enqueue(QueueEntry(number, operation), self._queues[queue], words[2:])
+        self._commands.enqueue(QueueEntry(number, operation), self._queues[queue], waits)
 
     def _mark(self, _: bytes, number: int, queue: int, *words: int) -> None:
         entry = QueueEntry(number, Operation(lambda _: asyncio.sleep(0), "marker", queued=True))
@@ -211,6 +212,10 @@ class DriverSession:
                 start += word
             elif kind == ArgumentKind.LOCAL:
                 arguments.append(Local(word))
+            elif kind == ArgumentKind.IMAGE:
+                arguments.append(self._memory.image(word))
+            elif kind == ArgumentKind.SAMPLER:
+                arguments.append(Sampler.of_numbers(word >> 32, word >> 16 & 0xFFFF, word & 0xFFFF))
             else:
                 arguments.append(self._memory.buffers[word] if word else None)
         return arguments

@@ -101,6 +101,11 @@ cl_mem new_sub_buffer(cl_mem parent, cl_mem_flags flags, size_t offset, size_t s
                                                &error)));
 }
 
+cl_mem new_image(cl_mem_flags flags, cl_image_format format, cl_image_desc shape, void *host)
+{
+    return *own(BUFFER, MADE(clCreateImage(context, flags, &format, &shape, host, &error)));
+}
+
 cl_program new_program(const char *source)
 {
     return *own(PROGRAM_OBJECT, MADE(clCreateProgramWithSource(context, 1, &source, NULL, &error)));

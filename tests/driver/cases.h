@@ -67,6 +67,7 @@ cl_context new_context(void);
 cl_command_queue new_queue(cl_command_queue_properties properties);
 cl_mem new_buffer(cl_mem_flags flags, size_t size, void *host);
 cl_mem new_sub_buffer(cl_mem parent, cl_mem_flags flags, size_t offset, size_t size);
+cl_mem new_image(cl_mem_flags flags, cl_image_format format, cl_image_desc shape, void *host);
 cl_program new_program(const char *source);
 cl_kernel new_kernel(const char *name); /* of those in cases.c */
 cl_event new_user_event(void);

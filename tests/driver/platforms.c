@@ -210,22 +210,9 @@ CASE(every_slot_of_the_dispatch_table_is_filled)
 CASE(what_the_device_lacks_gives_errors)
 {
     const cl_int lacking = CL_INVALID_OPERATION;
-    cl_image_format format = {CL_RGBA, CL_FLOAT};
-    cl_image_desc shape = {CL_MEM_OBJECT_IMAGE2D, 1, 1};
     cl_mem buffer = new_buffer(0, 64, NULL);
     cl_uint count = 1;
     cl_ulong time;
-    OK(clGetSupportedImageFormats(context, 0, CL_MEM_OBJECT_IMAGE2D, 0, NULL, &count));
-    EQUAL(count, 0);
-    EQUAL(clGetSupportedImageFormats(context, 0, 1, 0, NULL, &count), CL_INVALID_VALUE);
-    REFUSED(clCreateImage(context, 0, &format, &shape, NULL, &error), lacking);
-    REFUSED(clCreateImage2D(context, 0, &format, 1, 1, 0, NULL, &error), lacking);
-    REFUSED(clCreateImage3D(context, 0, &format, 1, 1, 2, 0, 0, NULL, &error), lacking);
-    REFUSED(clCreateImage((cl_context)queue, 0, &format, &shape, NULL, &error), CL_INVALID_CONTEXT);
-    REFUSED(clCreateSampler(context, false, CL_ADDRESS_NONE, CL_FILTER_NEAREST, &error), lacking);
-    EQUAL(clGetImageInfo(buffer, CL_IMAGE_WIDTH, 0, NULL, NULL), CL_INVALID_MEM_OBJECT);
-    EQUAL(clEnqueueFillImage(queue, buffer, text, SIZES(0), SIZES(1, 1, 1), NO_EVENTS), lacking);
-    EQUAL(clRetainSampler((cl_sampler)buffer), CL_INVALID_SAMPLER);
     CHECK(!clSVMAlloc(context, 0, 64, 0));
     EQUAL(clEnqueueSVMMemcpy(queue, true, text, text + 8, 8, NO_EVENTS), lacking);
     REFUSED(clCreatePipe(context, 0, 4, 4, NULL, &error), lacking);

@@ -1,5 +1,6 @@
 """Runs the C programs of this folder through the system's loader, on real nodes."""
 
+import dataclasses
 import re
 import signal
 import subprocess
@@ -44,6 +45,19 @@ def test_kernels_print_in_order_with_the_program(driver, cases):
 
 def test_a_launch_on_a_mapped_buffer_gets_one_warning(driver, cases):
     assert driver.run(cases, "launching_while_mapped").stderr.count("mapped for writing") == 1
+
+
+@pytest.mark.slow
+def test_a_kernel_on_images_is_checked_and_split(driver, cases):
+    errors = driver.run(cases, "shifting_an_image").stderr
+    assert "argument 0 (in) of shift takes an image2d_t, not an image1d_t" in errors
+    assert len(driver.kernels["shift"]["work"]) == 2
+
+
+def test_images_are_refused_if_no_node_has_them(driver, cases, monkeypatch):
+    for device in driver.cluster._context.fleet.devices:
+        monkeypatch.setattr(device, "traits", dataclasses.replace(device.traits, image_formats={}))
+    assert "no node's device has images" in driver.run(cases, "lacking_images").stderr
 
 
 def test_reasons_are_printed_but_do_not_flood(driver, cases):
