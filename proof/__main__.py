@@ -107,11 +107,11 @@ class Proof:
         for result in ours.values():
             if result.status == PASS and result.batch in chosen:
                 batches[result.batch].append(result)
-        nodes = len(self._suite.services)
+        nodes, must_split = len(self._suite.services), self._suite.must_split
         return {
             batch: doubt
             for batch, results in batches.items()
-            for doubt in doubts_about_report(results, self._ours.kernels(batch), nodes)
+            for doubt in doubts_about_report(results, self._ours.kernels(batch), nodes, must_split)
         }
 
     def compare(self) -> tuple[str, list[str]]:
@@ -162,6 +162,8 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # ends the batch too
     rows, problems = [], []
     for name in options.suites or SUITES:
+        if options.quick and name not in QUICK:
+            continue
         proof = Proof(name, options)
         if proof.tests:
             if not options.show:

@@ -73,3 +73,11 @@ def clblast(test: str, text: str, status: int | None) -> Result:
             # A colon is a case with a right result, where a full stop is a right error code.
             launches += marks.count(":") if "regular behaviour" in group else 0
     return _result(test, status == 0 and launches > 0, text, answers=answers, launches=launches)
+
+
+def ffmpeg(test: str, text: str, status: int | None) -> Result:
+    """Its answers are the frames' checksums. A filter launches a kernel or more on each plane."""
+    frames = re.findall(r"(?m)^0,.*, (\w{32})$", text)
+    answers = {f"frame {number}": checksum for number, checksum in enumerate(frames)}
+    has_passed = status == 0 and len(set(frames)) > 1
+    return _result(test, has_passed, text, answers=answers, launches=3 * len(frames))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -51,18 +52,25 @@ def _unpacked(name: str, unpack: Callable[[Path], object]) -> Path:
     return folder
 
 
-def from_debian(name: str, libraries: Sequence[str] = (), parts: Sequence[str] = ()) -> Path:
+def _lacking_libraries(name: str) -> list[str]:
+    """The libraries that apt would install along with a package."""
+    plan = output_of("apt-get", "install", "--simulate", "--no-install-recommends", name)
+    return re.findall(r"(?m)^Inst (lib\S+)", plan)
+
+
+def from_debian(name: str, libraries: Sequence[str] | None = (), parts: Sequence[str] = ()) -> Path:
     """A tree with the `parts` of a package, or all of it, and the `libraries` that it needs.
 
-    The file `version` in it has the package's version.
+    None stands for all that this machine lacks. The file `version` has the package's version.
     """
 
     def unpack(folder: Path) -> None:
         try:
-            output_of("apt-get", "download", name, *libraries, cwd=folder)
+            needed = _lacking_libraries(name) if libraries is None else libraries
+            output_of("apt-get", "download", name, *needed, cwd=folder)
         except ProofError as error:
             raise ProofError(f"{error}\nIt needs Debian or Ubuntu, after apt-get update") from None
-        for package in name, *libraries:
+        for package in name, *needed:
             (file,) = folder.glob(f"{package}_*.deb")
             # piglit is 2 GB, nearly all of it for graphics, so it is filtered as it is read.
             script = 'file=$1; shift; dpkg-deb --fsys-tarfile "$file" | tar -x --wildcards "$@"'
@@ -76,7 +84,7 @@ def from_debian(name: str, libraries: Sequence[str] = (), parts: Sequence[str] =
 
 def library_path(tree: Path) -> str:
     """The folders of an unpacked tree that have shared libraries, for LD_LIBRARY_PATH."""
-    folders = sorted({str(file.parent) for file in tree.glob("usr/lib/**/*.so.*")})
+    folders = sorted({str(file.parent) for file in tree.glob("**/lib/**/*.so*")})
     return os.pathsep.join(filter(None, [*folders, os.environ.get("LD_LIBRARY_PATH")]))
 
 

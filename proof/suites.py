@@ -32,6 +32,7 @@ class Suite:
     pytest_files: list[str] = field(default_factory=list)  # if it has no programs
     limit: float = 600  # seconds for one test
     tests_drivers: bool = False  # so the plain driver may fail some of it
+    must_split: bool = False  # each of its kernels, in every launch
     # The options of each service to start for it. With none, `clspan run` starts two nodes.
     services: list[list[str]] = field(default_factory=list)
 
@@ -96,6 +97,21 @@ def clblast() -> Suite:
     return _of_programs(tree, "clblast", programs, limit=3600)
 
 
+def ffmpeg() -> Suite:
+    tree = from_debian("ffmpeg", libraries=None)
+    start = "-nostdin -loglevel warning -init_hw_device opencl=cl:0.0 -filter_hw_device cl"
+    frames = "-f lavfi -i testsrc2=size=640x360 -frames:v 3"
+    programs = {
+        name: [
+            *(f"{tree}/usr/bin/ffmpeg", *start.split(), *frames.split()),
+            *("-vf", f"format=yuv420p,hwupload,{name}={strength},hwdownload,format=yuv420p"),
+            *("-f", "framemd5", "-"),
+        ]
+        for name, strength in {"unsharp_opencl": "la=1:ca=1", "nlmeans_opencl": "s=10"}.items()
+    }
+    return _of_programs(tree, "ffmpeg", programs, must_split=True)
+
+
 def sasmodels() -> Suite:
     folder = from_pypi("sasmodels")
     environment = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(folder)])}
@@ -112,10 +128,11 @@ def recovery() -> Suite:
 
 SUITES: dict[str, Callable[[], Suite]] = {
     suite.__name__: suite
-    for suite in (clinfo, memory, recovery, piglit, pyopencl, sasmodels, clblast, clpeak)
+    for suite in (clinfo, memory, recovery, piglit, pyopencl, sasmodels, clblast, clpeak, ffmpeg)
 }
 
 # What `--quick` runs of each suite: the tests that match, and every so-manyth of the others.
+# It leaves out a suite that is not here.
 QUICK = {
     "clinfo": ("", 0),
     "memory": ("", 0),

@@ -65,7 +65,10 @@ def differences(plain: Result, ours: Result | None) -> Iterator[Difference]:
 
 
 def doubts_about_report(
-    results: Iterable[Result], kernels: Sequence[dict[str, Any]], nodes: int
+    results: Iterable[Result],
+    kernels: Sequence[dict[str, Any]],
+    nodes: int,
+    must_split: bool = False,
 ) -> Iterator[str]:
     """Why a batch's report does not show that its tests' kernels ran on `nodes` nodes or more."""
     claimed = sum(result.launches for result in results if result.status == PASS)
@@ -75,3 +78,6 @@ def doubts_about_report(
     workers = {device for kernel in kernels for device, work in kernel["work"].items() if work}
     if len(workers) < nodes:
         yield f"{len(workers)} of {nodes} nodes did any work"
+    for kernel in kernels if must_split else ():
+        if kernel["why_whole"] or sum(map(bool, kernel["work"].values())) < 2:
+            yield f"{kernel['name']} was not split: {kernel['why_whole'] or 'one node ran it'}"

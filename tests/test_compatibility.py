@@ -61,6 +61,13 @@ def test_the_report_must_have_the_launches_and_the_nodes():
         assert list(doubts_about_report(results, kernels, nodes))
 
 
+def test_a_suite_may_need_its_kernels_split():
+    split = {"name": "k", "launches": 1, "work": {"n1/0": 0.5, "n2/0": 0.5}, "why_whole": None}
+    assert not list(doubts_about_report([], [split], 0, must_split=True))
+    for whole in {"why_whole": "a race"}, {"work": {"n1/0": 1, "n2/0": 0}}:
+        assert list(doubts_about_report([], [{**split, **whole}], 0, must_split=True))
+
+
 def test_programs_that_exit_with_zero_can_still_fail():
     heading = "Clock frequency : 1 MHz\n\n    Single-precision compute (GFLOPS)\n"
     assert outputs.clpeak("t", heading + "      float   : 1.25\n", 0).parts == {"float": PASS}
