@@ -42,7 +42,7 @@ def test_hard_code_keeps_to_the_budget_and_spoils_no_other_array(name):
     budget, cutter, pieces = hard(name)
     assert budget.spent <= 1.05 * steps.USUAL
     assert 2 not in cutter.doubts
-    for ((size,), _, (start,)), (_, _, c) in pieces:
+    for ((size,), _, (start,)), (_, _, c), _ in pieces:
         assert c.writes == Region.span(4 * start, 4 * (start + size)) and not c.needs
 
 
@@ -94,7 +94,7 @@ def test_a_kernel_that_runs_out_is_still_cut_to_fit():
     limits = ROOMY._replace(memory=8 << 20)
     budget, _, pieces = planned(source, "k", (1 << 25,), (16,), arrays, limits=limits)
     assert budget.ran_out and budget.spent < 2 * steps.USUAL
-    for ((size,), _, (start,)), (_, b) in pieces:
+    for ((size,), _, (start,)), (_, b), _ in pieces:
         assert b.needs == Region.span(4 * start, 4 * (start + size))
 
 

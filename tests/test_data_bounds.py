@@ -36,6 +36,7 @@ BODIES = {
     "counted": """int s = 0; Row r = rows[i];
         for (int k = 0; k < r.count; k++) s += x[col[r.first + k]]; y[i] = s;""",
     "gather": "y[i] = x[fetch(col, row[i])];",
+    "chained": "y[i] = x[row[row[i] / 4]];",
     "scatter": "y[col[row[i]]] = x[i];",
     "neighbours": """int s = 0;
         for (int k = 0; k < 4; k++) { int j = near[4 * i + k]; if (j >= 0) s += x[j]; }
@@ -55,6 +56,12 @@ kernel void product(global const int *row, global const int *col, global const i
 }
 kernel void gather(global const int *index, global const int *x, global int *y) {
     y[get_global_id(0)] = x[index[get_global_id(0)]];
+}
+kernel void count(global int *c, global const uchar *keys) {
+    atomic_inc(c + 2 * keys[get_global_id(0)]); atomic_inc(c + 1024 + keys[get_global_id(0)]);
+}
+kernel void look(global const int *c, global const int *x, global int *y) {
+    y[get_global_id(0)] = x[c[2 * get_global_id(0)]];
 }
 kernel void turn(global int *index, int by) {
     index[get_global_id(0)] = (get_global_id(0) + by) % get_global_size(0);
@@ -256,3 +263,11 @@ def test_bounds_are_found_again_whenever_the_indices_change(cluster, program):
         change()
         program.gather((N,), None, index, x, y)
         assert_array_equal(y, index.get())
+
+
+def test_numbers_are_found_in_a_copy_that_leaves_out_the_bytes_between_them(cluster, program):
+    keys = np.arange(256, dtype=np.uint8).repeat(np.arange(256) * 2)
+    counts, x, y = cluster.zeros(1280, np.int32), np.arange(N, dtype=np.int32), np.zeros(256, "i")
+    program.count(keys.shape, None, counts, keys)
+    program.look((256,), (8,), counts, x, y)
+    assert_array_equal(y, np.arange(256) * 2)

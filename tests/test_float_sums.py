@@ -48,6 +48,7 @@ OTHERS = {
     "maximum": LOOP.replace("AS_F(old) + v", "fmax(AS_F(old), v)"),
     "reversed difference": LOOP.replace("AS_F(old) + v", "v - AS_F(old)"),
     "twice the old": LOOP.replace("+ v", "+ AS_F(old) + v"),
+    "rounded": LOOP.replace("AS_F(old) + v", "(AS_F(old) + v + (F)12582912) - (F)12582912"),
     "integer sum": LOOP.replace("AS_U(AS_F(old) + v)", "old + 1"),
     "conversion": LOOP.replace("AS_F(old)", "(F)old"),
     "second load": LOOP.replace("AS_F(old)", "*p"),

@@ -25,6 +25,7 @@ WRITTEN = {
     "a[200 + (char)(i + 116)] = 1;": [*range(324, 328), *range(72, 76)],
     "if ((uint)i - 10 < 3) a[i] = 1;": range(10, 13),
     "a[i + 0xffffffffu] = 1;": range(7, 15),
+    "((global Nameless *)a)[i].x = 1;": range(17, 33, 2),
     # Macros and helpers
     "a[AT(i, 2)] = 1;": range(88, 96),
     "int2 p = (int2)(i, 2); a[AT(p.x, p.y)] = 1;": range(88, 96),
@@ -148,7 +149,7 @@ ESCAPES = {
     "global int *local kept; kept = a; kept[i] = 1;": "stored in memory",
     "__builtin_memset(a + i, 0, 4);": "passed to __builtin_memset",
     "global int *p = a; p[i] = hop(&p);": "chooses the order",
-    "((global Nameless *)a)[i].x = 1;": "no name",
+    "struct { union { global int *p; long q; }; } s; s.p = a; s.p[i] = 1;": "stored in memory",
     "switch (n) { case 0: if (n) { case 40: a[n] = 1; } }": "`case`",
     "typedef int V __attribute__((vector_size(16))); ((global V *)a)[n][1] = 1;": "OpenCL C's",
     "{ if (n) goto in; if (i) { in: a[i] = 1; } }": "`goto`",

@@ -15,6 +15,7 @@ SEEDS = range(*map(int, os.environ.get("KERNEL_SEEDS", "30").split(":")))
 HEAD = """#define ID get_global_id(0)
 #define ALL get_global_size(0)
 #define EACH for (int i = ID; i < n; i += ALL)
+typedef union { struct { int x, y; }; struct { int real, imag; }; } Complex;
 int twice(int x) { return 2 * x; }
 void bump(int *x) { ++*x; }
 int mine() { return ID; }
@@ -39,7 +40,7 @@ kernel void blur(global int *v, global const int *u) {
 
 
 def kernel(body, name="k"):
-    return f"kernel void {name}(global int *a, global int *b, int n) {{ {body} }}\n"
+    return f"kernel void {name}(global int *a, global int b[], int n) {{ {body} }}\n"
 
 
 def larger(body, size=(16,)):
@@ -58,11 +59,15 @@ def larger(body, size=(16,)):
         "EACH { int t = 0; bump(&t); atomic_add(a + (b[i] & 15), t); }",
         "if (n < 0) EACH b[i] = 0; else for (long i = n - 1 - ID; i >= 0; i -= ALL) a[i] = 1;",
         "for (int i = 2 * ID; i < 2 * n; i += 2 * ALL) vstore2(vload2(0, b + i), 0, a + i);",
+        "if (ID >= n) return; int t = twice(n); EACH a[i] = t;",
+        "EACH { a[i] = 1; for (int k = 1; k < 4; k++) a[k * n + i] = a[i]; }",
+        "int t; EACH { if (b[i]) t = 1; else t = 2; a[i] = t; }",
+        "EACH ((global Complex *)a)[i].real = ((global Complex *)b)[i].y;",
         "for (int t = 0; t < 3; t++) { EACH a[i] += t; EACH b[i] = a[i]; }",
     ],
 )
 def test_independent_turns_each_get_a_work_item(body):
-    assert larger(body) == (104,)
+    assert larger(body) == (100,)
 
 
 def test_loops_over_two_axes_are_both_spread():
@@ -81,6 +86,14 @@ def test_loops_over_two_axes_are_both_spread():
         "int t = 0, *p = &t; EACH a[i] = ++*p;",
         "int t[2] = {0, 0}; EACH a[i] = t[i & 1]++;",
         "int2 t = 0; EACH { t.x += 1; a[i] = t.x; }",
+        "int t[1] = {0}; EACH { bump(t); a[i] = t[0]; }",
+        "int t[1] = {0}; EACH { volatile int *p = t; a[i] = ++*p; }",
+        "int t = 0; EACH { for (int k = 0; k < b[i]; k++) t = k; a[i] = t; }",
+        "int o = popcount((int)ID); for (int i = ID + o; i < n + o; i += ALL) atomic_add(a, i);",
+        "if (ID >= 8) return; EACH a[i] = 1;",
+        "if (ID >= 50) return; EACH a[i] = 1;",
+        "if (sqrt((float)ID) > 5) return; EACH a[i] = 1;",
+        "EACH { a[i] = 1; a[n - 1 + i] += 2; }",
         "EACH a[i + 16] = a[i];",
         "EACH a[i % 16] += b[i];",
         "EACH a[b[i]] = i;",
@@ -109,6 +122,15 @@ def test_loops_over_two_axes_are_both_spread():
 )
 def test_anything_short_of_proof_keeps_its_range(body):
     assert larger(body) is None
+
+
+def test_work_groups_grow_only_while_they_stay_many_and_light():
+    def local(body, n):
+        arguments = *np.zeros((2, n), np.int32), np.int32(n)
+        return spread(HEAD + kernel(body), "k", (16,), (1,), arguments).local
+
+    assert (local("EACH a[i] = 1;", 250), local("EACH a[i] = 1;", 10_000)) == ((1,), (8,))
+    assert local("EACH { int h[9000]; h[b[i]] = 1; a[i] = h[0]; }", 10_000) == (1,)
 
 
 def random_body(chooser):

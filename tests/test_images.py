@@ -196,6 +196,16 @@ def test_every_kind_gives_one_devices_answer(
         assert_array_equal(results[0][3], given[0][3:35])
 
 
+@pytest.mark.slow
+def test_an_extension_that_only_a_pragma_names_stays_on(cluster, reference):
+    source = """#pragma OPENCL EXTENSION cl_khr_3d_image_writes : enable
+    #define JOIN(a, b) a##b
+    kernel void JOIN(fi, ll)(write_only image3d_t out) {
+        write_imagef(out, (int4)(0, 0, get_global_id(0), 0), 1); }"""
+    out = np.zeros((16, 1, 1, 4), np.float32)
+    assert is_split(cluster.program(source).fill((16,), (1,), cluster.image(out))) and out.all()
+
+
 def test_a_device_without_images_is_left_out(cluster, program, monkeypatch):
     device = cluster._context.fleet.devices[0]
     monkeypatch.setattr(device, "traits", dataclasses.replace(device.traits, image_formats={}))
@@ -229,3 +239,5 @@ def test_bad_images_are_refused_with_the_cause(cluster, program):
         program.resize((8, 8), None, good, 2, out)
     with pytest.raises(ValueError, match="addressing must be one of"):
         Sampler(addressing="wrap")
+    with pytest.raises(ValueError, match="needs normalized"):
+        Sampler(addressing="repeat")

@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -210,3 +212,10 @@ def test_with_only_wrong_kernels_there_is_an_error(services, offer):
     offer(miscompiled)
     with Cluster([services[0].address]) as cluster, pytest.raises(ClusterError, match="known-ans"):
         cluster.matmul(integers(70, 70), integers(70, 70))
+
+
+@pytest.mark.slow
+def test_the_operator_works_before_any_other_product():
+    code = """import numpy as np; from master import Cluster
+with Cluster.local() as c: print((c.array(np.ones((2, 3))) @ np.ones(3)).get())"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[3. 3.]\n"

@@ -2,7 +2,7 @@
 
 import pytest
 from footprints import footprints
-from small_kernel import OWN, arguments, ints
+from small_kernel import OWN, arguments, infer, ints
 
 from master.analysis import steps
 from master.analysis.solve.footprints import Footprint
@@ -70,3 +70,11 @@ def test_it_is_skipped(body):
 def test_it_is_followed(body):
     expected = ints(range(11, 19))
     assert solved(body) == Footprint(EMPTY, expected, expected)
+
+
+def test_a_deep_nest_of_loops_that_data_ends_is_followed_cheaply():
+    heads = "".join(f"for (int k{d} = b[{d}]; k{d} < b[{d} + 8]; k{d}++) {{" for d in range(6))
+    ends = "if (step >= n) break; }" * 6
+    with steps.StepBudget() as budget:
+        found = infer(f"int step = 0; {heads} a[i] += b[k5]; step++; {ends}")
+    assert found["a"].writes == ints(OWN) and budget.spent < budget.size / 4

@@ -49,6 +49,7 @@ RACES = {
     "copied": "if (i == 0) a[1] = 42; S s = *(global S *)a; b[i] = s.high;",
 }
 SOUND = {
+    "running_total": "int t = n ? a[0] : 0; t += 2 * n; b[i] = 1; if (i == 0) a[0] = t;",
     "own": "a[i] = i; barrier(CLK_GLOBAL_MEM_FENCE); b[i] = a[i ^ 15];",
     "red_black": "if (i % 2) a[i] = a[i - 1] + a[i + 1];",
     "widened_read": "a[i] = a[b[i] + 1000];",

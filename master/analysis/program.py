@@ -19,7 +19,7 @@ from .frontend import parser
 from .frontend.branches import keep_taken
 from .frontend.dialect import doubts
 from .frontend.directives import vocabulary
-from .frontend.grid_stride import strided_loops
+from .frontend.grid_stride import StridedLoop, strided_loops
 from .frontend.images import pixel_types, samplers_by_number
 from .frontend.layouts import Layouts, shared_types
 from .frontend.libclang import kind_of
@@ -218,7 +218,7 @@ class _Reading:
         assert root
         return trace(self._tree, root, inputs)
 
-    def strided_loops(self, kernel: Compiled) -> dict[AstNode, int]:
+    def strided_loops(self, kernel: Compiled) -> dict[AstNode, StridedLoop]:
         return strided_loops(self._tree, self._tree.definition(self._definition(kernel)))
 
     def position(self, kernel: Compiled) -> float:

@@ -11,14 +11,20 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..plan.ndrange import NDRange
+from ..plan.regions import Region
 from ..plan.tasks import Reduction
+from .frontend.grid_stride import StridedLoop
 from .frontend.syntax import AstNode
 from .solve.accesses import READ, Access, Trace, global_id
+from .solve.reach import Solver
 from .solve.recurrences import Recurrence
+from .solve.spread import spread as copies
+from .solve.spread import union
+from .solve.substitution import Substitution
 from .solve.terms import ZERO, Sum
 from .trace.inputs import Argument, Inputs
 
-_GROUP = 256
+_LARGEST_GROUP, _FEWEST_GROUPS = 256, 1024
 
 
 class _Turns(NamedTuple):
@@ -31,30 +37,32 @@ class _Turns(NamedTuple):
 
 
 def spread(
-    loops: dict[AstNode, int],
+    loops: dict[AstNode, StridedLoop],
     trace: Callable[[Inputs], Trace],
     whole: NDRange,
     arguments: Sequence[Argument],
     largest_group: int,
 ) -> NDRange | None:
-    """Finds the larger range, if there is one. `loops` are the kernel's, with their axes.
+    """Finds the larger range, if there is one. `loops` are the kernel's.
 
     The work-groups of a 1-D range may grow to `largest_group`.
     """
 
     def traced(launch: NDRange) -> tuple[Trace, dict[int, set[_Turns | None]]]:
         found, turns = trace(inputs := Inputs(launch, arguments)), dict[int, set[_Turns | None]]()
-        for loop, recurrence in inputs.loops:
-            if (axis := loops.get(loop, 3)) < len(launch.size):
-                turns.setdefault(axis, set()).add(_turns(loop, recurrence, launch, axis))
+        for loop, path, recurrence in inputs.loops:
+            if loop in loops and (axis := loops[loop].axis) < len(launch.size):
+                guards = path if loops[loop].is_guarded else ()
+                turns.setdefault(axis, set()).add(_turns(loop, guards, recurrence, launch, axis))
         return found, turns
 
     size, local = list(whole.size), list(whole.local)
     lengths, (_, before) = list(size), traced(whole)
     for axis, turns in before.items():
         if None not in turns and (most := max(e.length for e in turns if e)) > size[axis]:
-            if len(size) == 1:
-                local[axis] = max(local[axis], min(_GROUP, largest_group))
+            if len(size) == 1 and all(each.may_grow for each in loops.values()):
+                room = min(_LARGEST_GROUP, largest_group, most // _FEWEST_GROUPS)
+                local[axis] = max(local[axis], 1 << room.bit_length() >> 1)
             lengths[axis], size[axis] = most, -(-most // local[axis]) * local[axis]
     if (larger := NDRange(tuple(size), tuple(local), whole.offset)) == whole:
         return None
@@ -64,7 +72,7 @@ def spread(
 
 
 def _turns(
-    loop: AstNode, recurrence: Recurrence | None, launch: NDRange, axis: int
+    loop: AstNode, guards: Sequence[Sum], recurrence: Recurrence | None, launch: NDRange, axis: int
 ) -> _Turns | None:
     """Returns None unless the work-items take turns in rotation, up to a limit that all share."""
     if not (recurrence and (counter := recurrence.only_counter())):
@@ -78,9 +86,16 @@ def _turns(
         limit.fall.constant // items,
     )
     first, room = start - position * stride, limit.start + position * fall
-    if room.terms or not position.variables.isdisjoint(first.variables):
+    if room.terms or first.doubt or not position.variables.isdisjoint(first.variables):
         return None
-    return _Turns(loop, first, stride, room.constant // fall + 1)
+    length = room.constant // fall + 1
+    if guards and length > 0:  # they must stop no work-item that has a turn
+        busy = Substitution(
+            {atom: global_id(axis, min(length, items)) for atom, _ in position.terms}
+        )
+        if any(busy(each).low < 0 for each in guards):
+            return None
+    return _Turns(loop, first, stride, length)
 
 
 def _are_independent(trace: Trace, launch: NDRange, lengths: list[int]) -> bool:
@@ -97,14 +112,18 @@ def _are_independent(trace: Trace, launch: NDRange, lengths: list[int]) -> bool:
 
 
 def _are_apart(accesses: list[Access], ids: list[Sum], lengths: list[int]) -> bool:
-    """Whether each work-item's accesses keep to a cell of its own, in a grid of equal cells."""
+    """Whether all work-items use one pattern of bytes, each moved to where no other's lies."""
     factors = dict(accesses[0].offset.terms)
     strides = [factors.get(each.atom, 0) if each.atom else 0 for each in ids]
     cell = sum((each * stride for each, stride in zip(ids, strides)), ZERO)
-    rests = [(each.offset - cell, each.size) for each in accesses]
-    extent = max(rest.high + size for rest, size in rests) - min(rest.low for rest, _ in rests)
+    parts = ((each.offset - cell, Region.span(0, each.size)) for each in accesses)
+    used = union([Solver().reach(rest, (), base).region for rest, base in parts])
     for stride, length in sorted(zip(map(abs, strides), lengths)):
-        if length > 1 and stride < extent:
-            return False
-        extent += stride * (length - 1)
+        if stride >= used.stop - used.start:
+            used = Region.span(used.start, used.stop + stride * (length - 1))
+        elif length > 1:
+            every, flaw = copies(used, stride, Region.span(0, length))
+            if flaw or every.nbytes != length * used.nbytes:
+                return False
+            used = every
     return True

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,14 @@ from ..runtime.recovery.durable import DurableBuffer
 from ..runtime.tally import Traffic
 from . import transfers
 
-# Filled in by the modules that implement them, which make cluster arrays in their turn.
-OPERATORS: dict[str, Callable[..., Any]] = {}
-
 
 class FreedError(ClusterError, ValueError):
     """The array was used after `free`."""
+
+
+def _matmul(context: Context, *operands: Any) -> Any:
+    """Imports the product on first use. Its module is slow to load, and makes arrays in turn."""
+    return importlib.import_module(".matmul", __package__).matmul(context, *operands)
 
 
 def new_result(
@@ -183,7 +185,7 @@ class ClusterArray:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """`ndarray @ cluster_array` runs on the cluster. NumPy does the rest on fetched copies."""
         if ufunc is np.matmul and method == "__call__" and not options:
-            return OPERATORS["matmul"](self._context, *inputs)
+            return _matmul(self._context, *inputs)
         written = (*options.get("out", ()), *inputs[: method == "at"])
         if any(isinstance(each, ClusterArray) for each in written):
             return NotImplemented
@@ -191,10 +193,10 @@ class ClusterArray:
         return getattr(ufunc, method)(*fetched, **options)
 
     def __matmul__(self, other: Any) -> Any:
-        return OPERATORS["matmul"](self._context, self, other)
+        return _matmul(self._context, self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        return OPERATORS["matmul"](self._context, other, self)
+        return _matmul(self._context, other, self)
 
     def __copy__(self) -> ClusterArray:
         return self.copy()

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..runtime.context import Context
 from ..runtime.memory.buffer import Buffer
-from .arrays import OPERATORS, ClusterArray, new_result
+from .arrays import ClusterArray, new_result
 from .product import Operand, ProductJob
 from .tuning import Tuner
 
@@ -51,9 +51,6 @@ def matmul(context: Context, a: Any, b: Any) -> Any:
         job = ProductJob(left, right, target, dtype, tuner.tuned_for, context.scope.always_split)
         context.run(job, "matmul", {left.buffer, right.buffer}, [target])
     return result if resident or shape else result[()]
-
-
-OPERATORS["matmul"] = matmul
 
 
 @functools.lru_cache(256)

@@ -87,6 +87,8 @@ class Sampler:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {given!r:.80}")
         if self.normalized not in (False, True):
             raise TypeError(f"normalized must be True or False, not {self.normalized!r:.80}")
+        if "repeat" in self.addressing and not self.normalized:
+            raise ValueError(f"addressing={self.addressing!r} needs normalized=True")
 
     @classmethod
     def of_numbers(cls, normalized: int, addressing: int, filter: int) -> Sampler:

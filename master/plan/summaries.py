@@ -37,11 +37,12 @@ class Column(NamedTuple):
         length = 0 if min(room, self.start) < 0 else room // self.stride + 1 if self.stride else 1
         return Column(self.dtype, start + self.start, self.stride or self.itemsize, length)
 
-    def inside(self, region: Region) -> Region:
-        """Finds the indices of the numbers that lie wholly in the region."""
+    def runs_in(self, region: Region) -> list[list[int]]:
+        """Finds, for each span that holds whole numbers, the index of the first and of the next."""
         firsts, stops = (region.spans - self.start).T
         ends = -(-firsts // self.stride), (stops - self.itemsize) // self.stride + 1
-        return Region(np.stack(ends, axis=1).clip(0, self.length))
+        runs = np.stack(ends, axis=1).clip(0, self.length)
+        return list(runs[runs[:, 0] < runs[:, 1]].tolist())
 
 
 class Summary:

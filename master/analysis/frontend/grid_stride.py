@@ -11,14 +11,23 @@ from __future__ import annotations
 
 import functools
 import re
+from typing import NamedTuple
 
+from .libclang import kind_of
 from .syntax import CAST, COMPONENT, CONSTANT, GLOBAL, LOCAL, LOOPS, AstNode
 from .tree import Tree
 from .walk import Walk
 
 _ASKS_RANGE = re.compile(r"get_(?!image_|work_dim)\w+")
 _SEES_OTHERS = re.compile(r"\w*(barrier|group_(?!id)|async_|printf)\w*")
-_PARTS = "PAREN_EXPR", "MEMBER_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", COMPONENT
+_PARTS = "PAREN_EXPR", "MEMBER_REF_EXPR", COMPONENT
+_SLIGHT_BYTES = 512  # of private variables: a CPU keeps a whole work-group's on one stack
+
+
+class StridedLoop(NamedTuple):
+    axis: int
+    is_guarded: bool  # some work-items return before it
+    may_grow: bool  # larger work-groups would have room for their private variables
 
 
 class _NotStrided(Exception):
@@ -26,25 +35,26 @@ class _NotStrided(Exception):
 
 
 @functools.lru_cache(maxsize=64)
-def strided_loops(tree: Tree, kernel: AstNode) -> dict[AstNode, int]:
-    """Gives each grid-stride loop with its axis, for the axes on which the kernel qualifies."""
+def strided_loops(tree: Tree, kernel: AstNode) -> dict[AstNode, StridedLoop]:
+    """Describes each grid-stride loop, for the axes on which the kernel qualifies."""
     walk = Walk(tree, kernel)
     if not walk.has_loops or walk.called.isdisjoint(["get_global_size", "get_num_groups"]):
         return {}
     nodes = [node for function in walk.functions for node in function.walk()]
-    if any(map(_SEES_OTHERS.fullmatch, walk.called)) or any(
-        (node.type.pointee or node.type).space == LOCAL or "GOTO" in node.kind for node in nodes
-    ):
+    has_local = any((node.type.pointee or node.type).space == LOCAL for node in nodes)
+    has_jumps = any("GOTO" in node.kind for node in kernel.walk())
+    if has_local or has_jumps or any(map(_SEES_OTHERS.fullmatch, walk.called)):
         return {}
-    found: dict[AstNode, int] = {}
+    sizes = (e.type.size for e in nodes if e.kind == "VAR_DECL" and e.type.space != CONSTANT)
+    may_grow, found = sum(sizes) <= _SLIGHT_BYTES, dict[AstNode, StridedLoop]()
     for axis in range(3):
         try:
-            loops = _Axis(tree, kernel, walk.functions[1:], axis).loops
+            checked = _Axis(tree, kernel, walk.functions[1:], axis)
         except _NotStrided:
             continue
-        if not found.keys().isdisjoint(loops):
+        if not found.keys().isdisjoint(checked.loops):
             return {}
-        found.update(dict.fromkeys(loops, axis))
+        found.update(dict.fromkeys(checked.loops, StridedLoop(axis, checked.is_guarded, may_grow)))
     return found
 
 
@@ -55,6 +65,7 @@ class _Axis:
         self._tree, self._axis = tree, axis
         self._varying: set[int] = set()
         self.loops: list[AstNode] = []
+        self.is_guarded = False
         if any(self._asks_range(node) for function in helpers for node in function.walk()):
             raise _NotStrided
         count = -1
@@ -79,7 +90,12 @@ class _Axis:
         elif node.kind == "VAR_DECL" or not node.kind.endswith("_STMT"):
             self._private(node)
         elif node.kind in ("IF_STMT", "SWITCH_STMT") and self._varies(node.operands[0]):
-            raise _NotStrided
+            test, *arms = node.operands
+            exits = [[each.kind for each in _statements(arm)] for arm in arms]
+            if exits != [["RETURN_STMT"]] or node.kind != "IF_STMT":
+                raise _NotStrided
+            self._private(test)
+            self.is_guarded = True
         else:
             for each in node.operands:
                 self._outside(each)
@@ -90,11 +106,16 @@ class _Axis:
         assigned = {code.declaration} if code.kind == "VAR_DECL" else set()
         for node in code.walk():
             # With new ids, a load that varies could leave its array.
-            if self._may_have_effect(node) or (varies and node.type.space in (GLOBAL, CONSTANT)):
+            may_load = node.type.space in (GLOBAL, CONSTANT) or self._is_own_call(node)
+            if self._may_have_effect(node) or (varies and may_load):
                 raise _NotStrided
             if node.assigns:
                 assigned.add(node.operands[0].declaration)
         self._varying |= assigned if varies else set()
+
+    def _is_own_call(self, node: AstNode) -> bool:
+        callee = node.callee if node.kind == "CALL_EXPR" else None
+        return bool(callee and self._tree.definition(callee.referent))
 
     def _may_have_effect(self, node: AstNode) -> bool:
         """Whether a node may change anything but a variable that it names, now or later."""
@@ -102,8 +123,8 @@ class _Axis:
             return node.operands[0].kind != "DECL_REF_EXPR"
         if node.kind == "CALL_EXPR" and (callee := node.callee):
             has_pointers = any(each.type.pointee for each in node.operands[1:])
-            is_own = self._tree.definition(callee.referent)
-            return bool(is_own or (has_pointers and not callee.name.startswith("get_image_")))
+            is_query = callee.name.startswith("get_image_") and not self._is_own_call(node)
+            return has_pointers and not is_query
         if node.type.kind == "pointer" and node.type.pointee.size:
             return node.type.pointee.space not in (GLOBAL, CONSTANT)
         return node.kind in ("StmtExpr", "CALL_EXPR")
@@ -145,24 +166,39 @@ def _statements(body: AstNode) -> list[AstNode]:
 
 
 def _is_read(reference: AstNode) -> bool:
-    """Whether this use of a name only takes a value from it, or from a part of it."""
-    node = reference
-    if node.type.space == CONSTANT or not (node.type.size or node.type.pointee):
-        return True  # a table, or a function
-    while node.parent.kind in _PARTS or (node.parent.kind == CAST and node.type.kind == "array"):
-        node = node.parent
-    return reference.is_literal or (node.parent.kind == CAST and node.type.kind != "array")
+    """Whether this use of a name plainly only takes a value from it, or from a part of it."""
+    node, declared = reference, kind_of(reference.referent)
+    if declared not in ("VAR_DECL", "PARM_DECL") or node.type.space == CONSTANT:
+        return True
+    if declared == "PARM_DECL" and node.type.kind == "array":  # it is really a pointer
+        return node.parent.kind == CAST
+    while True:
+        if node.parent.kind in _PARTS:
+            node = node.parent
+        elif node.type.kind != "array":
+            return node.parent.kind == CAST
+        elif node.parent.kind == CAST and node.parent.parent.kind == "ARRAY_SUBSCRIPT_EXPR":
+            node = node.parent.parent
+        else:
+            return False
 
 
-def _is_set_first(variable: int, statements: list[AstNode]) -> bool:
-    """Whether the first statement that names a variable gives it a whole new value."""
+def _is_set_first(variable: int, statements: list[AstNode], is_needed_after: bool = False) -> bool:
+    """Whether these statements give a variable a whole new value before any use of it."""
 
     def names(code: AstNode) -> bool:
         return any(node.declaration == variable for node in code.walk())
 
-    first = next(filter(names, statements))
-    if first.kind == "FOR_STMT" and len(first.operands) == 4:
+    if not (naming := list(filter(names, statements))):
+        return not is_needed_after
+    first, is_needed_after = naming[0], is_needed_after or len(naming) > 1
+    if first.kind == "FOR_STMT" and len(first.operands) == 4 and names(first.operands[0]):
         first = first.operands[0]
+    if first.kind == "IF_STMT" and not names(first.operands[0]):
+        arms = [*map(_statements, first.operands[1:]), []][:2]
+        return all(_is_set_first(variable, arm, is_needed_after) for arm in arms)
+    if first.kind in ("FOR_STMT", "WHILE_STMT") and not any(map(names, first.operands[:-1])):
+        return not is_needed_after and _is_set_first(variable, _statements(first.operands[-1]))
     is_assigned = first.op == "=" and first.operands[0].declaration == variable
     return is_assigned and not names(first.operands[1])
 

@@ -46,6 +46,7 @@ def samplers_by_number(macros: tuple[tuple[str, str], ...] | None) -> dict[int, 
     return {
         a | b | c: Sampler(normalized, mode, filter)
         for (normalized, a), (mode, b), (filter, c) in itertools.product(*parts)
+        if normalized or "repeat" not in mode
     }
 
 

@@ -16,8 +16,8 @@ from .dialect import (
     STANDARD_MACROS,
     Dialect,
     is_reserved,
+    words_in_code,
 )
-from .directives import vocabulary
 from .libclang import kind_of, place_of
 
 _PRELUDE_NAME = "/clspan/prelude.h"
@@ -125,7 +125,7 @@ def parse_as_driver(
     flags = _flags_for(dialect.layout) if dialect and dialect.layout else usual
     epilogue = ""
     if dialect:
-        macros, words = dict(dialect.macros), vocabulary(text)
+        macros, words = dict(dialect.macros), words_in_code(text)
         ours = _predefined(flags or usual).union(STANDARD_MACROS)
         doubted = {name for name in ours if name in words and not is_reserved(name)}
         kept = {_SHOWS_BUILT_INS, *(name for name in macros if macros[name] == name)}

@@ -279,6 +279,8 @@ class SymbolicRun:
         if term[0] in ("+", "-"):
             self._add(term[1], sign)
             self._add(term[2], sign if term[0] == "+" else -sign)
+        elif term[0] not in (SEEN, "loaded") and self.added[term] * sign < 0:
+            raise NotSimple  # adding a number and taking it away again rounds the sum
         elif term != ZERO:
             self.added[term] += sign
 

@@ -89,6 +89,14 @@ class Type:
         names = [field[0] for field in self.fields]
         return names.index(name) if name in names and all(map(str.isidentifier, names)) else None
 
+    def offsets_of(self, name: str) -> set[int]:
+        """Finds where each member of that name starts, within anonymous structs and unions too."""
+        found = {offset for own, offset, _ in self.fields if own == name}
+        for own, offset, kind in self.fields:
+            if not own.isidentifier():
+                found |= {offset + each for each in kind.offsets_of(name)}
+        return found
+
     def is_like(self, other: Type) -> bool:
         """Whether both are laid out alike, and give their bits one meaning."""
         if self.pointee and other.pointee and "pointer" in (self.kind, other.kind):

@@ -58,6 +58,10 @@ def scalar_input(index: int, low: int, high: int) -> Sum:
     return variable(-4 - index, low, high)
 
 
+def is_id(atom: Atom) -> bool:
+    return type(atom.name) is int and -3 <= atom.name < 0
+
+
 def is_from_launch(atom: Atom) -> bool:
     """Whether it is an id or an input, rather than a loop's turn or a value that is not known."""
     return type(atom.name) is int and atom.name < 0

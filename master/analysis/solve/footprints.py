@@ -17,7 +17,7 @@ from .boxes import Boxes, Ids, as_boxes
 from .loads import bounded, sources_in
 from .reach import Solver
 from .spread import Reach, spend_on, union
-from .terms import FALSE, Sum
+from .terms import FALSE, Sum, variable
 
 # What one buffer may take in one block: a share of the steps that are left, less a part of the
 # whole budget. That part is kept for cheaper work in later blocks.
@@ -145,10 +145,12 @@ class Footprints:
         if block not in self._by_block:
             buffers, pending, begun = list(self._buffers), dict(self._on_data), set()
 
+            ids = {a: variable(a.name, low, high) for a, low, high in buffers[0].ids_in(block)}
+
             def prepare(number: int) -> None:
                 if accesses := pending.pop(number, None):
                     begun.add(number)
-                    buffers[number] = self._for(number, bounded(accesses, reads))
+                    buffers[number] = self._for(number, bounded(accesses, ids, reads))
                     begun.remove(number)
 
             def reads(number: int) -> Region | None:

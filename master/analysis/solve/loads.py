@@ -15,6 +15,7 @@ from ...plan.regions import Region
 from ...plan.summaries import Column, Summary
 from ..steps import spend
 from .accesses import Access
+from .spread import FAR
 from .substitution import Substitution, atoms_in
 from .terms import Atom, Sum, operation, select, variable
 
@@ -55,17 +56,24 @@ def as_integers(low: Any, high: Any) -> tuple[int, int]:
 
 
 def bounded(
-    accesses: tuple[Access, ...], reads: Callable[[int], Region | None]
+    accesses: tuple[Access, ...], ids: dict[Atom, Sum], reads: Callable[[int], Region | None]
 ) -> tuple[Access, ...]:
-    """Replaces the loads with variables. `reads` gives what a block reads of a buffer, if known."""
-    values = {}
+    """Replaces the loads with variables, for the block whose `ids` have these bounds.
+
+    `reads` gives what the block reads of a buffer, unless that hangs on these very loads.
+    """
+    values: dict[Atom, Sum] = {}
     for atom in atoms_in(term for each in accesses for term in (each.offset, *each.conditions)):
         if atom.op == "load":
-            (question, summary), *_ = sources_in(atom.operands[0].variables)
-            region = summary and reads(question.buffer)
             spend(_BOUNDS_STEPS)
-            found = summary and region and summary.intervals(region.shifted(-question.column.start))
-            values[atom] = _between(atom, [as_integers(*each) for each in found or ()])
+            (((buffer, column), summary),), found = sources_in(atom.operands[0].variables), []
+            if summary:
+                offset, read = Substitution({**ids, **values})(atom.operands[1]), reads(buffer)
+                region = Region.span(max(offset.low, 0), min(offset.high + 1, FAR))
+                found = summary.intervals(
+                    (region if read is None else region & read).shifted(-column.start)
+                )
+            values[atom] = _between(atom, [as_integers(*each) for each in found])
     substitute = Substitution(values)
     return tuple(
         access._replace(offset=substitute(access.offset), conditions=conditions)

@@ -88,7 +88,12 @@ class Recurrence:
         lost = self.lost
         if self.count and self.count.high <= most:
             return bool(lost)
-        return any(lost & condition.variables for condition in self._irregular)
+        return not self.ends_on_data and any(lost & each.variables for each in self._irregular)
+
+    @property
+    def ends_on_data(self) -> bool:
+        """Whether data may end it at any turn, so that unrolling would not show where."""
+        return bool(self.count and self.count.doubt)
 
     @property
     def counters(self) -> list[Atom]:

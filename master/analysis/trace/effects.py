@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from ...plan.regions import EMPTY
 from ..frontend.syntax import AstNode
-from ..solve.accesses import Access
+from ..solve.accesses import READ, Access, is_from_launch
+from ..solve.terms import Sum
 from ..steps import spend
 from .unknowns import Unknowns
 from .values import take
@@ -19,6 +21,7 @@ class Effects:
         self.accesses: list[Access] = []
         self.escapes: dict[int, str] = {}  # the buffers that may have other accesses too, and why
         self.signals: str | None = None  # why work-groups may see each other's work
+        self._stores: dict[tuple[str, Sum], frozenset[str]] = {}
 
     def record(self, access: Access, node: AstNode) -> None:
         spend(_ACCESS_STEPS + len(access.conditions) // 2)
@@ -26,6 +29,27 @@ class Effects:
             self._unknowns.shallow(e, node) for e in (access.offset, *access.conditions)
         )
         self.accesses.append(access._replace(offset=offset, conditions=tuple(conditions)))
+
+    def note_stores(self, read: Access, places: frozenset[str]) -> None:
+        """Notes that a read's value goes nowhere but into the stores on these lines."""
+        self._stores[read.place, read.offset] = places
+
+    def distinct(self) -> tuple[Access, ...]:
+        """Lists the accesses. A read is proof of a race only in work-items that use its value."""
+        found: list[Access] = []
+        for access in dict.fromkeys(self.accesses):
+            places = self._stores.get((access.place, access.offset)) if access.use == READ else None
+            uses = [
+                tuple(c for c in each.conditions if all(map(is_from_launch, c.variables)))
+                for each in self.accesses
+                if places and each.use != READ and each.place in places
+            ]
+            if not uses or not all({*each} - {*access.conditions} for each in uses):
+                found.append(access)
+                continue
+            found.append(access._replace(used=EMPTY))
+            found += (access._replace(conditions=(*access.conditions, *each)) for each in uses)
+        return tuple(dict.fromkeys(found))
 
     def take_back(self, kept: int) -> list[Access]:
         """Removes all but the first `kept` accesses, and returns them."""

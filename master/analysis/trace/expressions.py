@@ -17,7 +17,7 @@ from .machine import Machine
 from .order import Order
 from .reals import Real
 from .storage import Storage
-from .values import NULL, Lanes, Unsupported, Value, VariableRef, zeros
+from .values import NULL, Lanes, Pointer, Unsupported, Value, VariableRef, zeros
 
 _PLACES = "DECL_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", "MEMBER_REF_EXPR", COMPONENT
 _IN_A_LIST = "a pointer is put in a list"
@@ -112,6 +112,8 @@ class Expressions:
                 lanes = self._machine.tree.lanes(node, holder.count)
                 return self._lanes(place, holder, lanes, base)
             if (field := holder.field_number(node.name)) is None:
+                if type(place) is Pointer and len(offsets := holder.offsets_of(node.name)) == 1:
+                    return self._storage.moved(place, number(*offsets), 1, node)
                 self._machine.escape(place, node, "a struct has members with no name")
                 return None
             return self._storage.member(place, holder, number(field), node)

@@ -18,7 +18,6 @@ from .values import Pointer, Value
 _AXES = {"get_image_width": 0, "get_image_height": 1, "get_image_depth": 2}
 _NO_SAMPLER = Sampler(addressing="none")
 _FILTER_ERROR = UNIT >> 6  # a GPU keeps only 8 bits of a coordinate's fraction
-_UNKNOWN_SAMPLER = "it is not known how a sampler reads"
 _ANY_LAYER = "drivers differ on the layer that a normalized coordinate means"
 _UNDEFINED = "OpenCL does not define what this sampler reads at such coordinates"
 
@@ -66,12 +65,8 @@ class ImageFunctions:
         assert shape
         at = self._coordinates(value, operand, shape)
         is_real = (operand.type.element or operand.type).kind == "float"
-        why = None if sampler else _UNKNOWN_SAMPLER
-        # Only normalized coordinates may repeat, and only real ones may be normalized.
-        if sampler and not ("repeat" in sampler.addressing) <= sampler.normalized <= is_real:
-            why = _UNDEFINED
-        if why or not sampler:
-            anywhere = [self._unknowns.within(0, side - 1, node, why or "") for side in shape.size]
+        if not sampler or (sampler.normalized and not is_real):
+            anywhere = [self._unknowns.within(0, side - 1, node, _UNDEFINED) for side in shape.size]
             return self._touch(image, READ, anywhere, node)
         sides = shape.size[: len(shape.size) - shape.kind.is_array]
         indices = [self._index(x, side, sampler, node) for x, side in zip(at, sides)]

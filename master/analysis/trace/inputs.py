@@ -87,7 +87,8 @@ class Inputs:
         self.whole, self.arguments = whole, arguments
         self._free, self._follows, self._is_narrow = free, follows, is_narrow
         self.data = next((each for each in arguments if type(each) is KnownData), KnownData())
-        self.loops: list[tuple[AstNode, Recurrence | None]] = []  # each time that one was begun
+        # Each time that a loop was begun: the conditions that led to it, and how it turns.
+        self.loops: list[tuple[AstNode, tuple[Sum, ...], Recurrence | None]] = []
         self.symbols: dict[Input, Sum] = {}  # each number that was asked for
         self.guards: dict[Sum, None] = {}
         self.lost_loops: tuple[str, ...] = ()  # how the doubts that they cause begin

@@ -52,7 +52,7 @@ def _run(tree: Tree, kernel: AstNode, inputs: Inputs, with_reals: bool) -> tuple
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         why = f"{kernel.place}: {FAULT} ({error!r})"  # it still runs, as one that is not understood
     else:
-        accesses, escapes = tuple(dict.fromkeys(effects.accesses)), effects.escapes
+        accesses, escapes = effects.distinct(), effects.escapes
         for access in accesses:
             if isinstance(access.use, Reduction) and access.buffer in escapes:
                 effects.signal(f"it uses global atomics, and at {escapes[access.buffer]}")
@@ -61,6 +61,7 @@ def _run(tree: Tree, kernel: AstNode, inputs: Inputs, with_reals: bool) -> tuple
             inputs.distrust(written)
             return _run(tree, kernel, inputs, with_reals)
         lost, wanted = tuple(sorted(escapes.items())), tracer.loads.wanted(accesses)
+        wanted = tuple(each for each in wanted if each.buffer not in written)
         return Trace(accesses, lost, effects.signals, wanted), True
     # The statements before the one that failed can still prove a race or an overrun.
     settled = [] if tracer.loads.followed else effects.accesses[: tracer.settled]

@@ -42,9 +42,9 @@ class Loads:
         """Gives what is read through a pointer. Returns None if it is not followed."""
         if type(place) is not Pointer or place.which.terms or kind.is_volatile:
             return None
-        if (buffer := place.which.constant) not in self._data.readable:
+        if (buffer := place.which.constant) < 0 or node not in self._relevance:
             return None
-        return self._member(buffer, place.offset, kind, node) if node in self._relevance else None
+        return self._member(buffer, place.offset, kind, node)
 
     def wanted(self, accesses: Sequence[Access]) -> tuple[Question, ...]:
         """Lists the questions whose answers could bound an index or a loop, or fix a value."""
@@ -65,11 +65,13 @@ class Loads:
             members = zip(kind.offsets, kind.members)
             return tuple([self._member(buffer, offset + at, each, node) for at, each in members])
         question = Question(buffer, _column(offset, kind))
-        self.followed.add(buffer)
-        summary = self._answers.get(question)
+        summary = self._answers.get(question) if buffer in self._data.readable else None
         if not summary and (kind.kind == "float" or not offset.terms):
             self._wanted[question] = None  # no term could show what depends on it
             return None
+        if buffer not in self._data.readable:
+            return None
+        self.followed.add(buffer)
         if not (summary and summary.overall):
             why = f"{node.place}: {FROM_MEMORY}"
             return load(LoadSource(question, summary), offset, *kind.bounds, why)

@@ -8,7 +8,7 @@ step, and under what condition another turn follows. From those come each variab
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .. import steps
@@ -44,7 +44,10 @@ class Trial(NamedTuple):
     head: dict[int, Value]  # the variables, with placeholders
     recurrence: Recurrence | None  # None if no turn follows another
     leaves_midway: bool
-    accesses: list[Access]  # in terms of the placeholders
+    # These are in terms of the placeholders, and so hold for any turn.
+    accesses: Sequence[Access] = ()
+    ends: Sequence[State] = ()
+    returns: Sequence[State] = ()
 
 
 class Loops:
@@ -60,6 +63,7 @@ class Loops:
         self._machine, self._storage, self._jumps = machine, storage, machine.jumps
         self._unknowns, self._effects = machine.unknowns, machine.effects
         self._test, self._execute = test, execute
+        self._rehearsals = 0  # that are under way, one within another
         self._unrolled_steps, self._most_unrolled_steps = 0, _UNROLLING_SHARE * steps.left()
 
     def run(self, node: AstNode) -> None:
@@ -67,13 +71,14 @@ class Loops:
         if start:
             self._execute(start)
         path, returned, ends = self._machine.path, len(self._jumps.returns), []
-        trial = self._try(parts)
-        self._machine.inputs.loops.append((node, trial.recurrence))
+        is_once = parts.last_test and parts.last_test.is_pure and parts.last_test.constant == 0
+        trial = Trial({}, None, True) if is_once else self._try(parts)  # as in many macros
+        self._machine.inputs.loops.append((node, path, trial.recurrence))
         if not trial.recurrence or trial.recurrence.is_better_unrolled(_MOST_UNROLLED):
             ends = self._unroll(parts, at_least=int(not trial.recurrence))
             trial = self._try(parts) if self._machine.is_live else trial
         if self._machine.is_live:
-            if trial.recurrence and trial.recurrence.lost:
+            if trial.recurrence and trial.recurrence.lost and not trial.recurrence.ends_on_data:
                 self._machine.inputs.note_lost_loop(node.place, trial.recurrence.given)
             ends += self._all_turns(parts, trial)
         # The loop is taken to end, since a kernel that does not has no result to get wrong.
@@ -104,6 +109,14 @@ class Loops:
         if parts.step:
             self._execute(parts.step)
         return take(self._jumps.breaks, broken) + self._passes(parts.last_test)
+
+    def _rehearse(self, parts: Parts) -> list[State]:
+        """Runs the rest of a turn only for its effect on the variables."""
+        self._rehearsals += 1
+        try:
+            return self._rest_of_turn(parts)
+        finally:
+            self._rehearsals -= 1
 
     def _unroll(self, parts: Parts, at_least: int) -> list[State]:
         """Runs turns one by one while that is cheap. Returns the states that leave the loop."""
@@ -138,14 +151,12 @@ class Loops:
             self._machine.resume(State(dict(head), entry.path, dict(entry.made)))
             loose = len(self._machine.loose)
             steps.spend(10 + len(head))
-            self._passes(parts.first_test)
-            tested = self._machine.path
-            leaves_midway = bool(self._rest_of_turn(parts)) or len(self._jumps.returns) > returned
-            made = self._effects.take_back(accesses)
-            take(self._jumps.returns, returned)
+            ends, tested = self._passes(parts.first_test), self._machine.path
+            midway = self._rehearse(parts)
+            made, returns = self._effects.take_back(accesses), take(self._jumps.returns, returned)
             if not self._machine.is_live:
                 self._machine.resume(entry)
-                return Trial(head, None, True, made)
+                return Trial(head, None, True)
             back, types = self._machine.variables, self._storage.types
             wider = {
                 name: self._widened(value, back.get(name), types.get(name), starts, node)
@@ -164,7 +175,7 @@ class Loops:
         going_on, begun = (_flat(each[len(entry.path) :]) for each in (self._machine.path, tested))
         recurrence = Recurrence(carried, going_on, begun, first_name)
         self._machine.resume(entry)
-        return Trial(head, recurrence, leaves_midway, made)
+        return Trial(head, recurrence, bool(midway or returns), made, ends + midway, returns)
 
     def _widened(
         self,
@@ -204,7 +215,9 @@ class Loops:
             head.targets | back.targets,
         )
 
-    def _record_first_turn(self, made: list[Access], recurrence: Recurrence, node: AstNode) -> None:
+    def _record_first_turn(
+        self, made: Sequence[Access], recurrence: Recurrence, node: AstNode
+    ) -> None:
         """Records the first turn's sure accesses, as proof, though data decides if more follow."""
         if any(each.doubt for each in self._machine.path):
             return
@@ -221,9 +234,9 @@ class Loops:
         if not recurrence:
             return self._passes(parts.first_test) + self._rest_of_turn(parts)
 
-        def begin(turn: Sum | None, *conditions: Sum) -> None:
+        def begin(counters: dict[Atom, Sum], *conditions: Sum) -> None:
             steps.spend(10 + len(trial.head))
-            substitute = Substitution(recurrence.values_in(turn) if turn else uncounted)
+            substitute = Substitution(counters)
             variables = {name: _mapped(each, substitute) for name, each in trial.head.items()}
             self._machine.resume(State(variables, (*entry.path, *conditions), dict(entry.made)))
 
@@ -232,25 +245,36 @@ class Loops:
         count, last = recurrence.count, recurrence.last_full_turn
         if not (count and recurrence.is_exact) or count.doubt:
             self._record_first_turn(trial.accesses, recurrence, node)
-        counters = () if count else recurrence.counters
-        uncounted = {c: self._unknowns.within(c.low, c.high, node, why) for c in counters}
-        if last >= 0:
-            turn = self._unknowns.fresh(0, last, None) if count else None
-            bounds = recurrence.conditions_for(turn) if turn else []
+        if self._rehearsals and not recurrence.is_exact:  # or a nest's cost would be exponential
+            self._jumps.returns.extend(trial.returns)
+            self._machine.leave()
+            return list(trial.ends)
+        if not count:  # any turn may be the last, so one run serves for both
+            begin(
+                {c: self._unknowns.within(c.low, c.high, node, why) for c in recurrence.counters},
+                *unsure,
+            )
+            ends = self._passes(parts.first_test) + self._rest_of_turn(parts)
+            self._machine.leave()
+            return ends
+        # This run only finds accesses. Deep in a nest, such runs would multiply for nothing.
+        if last >= 0 and self._rehearsals < 2:
+            turn = self._unknowns.fresh(0, last, None)
+            bounds = recurrence.conditions_for(turn)
             for each in bounds:
                 self._machine.note_guard(each, node)
-            begin(turn, *bounds, *unsure)
+            begin(recurrence.values_in(turn), *bounds, *unsure)
             self._passes(parts.first_test)
             self._rest_of_turn(parts)
             take(self._jumps.returns, returned)
-        if count and not recurrence.is_exact:
+        if not recurrence.is_exact:
             count = minimum(count, self._unknowns.within(0, count.high, node, why))
-        begin(count)
+        begin(recurrence.values_in(count))
         if not trial.leaves_midway and parts.first_test:
             self._test(parts.first_test)
             return self._machine.leave()
         ends, accesses = self._passes(parts.first_test), len(self._effects.accesses)
-        ends += self._rest_of_turn(parts)
+        ends += self._rehearse(parts)
         self._effects.take_back(accesses)  # the run above has them all
         self._machine.leave()
         return ends

@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Iterator
 
 from ..frontend.syntax import GLOBAL, LOCAL, AstNode, Type
-from ..solve.accesses import READ, WRITE, Access, Use
+from ..solve.accesses import READ, WRITE, Access, Use, is_id
 from ..solve.logic import equal
 from ..solve.terms import Sum, number, wrapped
 from ..steps import spend
 from .loads import Loads
 from .machine import Machine, Path
 from .unknowns import UNORDERED
-from .usage import used_bytes
+from .usage import stores_reached, used_bytes
 from .values import Lanes, Pointer, Value, VariableRef
 
 _VOLATILE = "it uses volatile global memory, so work-groups may signal each other"
@@ -118,6 +118,11 @@ class Storage:
                 made[use, key] = access
             elif not (conditions or offset.doubt) and use == READ:
                 made.setdefault((use, key), access)
+            is_shared = use == READ and not any(map(is_id, offset.variables)) and access.is_sure
+            if is_shared and kind and not kind.is_const:
+                self._effects.note_stores(
+                    access, stores_reached(self._machine.tree, node) or frozenset()
+                )
             self._effects.record(access, node)
 
     def load(self, place: Value, kind: Type, node: AstNode) -> Value:

@@ -1,7 +1,8 @@
-"""Finds which members of a struct or a vector the code goes on to use.
+"""Finds what the code goes on to do with a value that it has loaded.
 
-Kernels often copy a neighbour's whole struct for one field, while its owner writes another. That
-changes no result, so only the members that are used count as proof of a race.
+Kernels often copy a neighbour's whole struct for one field, while its owner writes another. Or all
+work-items load a running total, and only one stores it again. That changes no result, so only what
+is used counts as proof of a race.
 """
 
 from __future__ import annotations
@@ -41,6 +42,38 @@ def used_bytes(tree: Tree, value: AstNode) -> Region | None:
         else:
             spans.append((start, kind.size))
     return Region.union([Region.span(start, start + size) for start, size in set(spans)])
+
+
+@functools.lru_cache(maxsize=1024)
+def stores_reached(tree: Tree, value: AstNode) -> frozenset[str] | None:
+    """Finds the lines that store what is computed from a value. None if it has any other use."""
+    places, seen, pending = set(), set(), [value]
+    for node in pending:  # grows as it goes
+        outer, variable = node.parent, None
+        is_first = node is outer.operands[0]
+        if outer.kind == "VAR_DECL":
+            variable = outer
+        elif outer.assigns and outer.operands[0].kind == "DECL_REF_EXPR":
+            variable = outer.operands[0]
+        elif outer.assigns and outer.operands[0].type.may_be_global and not is_first:
+            places.add(outer.place)
+        elif not _passes_on(outer, is_first):
+            return None
+        if variable and variable.declaration not in seen:
+            seen.add(variable.declaration)
+            pending += _references(variable)
+        if outer.kind != "VAR_DECL" and tree.is_used(outer) and outer not in pending:
+            pending.append(outer)
+    return frozenset(places)
+
+
+def _passes_on(operator: AstNode, is_first: bool) -> bool:
+    """Whether an operand bears on nothing but the number that results."""
+    if operator.type.pointee or operator.assigns or operator.op in ("&&", "||"):
+        return False
+    if operator.kind == "CONDITIONAL_OPERATOR":
+        return not is_first
+    return operator.kind in ("PAREN_EXPR", CAST, "CSTYLE_CAST_EXPR", "BINARY_OPERATOR")
 
 
 def _copied_to(tree: Tree, node: AstNode) -> AstNode | None:

@@ -23,7 +23,7 @@ _Inquiry = tuple[frozenset[int], tuple[Question, ...]]  # the readable arrays, a
 _SLIGHT_BYTES, _SLIGHT_IF_FORCED = 64 << 10, 1 << 10  # that bounds must be able to save
 _LEAST_GAIN = 0.02  # of the traffic
 _SCANS_ON_TRUST, _SCAN_BYTES_PER_SECOND = 8, 2e9
-_MOST_ROUNDS, _MOST_QUESTIONS, _INQUIRIES_KEPT = 5, 96, 4
+_MOST_ROUNDS, _INQUIRIES_KEPT = 5, 4
 
 
 class DataBounds:
@@ -96,9 +96,8 @@ class DataBounds:
             summaries = await together(_answer(q, arrays[q.buffer], traffic) for q in questions)
             known = KnownData(readable, tuple(zip(questions, summaries)))
             survey = await self._surveys.get(launch, [*values, known], exact=True)
-            if not survey.wanted or len(questions) == _MOST_QUESTIONS:
+            if not plain.ask_too(survey.wanted):
                 break
-            plain.ask_too(survey.wanted[: _MOST_QUESTIONS - len(questions)])
         return survey, known
 
 

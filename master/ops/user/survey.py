@@ -33,7 +33,7 @@ T = TypeVar("T")
 LOCK = threading.RLock()  # held for all analysis
 _SURVEYS_KEPT, _SPANS_KEPT = 1024, 1 << 21
 _ANSWERS_KEPT, _QUICK_SURVEYS_KEPT = 24, 32
-_SPAN_BYTES = 16
+_SPAN_BYTES, _MOST_QUESTIONS = 16, 96
 _TYPICAL_BLOCKS = 3
 _QUICK_STEPS, _HARD_BLOCK_STEPS = 8000, 30_000  # these limit how long the event loop is held up
 _STEP_SECONDS = 1.5e-6
@@ -127,7 +127,7 @@ class Survey:
         self.cutter = Cutter(whole, operands, self._blocks.footprints, self._memo)
         self.signals = next((trace.signals for trace in traces if trace.signals), None)
         self.wanted = tuple({each: None for trace in traces for each in trace.wanted})
-        self.questions: tuple[Question, ...] = ()  # that launches with its footprints have asked
+        self.questions = self.wanted[:_MOST_QUESTIONS]  # with those that their answers have raised
         self._unsure = [each for trace in traces for each in trace.accesses if not each.is_sure]
         self._answers: dict[Hashable, Outcome] = {}
 
@@ -136,10 +136,9 @@ class Survey:
         """The arrays whose footprints data may bear on, and whether by an index or a loop."""
         found: dict[int, bool] = {}
         for access in self._unsure:
-            if access.offset.doubt or access.guard:
-                found[access.buffer] = True
-            elif any((each.doubt or "").endswith(FROM_MEMORY) for each in access.variables):
-                found.setdefault(access.buffer, False)
+            if self.wanted or any((e.doubt or "").endswith(FROM_MEMORY) for e in access.variables):
+                moves = bool(access.offset.doubt or access.guard)
+                found[access.buffer] = moves or found.get(access.buffer, False)
         return found
 
     @functools.cached_property
@@ -148,8 +147,11 @@ class Survey:
         conditions = (each for access in self._unsure if access.guard for each in access.conditions)
         return any(source.summary for each in conditions for source in sources_in(each.variables))
 
-    def ask_too(self, questions: Iterable[Question]) -> None:
-        self.questions = tuple(dict.fromkeys([*self.questions, *questions]))
+    def ask_too(self, questions: Iterable[Question]) -> bool:
+        """Adds to its questions, up to a limit. Returns whether any is new."""
+        before = self.questions
+        self.questions = tuple(dict.fromkeys([*before, *questions]))[:_MOST_QUESTIONS]
+        return self.questions != before
 
     @property
     def is_quick(self) -> bool:

@@ -89,6 +89,7 @@ class Repeat:
         self.members, self.recording = members, recording
         self._parts, self._names = graph.parts, [variable.name for variable in graph.variables]
         self._is_racy = job.is_racy
+        self._placements = [buffer.placement for buffer in job.buffers]
         self._work = [sum(task.work for task in assignment.tasks.get(d, ())) for d in members]
         self._seconds = max(
             work / assignment.rates[d] for d, work in zip(assignment.tasks, self._work)
@@ -146,6 +147,8 @@ class Repeat:
             execution = self._start(bound, job, scope, tally)
             for number, change in recording.changes:
                 buffers[number].apply(change, blocks)
+                if not buffers[number].placement:  # a new array, which planning has never seen
+                    buffers[number].follow(self._placements[number])
         finally:
             for block in filter(None, fresh):
                 block.unpin()

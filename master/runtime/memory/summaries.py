@@ -18,6 +18,8 @@ from ...plan.summaries import Column, Summary
 from ..tally import Traffic
 from .buffer import Buffer, Copy
 
+_Indices = list[list[int]]  # of runs of numbers, each of which lies in one span of bytes
+
 _KEPT = 256  # for each buffer
 _MOST_RUNS = 1024  # a copy in more parts than this is quicker to fetch
 
@@ -34,26 +36,27 @@ async def summarize(buffer: Buffer, column: Column, traffic: Traffic) -> Summary
 
 async def _summary(buffer: Buffer, column: Column, traffic: Traffic) -> Summary:
     table = extremes.empty_table(column.dtype, -(-column.length // (column.chunk or 1)))
-    left, scans = Region.span(0, column.length), {}
+    left, unseen, scans = Region.span(0, column.length), buffer.whole, {}
     for copy in buffer.nearest_first(None):
         is_scannable = copy.block or copy.place is ZEROS or isinstance(copy.place, np.ndarray)
-        indices = column.inside(copy.valid) & left
-        if indices and is_scannable and not copy.error and len(indices.spans) <= _MOST_RUNS:
-            scans[indices.start] = _scan(copy, column, indices, traffic)
-            left -= indices
+        part = copy.valid & unseen
+        if is_scannable and not copy.error and len(part.spans) <= _MOST_RUNS:
+            if indices := column.runs_in(part):
+                scans[indices[0][0]] = _scan(copy, column, indices, traffic)
+            left, unseen = left - Region(indices), unseen - part
     if left:
         scans[left.start] = _fetch(buffer, column, left, traffic)
-    for first, part in zip(scans, await together(scans.values())):
-        extremes.include(table, first // column.chunk, part)
+    for first, found in zip(scans, await together(scans.values())):
+        extremes.include(table, first // column.chunk, found)
     return Summary(column, table)
 
 
 def _scan(
-    copy: Copy, column: Column, indices: Region, traffic: Traffic
+    copy: Copy, column: Column, indices: _Indices, traffic: Traffic
 ) -> Coroutine[Any, Any, Any]:
     """Queues a device's scan at once, before its block can be evicted."""
     if copy.place is ZEROS:
-        runs = [(0, first, stop - first) for first, stop in indices.spans.tolist()]
+        runs = [(0, first, stop - first) for first, stop in indices]
         return _on_master(np.zeros(8, np.uint8), runs, column._replace(stride=0))
     runs = _runs(column, indices, copy.layout)
     if isinstance(copy.place, np.ndarray):
@@ -75,7 +78,7 @@ async def _fetch(buffer: Buffer, column: Column, indices: Region, traffic: Traff
     starts = column.start + indices.spans * column.stride
     region = Region.covering(starts[:, 0], starts[:, 1] - column.stride + column.itemsize)
     memory = await buffer.read(region, traffic)
-    return await _on_master(memory, _runs(column, indices, region), column)
+    return await _on_master(memory, _runs(column, indices.spans.tolist(), region), column)
 
 
 async def _on_master(memory: Bytes, runs: list[Any], column: Column) -> extremes.Table:
@@ -91,10 +94,10 @@ def _settings(column: Column) -> tuple[int, str, int]:
     return column.stride, column.dtype, column.chunk
 
 
-def _runs(column: Column, indices: Region, layout: Region) -> list[tuple[int, int, int]]:
+def _runs(column: Column, indices: _Indices, layout: Region) -> list[tuple[int, int, int]]:
     """Lists the runs of these numbers, in a place that holds `layout` packed."""
     runs = []
-    for first, stop in indices.spans.tolist():
+    for first, stop in indices:
         start = column.start + first * column.stride
         runs.append((Region.span(start, start + 1).within(layout).start, first, stop - first))
     return runs
