@@ -1,7 +1,7 @@
 """The unchanged programs that benchmarks run, their sizes, and the plain driver's results.
 
 Each prints a checksum, and on standard error the time of its launches and reads. At full size
-each has some seconds of work for one core, which is over half a minute in the lab.
+each has some seconds of work for one core, which is about a minute in the lab.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ def conjugate_gradients(iterations: int) -> Program:
 
 
 def photons() -> Program:
-    count, few = (4096, 2048) if IS_TINY else (1 << 18, 1 << 14)
+    count, few = (4096, 2048) if IS_TINY else (1 << 19, 1 << 14)
     command = sample("opencl_photons.py")
     title = f"opencl_photons.py, {count} photons"
     return Program(title, [*command, count], [*command, few], saves_sums=True)
@@ -98,6 +98,6 @@ def cylinders() -> Program:
 
 
 def non_local_means() -> Program:
-    width, height, few = (128, 64, 64) if IS_TINY else (1024, 768, 64)
+    width, height, few = (128, 64, 64) if IS_TINY else (2048, 1024, 144)
     command = [*caller_of("gputools", "reikna", "funcsigs"), width]
     return Program(f"gputools' nlm2, {width} x {height}", [*command, height], [*command, few])

@@ -16,7 +16,6 @@ from unchanged import clspan_run, compiled
 NODES, CG_NODES = (2, 2) if IS_TINY else (8, 4)
 ROUNDS = int(os.environ.get("ROUNDS", "1" if IS_TINY else "2"))  # each takes over half a minute
 _REFERENCE_DUTY = 0.5  # below full duty a node counts CPU time, as the lab's nodes do
-_CG_SECONDS, _CG_TRIAL, _CG_MOST = 30, 2, 100  # the bound to aim at, and counts of iterations
 
 
 def unsplit(program: Program) -> tuple[Outcome, float, int, int]:
@@ -67,13 +66,7 @@ def pyopencl_sample() -> None:
 
 
 def conjugate_gradients() -> None:
-    # Its kernels wait for memory, so a node's matmul rate does not tell how long they take.
-    iterations = _CG_TRIAL
-    if not IS_TINY:
-        _, core_seconds, _, _ = unsplit(programs.conjugate_gradients(_CG_TRIAL))
-        each = core_seconds / _CG_TRIAL / (CG_NODES * duty_for(GFLOPS))
-        iterations = min(max(round(_CG_SECONDS / each), _CG_TRIAL), _CG_MOST)
-    efficiency(programs.conjugate_gradients(iterations), CG_NODES, ">= 0.75")
+    efficiency(programs.conjugate_gradients(2 if IS_TINY else 100), CG_NODES, ">= 0.75")
 
 
 def photons() -> None:

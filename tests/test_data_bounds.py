@@ -36,7 +36,7 @@ BODIES = {
     "counted": """int s = 0; Row r = rows[i];
         for (int k = 0; k < r.count; k++) s += x[col[r.first + k]]; y[i] = s;""",
     "gather": "y[i] = x[fetch(col, row[i])];",
-    "chained": "y[i] = x[row[row[i] / 4]];",
+    "chained": "y[i] = x[row[row[i] / 4] / 3];",
     "scatter": "y[col[row[i]]] = x[i];",
     "neighbours": """int s = 0;
         for (int k = 0; k < 4; k++) { int j = near[4 * i + k]; if (j >= 0) s += x[j]; }

@@ -22,6 +22,7 @@ from .frontend.directives import vocabulary
 from .frontend.grid_stride import StridedLoop, strided_loops
 from .frontend.images import pixel_types, samplers_by_number
 from .frontend.layouts import Layouts, shared_types
+from .frontend.lengths import Length, length_of
 from .frontend.libclang import kind_of
 from .frontend.linkage import hidden_code
 from .frontend.parameters import UNKNOWN_SPACE, Parameter, complete
@@ -66,6 +67,7 @@ class Facts(NamedTuple):
     pixel_types: Mapping[str, frozenset[str]] = MappingProxyType({})
     # If it has grid-stride loops: the numbers of the parameters that can bear on an address.
     strided_by: frozenset[int] | None = None
+    length: Length = Length()
 
     def disagreement(self, other: Facts) -> str | None:
         """Says why a device that sees the kernel as `other` cannot share launches with this one."""
@@ -208,6 +210,7 @@ class _Reading:
             may_carry=self._words.redefined.isdisjoint(CARRIER_FUNCTIONS)
             and not self._quoted(walk, CARRIER_FUNCTIONS),
             pixel_types=pixel_types(walk.functions),
+            length=length_of(self._tree, walk.functions[0]),
             strided_by=None if hidden else self._strided_by(walk.functions[0]),
         )
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+import statistics
+from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 D = TypeVar("D", bound=Hashable)
@@ -15,6 +16,7 @@ _TASK_SECONDS, GRAPH_SECONDS = 0.0005, 0.00005
 CHUNK_SECONDS = 0.06  # of a relay. Shorter reach the last node sooner; longer cost the master less.
 _HOP_LOSS = 0.04  # of the set-up's time, for each doubling of the nodes that it is relayed to
 _LEAST_EFFICIENCY = 0.12
+_NOISE = 1.3  # how far one timing may be from the usual
 _WORTHWHILE = 0.9  # estimates are rough, so a split must promise a clear gain
 
 
@@ -29,6 +31,7 @@ class Offer(NamedTuple):
     relays: bool = False  # nodes pass the set-up on to each other, so the master sends it once
     halo: float = 0.0  # to trade bytes with the other devices, which all do at the same time
     master: float = _TASK_SECONDS
+    once: float = 0.0  # what any split costs, among however many devices
 
     @property
     def pace(self) -> float:
@@ -108,7 +111,16 @@ def _worthwhile(ranked: list[D], offers: dict[D, Offer], most: int) -> list[D]:
         if seconds < best - least_gain and len(chosen) < most:
             chosen.append(device)
             best, group = seconds, larger
-    return chosen if best < _WORTHWHILE * first.alone else chosen[:1]
+    return chosen if best + first.once < _WORTHWHILE * first.alone else chosen[:1]
+
+
+def levelled(speeds: dict[D, float], kinds: Callable[[D], Hashable]) -> dict[D, float]:
+    """Gives devices of one kind their median speed, where noise could explain the difference."""
+    alike: dict[Hashable, list[float]] = {}
+    for device, speed in speeds.items():
+        alike.setdefault(kinds(device), []).append(speed)
+    medians = {device: statistics.median(alike[kinds(device)]) for device in speeds}
+    return {d: m if 1 / _NOISE < speeds[d] / m < _NOISE else speeds[d] for d, m in medians.items()}
 
 
 def capped(shares: dict[D, float], caps: dict[D, float]) -> dict[D, float]:

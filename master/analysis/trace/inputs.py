@@ -38,8 +38,17 @@ class KnownData(NamedTuple):
     answers: tuple[tuple[Question, Summary], ...] = ()
 
 
+class Slight(NamedTuple):
+    """Names small buffers that are only read, whose hard indices are not worth solving.
+
+    It too may follow a launch's arguments.
+    """
+
+    buffers: frozenset[int] = frozenset()
+
+
 # A number is a buffer's.
-Argument = Union[int, BufferOffset, bytes, Local, Sampler, KnownData, None]
+Argument = Union[int, BufferOffset, bytes, Local, Sampler, KnownData, Slight, None]
 
 
 class Field(NamedTuple):
@@ -87,6 +96,8 @@ class Inputs:
         self.whole, self.arguments = whole, arguments
         self._free, self._follows, self._is_narrow = free, follows, is_narrow
         self.data = next((each for each in arguments if type(each) is KnownData), KnownData())
+        slight = (each.buffers for each in arguments if type(each) is Slight)
+        self.slight = frozenset[int]().union(*slight) - self.data.readable
         # Each time that a loop was begun: the conditions that led to it, and how it turns.
         self.loops: list[tuple[AstNode, tuple[Sum, ...], Recurrence | None]] = []
         self.symbols: dict[Input, Sum] = {}  # each number that was asked for

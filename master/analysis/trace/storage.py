@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..frontend.syntax import GLOBAL, LOCAL, AstNode, Type
 from ..solve.accesses import READ, WRITE, Access, Use, is_id
 from ..solve.logic import equal
-from ..solve.terms import Sum, number, wrapped
+from ..solve.terms import Sum, number, variable, wrapped
 from ..steps import spend
 from .loads import Loads
 from .machine import Machine, Path
@@ -18,6 +18,7 @@ from .values import Lanes, Pointer, Value, VariableRef
 
 _VOLATILE = "it uses volatile global memory, so work-groups may signal each other"
 _WHICH_LANES = "it is not known which components are meant"
+_FAR = 1 << 32
 _STRAYS = "an index may leave its private array"
 
 
@@ -107,6 +108,10 @@ class Storage:
             key = buffer, pointer.offset, size, scalar and (scalar.kind, scalar.size)
             is_own = use == READ and (WRITE, key) in made and buffer not in self._aliased
             if buffer < 0 or is_own:
+                continue
+            if buffer in self._machine.inputs.slight and use == READ and pointer.offset.doubt:
+                anywhere = variable(("anywhere", buffer), 0, _FAR, pointer.offset.doubt)
+                self._effects.record(Access(buffer, use, anywhere, 1, (), node.place), node)
                 continue
             conditions = provided
             if len(pointer.targets) > 1:

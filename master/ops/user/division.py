@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 from ...analysis import balance
 from ...analysis.pieces import Cutter, Load, Parts, Piece, PieceLimits, TooLarge
-from ...plan.costs import GRAPH_SECONDS, Choice, Offer, apportion, capped, interleave, seconds_with
+from ...plan.costs import (
+    GRAPH_SECONDS,
+    Choice,
+    Offer,
+    apportion,
+    capped,
+    interleave,
+    levelled,
+    seconds_with,
+)
 from ...plan.placement import Part, Placement, Split
 from ...plan.regions import Region
 from ...plan.tasks import ALIGNMENT
@@ -114,7 +123,7 @@ class Divider:
             split = self._split = split.snapped(round(most * self._profile.busy))
             shares = split.shares if self._always_split else split.shares_of(part)
         else:
-            offers = {device: self._first_offer(device, len(devices)) for device in devices}
+            offers = {device: self._first_offer(device) for device in devices}
             shares = self._by_speed(Choice(offers, most, must_split).chosen, self._offers)
             if self._resident and not (former or self._why_whole):
                 self._split = Split(shares, part).snapped(round(most * self._profile.busy))
@@ -176,6 +185,9 @@ class Divider:
         """Shares of the arrays, by speed and within memory. They keep the fleet's order."""
         taken = set(chosen)
         speeds = {d: 1 / each.pace for d, each in offers.items() if d in taken}
+        # Shares of arrays last long, and a new set of devices has had few timings.
+        if self._resident and not (self._former and self._former.split.shares.keys() == taken):
+            speeds = levelled(speeds, lambda device: (device.traits, device.duty))
         total = sum(speeds.values())
         shares = {device: speed / total for device, speed in speeds.items()}
         held = [
@@ -225,7 +237,7 @@ class Divider:
         is_graph = len(self._resident) == len(self._buffers) and not merged
         return found._replace(halo=halo / link, master=GRAPH_SECONDS if is_graph else found.master)
 
-    def _first_offer(self, device: RemoteDevice, rivals: int) -> Offer:
+    def _first_offer(self, device: RemoteDevice) -> Offer:
         """The device's costs for this launch, with its build and the arrays that it lacks."""
         steady = self._offers[device]
         missing = self._seconds_to_send(device, lambda b, needs: b.missing_from(device, needs))
@@ -236,7 +248,7 @@ class Divider:
         return steady._replace(
             stream=steady.stream + missing.divided - unavoidable,
             setup=steady.setup + missing.fixed,
-            join=steady.join + max(self._build_seconds() - unavoidable, 0) / rivals,
+            once=max(self._build_seconds() - unavoidable, 0),
         )
 
     def _seconds_to_send(
@@ -340,9 +352,9 @@ class Divider:
             return any(up.divided for up, _ in loads)
         link = min(device.link.pipe.bytes_per_second for device in shares)
         moving = sum(up.divided + down.divided for up, down in loads) / link / len(shares)
-        # Work-items cost alike without loops, and in stencils. Then a device is behind by chance,
-        # which is not worth moving arrays for, or for good, which the placement follows.
-        is_even = not self._kernel.facts.has_loops or any(
+        # Work-items cost alike if their loops do, and in stencils. Then a device is behind by
+        # chance, which is not worth moving arrays for, or for good, which the placement follows.
+        is_even = self._kernel.facts.length.is_even or any(
             0 < up.fixed < up.divided for up, _ in loads
         )
         least = LONG_SECONDS if is_even else _BALANCE_SECONDS

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -24,6 +25,7 @@ from .survey import Surveys, in_background, remember
 
 # Lane-cycles for one work-item of a kernel that has never run: without loops, and with them.
 _GUESSED_CYCLES = {False: 4000, True: 100_000}
+_CYCLES_PER_NODE = 8  # of its syntax tree, where long loops show that it takes more
 
 
 class Demand(NamedTuple):
@@ -66,6 +68,7 @@ class KernelState:
     def __post_init__(self) -> None:
         self.surveys = Surveys(self.analysis)
         self.data_bounds = DataBounds(self.surveys)
+        self._guessed_cycles: float = _GUESSED_CYCLES[self.facts.has_loops]
 
     def learn(self, facts: Facts) -> str | None:
         """Merges in another device's facts, or says why it cannot share launches with these."""
@@ -74,13 +77,22 @@ class KernelState:
                 self.facts = self.facts.joined(facts)
         return disagreement
 
+    def guess_rate(self, arguments: Sequence[Any]) -> None:
+        """Has the loops that these arguments imply stand in for a rate, until one is measured."""
+        integers = {
+            number: int.from_bytes(each, "little", signed=True)
+            for number, each in enumerate(arguments)
+            if type(each) is bytes
+        }
+        cycles = _CYCLES_PER_NODE * self.facts.length.nodes(integers)
+        self._guessed_cycles = max(cycles, _GUESSED_CYCLES[self.facts.has_loops])
+
     def rate_on(self, device: RemoteDevice) -> float:
         """Estimates the device's speed, in work-items a second."""
         if device in self.rates and (rate := self.rates[device].current(0, time.monotonic())):
             return rate
         known = (rate.value / other.nominal_speed for other, rate in self.rates.items())
-        guess = 1 / _GUESSED_CYCLES[self.facts.has_loops]
-        return float(max(known, default=guess) * device.nominal_speed)
+        return float(max(known, default=1 / self._guessed_cycles) * device.nominal_speed)
 
     async def fit(self, devices: list[RemoteDevice], demand: Demand) -> Fit:
         """Finds which of the devices can run a launch, and chooses its local size if need be."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...analysis.pieces import ArrayTraits, Piece
 from ...analysis.program import Facts
-from ...analysis.trace.inputs import BufferOffset
+from ...analysis.trace.inputs import BufferOffset, Slight
 from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes
@@ -30,6 +30,7 @@ from .survey import Survey, remember
 
 _BRIEF_SECONDS = 0.002  # no split or move can save enough of this to pay
 _SLIGHT_BYTES = 64 << 10  # moving these costs less than finding out which of them are needed
+_TABLE_BYTES = 4096
 _LARGE_BYTES = 4 << 20
 _SURVEYS_ON_TRUST = 8
 
@@ -54,6 +55,7 @@ class LaunchJob(Job):
         fit = await kernel.fit(devices, self._demand)
         if not fit.kernels:
             return Assignment({}, {}, fit.left_out)
+        kernel.guess_rate(self.arguments)
         given, fit = fit.range, await self._spread(fit)
         self._planned, question = fit, self._question(fit)
         survey, is_known = None, bool(kernel.surveys.find(*question))
@@ -142,6 +144,7 @@ class LaunchJob(Job):
         fit = await kernel.likely_fit(devices, self._demand)
         if not fit.kernels:
             return fit.left_out
+        kernel.guess_rate(self.arguments)
         fit = await self._spread(fit)
         if division := self._unsurveyed(fit, restrictions, is_known=True):
             survey = await kernel.surveys.get(*self._question(fit), exact=True)
@@ -227,7 +230,7 @@ class LaunchJob(Job):
         return self._kernel, self._demand, *views
 
     def _values(self) -> list[Any]:
-        """The arguments, with its number in place of each array."""
+        """The arguments as the analysis takes them, with its number in place of each array."""
         number = self._arrays.index
         values: list[Any] = [number(a) if type(a) is Array else a for a in self.arguments]
         if ArrayPart in map(type, values):
@@ -238,6 +241,10 @@ class LaunchJob(Job):
             given = values[index]
             start = BufferOffset(given, 0) if type(given) is int else given
             values[index] = start._replace(image=shape)
+        if self._kernel.facts.has_loops and any(a.nbytes > _SLIGHT_BYTES for a in self._arrays):
+            arrays = enumerate(self._arrays)
+            if small := [n for n, a in arrays if a.nbytes <= _TABLE_BYTES and not a.is_written]:
+                values.append(Slight(frozenset(small)))
         return values
 
     def _unsurveyed(self, fit: Fit, restrictions: Restrictions, is_known: bool) -> Division | None:
