@@ -16,11 +16,11 @@ from ...runtime.device import RemoteDevice
 from ...runtime.memory.summaries import summarize
 from ...runtime.tally import Traffic
 from .arguments import Array
-from .survey import Survey, Surveys, remember
+from .survey import SLIGHT_BYTES, Survey, Surveys, remember
 
 _Inquiry = tuple[frozenset[int], tuple[Question, ...]]  # the readable arrays, and what is asked
 
-_SLIGHT_BYTES, _SLIGHT_IF_FORCED = 64 << 10, 1 << 10  # that bounds must be able to save
+_SLIGHT_IF_FORCED = 1 << 10  # bytes that bounds must be able to save
 _LEAST_GAIN = 0.02  # of the traffic
 _SCANS_ON_TRUST, _SCAN_BYTES_PER_SECOND = 8, 2e9
 _MOST_ROUNDS, _INQUIRIES_KEPT = 5, 4
@@ -54,7 +54,7 @@ class DataBounds:
         _, values = question
         footprints = enumerate(plain.cutter.overall)
         readable = frozenset(n for n, each in footprints if each.reads and not each.writes)
-        slight = _SLIGHT_IF_FORCED if is_forced else _SLIGHT_BYTES
+        slight = _SLIGHT_IF_FORCED if is_forced else SLIGHT_BYTES
         if not readable or (stake := _stake(plain, arrays, devices)) <= slight:
             return plain, values
         if is_new := _kept(plain.questions, arrays) is None:

@@ -14,9 +14,7 @@ from ...plan.costs import (
     GRAPH_SECONDS,
     Choice,
     Offer,
-    apportion,
     capped,
-    interleave,
     levelled,
     seconds_with,
 )
@@ -28,24 +26,15 @@ from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Restrictions, offer
 from ...runtime.memory.buffer import Buffer
 from .arguments import Array
+from .dealing import Dealer, Shares
 from .explain import doubt_in_words
 from .fit import Fit, KernelState
 from .survey import Survey
 
-Shares = dict[RemoteDevice, float]
-
-LONG_SECONDS = 1.0
-_OVERLAP_SECONDS = 0.05  # what cutting a launch for one device must save
-_TASK_SECONDS = 0.01
-_FEWEST_TASKS, _MOST_TASKS = 4, 32  # for each device
-_ANALYSIS_SECONDS, _ANALYSIS_SHARE = 0.06, 0.04  # what finer pieces may cost: flat, and of the job
 _BUILD_SECONDS = 0.5
 _FULLEST = 0.95  # of a device's memory, that its share of the cluster arrays may take
 _COMPARE_BYTES_PER_SECOND = 2e9  # copying a buffer on a node, and later comparing the two
 _SHIFT_BYTES = 1 << 20  # for smaller arrays, whole blocks cost less than one more build
-# Devices help each other with a launch on cluster arrays only if it lasts this long, and this
-# many times longer than moving the arrays would.
-_BALANCE_SECONDS, _BALANCE_RATIO = 0.05, 10
 
 
 class Division(NamedTuple):
@@ -81,16 +70,19 @@ class Divider:
         devices, cramped = list(self._fit.kernels), {}
         while devices:
             shares, left_out = await self._shares(devices)
-            limits = self._limits(shares)
+            loads, may_cut = list(zip(self._buffers, self._loads)), not self._why_whole
+            dealer = Dealer(
+                self._kernel, self._survey, self._axis, self._profile, loads, self._offers, may_cut
+            )
+            limits = self._limits(shares, dealer.is_cut(shares))
             try:
-                pieces = await self._deal(shares, limits)
+                pieces = await dealer.deal(shares, limits, tuple(map(self._memory, shares)))
             except TooLarge as error:
                 smallest = min(shares, key=lambda d: min(self._memory(d), d.traits.largest_buffer))
                 cramped[smallest.name] = self._explained(error, limits)
                 devices.remove(smallest)
             else:
-                weighed = {device: list(map(self._weighed, own)) for device, own in pieces.items()}
-                return Division(weighed, {**cramped, **left_out}, limits.may_shift)
+                return Division(pieces, {**cramped, **left_out}, limits.may_shift)
         return Division({}, cramped)
 
     def keep_placement(self) -> None:
@@ -138,14 +130,6 @@ class Divider:
             self._profile = await self._survey.ask(balance.implied_by_data, self._axis)
         elif (array := self._main_array()[0]) is not None:
             self._profile = await self._survey.ask(balance.with_idle_end, self._axis, parts, array)
-
-    def _weighed(self, piece: Piece) -> Piece:
-        if self._profile is EVEN:
-            return piece
-        whole, block, axis = self._whole, piece.range, self._axis
-        start = (block.offset[axis] - whole.offset[axis]) / whole.size[axis]
-        share = block.size[axis] / whole.size[axis]
-        return piece._replace(density=self._profile.between(start, start + share) / share)
 
     def _seconds(self, shares: Shares, offers: dict[RemoteDevice, Offer]) -> float:
         return seconds_with(self._profile.in_work(shares), offers)
@@ -278,13 +262,12 @@ class Divider:
             for a in self._resident
         )
 
-    def _limits(self, shares: Shares) -> PieceLimits:
+    def _limits(self, shares: Shares, is_cut: bool) -> PieceLimits:
         memory = min(map(self._memory, shares))
         largest_buffer = min(device.traits.largest_buffer for device in shares)
         page = max(device.memory.page for device in shares)
         total = sum(array.nbytes + page for array in self._arrays)
         is_cramped = total > memory or self._largest > largest_buffer
-        is_cut = len(shares) > 1 or self._gains_from_pieces(next(iter(shares)))
         saves_much = is_cut and (self._largest > _SHIFT_BYTES or 8 * total > memory)
         can_shift = all(self._fit.kernels[device] in self._fit.shifted for device in shares)
         if offsets := [offset for array in self._arrays for offset in array.offsets if offset]:
@@ -300,72 +283,3 @@ class Divider:
             may_shift=(is_cramped or saves_much) and can_shift and self._kernel.may_shift,
             is_far=any(d.link.pipe.bytes_per_second < _COMPARE_BYTES_PER_SECOND for d in shares),
         )
-
-    async def _deal(self, shares: Shares, limits: PieceLimits) -> dict[RemoteDevice, list[Piece]]:
-        ask, whole, axis, devices = self._survey.ask, self._whole, self._axis, list(shares)
-        blocks = whole.divide(axis, list(self._profile.in_range(shares).values()))
-        if self._is_static(shares) if len(shares) > 1 else not self._gains_from_pieces(devices[0]):
-            memories = tuple(map(self._memory, devices))
-            cuts = await ask(Cutter.pieces, tuple(blocks), limits, memories, not self._why_whole)
-            return dict(zip(devices, cuts))
-        each = self._tasks_for_each(shares)
-        count = await ask(
-            Cutter.thrifty_count, axis, min(each, _FEWEST_TASKS) * len(shares), each * len(shares)
-        )
-        if self._resident:  # along the lines that the arrays are divided on
-            parts = [block.cut(axis, count // len(shares)) for block in blocks]
-            ranges, counts = [each for part in parts for each in part], list(map(len, parts))
-        else:
-            equal = dict.fromkeys(range(min(count, whole.groups[axis])), 1.0)
-            lengths = list(self._profile.in_arrays(equal).values())
-            ranges = (
-                whole.cut(axis, count) if self._profile is EVEN else whole.divide(axis, lengths)
-            )
-            counts = apportion(len(ranges), list(self._profile.in_work(shares).values()))
-        cuts = await ask(Cutter.pieces, tuple(ranges), limits, (), True)
-        owners = [owner for owner, taken in enumerate(counts) for _ in range(taken)]
-        frames = zip(cuts[0][0].frames, cuts[-1][0].frames)
-        if not (self._resident or any(a.is_shared and a.needs != b.needs for a, b in frames)):
-            owners = interleave(counts)  # so cheap and costly parts of the range are shared alike
-        pieces: dict[RemoteDevice, list[Piece]] = {device: [] for device in devices}
-        for cut, owner in zip(cuts, owners):
-            pieces[devices[owner]] += cut
-        return pieces
-
-    def _gains_from_pieces(self, device: RemoteDevice) -> bool:
-        """Whether to cut a launch for one device, so that transfers overlap or others can join."""
-        if self._why_whole or len(self._resident) == len(self._buffers):
-            return False
-        steady, link = self._offers[device], device.link.pipe.bytes_per_second
-        compute = steady.compute if self._kernel.rates or self._kernel.facts.has_loops else 0
-        loads = (
-            each for buffer, each in zip(self._buffers, self._loads) if buffer.home is not None
-        )
-        in_turn = compute + sum(up.divided + down.divided for up, down in loads) / link
-        saved = in_turn - max(compute, steady.stream)
-        return compute > LONG_SECONDS or (steady.relays and saved > _OVERLAP_SECONDS)
-
-    def _is_static(self, shares: Shares) -> bool:
-        """Whether each device should keep to its own share, however the others fare."""
-        loads = [load for buffer, load in zip(self._buffers, self._loads) if buffer.home is None]
-        if not (loads and self._kernel.rates):
-            return any(up.divided for up, _ in loads)
-        link = min(device.link.pipe.bytes_per_second for device in shares)
-        moving = sum(up.divided + down.divided for up, down in loads) / link / len(shares)
-        # Work-items cost alike if their loops do, and in stencils. Then a device is behind by
-        # chance, which is not worth moving arrays for, or for good, which the placement follows.
-        is_even = self._kernel.facts.length.is_even or any(
-            0 < up.fixed < up.divided for up, _ in loads
-        )
-        least = LONG_SECONDS if is_even else _BALANCE_SECONDS
-        is_queued = len(loads) == len(self._buffers)
-        return self._seconds(shares, self._offers) < max(_BALANCE_RATIO * moving, least * is_queued)
-
-    def _tasks_for_each(self, shares: Shares) -> int:
-        """How many tasks a device gets: a power of two, so that the cut outlasts drifting rates."""
-        seconds = 1 / sum(1 / self._offers[device].pace for device in shares)
-        wanted = max(seconds / _TASK_SECONDS, _FEWEST_TASKS) if self._kernel.rates else _MOST_TASKS
-        allowance = max(_ANALYSIS_SECONDS, _ANALYSIS_SHARE * seconds)
-        survey = self._survey
-        affordable = min(allowance / max(survey.block_seconds, 1e-6), survey.affordable_blocks)
-        return 1 << int(math.log2(max(min(wanted, affordable / len(shares), _MOST_TASKS), 2)))

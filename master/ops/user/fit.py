@@ -77,6 +77,11 @@ class KernelState:
                 self.facts = self.facts.joined(facts)
         return disagreement
 
+    @property
+    def has_long_loops(self) -> bool:
+        """Whether its code shows that a work-item takes longer than one of most kernels does."""
+        return self._guessed_cycles > _GUESSED_CYCLES[True]
+
     def guess_rate(self, arguments: Sequence[Any]) -> None:
         """Has the loops that these arguments imply stand in for a rate, until one is measured."""
         integers = {

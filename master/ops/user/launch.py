@@ -8,9 +8,8 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from ...analysis.pieces import ArrayTraits, Piece
+from ...analysis.pieces import Piece
 from ...analysis.program import Facts
-from ...analysis.trace.inputs import BufferOffset, Slight
 from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
 from ...plan.ndrange import NDRange, Sizes
@@ -23,14 +22,14 @@ from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Assignment, Job, Restrictions
 from ...runtime.report import Plan
 from .arguments import Array, ArrayPart, Binding
-from .division import LONG_SECONDS, Divider, Division
+from .dealing import LONG_SECONDS
+from .division import Divider, Division
 from .explain import explain, overrun_in_words, race_in_words
 from .fit import Demand, Fit, KernelState
-from .survey import Survey, remember
+from .question import addressing_values, graph_keys, planned_key, question_for, values_of
+from .survey import SLIGHT_BYTES, Survey, remember
 
 _BRIEF_SECONDS = 0.002  # no split or move can save enough of this to pay
-_SLIGHT_BYTES = 64 << 10  # moving these costs less than finding out which of them are needed
-_TABLE_BYTES = 4096
 _LARGE_BYTES = 4 << 20
 _SURVEYS_ON_TRUST = 8
 
@@ -45,7 +44,7 @@ class LaunchJob(Job):
         always_split: bool,
     ) -> None:
         self._kernel, self._always_split = kernel, always_split
-        self.arguments, self._arrays, self._images = binding
+        self.arguments, self._arrays, self._images = self._binding = binding
         self.buffers = [array.buffer for array in self._arrays]
         local_bytes = sum(each.nbytes for each in self.arguments if type(each) is Local)
         self._demand = Demand(*sizes, local_bytes, written, self._images)
@@ -93,8 +92,7 @@ class LaunchJob(Job):
                     f"it does not build with the range functions replaced: {error}"
                 )
             return await self.plan(devices, restrictions)
-        launch = self._launch_key() if fit.range is given else self._spread_key()
-        self._key = (launch, survey.scalars) if survey else (launch, *_unanalysed(self._values()))
+        self._key = planned_key(kernel, self._demand, self._binding, survey, fit.range is not given)
         in_place = len(pieces) == len(division.pieces) and _are_apart(pieces)
         return Assignment(
             {device: list(map(self._task, listed)) for device, listed in division.pieces.items()},
@@ -118,17 +116,7 @@ class LaunchJob(Job):
         return self._kernel.rate_on(device)
 
     def graph_keys(self) -> Iterator[Hashable]:
-        kernel, values = self._kernel, self._values()
-        launches = [self._launch_key()]
-        if kernel.facts.strided_by is not None:
-            launches.insert(0, self._spread_key())
-        for launch in launches:
-            yield launch, *_unanalysed(values)
-            for data in kernel.data_bounds.at_hand(self._arrays):
-                for scalars in kernel.surveys.classes([*values, data]):
-                    yield launch, scalars
-            for scalars in kernel.surveys.classes(values):
-                yield launch, scalars
+        return graph_keys(self._kernel, self._demand, self._binding)
 
     def planned_key(self) -> Hashable:
         return self._key
@@ -200,52 +188,16 @@ class LaunchJob(Job):
             len(devices) == 1 and devices[0].traits.type != "cpu"
         ):
             return fit
-        least = _SLIGHT_BYTES if len(kernel.spreads) < _SURVEYS_ON_TRUST else _LARGE_BYTES
+        least = SLIGHT_BYTES if len(kernel.spreads) < _SURVEYS_ON_TRUST else _LARGE_BYTES
         is_forced = self._always_split and len(devices) > 1
         if not (is_forced or any(array.nbytes > least for array in self._arrays)):
             return fit
-        return await kernel.spread(fit, self._demand, self._addressing_values())
-
-    def _addressing_values(self) -> tuple[Any, ...]:
-        """The arguments of a grid-stride kernel, less the scalars that bear on no address."""
-        kept, values = self._kernel.facts.strided_by or (), enumerate(self._values())
-        return tuple([b"" if type(each) is bytes and n not in kept else each for n, each in values])
-
-    def _spread_key(self) -> Hashable:
-        return self._launch_key(), self._addressing_values()
+        return await kernel.spread(
+            fit, self._demand, addressing_values(kernel, values_of(kernel, self._binding))
+        )
 
     def _question(self, fit: Fit) -> tuple[Any, list[Any]]:
-        """All that footprints depend on."""
-        values = self._values()
-        images = {values[number].buffer for number, _ in self._images}
-        operands = [
-            ArrayTraits(a.nbytes, a.buffer.home is None, a.is_written, number in images)
-            for number, a in enumerate(self._arrays)
-        ]
-        return (fit.readings, fit.range, tuple(operands)), values
-
-    def _launch_key(self) -> Hashable:
-        """What a graph depends on, apart from the scalars and how the buffers lie."""
-        views = [(self.buffers.index(a.buffer), a.start, a.nbytes) for a in self._arrays]
-        return self._kernel, self._demand, *views
-
-    def _values(self) -> list[Any]:
-        """The arguments as the analysis takes them, with its number in place of each array."""
-        number = self._arrays.index
-        values: list[Any] = [number(a) if type(a) is Array else a for a in self.arguments]
-        if ArrayPart in map(type, values):
-            values = [
-                BufferOffset(number(a[0]), a[1]) if type(a) is ArrayPart else a for a in values
-            ]
-        for index, shape in self._images:
-            given = values[index]
-            start = BufferOffset(given, 0) if type(given) is int else given
-            values[index] = start._replace(image=shape)
-        if self._kernel.facts.has_loops and any(a.nbytes > _SLIGHT_BYTES for a in self._arrays):
-            arrays = enumerate(self._arrays)
-            if small := [n for n, a in arrays if a.nbytes <= _TABLE_BYTES and not a.is_written]:
-                values.append(Slight(frozenset(small)))
-        return values
+        return question_for(self._kernel, self._binding, fit)
 
     def _unsurveyed(self, fit: Fit, restrictions: Restrictions, is_known: bool) -> Division | None:
         """The whole launch, on whole arrays, if footprints could not save what they cost."""
@@ -270,7 +222,7 @@ class LaunchJob(Job):
                 moved = fetched + sum(a.buffer.missing_from(device, a.region) for a in arrays)
                 held = sum(array.nbytes + device.memory.page for array in arrays)
                 room = min(restrictions.memory_of(device), device.traits.largest_buffer)
-                if moved <= _SLIGHT_BYTES + allowance * link and held <= room:
+                if moved <= SLIGHT_BYTES + allowance * link and held <= room:
                     costs[device] = seconds + moved / link
         if not costs:
             return None
@@ -364,11 +316,6 @@ def _preamble(whole: NDRange, pieces: list[Piece], facts: Facts) -> Preamble:
     if not (axes and facts.range_functions):
         return Preamble()
     return preamble_for(whole, tuple(axes), facts.range_functions, facts.may_carry)
-
-
-def _unanalysed(values: list[Any]) -> list[Any]:
-    """Gives the arguments without the scalars' values, on which no whole launch depends."""
-    return [bytes if type(each) is bytes else each for each in values]
 
 
 def _whole_frame(array: Array) -> Frame:

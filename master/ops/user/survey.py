@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 
 LOCK = threading.RLock()  # held for all analysis
+SLIGHT_BYTES = 64 << 10  # moving these costs less than finding out which of them are needed
 _SURVEYS_KEPT, _SPANS_KEPT = 1024, 1 << 21
 _ANSWERS_KEPT, _QUICK_SURVEYS_KEPT = 24, 32
 _SPAN_BYTES, _MOST_QUESTIONS = 16, 96
