@@ -25,7 +25,7 @@ void add(volatile __global float *sum, float amount) {
 }
 
 // Marsaglia's xorshift128, as a number above 0 and up to 1.
-float uniform(uint4 *state) {
+float draw(uint4 *state) {
     uint t = state->x ^ (state->x << 11), w = state->w;
     *state = (uint4)(state->yzw, w ^ (w >> 19) ^ t ^ (t >> 8));
     return ((state->w >> 8) + 1) * 0x1p-24f;
@@ -33,9 +33,9 @@ float uniform(uint4 *state) {
 
 // Turns a direction by an angle from Henyey and Greenstein's distribution.
 float3 scattered(float3 way, float g, uint4 *state) {
-    float ratio = (1 - g * g) / (1 - g + 2 * g * uniform(state));
+    float ratio = (1 - g * g) / (1 - g + 2 * g * draw(state));
     float cosine = clamp((1 + g * g - ratio * ratio) / (2 * g), -1.0f, 1.0f);
-    float sine = sqrt(1 - cosine * cosine), turn = 2 * M_PI_F * uniform(state);
+    float sine = sqrt(1 - cosine * cosine), turn = 2 * M_PI_F * draw(state);
     float3 u = normalize(cross(way, fabs(way.z) < 0.9f ? (float3)(0, 0, 1) : (float3)(1, 0, 0)));
     return cosine * way + sine * (cos(turn) * u + sin(turn) * cross(way, u));
 }
@@ -48,12 +48,12 @@ __kernel void transport(__global const uint4 *seeds, __global float *absorbed,
     uint4 state = seeds[i];
     float lost = 0;
     for (int photon = 0; photon < photons; photon++) {
-        float x = side * (0.25f + 0.5f * uniform(&state));
-        float y = side * (0.25f + 0.5f * uniform(&state));
+        float x = side * (0.25f + 0.5f * draw(&state));
+        float y = side * (0.25f + 0.5f * draw(&state));
         float3 place = (float3)(x, y, 0), way = (float3)(0, 0, 1);
         float weight = 1;
         while (weight > 0) {
-            place -= free_path * log(uniform(&state)) * way;
+            place -= free_path * log(draw(&state)) * way;
             int3 voxel = convert_int3(floor(place));
             if (any(voxel < 0) || any(voxel >= side)) break;
             float kept = weight > 1e-3f ? weight * albedo : 0;

@@ -187,7 +187,7 @@ def test_a_summary_bounds_every_number_in_a_region(dtype, data):
     intervals = summary.intervals(Region.span(first * step * size, last * step * size + 1))
     picked = set(numbers[::step][first : last + 1].tolist())
     assert all(any(low <= each <= high for low, high in intervals) for each in picked)
-    if len(numbers) < 4096:
+    if len(numbers) < 512:
         assert {end for each in intervals for end in each} <= picked
 
 
@@ -215,6 +215,7 @@ def program(cluster):
     return cluster.program(CSR)
 
 
+@pytest.mark.slow
 def test_each_node_gets_only_its_rows_of_a_matrix(program):
     matrix, (x, y) = banded(np.full(N, 5)), np.arange(2 * N, dtype=np.int32).reshape(2, N)
     run = program.product((N,), None, *matrix, x, y)
@@ -226,6 +227,7 @@ def test_each_node_gets_only_its_rows_of_a_matrix(program):
     assert_array_equal(y, multiplied(*matrix, x))
 
 
+@pytest.mark.slow
 def test_an_iteration_moves_only_the_band(cluster, program):
     matrix, expected = banded(np.full(N, 3)), np.arange(N, dtype=np.int32)
     *resident, x, y = map(cluster.array, (*matrix, expected, expected))
@@ -238,6 +240,7 @@ def test_an_iteration_moves_only_the_band(cluster, program):
     assert 0 < np.median(moved) < 0.01 * x.nbytes
 
 
+@pytest.mark.slow
 def test_long_rows_count_as_more_work(cluster):
     matrix = banded(np.where(np.arange(N) < N // 10, 40, 1))
     product = cluster.program(CSR, "-DNEVER_TIMED").product
@@ -247,6 +250,7 @@ def test_long_rows_count_as_more_work(cluster):
     assert all(0.3 < sent["v"] / matrix[2].nbytes < 0.7 for sent in plan.bytes_sent.values())
 
 
+@pytest.mark.slow
 def test_bounds_are_found_again_whenever_the_indices_change(cluster, program):
     values = np.arange(N, dtype=np.int32)
     index, x, y = map(cluster.array, (values, values, values))
@@ -265,9 +269,17 @@ def test_bounds_are_found_again_whenever_the_indices_change(cluster, program):
         assert_array_equal(y, index.get())
 
 
+@pytest.mark.slow
 def test_numbers_are_found_in_a_copy_that_leaves_out_the_bytes_between_them(cluster, program):
     keys = np.arange(256, dtype=np.uint8).repeat(np.arange(256) * 2)
     counts, x, y = cluster.zeros(1280, np.int32), np.arange(N, dtype=np.int32), np.zeros(256, "i")
     program.count(keys.shape, None, counts, keys)
     program.look((256,), (8,), counts, x, y)
     assert_array_equal(y, np.arange(256) * 2)
+
+
+def test_a_block_of_a_sparse_product_reads_only_its_band():
+    launch = HEAD + kernel("csr", BODIES["csr"]), "csr", (ITEMS,), (8,), (given := arrays(0))
+    found, (first, stop) = solved(*traced_with_data(*launch), (range(8, 16),)), given[0][[64, 128]]
+    assert found["col"].reads == Region.span(4 * first, 4 * stop)
+    assert found["x"].reads == Region.span(4 * 61, 4 * 131) & found["x"].reads

@@ -169,6 +169,7 @@ def test_random_kernels_give_the_same_results_on_the_larger_range():
     assert widened > len(SEEDS) / 10
 
 
+@pytest.mark.slow
 def test_kernels_of_every_shape_settle_on_one_layout(cluster):
     """An element-wise kernel, a stencil, and sums whose range reaches well past the array."""
     program, n = cluster.program(SOURCE), 512 * 512

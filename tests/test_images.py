@@ -145,6 +145,7 @@ def test_samplers_in_the_source_are_understood(sampler, rows):
     assert found["in"].reads.spans.tolist() == [[rows.start * 128, rows.stop * 128]]
 
 
+@pytest.mark.slow
 def test_a_filter_moves_its_rows_and_their_halo(cluster, reference):
     given, out = pixels((512, 200, 4)), np.zeros((512, 200, 4), np.uint8)
     launch = SOURCE, "blur", (200, 512), (8, 8), shaped(given), WEIGHTS, shaped(out)
@@ -153,6 +154,7 @@ def test_a_filter_moves_its_rows_and_their_halo(cluster, reference):
     assert run.bytes_sent < 1.1 * given.nbytes and run.bytes_received == out.nbytes
 
 
+@pytest.mark.slow
 def test_images_on_the_cluster_trade_only_halos(cluster, program, reference):
     expected = pixels((256, 200, 4))
     x, y = cluster.array(expected), cluster.zeros(expected.shape, np.float32)
@@ -206,6 +208,7 @@ def test_an_extension_that_only_a_pragma_names_stays_on(cluster, reference):
     assert is_split(cluster.program(source).fill((16,), (1,), cluster.image(out))) and out.all()
 
 
+@pytest.mark.slow
 def test_a_device_without_images_is_left_out(cluster, program, monkeypatch):
     device = cluster._context.fleet.devices[0]
     monkeypatch.setattr(device, "traits", dataclasses.replace(device.traits, image_formats={}))
@@ -214,6 +217,7 @@ def test_a_device_without_images_is_left_out(cluster, program, monkeypatch):
     assert run.left_out == {device.name: "in is an image, and it does not support images"}
 
 
+@pytest.mark.slow
 def test_bad_images_are_refused_with_the_cause(cluster, program):
     good, out = cluster.image(pixels((8, 8, 4))), cluster.image(pixels((8, 8, 4)))
     for array, error, message in [

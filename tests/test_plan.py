@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
-from master.plan.costs import GRAPH_SECONDS, Choice, Offer, apportion, interleave
+from master.plan.costs import GRAPH_SECONDS, Choice, Offer, apportion, interleave, levelled
 from master.plan.ndrange import choose_local_size
 from master.plan.regions import Region
 from master.plan.slices import Selection
@@ -220,3 +220,16 @@ def test_a_queued_stencil_of_ten_milliseconds_uses_many_nodes():
 )
 def test_a_chosen_work_group_is_larger_only_where_rows_divide_badly(size, limit, local):
     assert choose_local_size(size, limit, (limit,) * 3) == local
+
+
+def test_like_devices_are_levelled_unless_they_differ_by_more_than_noise():
+    speeds = {"a1": 0.9, "a2": 1.0, "a3": 1.2, "a4": 1.0, "a5": 0.4, "b1": 1.1}
+    assert list(levelled(speeds, lambda name: name[0]).values()) == [1, 1, 1, 1, 0.4, 1.1]
+
+
+def test_a_cost_of_splitting_at_all_does_not_limit_the_devices():
+    def chosen(seconds):
+        offers = dict.fromkeys(range(8), Offer(seconds, 0, 0, once=0.5))
+        return len(Choice(offers, 8, always_split=False).chosen)
+
+    assert (chosen(0.5), chosen(1)) == (1, 8)

@@ -1,8 +1,8 @@
 """Code that bears on no address costs no steps, and code that does is still followed."""
 
 import pytest
-from footprints import footprints
-from small_kernel import OWN, arguments, infer, ints
+from footprints import footprints, launch_of
+from small_kernel import OWN, arguments, infer, ints, source
 
 from master.analysis import steps
 from master.analysis.solve.footprints import Footprint
@@ -78,3 +78,19 @@ def test_a_deep_nest_of_loops_that_data_ends_is_followed_cheaply():
     with steps.StepBudget() as budget:
         found = infer(f"int step = 0; {heads} a[i] += b[k5]; step++; {ends}")
     assert found["a"].writes == ints(OWN) and budget.spent < budget.size / 4
+
+
+@pytest.mark.parametrize(
+    ("body", "is_even", "least"),
+    [
+        ("a[i] = 1;", True, 0),
+        ("for (int j = 0; j < n; j++) for (int k = -2; k <= 2; k++) a[i] += k;", True, 4000),
+        ("for (int j = 0; j < n; j++) if (b[j]) break;", False, 1000),
+        ("for (int j = 0; j < i; j++) a[i]++;", False, 100),
+        ("while (b[i] > a[i]) a[i]++;", False, 100),
+    ],
+)
+def test_loops_tell_how_long_a_work_item_runs(body, is_even, least):
+    analysis, compiled, *_ = launch_of(source(body), "k", (64,), (8,), arguments())
+    length = analysis.facts(compiled).length
+    assert length.is_even == is_even and least < length.nodes({2: 1000}) < 50 * (least + 1)

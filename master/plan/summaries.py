@@ -12,6 +12,7 @@ from node.extremes import Table
 from .regions import Region
 
 _MOST_CHUNKS = 4096
+_FEW_CHUNKS, _SHORT_CHUNK = 512, 64  # so that a summary is much smaller than a large array
 
 
 class Column(NamedTuple):
@@ -29,7 +30,8 @@ class Column(NamedTuple):
     @property
     def chunk(self) -> int:
         """How many numbers share a pair of bounds."""
-        return -(-self.length // _MOST_CHUNKS)
+        least = min(self.length // _FEW_CHUNKS, _SHORT_CHUNK)
+        return max(-(-self.length // _MOST_CHUNKS), least, 1)
 
     def within(self, start: int, nbytes: int) -> Column:
         """Places it in a buffer, for an array that has these of the buffer's bytes."""

@@ -35,14 +35,14 @@ async def summarize(buffer: Buffer, column: Column, traffic: Traffic) -> Summary
 
 
 async def _summary(buffer: Buffer, column: Column, traffic: Traffic) -> Summary:
-    table = extremes.empty_table(column.dtype, -(-column.length // (column.chunk or 1)))
+    table = extremes.empty_table(column.dtype, -(-column.length // column.chunk))
     left, unseen, scans = Region.span(0, column.length), buffer.whole, {}
     for copy in buffer.nearest_first(None):
         is_scannable = copy.block or copy.place is ZEROS or isinstance(copy.place, np.ndarray)
         part = copy.valid & unseen
         if is_scannable and not copy.error and len(part.spans) <= _MOST_RUNS:
             if indices := column.runs_in(part):
-                scans[indices[0][0]] = _scan(copy, column, indices, traffic)
+                scans[indices[0][0]] = _scan(copy, column, indices)
             left, unseen = left - Region(indices), unseen - part
     if left:
         scans[left.start] = _fetch(buffer, column, left, traffic)
@@ -51,9 +51,7 @@ async def _summary(buffer: Buffer, column: Column, traffic: Traffic) -> Summary:
     return Summary(column, table)
 
 
-def _scan(
-    copy: Copy, column: Column, indices: _Indices, traffic: Traffic
-) -> Coroutine[Any, Any, Any]:
+def _scan(copy: Copy, column: Column, indices: _Indices) -> Coroutine[Any, Any, Any]:
     """Queues a device's scan at once, before its block can be evicted."""
     if copy.place is ZEROS:
         runs = [(0, first, stop - first) for first, stop in indices]
@@ -67,7 +65,6 @@ def _scan(
 
     async def table() -> extremes.Table:
         _, (packed,) = await execution.result()
-        traffic.received += len(packed)
         return np.frombuffer(packed, column.dtype.replace("u", "i")).reshape(4, -1)
 
     return table()
