@@ -131,6 +131,14 @@ def test_a_result_that_is_used_signals():
         assert traced(text, *launch(4))[0].signals
 
 
+def test_a_wrapper_may_return_the_old_value_if_nobody_uses_it():
+    wrapper = "F outer(global F *p, F v, global F *kept) { return add0(p, v, kept); }\nkernel"
+    text = source([SUMS["first guess of zero"]], 4).replace("add0(sums", "outer(sums")
+    text = text.replace("kernel", wrapper)
+    assert traced(text, *launch(4))[0].signals is None
+    assert traced(text.replace("outer(sums", "kept[i] = outer(sums"), *launch(4))[0].signals
+
+
 def test_sums_in_the_kernel_itself_may_share_variables():
     add = "do {{ old.f = {0}; sum.f = old.f + x[i]; }} while (CAS(&{0}, old.u, sum.u) != old.u);"
     body = f"union {{ U u; F f; }} old, sum; {add.format('sums[x[i] & 1]')}"

@@ -18,6 +18,9 @@ HEAD = """#define ID get_global_id(0)
 typedef union { struct { int x, y; }; struct { int real, imag; }; } Complex;
 int twice(int x) { return 2 * x; }
 void bump(int *x) { ++*x; }
+typedef struct { global int *p; } Holder;
+void count(global int *p) { atomic_inc(p); }
+void count_in(Holder held) { count(held.p); }
 int mine() { return ID; }
 """
 SOURCE = """
@@ -90,6 +93,10 @@ def test_loops_over_two_axes_are_both_spread():
         "int t[1] = {0}; EACH { volatile int *p = t; a[i] = ++*p; }",
         "int t = 0; EACH { for (int k = 0; k < b[i]; k++) t = k; a[i] = t; }",
         "int o = popcount((int)ID); for (int i = ID + o; i < n + o; i += ALL) atomic_add(a, i);",
+        "Holder held = {b}; count_in(held); EACH a[i] = 1;",
+        "for (int2 p = (int2)(ID, 0); p.x < n; p += (int2)(ALL, 1)) a[p.x] = p.y;",
+        "if (ID >= n) return count(b); EACH a[i] = 1;",
+        "int k = 0; do { EACH a[i] += 1; if (ALL < 20) return; } while (++k < 3);",
         "if (ID >= 8) return; EACH a[i] = 1;",
         "if (ID >= 50) return; EACH a[i] = 1;",
         "if (sqrt((float)ID) > 5) return; EACH a[i] = 1;",

@@ -29,7 +29,7 @@ from .frontend.parameters import UNKNOWN_SPACE, Parameter, complete
 from .frontend.shifting import shifted
 from .frontend.syntax import AstNode
 from .frontend.tree import Tree
-from .frontend.walk import Walk
+from .frontend.walk import Walk, walk_of
 from .solve.accesses import Trace
 from .trace.inputs import Argument, Inputs
 from .trace.kernel import trace, untraced
@@ -187,7 +187,7 @@ class _Reading:
             if p.space in ("global", UNKNOWN_SPACE) or (p.space == "image" and not p.is_const)
         )
         root = function and self._is_faithful and self._tree.definition(function)
-        walk = root and Walk(self._tree, root)
+        walk = root and walk_of(self._tree, root)
         reached = sorted({kernel.name, *(walk.called if walk else ())} & self._broken.keys())
         if reached or not walk:
             error = self._error or next(map(self._broken.get, reached), None)

@@ -1,9 +1,12 @@
-"""A measured speed, which is smoothed and in time forgotten."""
+"""Measured speeds and amounts, which are smoothed and in time forgotten."""
 
 from __future__ import annotations
 
+from collections import deque
+
 # What was left out for being slow is never measured again, so after this it gets another chance.
 _STALE_SECONDS = 120.0
+_REPEATS = 3
 
 
 class Rate:
@@ -36,3 +39,18 @@ class KernelRate(Rate):
 
     def clear_totals(self) -> None:
         self.work = self.seconds = 0.0
+
+
+class Recurring:
+    """The part of an amount that comes every time: the least of the latest few."""
+
+    def __init__(self) -> None:
+        self._amounts: deque[float] = deque([0.0] * _REPEATS, _REPEATS)
+        self._at = 0.0
+
+    def observe(self, amount: float, now: float) -> None:
+        self._amounts.append(amount)
+        self._at = now
+
+    def current(self, now: float) -> float:
+        return min(self._amounts) if now - self._at < _STALE_SECONDS else 0

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .symbolic import EXCHANGES, SEEN, NotSimple, SymbolicRun, Term, parts_of
 from .syntax import LOOPS, AstNode
 from .tree import Tree
-from .walk import Walk
+from .walk import walk_of
 
 _ATTEMPTS = 4  # by the third, nothing is left of the statements before the loop
 _MOST_BEFORE = 12
@@ -40,7 +40,7 @@ class _Sum(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def float_sums(tree: Tree, kernel: AstNode) -> FloatSums:
-    found, walk = FloatSums(set(), set()), Walk(tree, kernel)
+    found, walk = FloatSums(set(), set()), walk_of(tree, kernel)
     if walk.called.isdisjoint(EXCHANGES):
         return found
     calls = [node for each in walk.functions for node in each.walk() if node.kind == "CALL_EXPR"]
@@ -48,11 +48,23 @@ def float_sums(tree: Tree, kernel: AstNode) -> FloatSums:
         own = (e for e in function.walk() if e.kind == "CALL_EXPR" and e.name in EXCHANGES)
         loops = set(map(_loop_around, own))
         sums = [each for loop in loops if loop and (each := _longest(tree, loop))]
-        is_result_used = any(tree.is_used(call) for call in calls if call.name == function.name)
-        if _are_contained(sums, function, is_result_used):
+        if sums and _are_contained(sums, function, _is_result_used(tree, function, calls)):
             found.exchanges.update(*(each.exchanges for each in sums))
             found.loads.update(*(each.loads for each in sums))
     return found
+
+
+def _is_result_used(tree: Tree, function: AstNode, calls: list[AstNode]) -> bool:
+    """Looks through wrappers that only return the result in their turn."""
+    functions = [function]
+    for each in functions:  # grows as it goes
+        for call in (call for call in calls if call.name == each.name and tree.is_used(call)):
+            if not _is_returned(call):
+                return True
+            while call.parent:
+                call = call.parent
+            functions += [call] * (call not in functions)
+    return False
 
 
 def _longest(tree: Tree, loop: AstNode) -> _Sum | None:
@@ -146,7 +158,7 @@ def _loop_around(node: AstNode) -> AstNode | None:
 
 
 def _is_returned(node: AstNode) -> bool:
-    """Whether a variable's only use here is to give the function's result."""
+    """Whether a value's only use here is to give the function's result."""
     while node.parent.is_pure and not node.parent.kind.endswith(("_STMT", "_DECL")):
         node = node.parent
         if node.type.pointee or node.type.may_be_global or node.kind == "ARRAY_SUBSCRIPT_EXPR":

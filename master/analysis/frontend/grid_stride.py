@@ -16,7 +16,7 @@ from typing import NamedTuple
 from .libclang import kind_of
 from .syntax import CAST, COMPONENT, CONSTANT, GLOBAL, LOCAL, LOOPS, AstNode
 from .tree import Tree
-from .walk import Walk
+from .walk import walk_of
 
 _ASKS_RANGE = re.compile(r"get_(?!image_|work_dim)\w+")
 _SEES_OTHERS = re.compile(r"\w*(barrier|group_(?!id)|async_|printf)\w*")
@@ -37,7 +37,7 @@ class _NotStrided(Exception):
 @functools.lru_cache(maxsize=64)
 def strided_loops(tree: Tree, kernel: AstNode) -> dict[AstNode, StridedLoop]:
     """Describes each grid-stride loop, for the axes on which the kernel qualifies."""
-    walk = Walk(tree, kernel)
+    walk = walk_of(tree, kernel)
     if not walk.has_loops or walk.called.isdisjoint(["get_global_size", "get_num_groups"]):
         return {}
     nodes = [node for function in walk.functions for node in function.walk()]
@@ -90,11 +90,9 @@ class _Axis:
         elif node.kind == "VAR_DECL" or not node.kind.endswith("_STMT"):
             self._private(node)
         elif node.kind in ("IF_STMT", "SWITCH_STMT") and self._varies(node.operands[0]):
-            test, *arms = node.operands
-            exits = [[each.kind for each in _statements(arm)] for arm in arms]
-            if exits != [["RETURN_STMT"]] or node.kind != "IF_STMT":
+            if not _is_guard(node):
                 raise _NotStrided
-            self._private(test)
+            self._private(node.operands[0])
             self.is_guarded = True
         else:
             for each in node.operands:
@@ -123,8 +121,12 @@ class _Axis:
             return node.operands[0].kind != "DECL_REF_EXPR"
         if node.kind == "CALL_EXPR" and (callee := node.callee):
             has_pointers = any(each.type.pointee for each in node.operands[1:])
-            is_query = callee.name.startswith("get_image_") and not self._is_own_call(node)
-            return has_pointers and not is_query
+            if not (helper := self._tree.definition(callee.referent)):
+                return has_pointers and not callee.name.startswith("get_image_")
+            nodes = (e for each in walk_of(self._tree, helper).functions for e in each.walk())
+            return has_pointers or any(
+                e.type.may_be_global or e.type.points_to_global for e in nodes
+            )
         if node.type.kind == "pointer" and node.type.pointee.size:
             return node.type.pointee.space not in (GLOBAL, CONSTANT)
         return node.kind in ("StmtExpr", "CALL_EXPR")
@@ -143,6 +145,8 @@ class _Axis:
         test, steps, statements = self._header(loop)
         if loop.kind == "DO_STMT" or not (steps and steps[0].assigns and test.is_pure):
             raise _NotStrided
+        if not (steps[0].type.is_integer or steps[0].type.pointee):  # a trace follows one number
+            raise _NotStrided
         before = loop.operands[: loop.operands.index(test)]
         for each in (*before, test, *steps):
             self._outside(each)
@@ -159,6 +163,13 @@ class _Axis:
             raise _NotStrided
         self._varying |= {counter, *changed - own}
         self.loops.append(loop)
+
+
+def _is_guard(choice: AstNode) -> bool:
+    """Whether it is `if (...) return;`, outside any other statement of the kernel."""
+    arms = [[(e.kind, e.operands) for e in _statements(arm)] for arm in choice.operands[1:]]
+    is_outermost = choice.kind == "IF_STMT" and not choice.parent.parent.parent
+    return is_outermost and arms == [[("RETURN_STMT", [])]]
 
 
 def _statements(body: AstNode) -> list[AstNode]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from .libclang import kind_of
 from .syntax import AS_TYPE, CAST, COMPONENT, LOCAL, LOOPS, UNEXPOSED, AstNode
 from .tree import Tree
@@ -74,6 +76,9 @@ class Walk:
             target = next((each.type.pointee for each in node.operands[1:2]), None)
             if not target or target.space != LOCAL:
                 self.why_whole = f"it uses global atomics ({name})"
+
+
+walk_of = functools.lru_cache(maxsize=1024)(Walk)
 
 
 def _is_opaque(node: AstNode) -> bool:

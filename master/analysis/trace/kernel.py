@@ -8,7 +8,7 @@ from ...plan.tasks import Reduction
 from .. import steps
 from ..frontend.syntax import AstNode
 from ..frontend.tree import Tree
-from ..frontend.walk import Walk
+from ..frontend.walk import walk_of
 from ..solve.accesses import READ, Trace
 from .inputs import Inputs
 from .machine import Machine
@@ -66,7 +66,9 @@ def _run(tree: Tree, kernel: AstNode, inputs: Inputs, with_reals: bool) -> tuple
     # The statements before the one that failed can still prove a race or an overrun.
     settled = [] if tracer.loads.followed else effects.accesses[: tracer.settled]
     sure = dict.fromkeys(each for each in settled if each.is_sure)
-    return untraced(inputs, why, Walk(tree, kernel).why_whole)._replace(accesses=tuple(sure)), False
+    return untraced(inputs, why, walk_of(tree, kernel).why_whole)._replace(
+        accesses=tuple(sure)
+    ), False
 
 
 def untraced(inputs: Inputs, why: str, signals: str | None) -> Trace:

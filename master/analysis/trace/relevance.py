@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..frontend.images import IMAGE_ACCESS
 from ..frontend.syntax import CONSTANT, GENERIC, GLOBAL, LOCAL, LOOPS, AstNode, Type
 from ..frontend.tree import Tree
-from ..frontend.walk import Walk
+from ..frontend.walk import walk_of
 from .values import is_followed
 
 _CHOICES = "IF_STMT", "SWITCH_STMT", "CONDITIONAL_OPERATOR"
@@ -38,9 +38,8 @@ class Relevance:
         self._tree, self._with_reals = tree, with_reals
         self._needs: dict[Hashable, list[Hashable]] = {}
         self._needed: set[Hashable] = set()
-        self._hazards: dict[AstNode, str | None] = {}
         pending: list[Hashable] = []
-        for function in Walk(tree, kernel).functions:
+        for function in walk_of(tree, kernel).functions:
             for node in function.walk():
                 self._note(node, function)
                 pending += _addressing(node)
@@ -57,9 +56,7 @@ class Relevance:
 
     def hazard_in(self, code: AstNode) -> str | None:
         """Says why this code, or what it calls, may let work-groups see each other's work."""
-        if code not in self._hazards:
-            self._hazards[code] = Walk(self._tree, code).why_whole
-        return self._hazards[code]
+        return walk_of(self._tree, code).why_whole
 
     def _note(self, node: AstNode, function: AstNode) -> None:
         """Adds the edges that a declaration, an assignment, a call, a jump or a branch makes."""

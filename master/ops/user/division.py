@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -85,8 +87,14 @@ class Divider:
                 return Division(pieces, {**cramped, **left_out}, limits.may_shift)
         return Division({}, cramped)
 
-    def keep_placement(self) -> None:
+    def keep_placement(self, division: Division) -> None:
         """Has later launches on these cluster arrays divided as this one is."""
+        is_settled = (
+            self._former and self._split and self._former.split.shares == self._split.shares
+        )
+        if is_settled and len(division.pieces) > 1:
+            most = max(itertools.starmap(self._bytes_from_others, division.pieces.items()))
+            self._kernel.shuffled.observe(most, time.monotonic())
         for rate in self._kernel.rates.values():
             rate.clear_totals()
         if self._split:
@@ -94,6 +102,15 @@ class Divider:
             placement.change_to(self._split)
             for array in self._resident:
                 array.buffer.follow(placement)
+
+    def _bytes_from_others(self, device: RemoteDevice, pieces: list[Piece]) -> int:
+        """Counts what the device needs of changing arrays that only other devices hold."""
+        total = 0
+        for array, frames in zip(self._arrays, zip(*(piece.frames for piece in pieces))):
+            if (buffer := array.buffer).home is None and buffer.version > 1:
+                needs = Region.union([frame.needs for frame in frames]).shifted(array.start)
+                total += buffer.missing_from(device, needs) - buffer.only_on_master(needs)
+        return total
 
     async def _shares(self, devices: list[RemoteDevice]) -> tuple[Shares, dict[str, str]]:
         former = self._former = self._former_placement(devices)
@@ -215,6 +232,7 @@ class Divider:
             elif buffer.version > 1:  # it changes, so what several devices read travels again
                 halo += up.fixed
             merged += down.fixed
+        halo = max(halo, self._kernel.shuffled.current(time.monotonic()))
         link = device.link.pipe.bytes_per_second
         compute = math.prod(self._whole.size) / self._kernel.rate_on(device)
         found = offer(device, compute, setup / link, sent / link, received / link, merged / link)

@@ -16,7 +16,7 @@ from ...errors import BuildError, ClusterError
 from ...net.outcome import together
 from ...plan.images import ImageShape
 from ...plan.ndrange import NDRange, Sizes, choose_local_size
-from ...plan.rates import KernelRate
+from ...plan.rates import KernelRate, Recurring
 from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
 from .builds import build
@@ -61,6 +61,8 @@ class KernelState:
     fits: dict[Any, Fit] = field(default_factory=dict)
     seen: dict[Any, str | None] = field(default_factory=dict)  # ranges; why one was rerun whole
     spreads: dict[Any, NDRange | None] = field(default_factory=dict)  # for grid-stride loops
+    # The bytes that a device of a split lacks, because other kernels cut the arrays another way.
+    shuffled: Recurring = field(default_factory=Recurring)
     may_shift: bool = True  # until a driver refuses to build it so
     _views: WeakKeyDictionary[RemoteDevice, Compiled] = field(default_factory=WeakKeyDictionary)
     _lock: threading.Lock = field(default_factory=threading.Lock)

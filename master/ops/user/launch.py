@@ -60,7 +60,7 @@ class LaunchJob(Job):
         survey, is_known = None, bool(kernel.surveys.find(*question))
         if not (division := self._unsurveyed(fit, restrictions, is_known)):
             survey, divider, division = await self._divide(fit, restrictions)
-            divider.keep_placement()
+            divider.keep_placement(division)
         why_whole = self._why_whole(fit, survey, restrictions)
         left_out = {**fit.left_out, **division.left_out}
         pieces = [piece for listed in division.pieces.values() for piece in listed]
