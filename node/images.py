@@ -87,12 +87,12 @@ def formats(device: Any) -> dict[int, list[list[tuple[int, int]]]]:
     """Lists, for each kind of image, the formats that can be read, and those to write too."""
     if not device.image_support:
         return {}
-    context = cl.Context([device])
+    context = functools.cache(lambda: cl.Context([device]))
 
     def listed(kind: int, flags: int) -> list[tuple[int, int]]:
         try:
-            found = cl.get_supported_image_formats(context, flags, kind)
-        except cl.Error:  # OpenCL 1.1 knows only two kinds
+            found = cl.get_supported_image_formats(context(), flags, kind)
+        except cl.Error:  # OpenCL 1.1 knows only two kinds, and a busy device may give no context
             return []
         return [(int(each.channel_order), int(each.channel_data_type)) for each in found]
 
