@@ -20,7 +20,7 @@ from .frontend.branches import keep_taken
 from .frontend.dialect import doubts
 from .frontend.directives import vocabulary
 from .frontend.grid_stride import StridedLoop, strided_loops
-from .frontend.images import pixel_types, samplers_by_number
+from .frontend.images import SAMPLER_CONSTANTS, pixel_types, samplers_by_number
 from .frontend.layouts import Layouts, shared_types
 from .frontend.lengths import Length, length_of
 from .frontend.libclang import kind_of
@@ -171,7 +171,9 @@ class _Reading:
         self._shifted: tuple[str, set[str]] | None = None
         self._untraced: dict[str, str | None] = {}  # by kernel: why it cannot be traced
         parse = parser.parse_as_driver(text, shlex.split(source.options), bits, dialect)
-        samplers = samplers_by_number(dialect.macros if dialect else None)
+        samplers = samplers_by_number(
+            dialect.samplers if dialect else (*SAMPLER_CONSTANTS.values(),)
+        )
         self._unit, self._tree = parse.unit, Tree(parse.unit, bits, parse.broken, samplers)
         self._has_layout = parse.has_layout and kernel.is_understood
         self._is_faithful = self._knows_branches and self._has_layout and not parse.error

@@ -93,6 +93,7 @@ class Dialect(NamedTuple):
     # Each macro in doubt that it defines, and its expansion: the name itself if it takes arguments.
     macros: tuple[tuple[str, str], ...]
     layout: tuple[int, ...]  # for each of LAYOUT_QUESTIONS, or 0; empty if the layout cannot matter
+    samplers: tuple[int, ...] = ()  # the values of SAMPLER_CONSTANTS, where they can matter
 
     @property
     def aligns_by_size(self) -> bool:
@@ -199,10 +200,14 @@ def decode(answer: bytes, wanted: Doubts) -> Dialect:
     found = [re.fullmatch(r"(\w+) \((.*)\)", line) for line in lines]
     if end != "." or not all(found):
         raise ValueError("the driver's answer is damaged")
-    macros = {m[1]: m[2] for m in found if m}
-    known = {"__LINE__", *macros}
-    macros.update((n, str(value)) for (n, m), value in zip(_NUMBERS.items(), numbers) if m in known)
+    spelt = {m[1]: m[2] for m in found if m}
+    known = {"__LINE__", *spelt}
+    values = {n: value for (n, m), value in zip(_NUMBERS.items(), numbers.tolist()) if m in known}
+    macros = {**{name: str(value) for name, value in values.items()}, **spelt}
     return Dialect(
         tuple(sorted(each for each in macros.items() if each[0] in wanted.names)),
         tuple(layout.tolist()) if wanted.needs_layout else (),
+        tuple(
+            values[name] for name in SAMPLER_CONSTANTS if name in wanted.names and name in values
+        ),
     )

@@ -30,12 +30,9 @@ IMAGE_CONSTANTS = {
 
 
 @functools.lru_cache(maxsize=16)
-def samplers_by_number(macros: tuple[tuple[str, str], ...] | None) -> dict[int, Sampler]:
-    """Decodes with a driver's macros, or with None clang's. It is empty if any is missing."""
-    given = SAMPLER_CONSTANTS if macros is None else dict(macros)
-    try:
-        numbers = [int(given[name]) for name in SAMPLER_CONSTANTS]
-    except (KeyError, ValueError):
+def samplers_by_number(numbers: tuple[int, ...]) -> dict[int, Sampler]:
+    """Decodes with a driver's values of SAMPLER_CONSTANTS. It is empty if any is missing."""
+    if len(numbers) < len(SAMPLER_CONSTANTS):
         return {}
     parts = (
         zip((False, True), numbers[:2]),
