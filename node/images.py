@@ -41,7 +41,7 @@ class Images:
         self._queue, self._buffers = queue, buffers
         self._samplers = functools.cache(functools.partial(cl.Sampler, queue.context))
         self._in_use: list[Any] = []
-        self._written: list[tuple[Any, Any, dict[str, Any]]] = []
+        self._written: list[tuple[Any, ...]] = []
 
     def argument(self, given: dict[str, Any]) -> Any:
         """Finds or makes the image or the sampler. Call `release` after the launch."""
@@ -62,21 +62,21 @@ class Images:
         if is_copied and given["bytes"]:
             unit = pixel_bytes * math.prod(size[:-1])  # a row, a slice or a layer
             first, stop = given["bytes"][0] // unit, -(-given["bytes"][1] // unit)
-            part = {
-                "offset": lead + first * unit,
-                "origin": (*[0] * (len(size) - 1), first),
-                "region": (*size[:-1], stop - first),
-            }
+            box = (*[0] * (len(size) - 1), first), (*size[:-1], stop - first)
+            start, nbytes = lead + first * unit, (stop - first) * unit
             # enqueue_copy knows only some kinds of image.
-            cl._cl._enqueue_copy_buffer_to_image(self._queue, mapped.device, image, **part)
+            cl._cl._enqueue_copy_buffer_to_image(self._queue, mapped.device, image, start, *box)
             if is_written:
-                self._written.append((mapped.device, image, part))
+                # Rusticl 25 copies from an image to the wrong place, unless the offset is 0.
+                staging = cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, nbytes)
+                self._written.append((image, box, staging, mapped.device, start))
         return image
 
     def store(self) -> None:
         """Queues the copies of what the launch that was just queued may write."""
-        for buffer, image, part in self._written:
-            cl._cl._enqueue_copy_image_to_buffer(self._queue, image, buffer, **part)
+        for image, box, staging, buffer, start in self._written:
+            cl._cl._enqueue_copy_image_to_buffer(self._queue, image, staging, *box, 0)
+            cl.enqueue_copy(self._queue, buffer, staging, byte_count=staging.size, dst_offset=start)
 
     def release(self) -> None:
         self._in_use.clear()

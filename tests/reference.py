@@ -16,12 +16,31 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from master import Sampler
-from master.ops.images import ShapedImage
-
 
 class Local(NamedTuple):
     size: int
+
+
+class Picture(NamedTuple):
+    """An image, in a form that needs no clspan where the driver runs."""
+
+    pixels: np.ndarray
+    kind: int
+    form: tuple
+    size: tuple
+
+
+class Sampling(NamedTuple):
+    numbers: tuple
+
+
+def _plain(argument):
+    if type(argument).__name__ == "ShapedImage":
+        pixels, (kind, order, channel_type, size, _) = argument
+        return Picture(pixels, int(kind), (order, channel_type), size)
+    if type(argument).__name__ == "Sampler":
+        return Sampling(argument.numbers)
+    return Local(argument.size) if isinstance(argument, cl.LocalMemory) else argument
 
 
 class Reference:
@@ -43,7 +62,7 @@ class Reference:
 
     def run(self, source, kernel, size, local, *arguments, global_offset=None, options=""):
         """Returns the arguments as they are afterwards. The given ones stay as they were."""
-        plain = [Local(a.size) if isinstance(a, cl.LocalMemory) else a for a in arguments]
+        plain = list(map(_plain, arguments))
         self._send((source, options, kernel, size, local, global_offset, plain))
         answer = pickle.load(self._process.stdout)
         assert not isinstance(answer, str), answer
@@ -56,7 +75,7 @@ class Reference:
         expected = self.run(source, kernel, size, local, *arguments, options=options, **offset)
         run = cluster.program(source, options)[kernel](size, local, *arguments, **offset)
         for ours, theirs in zip(arguments, expected):
-            if isinstance(ours, ShapedImage):
+            if isinstance(theirs, Picture):
                 ours, theirs = ours.pixels, theirs.pixels
             if isinstance(ours, np.ndarray):
                 np.testing.assert_array_equal(as_bytes(ours), as_bytes(theirs))
@@ -79,18 +98,15 @@ def is_split(run):
     return run.why_whole is None and len({name.split("/")[0] for name in run.work}) > 1
 
 
-def _image(context, pixels, shape):
+def _image(context, pixels, kind, form, size):
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
     described, contents = cl.ImageDescriptor(), as_bytes(pixels)
-    described.image_type, described.pitches = int(shape.kind), (0, 0)
-    described.shape = shape.size[: len(shape.size) - shape.kind.is_array]
-    described.array_size = shape.size[-1]
+    described.image_type, described.pitches = kind, (0, 0)
+    is_array = kind in (cl.mem_object_type.IMAGE1D_ARRAY, cl.mem_object_type.IMAGE2D_ARRAY)
+    described.shape = size[: len(size) - is_array]
+    described.array_size = size[-1]
     described.num_mip_levels = described.num_samples = 0
-    if shape.kind.name.endswith("BUFFER"):
-        buffer = described.buffer = cl.Buffer(context, flags, hostbuf=contents)  # noqa: F841
-        flags, contents = cl.mem_flags.READ_WRITE, None
-    form = cl.ImageFormat(shape.order, shape.channel_type)
-    return cl.Image(context, flags, form, hostbuf=contents, desc=described)
+    return cl.Image(context, flags, cl.ImageFormat(*form), hostbuf=contents, desc=described)
 
 
 def serve():
@@ -105,9 +121,9 @@ def serve():
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         arrays = {id(a): a for a in arguments if isinstance(a, np.ndarray)}
         buffers = {key: cl.Buffer(context, flags, hostbuf=as_bytes(a)) for key, a in arrays.items()}
-        images = [a for a in arguments if isinstance(a, ShapedImage)]
+        images = [a for a in arguments if isinstance(a, Picture)]
         buffers.update({id(a): _image(context, *a) for a in images})
-        samplers = [a for a in arguments if isinstance(a, Sampler)]
+        samplers = [a for a in arguments if isinstance(a, Sampling)]
         buffers.update({id(a): cl.Sampler(context, *a.numbers) for a in samplers})
         kernel = cl.Kernel(build(source, options), name)
         for index, a in enumerate(arguments):
@@ -117,7 +133,7 @@ def serve():
         for key, array in arrays.items():
             cl.enqueue_copy(queue, as_bytes(array), buffers[key])
         for image in images:
-            box = {"origin": (0, 0, 0), "region": (*image.shape.size, 1, 1)[:3]}
+            box = {"origin": (0, 0, 0), "region": (*image.size, 1, 1)[:3]}
             cl._cl._enqueue_read_image(
                 queue, buffers[id(image)], hostbuf=as_bytes(image.pixels), **box
             )

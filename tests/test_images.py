@@ -16,6 +16,7 @@ from tracing import QUICK_DRIVER, as_mask
 from master import Cluster, KernelError, Sampler
 from master.ops.images import Image
 from master.plan.images import ADDRESSING_MODES, FILTERS, ImageKind
+from node.drivers import POCL
 
 SEEDS = range(*map(int, os.environ.get("KERNEL_SEEDS", "400").split(":")))
 SOURCE = """
@@ -95,7 +96,10 @@ def test_no_pixel_outside_a_footprint_bears_on_the_result(reference):
             modes = (
                 ADDRESSING_MODES if (normalized := is_real and seed % 2) else ADDRESSING_MODES[:3]
             )
-            how = Sampler(bool(normalized), chooser.choice(modes), chooser.choice(FILTERS))
+            modes = modes[reference.traits["platform"] != POCL :]  # "none" is undefined outside
+            how = Sampler(
+                bool(normalized), chooser.choice(modes), chooser.choice(FILTERS[: 1 + is_real])
+            )
             units = np.array([*(sides if normalized else []), 1, 1, 1, 1][:4], np.float32)
             units[len(sides) - 1] = 1 if "array" in kind else units[len(sides) - 1]
             numbers = (

@@ -15,6 +15,7 @@ FILES = [
     "test_user_reading.py",
     "test_typical_kernels.py",
     "test_generated_kernels.py",
+    "test_images.py",
 ]
 CASES = [
     case(platform, file, group=f"{platform}-{file}")
@@ -27,8 +28,9 @@ LEFT_OUT = {
     "pocl7": [
         "test_user_split.py::test_work_item_functions_answer_for_the_whole_range",
         "test_user_split.py::test_the_chosen_local_size_is_the_same_split_or_not",
-    ]
+    ],
 }
+ON_OCLGRIND = "test_images.py::test_every_kind_gives_one_devices_answer[True]"
 # Unoptimised, nor can it link a kernel whose helper function calls get_group_id or its kin.
 ENVIRONMENTS = {"pocl7": {"KERNEL_OPTIONS": ""}}
 
@@ -39,7 +41,7 @@ def test_they_pass(platform, file, tmp_path):
     python_on(platform)  # so that installing it counts against no test's own limit of time
     report = tmp_path / "report.xml"
     options = [f"--platform={platform}", f"--junitxml={report}", f"--basetemp={tmp_path / 'inner'}"]
-    options += [f"--deselect=tests/{test}" for test in LEFT_OUT.get(platform, [])]
+    options += [f"--deselect=tests/{test}" for test in (ON_OCLGRIND, *LEFT_OUT.get(platform, []))]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", *options, f"tests/{file}"],
         cwd=ROOT,

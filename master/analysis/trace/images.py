@@ -86,11 +86,13 @@ class ImageFunctions:
             x = x and x._replace(error=x.error + (side * UNIT >> 19))
         if not x:
             return self._unknowns.within(0, side - 1, node, FROM_REAL)
-        if is_linear:
-            x = Real(x.scaled, x.error + UNIT // 2 + _FILTER_ERROR)
-        elif x.error:
-            x = Real(x.scaled, x.error + _FILTER_ERROR)
-        return self._arithmetic.rounded(x, "floor", node)
+        error = x.error + _FILTER_ERROR if x.error or is_linear else 0
+        first = self._arithmetic.rounded(
+            Real(x.scaled - UNIT // 2 * is_linear, error), "floor", node
+        )
+        # A pixel of no weight may still bring a NaN. Mesa reads one even after clamping.
+        first = first if "repeat" in sampler.addressing else maximum(first, ZERO)
+        return first + self._unknowns.within(0, is_linear, node, FROM_REAL)
 
     def _layer(self, x: Value, count: int, sampler: Sampler, node: AstNode) -> Sum:
         if sampler.normalized:  # PoCL scales the layer too, which OpenCL says not to
