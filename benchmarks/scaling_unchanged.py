@@ -43,14 +43,18 @@ def efficiency(program: Program, nodes: int = NODES, target: str = ">= 0.85") ->
             for _ in range(ROUNDS):
                 started = time.perf_counter()
                 outcome = program.run(cluster)
-                times.append((time.perf_counter() - started, outcome.seconds))
+                seconds = time.perf_counter() - started
+                computing = sum(kernel["kernel_seconds"] for kernel in cluster.kernels())
+                times.append((seconds, outcome.seconds, computing))
                 outcome.check(expected)
             used = {device for kernel in cluster.kernels() for device in kernel["work"]}
-    whole, own = map(statistics.median, zip(*times))
+    whole, own, computing = map(statistics.median, zip(*times))
     title = f"emulated: {program.title}, {len(used)} of {nodes} nodes, 1gbit"
     cells = {"work": title, "beside": origin, "the whole command": f"{whole:.1f} s"}
     cells |= {"efficiency": f"{least / whole:.2f}", "by its own clock": f"{own:.1f} s"}
-    print_row({**cells, "efficiency by that": f"{least / own:.2f}"})
+    cells |= {"efficiency by that": f"{least / own:.2f}"}
+    # Unlike the bound, this comes from the same run, so a change in the host's speed cancels out.
+    print_row({**cells, "share in kernels": f"{computing / whole:.2f}"})
     judge(title, least / whole, target)
 
 
