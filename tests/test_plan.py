@@ -10,6 +10,7 @@ from hypothesis.extra.numpy import array_shapes, basic_indices
 
 from master.plan.costs import GRAPH_SECONDS, Choice, Offer, apportion, interleave, levelled
 from master.plan.ndrange import choose_local_size
+from master.plan.rates import Recurring
 from master.plan.regions import Region
 from master.plan.slices import Selection
 from master.plan.tiles import Extent, choose_tile, deal_in_grid, order_tiles
@@ -233,3 +234,13 @@ def test_a_cost_of_splitting_at_all_does_not_limit_the_devices():
         return len(Choice(offers, 8, always_split=False).chosen)
 
     assert (chosen(0.5), chosen(1)) == (1, 8)
+
+
+def test_only_an_amount_that_keeps_coming_counts_as_recurring():
+    amount = Recurring()
+    for now, (observed, expected) in enumerate(
+        [(9, 0), (7, 0), (8, 7), (0, 0), (5, 0), (5, 0), (5, 5)]
+    ):
+        amount.observe(observed, now)
+        assert amount.current(now) == expected
+    assert amount.current(1000) == 0
