@@ -29,6 +29,9 @@ def name_of(item: pytest.Item) -> str:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    # test_get_info reads this attribute, which pyopencl lacks, on every vendor's driver except
+    # PoCL's and Intel's. Without it the test ends before it asks for an image's properties.
+    cl.Image.image = property(lambda image: image)  # type: ignore[attr-defined]
     if not config.option.collectonly:
         config.pluginmanager.register(Recorder(Batch.ordered()))
 
