@@ -52,6 +52,11 @@ class ImageShape(NamedTuple):
     pixel_bytes: int
 
     @property
+    def sides(self) -> tuple[int, ...]:
+        """The size without an array's number of layers."""
+        return self.size[: len(self.size) - self.kind.is_array]
+
+    @property
     def nbytes(self) -> int:
         return self.pixel_bytes * math.prod(self.size)
 

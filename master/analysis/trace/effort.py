@@ -74,12 +74,11 @@ class Effort:
         return call not in self._relevance and self._skip_irrelevant(function, arguments, call)
 
     def skip_irrelevant_loop(self, loop: AstNode) -> bool:
-        variables, outline = self._machine.variables, _outline(loop)
+        outline = _outline(loop)
         if outline.returns or not outline.is_closed:
             return False
         steps.spend(1 + len(outline.uses) // 4)
-        reached = [self._reached(*use) for use in outline.uses if use[0] in variables]
-        return self._skip_irrelevant(loop, tuple(reached), loop)
+        return self._skip_irrelevant(loop, self._all_reached(outline), loop)
 
     def skip_call(
         self, function: AstNode, arguments: Value, call: AstNode, fault: Unsupported | None = None
@@ -93,11 +92,10 @@ class Effort:
 
         Returns False if it cannot, as when a `goto` leaves it.
         """
-        variables, outline = self._machine.variables, _outline(code)
+        outline = _outline(code)
         steps.spend(outline.size // 2)
         if outline.is_closed:
-            reached = [self._reached(*use) for use in outline.uses if use[0] in variables]
-            self._give_up(code, tuple(reached), code, fault)
+            self._give_up(code, self._all_reached(outline), code, fault)
         return outline.is_closed
 
     def skip_if_short(self, expression: AstNode) -> bool:
@@ -112,6 +110,10 @@ class Effort:
         steps.spend(len(held) // 2)
         buffers = {n for each in held if type(each) is Pointer for n in each.targets if n >= 0}
         return bool(buffers) and buffers <= self._effects.escapes.keys()
+
+    def _all_reached(self, outline: _Outline) -> Value:
+        variables = self._machine.variables
+        return tuple([self._reached(*use) for use in outline.uses if use[0] in variables])
 
     def _reached(self, name: int, is_loaded: bool) -> Value:
         """Gives what code can change by this use of a variable: that, or what it points to."""

@@ -68,7 +68,7 @@ class ImageFunctions:
         if not sampler or (sampler.normalized and not is_real):
             anywhere = [self._unknowns.within(0, side - 1, node, _UNDEFINED) for side in shape.size]
             return self._touch(image, READ, anywhere, node)
-        sides = shape.size[: len(shape.size) - shape.kind.is_array]
+        sides = shape.sides
         indices = [self._index(x, side, sampler, node) for x, side in zip(at, sides)]
         pixel = [_addressed(x, side, sampler.addressing) for x, side in zip(indices, sides)]
         if shape.kind.is_array:
@@ -116,7 +116,7 @@ class ImageFunctions:
 
 def _size(name: str, shape: ImageShape) -> Value:
     """Answers `get_image_width` and its kin. Returns None for any other query."""
-    sides = shape.size[: len(shape.size) - shape.kind.is_array]
+    sides = shape.sides
     if name == "get_image_dim":
         return tuple(map(number, sides if len(sides) == 2 else (*sides, 0)))
     if name == "get_image_array_size":
