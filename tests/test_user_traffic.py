@@ -1,5 +1,7 @@
 """Launches move, and make room for, only the bytes that they touch."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -296,3 +298,14 @@ def test_a_kernel_that_does_not_build_when_shifted_still_splits(cluster):
     x = np.zeros(400_000, np.int32)
     assert is_split(cluster.program(source).k(x.shape, None, x))
     assert (x == 2).all()
+
+
+def test_a_device_with_a_thin_share_does_not_turn_the_cut_across_the_rows(cluster, program):
+    """Its halo is large beside its rows, but turning the cut would move both arrays whole."""
+    start = integers((N, N))
+    u, v = cluster.array(start), cluster.zeros((N, N), np.int32)
+    program.blur(u.shape, (160, 4), u, v, N).wait()
+    placement = u._buffer.placement
+    shares = dict(zip(placement.split.shares, (0.6, 0.025, 0.375)))
+    placement.change_to(dataclasses.replace(placement.split, shares=shares))
+    assert program.blur.explain(u.shape, (160, 4), v, u, N).cut_dimensions == (1,)

@@ -105,10 +105,10 @@ class Cutter:
     def uses(self, block: NDRange) -> list[Use]:
         return self._known.get(block) or self._used(block, self._footprints(block))
 
-    def best_axis(self, parts: Parts) -> int:
+    def best_axis(self, parts: int) -> int:
         """Chooses, of the axes that give the most parts, the one that moves the fewest bytes."""
         groups = self.whole.groups
-        wanted = min(parts if isinstance(parts, int) else len(parts), max(groups))
+        wanted = min(parts, max(groups))
         axes = [axis for axis, count in enumerate(groups) if count >= wanted]
         if len(axes) == 1 or self._cuts_cleanly(axes[-1], parts):
             return axes[-1]
@@ -197,11 +197,11 @@ class Cutter:
         middle = _middle_piece(self.whole, axis, parts)
         return middle, middle.size[axis] / self.whole.size[axis]
 
-    def _moved(self, axis: int, parts: Parts) -> float:
+    def _moved(self, axis: int, parts: int) -> float:
         middle, share = self.middle(axis, parts)
         return _traffic(self.uses(middle)) / share
 
-    def _cuts_cleanly(self, axis: int, parts: Parts) -> bool:
+    def _cuts_cleanly(self, axis: int, parts: int) -> bool:
         """Whether no other axis could do much better. Trying one across the rows takes long."""
         whole, (middle, _) = self.uses(self.whole), self.middle(axis, parts)
         ours, least = (

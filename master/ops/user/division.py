@@ -115,9 +115,10 @@ class Divider:
     async def _shares(self, devices: list[RemoteDevice]) -> tuple[Shares, dict[str, str]]:
         former = self._former = self._former_placement(devices)
         parts: Parts = max(len(devices), 2)
+        # Not by the shares, which follow timings: another axis would move all the arrays.
+        self._axis = await self._survey.ask(Cutter.best_axis, parts)
         if former and 2 <= len(former.split.shares) == len(devices) <= max(self._whole.groups):
             parts = tuple(former.split.shares.values())  # so the sample is a piece, solved once
-        self._axis = await self._survey.ask(Cutter.best_axis, parts)
         self._loads = await self._survey.ask(Cutter.loads, self._axis, parts)
         self._offers = {device: self._offer(device) for device in devices}
         most = 1 if self._why_whole else self._whole.groups[self._axis]
