@@ -13,7 +13,7 @@ from services import wait_until
 from torch import nn
 
 from master import Cluster
-from master.nn import UnsupportedModelError, forward, load_onnx
+from master.nn import UnsupportedModelError, load_onnx, prediction
 from master.nn.onnx import model
 from master.runtime.executor import BoundGraph
 
@@ -171,7 +171,7 @@ def test_constants_of_old_input_sizes_are_let_go(cluster, path):
 def test_inputs_of_any_type_and_layout(cluster, path, monkeypatch):
     w, b = numbers(6, 4), numbers(4)
     loaded = load_onnx(write(path, DENSE, (1, 6), {"w": w, "b": b}), cluster)
-    monkeypatch.setattr(forward, "_CONVERTED_BYTES", 100)
+    monkeypatch.setattr(prediction, "_CONVERTED_BYTES", 100)
     x = numbers(9, 6).round()
     for given in (
         x.astype(float),

@@ -325,7 +325,7 @@ def predict_if_small(loaded):
     if max(np.prod(shape, dtype=float) for shape in shapes) > 1e4:
         return
     network, _ = loaded._network_for(list(map(tuple, shapes)))
-    if network.working_size < 1e5:
+    if network.working_bytes < 4e5:
         loaded.predict(*(np.ones(shape, x.dtype) for shape, x in zip(shapes, loaded.inputs)))
 
 

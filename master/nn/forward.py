@@ -2,95 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import MutableMapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..display.progress import Progress
-from ..ops.arrays import ClusterArray
 from ..ops.builtin import BuiltinJob, Room, TunedFor, in_runs
 from ..ops.tensor.arch import Arch
-from ..ops.tuning import Tuner
 from ..plan.costs import Choice, Offer
 from ..plan.hardware import Traits
 from ..plan.regions import Region
-from ..plan.tasks import Launch, Read, Step, Task, Write, bind
-from ..plan.tiles import ceiling, even_parts, round_up, steps_of
-from ..runtime.context import Context
+from ..plan.tasks import Read, Step, Task, Write, bind
+from ..plan.tiles import ceiling, even_parts, round_up
 from ..runtime.device import RemoteDevice
 from ..runtime.execute.job import fetch_seconds, offer, transfer_seconds
 from ..runtime.memory.buffer import Buffer
-from ..runtime.tally import Tally
-from .graph.network import Form
+from .graph.network import Form, LoweredNode
 
 # A micro-batch is large enough to repay reading the weights, and no larger.
 _WORKING_BYTES = {True: 64 << 20, False: 1 << 30}  # on a CPU, and otherwise
 _LONGEST_SECONDS = 2.0
 _MEASURABLE_SECONDS = 0.005
-_CONVERTED_BYTES = 128 << 20  # inputs that need a copy are copied this much at a time
 
 
 class Runnable(Protocol):
     """What the job needs of a network. `Network` describes each member."""
 
     scales: bool
-    port_sizes: list[int]
+    port_bytes: list[int]
 
     @property
     def weights(self) -> set[Buffer]: ...
 
     @property
-    def working_size(self) -> int: ...
+    def working_bytes(self) -> int: ...
 
     def work(self, form: Form) -> float: ...
 
-    def launches(self, form: Form, samples: int) -> list[list[Launch]]: ...
-
-
-def run_forward(
-    context: Context,
-    network: Runnable,
-    arrays: Sequence[Any],
-    rows: int,
-    results: Sequence[np.ndarray],
-    speeds: MutableMapping[RemoteDevice, float],
-) -> None:
-    """Runs the network on the arrays, and fills the results.
-
-    A sample is `rows` of each input, or with 0 all of it, and one row of each result.
-    """
-    dtype, samples = results[0].dtype, len(results[0])
-    is_ready = all(_is_ready(x, dtype) for x in arrays)
-    sample_bytes = sum(network.port_sizes[: len(arrays)]) * dtype.itemsize
-    most = samples if is_ready else max(_CONVERTED_BYTES // sample_bytes, 1)
-    tally, tuned_for = Tally("predict"), Tuner.of(context, dtype).tuned_for
-    with contextlib.closing(Progress()) as progress:
-        for part in steps_of(samples, most):
-            picked = slice(part.start * rows, part.stop * rows) if rows else ...
-            inputs = [_buffer(context, x if is_ready else _dense(x[picked], dtype)) for x in arrays]
-            outputs = [Buffer.borrow(y[part.start : part.stop], is_result=True) for y in results]
-            buffers, always_split = (inputs, outputs), context.scope.always_split
-            job = ForwardJob(network, len(part), buffers, dtype, tuned_for, always_split, speeds)
-            progress.begin_part(part.start / samples, len(part) / samples)
-            context.run(job, "predict", {*inputs, *network.weights}, outputs, (tally, progress))
-            del job, inputs, buffers  # before the next part is converted
-
-
-def _is_ready(x: Any, dtype: np.dtype[Any]) -> bool:
-    is_dense = x.flags.c_contiguous if isinstance(x, np.ndarray) else isinstance(x, ClusterArray)
-    is_dense = is_dense and (isinstance(x, np.ndarray) or x.nbytes == x._buffer.nbytes)
-    return bool(is_dense and x.dtype == dtype)
-
-
-def _dense(x: Any, dtype: np.dtype[Any]) -> np.ndarray:
-    return np.ascontiguousarray(x.toarray() if hasattr(x, "toarray") else x, dtype)
-
-
-def _buffer(context: Context, x: Any) -> Buffer:
-    return x._buffer_for(context) if isinstance(x, ClusterArray) else Buffer.borrow(x)
+    def lowered(self, form: Form, samples: int) -> list[LoweredNode]: ...
 
 
 class ForwardJob(BuiltinJob):
@@ -136,7 +86,7 @@ class ForwardJob(BuiltinJob):
         return self._work[traits]
 
     def _most_samples(self, traits: Traits) -> int:
-        sample_bytes = max(self._network.working_size, 1) * self._dtype.itemsize
+        sample_bytes = max(self._network.working_bytes, 1)
         most = _WORKING_BYTES[traits.type == "cpu"] // sample_bytes
         return max(most, 1) if self._network.scales else 1
 
@@ -175,11 +125,11 @@ class ForwardJob(BuiltinJob):
     def _steps(
         self, memory: int, usual: int, in_layers: bool, part: range, traits: Traits
     ) -> list[Step]:
-        sizes = (size * self._dtype.itemsize for size in self._network.port_sizes)
+        sizes = self._network.port_bytes
         regions = iter([Region.span(part.start * size, part.stop * size) for size in sizes])
         ports: list[Any] = [Read(x, next(regions), once=x.home is not None) for x in self._inputs]
         ports += (Write(buffer, next(regions)) for buffer in self._outputs)
 
-        layers = self._network.launches(self._form(traits, memory, usual), len(part))
-        steps: list[Step] = [bind(layer, ports) for layer in layers]
+        layers = self._network.lowered(self._form(traits, memory, usual), len(part))
+        steps: list[Step] = [bind(layer.launches, ports) for layer in layers]
         return steps if in_layers else [[launch for step in steps for launch in step]]

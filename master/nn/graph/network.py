@@ -12,7 +12,7 @@ from ...ops.tensor.arch import Arch, Epilogue
 from ...ops.tensor.filters import Filters
 from ...ops.tensor.methods import MOVE_COST, Method, choose_method
 from ...plan.caching import cached
-from ...plan.tasks import Launch, Port
+from ...plan.tasks import Launch, Port, Scratch
 from ...plan.views import View
 from ...plan.windows import ConvShape
 from ...runtime.memory.buffer import Buffer
@@ -30,6 +30,14 @@ class Form(NamedTuple):
     arch: Arch
     usual_samples: int  # methods are chosen for this many, so that all passes share their weights
     may_grow: bool  # whether there is room for weights that are larger but faster
+
+
+class LoweredNode(NamedTuple):
+    """One node of a graph, as launches for some number of samples."""
+
+    launches: list[Launch]  # their inputs and outputs are ports, still to be bound
+    work: float  # in floating-point operations or their like
+    live: tuple[Scratch, ...]  # the bytes of scratch memory that later nodes need from here on
 
 
 class Network:
@@ -53,34 +61,47 @@ class Network:
         self._traced = inputs[0].shape[0] if inputs[0].shape else 1
         self.scales = self._keeps_samples_apart([*inputs, *self.outputs])
         self.port_sizes = [self._sample_size(value) for value in self._ports]
+        self._itemsize = constants._dtype.itemsize
+        self.port_bytes = [size * self._itemsize for size in self.port_sizes]
         self._slots, self._slot_sizes = self._assign_slots()
         self._constants = {node: _constants_of(node, constants) for node in self._nodes}
-        self._launches: dict[tuple[Form, int], list[list[Launch]]] = {}
+        self._launches: dict[tuple[Form, int], list[LoweredNode]] = {}
 
     @property
     def weights(self) -> set[Buffer]:
         return {each.read.array for listed in self._constants.values() for each in listed}
 
     @property
-    def working_size(self) -> int:
-        """The elements of memory that each sample needs."""
-        return sum(self._slot_sizes) + sum(self.port_sizes)
+    def working_bytes(self) -> int:
+        """The memory that each sample needs."""
+        return (sum(self._slot_sizes) + sum(self.port_sizes)) * self._itemsize
 
     def work(self, form: Form) -> float:
         """Estimates the cost of one sample, in floating-point operations or their like."""
-        samples, total = form.usual_samples, 0.0
-        for node in self._nodes:
-            if isinstance(node, Convolution):
-                total += self._method(form, node).work
-            else:
-                views = node.y, *node.reads
-                total += MOVE_COST * sum(self._scaled(view, samples).size for view in views)
-        return max(total / samples, 1)
+        return max(sum(self._work(form, node) for node in self._nodes), 1)
 
-    def launches(self, form: Form, samples: int) -> list[list[Launch]]:
-        """Returns each node's launches. Their inputs and outputs are ports, still to be bound."""
-        made = (self._node_launches(form, samples, node) for node in self._nodes)
-        return cached(self._launches, (form, samples), FORMS_KEPT, lambda: list(made))
+    def lowered(self, form: Form, samples: int) -> list[LoweredNode]:
+        """Returns the nodes in order, each with its launches for this many samples."""
+
+        def lower() -> list[LoweredNode]:
+            last = {id(view.buffer): node for node in self._nodes for view in node.reads}
+            live: dict[Value, Scratch] = {}
+            made = []
+            for node in self._nodes:
+                if (value := node.y.buffer) in self._slots:
+                    size = samples * self._sample_size(value)
+                    live[value] = form.arch.scratch(f"slot {self._slots[value]}", size)
+                live = {value: each for value, each in live.items() if last[id(value)] is not node}
+                launches, work = self._node_launches(form, samples, node), self._work(form, node)
+                made.append(LoweredNode(launches, samples * work, tuple(live.values())))
+            return made
+
+        return cached(self._launches, (form, samples), FORMS_KEPT, lower)
+
+    def _work(self, form: Form, node: Node) -> float:
+        if isinstance(node, Convolution):
+            return self._method(form, node).work / form.usual_samples
+        return MOVE_COST * sum(self._scaled(view, 1).size for view in (node.y, *node.reads))
 
     def _node_launches(self, form: Form, samples: int, node: Node) -> list[Launch]:
         arch, constants = form.arch, (each.read for each in self._constants[node])

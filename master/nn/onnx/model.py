@@ -16,10 +16,10 @@ from ...ops.arrays import ClusterArray, new_result
 from ...plan.caching import cached
 from ...plan.views import Shape
 from ...runtime.context import Context
-from ..forward import run_forward
 from ..graph.builder import MOST_ELEMENTS, Graph
 from ..graph.constants import Constants
 from ..graph.network import Network
+from ..prediction import run_forward
 from .file import OnnxFile, Signature, UnsupportedModelError
 
 _NETWORKS_KEPT = 16  # each for one size of input

@@ -7,7 +7,7 @@ from ...plan.caching import cached
 from ...plan.tasks import Launch, Port, Read
 from ...plan.views import View
 from ...runtime.memory.buffer import Buffer
-from ..graph.network import FORMS_KEPT, Form
+from ..graph.network import FORMS_KEPT, Form, LoweredNode
 from .chain import Chain
 from .layers import Batch
 from .tape import Tape
@@ -20,16 +20,22 @@ class Inference:
 
     def __init__(self, chain: Chain, weights: Buffer) -> None:
         self.port_sizes = [chain.input_size, chain.output_size]
-        self.weights, self.working_size = {weights}, chain.working_size
+        self.port_bytes = [size * chain.dtype.itemsize for size in self.port_sizes]
+        self.weights, self.working_bytes = {weights}, chain.working_size * chain.dtype.itemsize
         self._chain, self._read = chain, Read(weights, weights.whole)
-        self._launches: dict[tuple[Form, int], list[list[Launch]]] = {}
+        self._launches: dict[tuple[Form, int], list[LoweredNode]] = {}
 
     def work(self, form: Form) -> float:
         return self._chain.work
 
-    def launches(self, form: Form, samples: int) -> list[list[Launch]]:
+    def lowered(self, form: Form, samples: int) -> list[LoweredNode]:
         key = form, samples
-        return cached(self._launches, key, FORMS_KEPT, lambda: [self._make(*key)])
+        return cached(
+            self._launches,
+            key,
+            FORMS_KEPT,
+            lambda: [LoweredNode(self._make(*key), samples * self._chain.work, ())],
+        )
 
     def _make(self, form: Form, samples: int) -> list[Launch]:
         arch, sizes = form.arch, [samples * size for size in self.port_sizes]

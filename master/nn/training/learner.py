@@ -17,7 +17,7 @@ from ...ops.arrays import ClusterArray, new_result
 from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
 from ...runtime.tally import Tally
-from ..forward import run_forward
+from ..prediction import run_forward
 from .chain import Chain
 from .inference import Inference
 from .job import DivergenceError, Step, TrainingJob
