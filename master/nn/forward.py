@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import MutableMapping, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -43,6 +44,14 @@ class Runnable(Protocol):
     def lowered(self, form: Form, samples: int) -> list[LoweredNode]: ...
 
 
+class ForwardMemo:
+    """What one model's forward passes have learnt, for the next to plan by."""
+
+    def __init__(self) -> None:
+        # Each device's measured rate on the model, as a share of its matmul's.
+        self.speeds: weakref.WeakKeyDictionary[RemoteDevice, float] = weakref.WeakKeyDictionary()
+
+
 class ForwardJob(BuiltinJob):
     """Runs a network's forward pass, with a micro-batch of the samples in each task."""
 
@@ -54,11 +63,10 @@ class ForwardJob(BuiltinJob):
         dtype: np.dtype[Any],
         tuned_for: TunedFor,
         always_split: bool,
-        speeds: MutableMapping[RemoteDevice, float],
+        memo: ForwardMemo,
     ) -> None:
-        """`speeds` are the devices' measured rates on this model, as shares of their matmul's."""
         super().__init__(dtype, tuned_for, always_split)
-        self._network, self._samples, self._speeds = network, samples, speeds
+        self._network, self._samples, self._speeds = network, samples, memo.speeds
         self._inputs, self._outputs = arrays
         self._weights = network.weights
         self._work: dict[Traits, float] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,9 @@ from ..ops.arrays import ClusterArray
 from ..ops.tuning import Tuner
 from ..plan.tiles import steps_of
 from ..runtime.context import Context
-from ..runtime.device import RemoteDevice
 from ..runtime.memory.buffer import Buffer
 from ..runtime.tally import Tally
-from .forward import ForwardJob, Runnable
+from .forward import ForwardJob, ForwardMemo, Runnable
 
 _CONVERTED_BYTES = 128 << 20  # inputs that need a copy are copied this much at a time
 
@@ -27,7 +26,7 @@ def run_forward(
     arrays: Sequence[Any],
     rows: int,
     results: Sequence[np.ndarray],
-    speeds: MutableMapping[RemoteDevice, float],
+    memo: ForwardMemo,
 ) -> None:
     """Runs the network on the arrays, and fills the results.
 
@@ -44,7 +43,7 @@ def run_forward(
             inputs = [_buffer(context, x if is_ready else _dense(x[picked], dtype)) for x in arrays]
             outputs = [Buffer.borrow(y[part.start : part.stop], is_result=True) for y in results]
             buffers, always_split = (inputs, outputs), context.scope.always_split
-            job = ForwardJob(network, len(part), buffers, dtype, tuned_for, always_split, speeds)
+            job = ForwardJob(network, len(part), buffers, dtype, tuned_for, always_split, memo)
             progress.begin_part(part.start / samples, len(part) / samples)
             context.run(job, "predict", {*inputs, *network.weights}, outputs, (tally, progress))
             del job, inputs, buffers  # before the next part is converted

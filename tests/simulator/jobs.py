@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from master.nn.forward import ForwardJob
+from master.nn.forward import ForwardJob, ForwardMemo
 from master.ops.builtin import Tuned
 from master.ops.product import Operand, ProductJob
 from master.plan.tasks import Launch, Port, Read, Source
@@ -75,7 +75,7 @@ class ResNet50:
 def resnet(images):
     network = ResNet50()
     x, y = (Array(4 * images * size) for size in network.port_sizes)
-    job = ForwardJob(network, images, ([x], [y]), FLOAT, tuned_for, False, {})
+    job = ForwardJob(network, images, ([x], [y]), FLOAT, tuned_for, False, ForwardMemo())
     return Work(job, images * network.OPERATIONS, [x], y)
 
 

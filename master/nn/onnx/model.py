@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from ...ops.arrays import ClusterArray, new_result
 from ...plan.caching import cached
 from ...plan.views import Shape
 from ...runtime.context import Context
+from ..forward import ForwardMemo
 from ..graph.builder import MOST_ELEMENTS, Graph
 from ..graph.constants import Constants
 from ..graph.network import Network
@@ -44,7 +44,7 @@ class Model:
         self._context, self._file = context, file
         self._constants = Constants(file.dtype, context.engine)
         self._networks: dict[tuple[Shape, ...], Network] = {}  # least recently used first
-        self._speeds: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+        self._memo = ForwardMemo()
         self._lock = threading.Lock()
         declared = [each.shape for each in file.inputs]
         if all(shape is not None and None not in shape[1:] for shape in declared):
@@ -88,7 +88,7 @@ class Model:
         results = [new_result(self._context, shape, self._file.dtype, False)[0] for shape in wanted]
         if any(result.size for result in results):
             flat = [y.reshape(samples, -1) for y in results]
-            run_forward(self._context, network, arrays, rows, flat, self._speeds)
+            run_forward(self._context, network, arrays, rows, flat, self._memo)
         else:
             self._context.skip("predict")
         results = [y.astype(each.dtype, copy=False) for y, each in zip(results, self._file.outputs)]

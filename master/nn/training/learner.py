@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import struct
 import time
-import weakref
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from ...ops.arrays import ClusterArray, new_result
 from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
 from ...runtime.tally import Tally
+from ..forward import ForwardMemo
 from ..prediction import run_forward
 from .chain import Chain
 from .inference import Inference
@@ -103,7 +103,7 @@ class _Resident:
         self.moments: ClusterArray | None = None
         self.is_ahead = False  # of the master's copy
         self.inference = Inference(chain, self.weights._buffer)
-        self.speeds: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+        self.memo = ForwardMemo()
 
 
 def _uploaded(context: Context, values: np.ndarray) -> ClusterArray:
@@ -197,7 +197,7 @@ class Learner:
         resident, chain = self._on(context), self.chain
         y, _ = new_result(context, (x.shape[0], chain.output_size), chain.dtype, False)
         if len(y):
-            run_forward(resident.context, resident.inference, [x], 1, [y], resident.speeds)
+            run_forward(resident.context, resident.inference, [x], 1, [y], resident.memo)
         return np.reshape(y, (len(y), *chain.shapes[-1]))
 
     def descend(
