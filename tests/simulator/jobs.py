@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from master.nn.forward import ForwardJob, ForwardMemo
+from master.nn.graph.network import LoweredNode
 from master.ops.builtin import Tuned
 from master.ops.product import Operand, ProductJob
 from master.plan.tasks import Launch, Port, Read, Source
@@ -56,25 +57,26 @@ class ResNet50:
     """Has that network's work and sizes, as one launch. Its weights are on the nodes already."""
 
     OPERATIONS = 8.2e9
-    scales, working_size = True, 3_000_000
+    scales, working_bytes = True, 12_000_000
 
     def __init__(self):
-        self.port_sizes = [3 * 224 * 224, 1000]
+        self.port_bytes = [4 * 3 * 224 * 224, 4 * 1000]
         self.weights = {Array(102_000_000, is_placed=True)}
 
     def work(self, form):
         return self.OPERATIONS
 
-    def launches(self, form, samples):
-        ports = (Port(n, 4 * samples * size) for n, size in enumerate(self.port_sizes))
+    def lowered(self, form, samples):
+        ports = (Port(n, samples * size) for n, size in enumerate(self.port_bytes))
         weights = (Read(each, each.whole) for each in self.weights)
         arguments = *ports, *weights, struct.pack("d", samples * self.OPERATIONS)
-        return [[Launch(Source(""), "forward", (1,), (1,), arguments)]]
+        launch = Launch(Source(""), "forward", (1,), (1,), arguments)
+        return [LoweredNode([launch], samples * self.OPERATIONS, ())]
 
 
 def resnet(images):
     network = ResNet50()
-    x, y = (Array(4 * images * size) for size in network.port_sizes)
+    x, y = (Array(images * size) for size in network.port_bytes)
     job = ForwardJob(network, images, ([x], [y]), FLOAT, tuned_for, False, ForwardMemo())
     return Work(job, images * network.OPERATIONS, [x], y)
 
