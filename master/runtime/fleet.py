@@ -92,6 +92,8 @@ class Fleet:
 
     def _join(self, link: Link) -> None:
         joined = [RemoteDevice(link, index) for index in range(len(link.description["devices"]))]
+        for device in joined:
+            device.memory.on_node += [each.memory for each in joined if each is not device]
 
         def yield_memory() -> None:
             for device in joined:

@@ -158,6 +158,8 @@ class Memory(Generic[L]):
         self._changed = Signal()
         self._patient_until = -float("inf")
         self._sparse_release: Outcome | None = None  # the latest
+        self._last_release: Outcome | None = None
+        self.on_node: list[Memory[L]] = [self]  # itself, and the others on its node's budget
 
     @property
     def unused(self) -> int:
@@ -253,6 +255,8 @@ class Memory(Generic[L]):
         while size < extent or not self._spares.get(size):
             refused = False
             if self._leased + size <= self.capacity:
+                if await self._make_room_on_node(size):
+                    continue
                 self._release(self._oldest_spares(min(self._spare_bytes - _SPARE_BYTES, size)))
                 if leased := await self._lease(size, extent):
                     return leased
@@ -294,6 +298,27 @@ class Memory(Generic[L]):
             outcome.when_done(give_up)
             raise
         return take()
+
+    async def _make_room_on_node(self, size: int) -> bool:
+        """Frees a spare or a cache if this master's devices fill the node. Returns whether it did.
+
+        The node would refuse otherwise, and then they would give up all their caches.
+        """
+        if sum(memory._leased for memory in self.on_node) + size <= self._link.memory:
+            return False
+        for memory in self.on_node:
+            released = memory._last_release
+            if not released or released.done:
+                released = memory._release(memory._oldest_spares(size))
+            if released:
+                await released.result()
+                return True
+        blocks = (block for memory in self.on_node for block in memory._in_use if not block.pins)
+        for block in sorted(blocks, key=_last_needed):
+            if block.owner and block.owner.is_dispensable():
+                block.owner.drop()
+                return True
+        return False
 
     async def _make_room(self, size: int, may_spill: bool) -> bool:
         released = self._sparse_release
@@ -341,6 +366,7 @@ class Memory(Generic[L]):
 
         outcome = self._link.ask(wire.RELEASE, self._index, [block.id for block in blocks])
         outcome.when_done(account)
+        self._last_release = outcome
         return outcome
 
 
