@@ -1,47 +1,46 @@
-"""The job that runs a network over many samples, a micro-batch to a task."""
+"""The job that runs a network over many samples, in micro-batches.
+
+Where each device holds the whole network, a micro-batch is a task. Otherwise it is cut into the
+stages of a pipeline. If the devices lack room for that too, weights stream through each task.
+"""
 
 from __future__ import annotations
 
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ..ops.builtin import BuiltinJob, Room, TunedFor, in_runs
 from ..ops.tensor.arch import Arch
-from ..plan.costs import Choice, Offer
+from ..plan.costs import Choice, Offer, levelled
 from ..plan.hardware import Traits
 from ..plan.regions import Region
 from ..plan.tasks import Read, Step, Task, Write, bind
 from ..plan.tiles import ceiling, even_parts, round_up
 from ..runtime.device import RemoteDevice
-from ..runtime.execute.job import fetch_seconds, offer, transfer_seconds
+from ..runtime.execute.job import (
+    Assignment,
+    PipelinePlan,
+    Restrictions,
+    fetch_seconds,
+    offer,
+    transfer_seconds,
+)
 from ..runtime.memory.buffer import Buffer
-from .graph.network import Form, LoweredNode
+from .graph.network import Form
+from .runnable import Runnable
+from .stages import Setting, StageMemo, StagePlanner
+
+__all__ = ["ForwardJob", "ForwardMemo", "Runnable"]
 
 # A micro-batch is large enough to repay reading the weights, and no larger.
 _WORKING_BYTES = {True: 64 << 20, False: 1 << 30}  # on a CPU, and otherwise
 _LONGEST_SECONDS = 2.0
+_MOST_IN_STAGE = 256  # samples
 _MEASURABLE_SECONDS = 0.005
-
-
-class Runnable(Protocol):
-    """What the job needs of a network. `Network` describes each member."""
-
-    scales: bool
-    port_bytes: list[int]
-
-    @property
-    def weights(self) -> set[Buffer]: ...
-
-    @property
-    def working_bytes(self) -> int: ...
-
-    def work(self, form: Form) -> float: ...
-
-    def lowered(self, form: Form, samples: int) -> list[LoweredNode]: ...
 
 
 class ForwardMemo:
@@ -50,10 +49,11 @@ class ForwardMemo:
     def __init__(self) -> None:
         # Each device's measured rate on the model, as a share of its matmul's.
         self.speeds: weakref.WeakKeyDictionary[RemoteDevice, float] = weakref.WeakKeyDictionary()
+        self.stages = StageMemo()
 
 
 class ForwardJob(BuiltinJob):
-    """Runs a network's forward pass, with a micro-batch of the samples in each task."""
+    """Runs a network's forward pass. Its outputs are new NumPy arrays."""
 
     def __init__(
         self,
@@ -66,10 +66,38 @@ class ForwardJob(BuiltinJob):
         memo: ForwardMemo,
     ) -> None:
         super().__init__(dtype, tuned_for, always_split)
-        self._network, self._samples, self._speeds = network, samples, memo.speeds
+        self._network, self._speeds, self._stages = network, memo.speeds, memo.stages
+        self._left = range(samples)  # less those that an earlier attempt's pipelines delivered
+        self._streams = False  # whether the last tasks' weights did not fit at once
         self._inputs, self._outputs = arrays
         self._weights = network.weights
         self._work: dict[Traits, float] = {}
+
+    async def plan(self, devices: list[RemoteDevice], restrictions: Restrictions) -> Assignment:
+        tasks = None
+        if not self._stages.orders:
+            tasks = await super().plan(devices, restrictions)
+            if tasks.tasks and not self._streams:
+                return tasks
+        left_out = await self._admit_all(devices)
+        usable = [device for device in devices if device.name not in left_out]
+        whole_on = self._with_room_for_all(usable, restrictions)
+        rates = levelled({d: self._rate(d) for d in usable}, lambda d: (d.traits, d.duty))
+        setting = functools.partial(self._setting, restrictions)
+        planner = StagePlanner(
+            self._network, len(self._inputs), self._stages, rates, setting, self._always_split
+        )
+        if pipelines := planner.plan(self._left, whole_on):
+            plan = PipelinePlan(pipelines, [*self._inputs, *self._outputs], self._left, self._skip)
+            used = [stage.device for pipeline in pipelines for stage in pipeline.stages]
+            assignment = Assignment({device: [] for device in used}, rates, {}, pipelines=plan)
+        elif used := whole_on:
+            assignment = await super().plan(whole_on, restrictions)
+        else:
+            return tasks or await super().plan(devices, restrictions)
+        why = "a stage on it would not fit, or would cost more time than it saves"
+        assignment.left_out.update({d.name: why for d in usable if d not in used}, **left_out)
+        return assignment
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         if seconds > _MEASURABLE_SECONDS:
@@ -77,8 +105,42 @@ class ForwardJob(BuiltinJob):
             self._speeds[device] = (self._speeds.get(device, speed) * speed) ** 0.5
 
     @property
+    def _samples(self) -> int:
+        return len(self._left)
+
+    @property
     def _most_tasks(self) -> int:
         return self._samples
+
+    def _skip(self, done: int) -> None:
+        """Leaves the first `done` samples out of later plans."""
+        self._left = range(done, self._left.stop)
+
+    def _with_room_for_all(
+        self, devices: list[RemoteDevice], restrictions: Restrictions
+    ) -> list[RemoteDevice]:
+        """The devices, fastest first, that can all hold the whole network at once."""
+
+        @functools.cache
+        def holds(room: Room) -> bool:
+            is_hopeless = sum(buffer.nbytes for buffer in self._weights) > room.memory
+            steps = functools.partial(self._steps, room.memory, 1, False, range(1))
+            return not is_hopeless and room.holds(steps(room.traits), 1)
+
+        found: list[RemoteDevice] = []
+        for device in sorted(devices, key=self._rate, reverse=True):
+            team = [device, *(other for other in found if other.link is device.link)]
+            if all(holds(self._room(each, team, restrictions)) for each in team):
+                found.append(device)
+        return found
+
+    def _setting(
+        self, restrictions: Restrictions, device: RemoteDevice, team: list[RemoteDevice]
+    ) -> Setting:
+        """Its form does not depend on the number of samples, so neither do its packed weights."""
+        room, traits = self._room(device, team, restrictions), device.traits
+        form = self._form(traits, room.memory, min(self._most_samples(traits), _MOST_IN_STAGE))
+        return Setting(device, room, form._replace(may_grow=False))
 
     def _rate(self, device: RemoteDevice) -> float:
         usual = max(self._speeds.values(), default=1)
@@ -125,7 +187,9 @@ class ForwardJob(BuiltinJob):
             for size in dict.fromkeys(max(largest >> n, 1) for n in range(largest.bit_length())):
                 steps = functools.partial(self._steps, memory, size, in_layers)
                 if all(room.holds(steps(range(size), room.traits), 1) for room in rooms):
-                    parts = even_parts(total, max(count, ceiling(total, size)))
+                    self._streams = in_layers
+                    cuts = even_parts(total, max(count, ceiling(total, size)))
+                    parts = [self._left[cut.start : cut.stop] for cut in cuts]
                     tasks = [Task(work * len(p), functools.partial(steps, p)) for p in parts]
                     return in_runs(tasks, choice)
         return None

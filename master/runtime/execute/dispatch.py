@@ -17,7 +17,8 @@ from ..losses import is_refusal
 from ..pool import OutOfMemory
 from ..queue.operation import Operation
 from .in_place import InPlaceRun, Launches, launches_in_place
-from .job import Assignment, CannotSplit, DeviceFailed, Job, Restrictions
+from .job import Assignment, CannotSplit, DeviceFailed, Job, PipelinePlan, Restrictions
+from .pipeline import PipelineRun
 from .repeats import find_repeat, keep_repeat, repeat
 from .schedule import ScheduleRun
 from .scheduler import Scheduler
@@ -141,6 +142,8 @@ class Dispatch:
             workspaces = list(map(self.workspace, assignment.tasks))
             limit = self._scope.kernel_timeout
             await ScheduleRun(self._job, assignment.schedule, workspaces, self._tally, limit).run()
+        elif assignment.pipelines:
+            return await self._run_pipelines(assignment.pipelines)
         elif launches := self._launches_in_place(assignment):
             await self._await_turn(next(iter(launches)))
             run = InPlaceRun(self._job, launches, self.workspace)
@@ -195,6 +198,13 @@ class Dispatch:
             return await scheduler.run(self.usable, self._considered)
         finally:
             self._furthest = max(self._furthest, scheduler.furthest)
+
+    async def _run_pipelines(self, plan: PipelinePlan) -> bool:
+        run = PipelineRun(self._job, plan, self.workspace, self._tally, self._scope.kernel_timeout)
+        try:
+            return await run.run(self.usable, self._considered)
+        finally:
+            self._furthest = max(self._furthest, self._tally.fraction_done or 0)
 
     def usable(self) -> list[RemoteDevice]:
         restrictions = self._restrictions

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import ClusterError
 from ...net.pipes import SocketPipe
 from ...plan.costs import Offer
 from ...plan.graphs import Schedule
+from ...plan.pipelines import StageGraph, StageNeeds
 from ...plan.tasks import Task
 from ..device import RemoteDevice
 from ..memory.buffer import Buffer
@@ -45,6 +46,30 @@ class Restrictions:
         return self.room.get(device, device.memory.capacity)
 
 
+class PipelineStage(NamedTuple):
+    """One device's part in a pipeline."""
+
+    device: RemoteDevice
+    graphs: Mapping[int, StageGraph]  # by the samples in a micro-batch
+    needs: StageNeeds  # for any of those
+    depth: int  # how many micro-batches may be in it at once
+    room: int  # the memory that it may use
+
+
+class Pipeline(NamedTuple):
+    stages: list[PipelineStage]
+    batches: list[range]  # the samples of each micro-batch
+
+
+class PipelinePlan(NamedTuple):
+    """Pipelines, each on devices of its own, that share a job's samples."""
+
+    pipelines: list[Pipeline]
+    ports: Sequence[Buffer]  # those that are written are new NumPy arrays, so there is no commit
+    samples: range
+    note_done: Callable[[int], None]  # is told that all samples before this one are delivered
+
+
 @dataclass
 class Assignment:
     """Each device's first tasks. Any of these devices must be able to run any of the tasks."""
@@ -59,6 +84,7 @@ class Assignment:
     shares_drafts: bool = False  # a device's tasks write to one block, which it delivers at the end
     reads_ahead: bool = False  # later tasks' inputs are worth fetching early
     schedule: Schedule | None = None  # what the devices, in order, do together in place of tasks
+    pipelines: PipelinePlan | None = None  # likewise
 
 
 class Job(ABC):

@@ -15,6 +15,13 @@ from ..tally import Traffic
 from .drafts import Draft
 
 
+def holds(device: RemoteDevice, argument: Read | Derived) -> bool:
+    """Whether the device has these bytes, or this lasting buffer, with nothing to send or make."""
+    if isinstance(argument, Read):
+        return bool(argument.array.is_current_on(device, argument.region))
+    return argument in device.derived and not device.derived[argument].block.error
+
+
 class DerivedBlock:
     """Owns a derived buffer, which can always be made again."""
 
