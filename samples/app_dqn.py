@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from options import add_cluster_options, connect, positive, run_main
+
+# isort: split
 import argparse
 import math
 import time
 
 import numpy as np
 from atari import STATE, Game, Memory
-from options import add_cluster_options, connect, positive, run_main
 
 from master import Cluster
 from master.nn import Adam, Conv, Dense, ReLU, Sequential

@@ -3,10 +3,12 @@
 The plate stays on the nodes. Between steps, they exchange only the edges of their parts.
 """
 
+from options import add_cluster_options, connect, positive, run_main
+
+# isort: split
 import argparse
 
 import numpy as np
-from options import add_cluster_options, connect, positive, run_main
 from PIL import Image
 
 SOURCE = """

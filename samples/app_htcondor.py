@@ -1,12 +1,14 @@
 """Multiplies two matrices on nodes that run as HTCondor jobs. Start it on a submit machine."""
 
+from options import run_main
+
+# isort: split
 import argparse
 import shlex
 import sys
 
 from dask_jobqueue import HTCondorCluster
 from jobs import common_settings, dask_key, job_parser, multiply, rehearse
-from options import run_main
 
 
 def literal(text: str) -> str:

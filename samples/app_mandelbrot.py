@@ -1,11 +1,12 @@
 """Draws the Mandelbrot set. Its rows differ in cost, so devices take them as they come free."""
 
+from options import add_cluster_options, connect, run_main
+
+# isort: split
 import argparse
 
 import numpy as np
 from PIL import Image
-
-from master import Cluster
 
 SOURCE = """
 kernel void mandelbrot(global uchar4 *pixels, float2 centre, float span, int limit)
@@ -27,20 +28,27 @@ kernel void mandelbrot(global uchar4 *pixels, float2 centre, float span, int lim
 }
 """
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("output", nargs="?", default="mandelbrot.png", help="default: %(default)s")
-parser.add_argument("--width", type=int, default=1536)
-parser.add_argument("--height", type=int, default=1024)
-parser.add_argument("--iterations", type=int, default=1000)
-options = parser.parse_args()
-if min(options.width, options.height, options.iterations) < 1:
-    parser.error("the width, height and iterations must be at least 1")
 
-pixels = np.zeros((options.height, options.width, 4), np.uint8)
-with Cluster() as cluster:
-    mandelbrot = cluster.program(SOURCE).mandelbrot
-    size = options.width, options.height
-    print(mandelbrot(size, None, pixels, (-0.7, 0), 3.6, options.iterations))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", nargs="?", default="mandelbrot.png", help="default: %(default)s")
+    parser.add_argument("--width", type=int, default=1536)
+    parser.add_argument("--height", type=int, default=1024)
+    parser.add_argument("--iterations", type=int, default=1000)
+    add_cluster_options(parser)
+    options = parser.parse_args()
+    if min(options.width, options.height, options.iterations) < 1:
+        parser.error("the width, height and iterations must be at least 1")
 
-Image.fromarray(pixels[..., :3]).save(options.output)
-print(f"wrote {options.output}")
+    pixels = np.zeros((options.height, options.width, 4), np.uint8)
+    with connect(options, split="auto") as cluster:
+        mandelbrot = cluster.program(SOURCE).mandelbrot
+        size = options.width, options.height
+        print(mandelbrot(size, None, pixels, (-0.7, 0), 3.6, options.iterations))
+
+    Image.fromarray(pixels[..., :3]).save(options.output)
+    print(f"wrote {options.output}")
+
+
+if __name__ == "__main__":
+    run_main(main)

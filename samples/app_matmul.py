@@ -1,10 +1,12 @@
 """Multiplies two random matrices on the cluster, and checks the product against NumPy."""
 
+from options import add_cluster_options, connect, positive, run_main
+
+# isort: split
 import argparse
 import sys
 
 import numpy as np
-from options import add_cluster_options, connect, positive, run_main
 
 
 def main() -> None:

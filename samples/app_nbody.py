@@ -1,10 +1,12 @@
 """Follows a ball of stars under their own gravity, and checks that their energy is conserved."""
 
+from options import add_cluster_options, connect, positive, run_main
+
+# isort: split
 import argparse
 import sys
 
 import numpy as np
-from options import add_cluster_options, connect, positive, run_main
 from pyopencl import LocalMemory
 
 SOURCE = """

@@ -1,11 +1,13 @@
 """Multiplies two matrices on nodes that run as Slurm jobs. Start it where sbatch works."""
 
+from options import positive, run_main
+
+# isort: split
 import argparse
 import re
 
 from dask_jobqueue import SLURMCluster
 from jobs import common_settings, dask_key, job_parser, multiply, rehearse
-from options import positive, run_main
 
 
 def word(text: str) -> str:

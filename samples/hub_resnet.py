@@ -3,8 +3,11 @@
 The hub holds its weights, but no graph.
 """
 
+from options import run_main
+
+# isort: split
+import argparse
 import json
-import sys
 from pathlib import Path
 
 import onnx
@@ -62,5 +65,11 @@ def write_resnet(path: Path) -> None:
     )
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", nargs="?", default="resnet-50.onnx", help="default: %(default)s")
+    write_resnet(Path(parser.parse_args().file))
+
+
 if __name__ == "__main__":
-    write_resnet(Path(sys.argv[1] if len(sys.argv) > 1 else "resnet-50.onnx"))
+    run_main(main)

@@ -27,7 +27,7 @@ def job_parser(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("-n", "--size", type=positive, default=2048, help="of the matrices (default: %(default)s)")
-    add("--jobs", type=positive, default=2, help="each runs one node (default: %(default)s)")
+    add("--jobs", "--nodes", type=positive, default=2, help="a node each (default: %(default)s)")
     add("--cores", type=positive, default=1, help="per job (default: %(default)s)")
     add("--memory", type=size, default="2GiB", help="per job (default: %(default)s)")
     add("--gpus", type=positive, help="per job (default: none)")

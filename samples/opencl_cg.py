@@ -5,6 +5,12 @@ python opencl_cg.py [SIDE] [ITERATIONS]
 pyopencl needs Mako for its dot products.
 """
 
+import signal
+
+# Ctrl-C ends it as it would a C program: at once, even within a kernel, and with no traceback.
+if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
 import argparse
 import sys
 import time

@@ -3,6 +3,12 @@
 python opencl_nbody.py [BODIES] [STEPS]
 """
 
+import signal
+
+# Ctrl-C ends it as it would a C program: at once, even within a kernel, and with no traceback.
+if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
 import argparse
 import sys
 import time
