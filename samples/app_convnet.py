@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from options import add_cluster_options, connect, positive, run_main
+
+# isort: split
 import argparse
 import math
 import time
 
 import numpy as np
 from labelled import Samples, add_training_options, load, report
-from options import add_cluster_options, connect, positive, run_main
+from rescaling import as_pixels
 from scipy import sparse
 
 from master.nn import Adam, Conv, Dense, MaxPool, ReLU, Sequential
@@ -45,6 +48,8 @@ def main() -> None:
     options = parser.parse_args()
 
     train, test = load(options)
+    scaling = as_pixels(train.x)
+    train, test = (each._replace(x=scaling.apply(each.x)) for each in (train, test))
     x, test_x = pictures(train, options.shape), pictures(test, options.shape)
     epochs = options.epochs or max(3, FEWEST_STEPS // math.ceil(len(x) / BATCH))
     with connect(options, split="auto") as cluster:
@@ -60,7 +65,7 @@ def main() -> None:
         )
         began = time.perf_counter()
         net.fit(x, train.y, checkpoint=options.checkpoint)
-        report(net, time.perf_counter() - began, test._replace(x=test_x), options.onnx)
+        report(net, time.perf_counter() - began, test._replace(x=test_x), scaling, options.onnx)
 
 
 if __name__ == "__main__":

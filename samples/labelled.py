@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import idx2numpy
 import numpy as np
+from rescaling import Scaling
 from scipy import sparse
 from sklearn.datasets import load_digits, load_svmlight_file
 from sklearn.model_selection import train_test_split
@@ -48,7 +49,7 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
 
 
 def load(options: argparse.Namespace) -> tuple[Samples, Samples]:
-    """Returns the samples to train on and to test on, scaled so that the largest value is 1."""
+    """Returns the samples to train on and to test on, as their files have them."""
     for output in options.checkpoint, options.onnx:
         if output and not output.parent.is_dir():  # better found before the training than after
             raise ValueError(f"{output}: there is no folder {output.parent}")
@@ -59,7 +60,7 @@ def load(options: argparse.Namespace) -> tuple[Samples, Samples]:
     if test_files and not files:
         raise ValueError("--test needs data to train on too")
 
-    train = read_samples(files) if files else Samples(*load_digits(return_X_y=True))
+    train = read_samples(files) if files else Samples(*load_digits(return_X_y=True), (8, 8))
     if len(train.y) < 5 or len(set(train.y)) < 2:
         raise ValueError(f"{names(files)}: training needs at least five samples and two classes")
     if test_files:
@@ -72,23 +73,27 @@ def load(options: argparse.Namespace) -> tuple[Samples, Samples]:
     if sparse.issparse(train.x):
         train, test = align(train, test)
 
-    scale = max(float(train.x.max()), -float(train.x.min())) or 1
     print(
         f"{len(train.y)} samples to train on and {len(test.y)} to test on: "
-        f"{len(set(train.y))} classes, {train.x.shape[1]} features, divided by {scale:g}"
+        f"{len(set(train.y))} classes, {train.x.shape[1]} features"
     )
-    x, test_x = (each.x.astype(np.float32) * np.float32(1 / scale) for each in (train, test))
-    return train._replace(x=x), test._replace(x=test_x)
+    return train, test
 
 
 def report(
-    model: MLPClassifier | Sequential, seconds: float, test: Samples, onnx: Path | None
+    model: MLPClassifier | Sequential,
+    seconds: float,
+    test: Samples,
+    scaling: Scaling,
+    onnx: Path | None,
 ) -> None:
-    print(f"Trained in {seconds:.1f} s")
+    """`test` is scaled already."""
+    print(f"Trained in {seconds:.1f} s, on {scaling}")
     print(f"Test accuracy: {model.score(test.x, test.y):.2%}")
     if onnx:
         model.export_onnx(onnx)
-        print(f"Wrote {onnx}")
+        scaling.record_in(onnx)
+        print(f"Wrote {onnx}, which takes {scaling.formula()}")
 
 
 def expand(paths: list[Path]) -> list[Path]:

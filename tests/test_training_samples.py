@@ -5,8 +5,10 @@ import bz2
 import codecs
 import gzip
 import importlib
+import json
 import os
 import re
+import shutil
 import struct
 import subprocess
 import sys
@@ -15,8 +17,11 @@ import numpy as np
 import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from services import ROOT
-from sklearn.datasets import load_digits
+from sklearn.datasets import dump_svmlight_file, load_digits, load_wine
+
+from master.nn import load_checkpoint
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
@@ -82,7 +87,7 @@ def onnx_accuracy(path, shape):
 def test_the_digits_serve_when_no_file_is_given(load):
     train, test = load({})
     assert (train.x.shape, test.x.shape) == ((1437, 64), (360, 64))
-    assert 16 * (train.x.sum() + test.x.sum()) == DIGITS.sum()
+    assert train.x.sum() + test.x.sum() == DIGITS.sum()
 
 
 def test_mlp_pretrains_on_libsvm_files_and_exports(run, folder):
@@ -90,8 +95,70 @@ def test_mlp_pretrains_on_libsvm_files_and_exports(run, folder):
     (folder / "digits.t").write_bytes(libsvm(DIGITS[TEST], LABELS[TEST]))
     output = run("app_mlp.py digits.bz2 digits.t --pretrain --iterations 50 --onnx mlp.onnx")
     assert "Pre-trained" in output
+    assert "mlp.onnx, which takes x / 16" in output
     assert accuracy(output) > 0.85
     assert onnx_accuracy("mlp.onnx", [64]) == pytest.approx(accuracy(output), abs=0.004)
+
+
+@pytest.fixture
+def mlp(cluster, folder, monkeypatch, capsys):
+    """Runs app_mlp.py in this process, which saves loading scikit-learn, on the wine data."""
+    dump_svmlight_file(*load_wine(return_X_y=True), "wine", zero_based=False)
+
+    def run_sample(arguments):
+        nodes = "--nodes", cluster.nodes[0].address
+        monkeypatch.setattr(sys, "argv", ["app_mlp.py", "wine", *arguments.split(), *nodes])
+        importlib.import_module("app_mlp").main()
+        return capsys.readouterr().out
+
+    return run_sample
+
+
+def test_mlp_scales_each_feature_of_a_table_and_tells_the_exported_model(mlp):
+    mlp("--iterations 3 --checkpoint saved")
+    output = mlp("--iterations 20 --checkpoint saved --onnx wine.onnx")
+    assert accuracy(output) > 0.94
+    assert "was begun with" not in output
+    assert "takes (x - input_offset) / input_divisor" in output
+    session, (x, y) = onnxruntime.InferenceSession("wine.onnx"), load_wine(return_X_y=True)
+    notes = session.get_modelmeta().custom_metadata_map
+    x = (x - json.loads(notes["input_offset"])) / json.loads(notes["input_divisor"])
+    assert np.mean(session.run(None, {"input": np.float32(x)})[0].argmax(axis=1) == y) > 0.98
+
+
+def test_mlp_resumes_a_checkpoint_of_the_first_release_with_its_scaling(mlp):
+    """Commit 4ff5479 wrote it, by `app_mlp.py wine --iterations 5 --checkpoint FILE`."""
+    shutil.copy(ROOT / "tests/sample_checkpoints/wine.safetensors", "old")
+    before = load_checkpoint("old").loss_curve_
+    with pytest.raises(ValueError, match="the training data was not the same"):
+        mlp("--checkpoint old --scale features")
+    with pytest.raises(ValueError, match=r"run: hidden_layer_sizes was \[32\]\. Remove"):
+        mlp("--checkpoint old --hidden 8")
+    output = mlp("--checkpoint old --iterations 12")
+    assert "old was begun with --scale pixels" in output
+    assert "divided by 1547" in output
+    after = load_checkpoint("old").loss_curve_
+    assert (len(after), after[:5]) == (12, before)
+    assert after[-1] < after[5] <= before[-1]
+
+
+def test_pixels_are_told_from_other_features():
+    are_pixels = importlib.import_module("rescaling").are_pixels
+    assert are_pixels(DIGITS[:, :6], (2, 3))
+    assert are_pixels(sparse.csr_matrix(DIGITS), ())
+    assert are_pixels(sparse.csr_matrix(np.tile(DIGITS, 3) / 8 - 1), ())  # colour, from -1 to 1
+    assert not are_pixels(DIGITS, (64,))
+    assert not are_pixels(sparse.csr_matrix(DIGITS[:, :63]), ())
+    assert not are_pixels(sparse.csr_matrix(DIGITS * 1.2 ** np.arange(64)), ())
+
+
+@pytest.mark.parametrize("kind", [np.array, sparse.csr_matrix])
+def test_features_are_standardised_unless_they_are_mostly_zero(kind):
+    x = np.float32([[1000, 7, 0, 0], [1002, 7, 0, 0], [1000, 7, 0, -8], [1002, 7, 0, 0]])
+    scaled = importlib.import_module("rescaling").as_features(kind(x)).apply(kind(x))
+    assert sparse.issparse(scaled) == (kind is not np.array)
+    expected = [[-1, 0, 0, 0], [1, 0, 0, 0], [-1, 0, 0, -1], [1, 0, 0, 0]]
+    assert_array_equal(sparse.csr_matrix(scaled).toarray(), expected)
 
 
 def test_convnet_learns_from_an_idx_folder_and_resumes(run, folder):
@@ -120,7 +187,7 @@ def test_libsvm_pixels_keep_their_places(load, first, top, last):
     assert_array_equal([*train.y, *test.y], y)
     pictures = importlib.import_module("app_convnet").pictures
     both = np.concatenate([pictures(train, None), pictures(test, None)])
-    assert_allclose(both, x.reshape(12, 1, 28, 28), rtol=1e-6)
+    assert_allclose(both, top * x.reshape(12, 1, 28, 28), rtol=1e-6)
 
 
 IMAGES, ANSWERS = idx(DIGITS[:10].reshape(10, 8, 8)), idx(LABELS[:10])
@@ -131,7 +198,7 @@ def test_a_folder_may_hold_packed_and_unpacked_copies(load):
     files |= {f"{name}.gz": gzip.compress(content) for name, content in files.items()}
     train, test = load(files, ".")
     assert (len(train.y), len(test.y)) == (8, 2)
-    assert_allclose(16 * train.x, DIGITS[train.y])  # the first ten are 0 to 9
+    assert_allclose(train.x, DIGITS[train.y])  # the first ten are 0 to 9
 
 
 @pytest.mark.parametrize(
