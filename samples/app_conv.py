@@ -1,11 +1,14 @@
 """Filters a picture on the cluster, and writes the result."""
 
+from options import add_cluster_options, connect, run_main
+
+# isort: split
 import argparse
+import sys
+from pathlib import Path
 
 import numpy as np
-from options import run_main
-from pictures import read_picture
-from PIL import Image
+from pictures import Picture, format_of, read_picture, write_picture
 
 from master import Cluster
 
@@ -18,31 +21,49 @@ FILTERS = {
 }
 
 
-def rings() -> Image.Image:
+def rings() -> Picture:
     y, x = np.mgrid[-1:1:768j, -1:1:1024j]
     planes = [np.sin(turns * (x * x + y * y)) > 0 for turns in (20, 31, 47)]
-    return Image.fromarray(np.dstack(planes).astype(np.uint8) * 160 + 40)
+    return Picture(np.dstack(planes).astype(np.uint8) * 160 + 40)
+
+
+def filtered(cluster: Cluster, values: np.ndarray, name: str) -> np.ndarray:
+    """Of the same type as `values`."""
+    taps = np.array(FILTERS[name], np.float32)
+    planes = values.astype(np.float32).transpose(2, 0, 1)
+    # Repeating the border keeps it from going dark, as it would with zeros around it.
+    planes = np.pad(planes, [(0, 0), *[(len(taps) // 2,) * 2] * 2], "edge")
+    planes = cluster.conv2d(planes, np.tile(taps, (len(planes), 1, 1, 1)), groups=len(planes))
+    if values.dtype.kind != "f":
+        limits = np.iinfo(values.dtype)
+        # In float32, int32's upper limit would round up and wrap around.
+        planes = planes.astype(float).round().clip(limits.min, limits.max)
+    return planes.transpose(1, 2, 0).astype(values.dtype)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("picture", nargs="?", help="default: a test pattern")
-    parser.add_argument("output", nargs="?", default="filtered.png", help="default: %(default)s")
-    parser.add_argument("--filter", choices=FILTERS, default="sharpen")
+    add = parser.add_argument
+    add("picture", nargs="?", help="default: a test pattern")
+    add("output", nargs="?", type=Path, help="default: filtered.png, or .tif for 32 bits")
+    add("--filter", choices=FILTERS, default="sharpen")
+    add("--flatten", action="store_true", help="make it 8-bit, with white where it is transparent")
+    add_cluster_options(parser)
     options = parser.parse_args()
 
     picture = read_picture(options.picture) if options.picture else rings()
-    taps = np.array(FILTERS[options.filter], np.float32)
-    planes = np.asarray(picture, np.float32).transpose(2, 0, 1)
-    # Repeating the border keeps it from going dark, as it would with zeros around it.
-    planes = np.pad(planes, [(0, 0), *[(len(taps) // 2,) * 2] * 2], "edge")
-    with Cluster() as cluster:
-        planes = cluster.conv2d(planes, np.tile(taps, (3, 1, 1, 1)), groups=3)
+    if options.flatten:
+        picture = picture.flattened()
+    elif picture.was_deeper:
+        print(f"{options.picture}: only 8 of its 16 bits are read", file=sys.stderr)
+    output = options.output or Path(f"filtered.{'tif' if picture.values.itemsize > 2 else 'png'}")
+    format_of(output)  # better refused before the work than after
+    with connect(options, split="auto") as cluster:
+        values = filtered(cluster, picture.values, options.filter)
         print(cluster.last_run)
 
-    result = Image.fromarray(planes.transpose(1, 2, 0).round().clip(0, 255).astype(np.uint8))
-    result.save(options.output)
-    print(f"Wrote {options.output}")
+    write_picture(picture._replace(values=values), output)
+    print(f"Wrote {output}")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 def run(services, tmp_path):
     def run_sample(name, *arguments, status=0):
         nodes = ",".join(each.address for each in services)
+        if "--local" not in arguments and "--nodes" not in arguments and name != "app_matmul.py":
+            arguments, nodes = [*arguments, "--nodes", nodes], "unused:port"
         done = subprocess.run(
             [sys.executable, ROOT / "samples" / name, *arguments],
             env={**os.environ, "CLSPAN_NODES": nodes, "PYTHONPATH": str(ROOT)},
