@@ -68,16 +68,16 @@ class ForwardJob(BuiltinJob):
         super().__init__(dtype, tuned_for, always_split)
         self._network, self._speeds, self._stages = network, memo.speeds, memo.stages
         self._left = range(samples)  # less those that an earlier attempt's pipelines delivered
-        self._streams = False  # whether the last tasks' weights did not fit at once
+        self._lacks_room = False  # some device that was chosen for tasks cannot hold all weights
         self._inputs, self._outputs = arrays
         self._weights = network.weights
         self._work: dict[Traits, float] = {}
 
     async def plan(self, devices: list[RemoteDevice], restrictions: Restrictions) -> Assignment:
-        tasks = None
+        tasks, self._lacks_room = None, False
         if not self._stages.orders:
             tasks = await super().plan(devices, restrictions)
-            if tasks.tasks and not self._streams:
+            if tasks.tasks and not self._lacks_room:
                 return tasks
         left_out = await self._admit_all(devices)
         usable = [device for device in devices if device.name not in left_out]
@@ -184,10 +184,10 @@ class ForwardJob(BuiltinJob):
         largest = ceiling(total, count)
         # If the weights do not fit at once, each layer is a step, and they stream through.
         for in_layers in False, True:
+            self._lacks_room |= in_layers
             for size in dict.fromkeys(max(largest >> n, 1) for n in range(largest.bit_length())):
                 steps = functools.partial(self._steps, memory, size, in_layers)
                 if all(room.holds(steps(range(size), room.traits), 1) for room in rooms):
-                    self._streams = in_layers
                     cuts = even_parts(total, max(count, ceiling(total, size)))
                     parts = [self._left[cut.start : cut.stop] for cut in cuts]
                     tasks = [Task(work * len(p), functools.partial(steps, p)) for p in parts]

@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 _RESULTS_KEPT = 256  # for each network
 _CLEARLY_FASTER = 0.9  # estimates are rough
+_LINK_NOISE = 8  # links of one speed can measure so many times apart while weights are sent
 _SHARE_OF_LOADING = 0.5  # weights stay for later calls, so one call bears only part of their cost
 
 
@@ -81,6 +82,7 @@ class StagePlanner:
         """`rates` lists the devices. `setting` takes one, and all that are used with it."""
         self._network, self._input_ports, self._memo = network, input_ports, memo
         self._rates, self._setting, self._always_split = rates, setting, always_split
+        self._links = _link_speeds(rates)
         self._results = memo.results.setdefault(network, {})
 
     def plan(self, samples: range, whole_on: list[RemoteDevice]) -> list[Pipeline]:
@@ -239,7 +241,7 @@ class StagePlanner:
 
     def _speeds(self, setting: Setting) -> tuple[float, float]:
         """The device's work a second, and its link's bytes a second."""
-        return self._rates[setting.device], setting.device.link.pipe.bytes_per_second
+        return self._rates[setting.device], self._links[setting.device]
 
     def _seconds(self, cut: Cut) -> list[float]:
         return [cost.seconds(*self._speeds(setting)) for setting, cost in cut.items()]
@@ -252,7 +254,7 @@ class StagePlanner:
         needs, device = self._needs(setting, 1), setting.device
         weights = (weight for number in layers for weight in needs[number].weights)
         missing = {each.array: each.sent for each in weights if not holds(device, each.argument)}
-        return sum(missing.values()) / device.link.pipe.bytes_per_second
+        return sum(missing.values()) / self._links[device]
 
     def _work(self, form: Form) -> float:
         return self._cached(("work", form), lambda: self._network.work(form))
@@ -275,3 +277,12 @@ class StagePlanner:
     def _cached(self, key: Hashable, make: Callable[[], T]) -> T:
         result: T = cached(self._results, key, _RESULTS_KEPT, make)
         return result
+
+
+def _link_speeds(devices: Iterable[RemoteDevice]) -> dict[RemoteDevice, float]:
+    """Each device's bytes a second: the most of any link that noise could make look like it."""
+    speeds = {device: device.link.pipe.bytes_per_second for device in devices}
+    return {
+        device: max(other for other in speeds.values() if other < _LINK_NOISE * own)
+        for device, own in speeds.items()
+    }

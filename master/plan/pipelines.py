@@ -6,7 +6,7 @@ A *layer* is one node of a network. A *stage* is a run of layers on one device.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .graphs import (
@@ -101,10 +101,10 @@ def layer_needs(layers: Sequence[Lowered], input_ports: int, page: int) -> list[
         complete = {port: begun.pop(port) for port in list(begun) if last_use[port] == number}
         live = {slot_key(each): each.nbytes for each in layer.live}
         live.update({(Port, port): size for port, size in begun.items()})
-        used = [(slot_key(each), each.nbytes) for each in own if type(each) in (Port, Scratch)]
-        buffers: dict[Hashable, int] = {}
-        for key, size in (*used, *live.items(), *(needs[-1].live.items() if needs else ())):
-            buffers[key] = max(_pages(size, page), buffers.get(key, 0))
+        # Launches give a slot the size of the largest value that any layer keeps in it.
+        values = _greatest([*live.items(), *(needs[-1].live.items() if needs else ())])
+        used = _greatest((slot_key(a), a.nbytes) for a in own if type(a) in (Port, Scratch))
+        buffers = {key: _pages(size, page) for key, size in {**used, **values}.items()}
         weights = [_weight(each, page) for each in own if type(each) in (Read, Derived)]
         largest = max([largest_buffer([layer.launches]), *live.values()])
         needs.append(LayerNeeds(layer.work, weights, buffers, largest, read, complete, live))
@@ -133,9 +133,7 @@ def stage_graph(
 def stage_needs(passes: Sequence[Sequence[LayerNeeds]], part: range) -> StageNeeds:
     """What the stage with this part of the layers needs, to run any of these passes."""
     layers = [needs[number] for needs in passes for number in part]
-    shared: dict[Hashable, int] = {}
-    for key, size in (item for layer in layers for item in layer.buffers.items()):
-        shared[key] = max(size, shared.get(key, 0))
+    shared = _greatest(item for layer in layers for item in layer.buffers.items())
     edges = [part.stop - 1, part.start - 1] if part.start else [part.stop - 1]
     moving = [key for needs in passes for number in edges for key in needs[number].live]
     moving += [(Port, port) for layer in layers for port in (*layer.inputs, *layer.outputs)]
@@ -182,6 +180,13 @@ def _weight(argument: Read | Derived, page: int) -> Weight:
     passing = sum(_pages(each.nbytes, page) for each in (*sources, *made))
     largest = max(sources, key=lambda each: each.nbytes)
     return Weight(argument, largest.array, largest.nbytes, kept, passing)
+
+
+def _greatest(sizes: Iterable[tuple[Hashable, int]]) -> dict[Hashable, int]:
+    greatest: dict[Hashable, int] = {}
+    for key, size in sizes:
+        greatest[key] = max(size, greatest.get(key, 0))
+    return greatest
 
 
 def _pages(nbytes: int, page: int) -> int:
