@@ -1,9 +1,14 @@
 """Models that are too large for one device, on real services."""
 
+import asyncio
+import collections
 import contextlib
+import dataclasses
 import gc
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +17,11 @@ from services import Service, wait_until
 
 from master import Cluster
 from master.net import routes
+from master.net.pipes import SocketPipe
 from master.nn import load_onnx
 from master.runtime.execute.pipeline import PipelineRun
+from master.runtime.memory import buffer
+from node.drivers import _driver_files
 
 pytestmark = pytest.mark.slow
 
@@ -50,21 +58,35 @@ def path(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def small():
+def cluster():
+    """Three small nodes, and one that has room for any of the models."""
     with contextlib.ExitStack() as stack:
-        options = "--threads", 1, "--memory", SMALL
-        yield [stack.enter_context(Service("--name", name, *options)) for name in "abc"]
+        memories = {**dict.fromkeys("abc", SMALL), "large": "64M"}
+        services = [stack.enter_context(Service(*options(*each))) for each in memories.items()]
+        yield stack.enter_context(connect(services, split="always"))
 
 
-@pytest.fixture(scope="module")
-def three(small):
-    with connect(small) as cluster:
-        yield cluster
+@pytest.fixture
+def three(cluster):
+    return cluster.on("a", "b", "c")
 
 
 @pytest.fixture(autouse=True)
-def earlier_models_are_gone():
+def even_start(monkeypatch):
+    """Frees earlier models, and fixes the links' speed, which on loopback follows the load."""
     gc.collect()
+    monkeypatch.setattr(SocketPipe, "bytes_per_second", 1e9)
+
+
+def options(name, memory=SMALL):
+    return "--name", name, "--threads", 1, "--memory", memory
+
+
+def choosing(view):
+    """Makes a view use only the devices that pay, as a cluster does by default."""
+    scope = dataclasses.replace(view._context.scope, always_split=False)
+    view._context = dataclasses.replace(view._context, scope=scope)
+    return view
 
 
 def connect(services, **options):
@@ -170,24 +192,109 @@ def test_without_routes_activations_pass_the_master(three, path, monkeypatch):
     assert weights_sent(run, x) == WEIGHTS + run.bytes_between_nodes
 
 
-def test_lost_nodes(small, start_service, path, monkeypatch):
-    """Four nodes become three in a call, two between calls, and then too few."""
-    doomed = [start_service("--name", name, "--threads", 1, "--memory", SMALL) for name in "xyz"]
-    with connect([small[0], *doomed], split="always") as cluster:
-        model, x = load_onnx(path, cluster), numbers(4000, WIDTH)
-        assert len(checked(model, path, x[:9]).work) == 4
-        delivered = on_delivery(monkeypatch, 8, doomed[0].process.kill)
-        run = checked(model, path, x)
-        assert run.retries and sum(map(len, delivered)) < 1.2 * len(x)
-        run = checked(model, path, x[:50])
-        assert weights_sent(run, x[:50]) == 0 and nodes_of(run) == {"a", "y", "z"}
+def test_convolutions_with_branches(three, tmp_path):
+    """Blocks whose halves are joined, so that a stage may end with a value half written."""
+    nodes, constants, last = [("Conv", "x stem", "h")], {"stem": numbers(192, 3, 1, 1)}, "h"
+    for n in range(5):
+        for half in "ab":
+            constants[f"w{half}{n}"] = numbers(96, 192, 3, 3, seed=2 * n + (half == "a")) / 60
+            nodes.append(("Conv", f"{last} w{half}{n}", f"{half}{n}", {"pads": [1] * 4}))
+        nodes += [
+            ("Concat", f"a{n} b{n}", f"c{n}", {"axis": 1}),
+            ("Add", f"c{n} {last}", last := f"h{n}"),
+        ]
+    path = write(tmp_path / "cnn.onnx", [*nodes, ("Relu", last, "y")], ("n", 3, 6, 6), constants)
+    model = load_onnx(path, three)
+    assert len(checked(model, path, numbers(1, 3, 6, 6)).work) == 3
+    assert checked(model, path, x := numbers(45, 3, 6, 6)).bytes_sent == x.nbytes
 
-        doomed[1].process.kill()
+
+def test_threads_share_one_cut(three, path):
+    model, inputs = load_onnx(path, three), [numbers(n, WIDTH) for n in (1, 500, 30)]
+    runs = [each.result() for each in [three.submit(checked, model, path, x) for x in inputs]]
+    assert sum(map(weights_sent, runs, inputs)) == WEIGHTS
+
+
+@pytest.mark.parametrize("nodes", ["a b c", "a large"])
+def test_by_default_no_node_is_sent_a_weight_twice(cluster, path, nodes, monkeypatch):
+    """Whichever devices pay here. One that has room for all the model must not stream it."""
+    uploads = collections.Counter()
+
+    async def move(target, to, source, origin, traffic, original=buffer.move):
+        if isinstance(source, np.ndarray) and len(source) in (MATRIX, 4 * WIDTH):
+            uploads[target.device, id(source)] += to.nbytes / len(source)
+        await original(target, to, source, origin, traffic)
+
+    monkeypatch.setattr(buffer, "move", move)
+    model = load_onnx(path, choosing(cluster.on(*nodes.split())))
+    for samples in 2, 2000, 3, 2000, 20:
+        checked(model, path, numbers(samples, WIDTH))
+    assert len(uploads) >= 2 * LAYERS and max(uploads.values()) == pytest.approx(1)
+
+
+def test_spare_devices_form_a_second_pipeline(cluster, tmp_path):
+    nodes = [("MatMul", "x v", "a"), ("Relu", "a", "b"), ("MatMul", "b w", "y")]
+    constants = {"v": numbers(WIDTH, 1152), "w": numbers(1152, WIDTH)}
+    path = write(tmp_path / "two.onnx", nodes, ("n", WIDTH), constants)
+    model = load_onnx(path, cluster)
+    assert len(checked(model, path, numbers(200, WIDTH)).work) == 4
+    for samples, devices in (1, 2), (77, 4):
+        run = checked(model, path, x := numbers(samples, WIDTH))
+        assert (run.bytes_sent, len(run.work)) == (x.nbytes, devices)
+
+
+def test_nodes_come_and_go(start_service, path, monkeypatch):
+    """Three become four in a call, three in a call, two between calls, and too few in a call."""
+
+    async def run_stage(run, *arguments, original=PipelineRun._run_stage):
+        while delivered and len(run._states) == 3 and not run._has_newcomer:
+            await asyncio.sleep(0.02)  # so that the call outlasts its joining
+        await original(run, *arguments)
+
+    first, second, third, late = services = [start_service(*options(name)) for name in "abcd"]
+    addresses, x = [each.address for each in services], numbers(3000, WIDTH)
+    late.process.send_signal(signal.SIGSTOP)
+    with pytest.warns(UserWarning, match="left out"):
+        cluster = Cluster(addresses, min_nodes=3, split="always")
+    with cluster:
+        model, few = load_onnx(path, cluster), x[:9]
+        with monkeypatch.context() as patch:
+            delivered = on_delivery(patch, 1, lambda: late.process.send_signal(signal.SIGCONT))
+            patch.setattr(PipelineRun, "_run_stage", run_stage)
+            run = checked(model, path, x)
+        assert len(run.work) == 4 and not run.retries and sum(map(len, delivered)) == len(x)
+        assert weights_sent(run, x) <= 1.5 * WEIGHTS
+
+        delivered = on_delivery(monkeypatch, 3, first.process.kill)
+        assert checked(model, path, x).retries and sum(map(len, delivered)) == len(x)
+        run = checked(model, path, few)
+        assert weights_sent(run, few) == 0 and nodes_of(run) == {"b", "c", "d"}
+
+        second.process.kill()
         wait_until(lambda: len(cluster.nodes) == 2)
-        assert weights_sent(checked(model, path, x[:50]), x[:50]) <= WEIGHTS / 2
-        assert weights_sent(checked(model, path, x[:9]), x[:9]) == 0
+        assert 0 < weights_sent(checked(model, path, few), few) <= WEIGHTS * 2 / 3
+        assert weights_sent(checked(model, path, few), few) == 0
 
-        delivered.clear()
-        on_delivery(monkeypatch, 3, doomed[2].process.kill)
-        assert checked(model, path, x[:600]).retries
-        assert checked(model, path, x[:9]).bytes_sent > WEIGHTS / 3  # they stream
+        on_delivery(monkeypatch, 2, third.process.kill)
+        assert checked(model, path, x[:1200]).retries
+        assert checked(model, path, few).bytes_sent > WEIGHTS / 3  # they stream
+
+
+def test_two_devices_of_one_node(start_service, oclgrind_environment, tmp_path):
+    """They share its memory. One of them has its own besides, as a GPU has."""
+    vendors = tmp_path / "vendors"
+    vendors.mkdir()
+    for icd in [*_driver_files()[:1], Path(oclgrind_environment["OCL_ICD_VENDORS"])]:
+        shutil.copy(icd, vendors)
+    nodes = [("MatMul", f"h{n} w{n}", f"h{n + 1}") for n in range(8)]
+    nodes = [("Identity", "x", "h0"), *nodes, ("Identity", "h8", "y")]
+    constants = {f"w{n}": numbers(128, 128, seed=n) / 11 for n in range(8)}
+    path = write(tmp_path / "small.onnx", nodes, ("n", 128), constants)
+    service = start_service("--memory", "1M", environment={"OCL_ICD_VENDORS": str(vendors)})
+    with connect([service], split="always") as cluster:
+        if len(cluster.devices) < 2:
+            pytest.skip("there is no driver but Oclgrind")
+        model = load_onnx(path, cluster)
+        assert len(checked(model, path, numbers(2, 128)).work) == 2
+        run = checked(model, path, x := numbers(3, 128))
+        assert (run.bytes_sent, run.bytes_between_nodes, len(run.work)) == (x.nbytes, 0, 2)
