@@ -51,6 +51,7 @@ BENCHMARKS = {
     "lab-matmul": "scaling.matmul",
     "lab-mandelbrot": "scaling.mandelbrot",
     "lab-resnet": "scaling.resnet",
+    "lab-pooled": "scaling_pooled.vit",
     "lab-unequal": "scaling.unequal",
     "lab-run-c": "scaling_unchanged.c_sample",
     "lab-run-pyopencl": "scaling_unchanged.pyopencl_sample",
