@@ -7,6 +7,7 @@ stages of a pipeline. If the devices lack room for that too, weights stream thro
 from __future__ import annotations
 
 import functools
+import statistics
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -82,7 +83,7 @@ class ForwardJob(BuiltinJob):
         left_out = await self._admit_all(devices)
         usable = [device for device in devices if device.name not in left_out]
         whole_on = self._with_room_for_all(usable, restrictions)
-        rates = levelled({d: self._rate(d) for d in usable}, lambda d: (d.traits, d.duty))
+        rates = self._stage_rates(usable)
         setting = functools.partial(self._setting, restrictions)
         planner = StagePlanner(
             self._network, len(self._inputs), self._stages, rates, setting, self._always_split
@@ -133,6 +134,12 @@ class ForwardJob(BuiltinJob):
             if all(holds(self._room(each, team, restrictions)) for each in team):
                 found.append(device)
         return found
+
+    def _stage_rates(self, devices: list[RemoteDevice]) -> dict[RemoteDevice, float]:
+        """Rates without the benefit of the doubt, since no device can take over another's stage."""
+        usual = statistics.median([self._speeds[d] for d in devices if d in self._speeds] or [1])
+        rates = {d: self._tuned[d].rate * self._speeds.get(d, usual) for d in devices}
+        return levelled(rates, lambda device: (device.traits, device.duty))
 
     def _setting(
         self, restrictions: Restrictions, device: RemoteDevice, team: list[RemoteDevice]

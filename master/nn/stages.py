@@ -230,9 +230,7 @@ class StagePlanner:
         form = next(iter(cuts[0])).form
         usual = min(setting.form.usual_samples for cut in cuts for setting in cut)
         sizes = [size for size in sizes_up_to(samples, usual) if size <= most]
-        slowdowns = {
-            n: self._work(form._replace(usual_samples=n)) / self._work(form) for n in sizes
-        }
+        slowdowns = {size: self._slowdown(form, size) for size in sizes}
         dealing = deal_batches(samples, list(map(self._seconds, cuts)), slowdowns)
         # However many pipelines there are, their inputs share the master's link.
         link = max(self._speeds(next(iter(cut)))[1] for cut in cuts)
@@ -256,8 +254,10 @@ class StagePlanner:
         missing = {each.array: each.sent for each in weights if not holds(device, each.argument)}
         return sum(missing.values()) / self._links[device]
 
-    def _work(self, form: Form) -> float:
-        return self._cached(("work", form), lambda: self._network.work(form))
+    def _slowdown(self, form: Form, samples: int) -> float:
+        """How many times longer a sample takes among so many than among the form's usual number."""
+        work, fewer = self._network.work, form._replace(usual_samples=samples)
+        return self._cached(("slowdown", form, samples), lambda: work(fewer) / work(form))
 
     def _needs(self, setting: Setting, samples: int) -> list[LayerNeeds]:
         form, page = setting.form, setting.room.page
@@ -269,7 +269,9 @@ class StagePlanner:
     def _graph(self, setting: Setting, layers: range, samples: int) -> StageGraph:
         def make() -> StageGraph:
             lowered, needs = self._network.lowered(form, samples), self._needs(setting, samples)
-            return stage_graph(lowered, needs, layers, room.traits.shares_host_memory)
+            graph = stage_graph(lowered, needs, layers, room.traits.shares_host_memory)
+            # Or a small call would make the device seem slow.
+            return graph._replace(work=graph.work * self._slowdown(form, samples))
 
         _, room, form = setting
         return self._cached(("graph", form, room, layers, samples), make)
