@@ -144,7 +144,8 @@ def devices(cluster):
 def test_other_lengths_and_a_tied_weight(three, tmp_path):
     path = perceptron(tmp_path / "tied.onnx", ("n", "length", WIDTH), is_tied=True)
     model, x = load_onnx(path, three), numbers(2, 5, WIDTH)
-    assert weights_sent(checked(model, path, x), x) == WEIGHTS  # the tied one goes to two nodes
+    # Two nodes need the tied one, and one may pass it to the other.
+    assert WEIGHTS - MATRIX <= weights_sent(checked(model, path, x), x) <= WEIGHTS
     for shape in (1, 1), (9, 40), (3, 5):
         assert weights_sent(checked(model, path, x := numbers(*shape, WIDTH)), x) == 0
 

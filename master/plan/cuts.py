@@ -1,18 +1,19 @@
 """Cuts a network's layers into the stages of pipelines, by the devices' memory and speed.
 
-Tables here are indexed by [start, stop], and describe the stage that has those layers.
+A *table* is indexed by [start, stop], and describes the stage that has those layers. A *band* is
+indexed by [length, stop], and so can leave out the many stages that are too long for a device.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from .pipelines import FULL_DEPTH, LayerNeeds
+from .tiles import ceiling
 
 D = TypeVar("D", bound=Hashable)
 
@@ -22,8 +23,9 @@ _EXPOSED = 0.1  # the part of a transfer's time that computing does not hide
 # A stage should leave room for larger inputs, so one that is fuller than this counts as slower.
 _FULL, _FULL_COST = 7 / 8, 1.25
 # Cuts are tried whose slowest stage takes up to so many times the least possible.
-_SLACKS = 1.0, 1.05, 1.1, 1.2, 1.35, 1.6, 2.0
-_MOST_ROTATIONS = 6
+_SLACKS = 1.05, 1.1, 1.2, 1.35, 1.6, 2.0
+_MOST_ORDERS = 6  # of each family
+_FINALISTS = 3  # orders that are tried with every slack
 _TINY = 1e-9
 
 
@@ -64,15 +66,15 @@ class StageCutter(Generic[D]):
     """Cuts one network for some devices. A cut gives each of its devices a stage, in order."""
 
     def __init__(self, candidates: Mapping[D, Candidate], uses_all: bool = False) -> None:
-        """If it `uses_all`, a device gets a stage even where that does not pay."""
-        self._candidates = candidates
-        self._stage_cost = -1.0 if uses_all else _STAGE_COST
+        """If it `uses_all`, all devices get a stage if they can, even where that does not pay."""
+        self._candidates, self._uses_all = candidates, uses_all
         self._edges = edges = _edges(next(iter(candidates.values())).layers)
         kinds = {id(each.layers): each.layers for each in candidates.values()}
         runs = {kind: [own[a:b] for a, b in zip(edges, edges[1:])] for kind, own in kinds.items()}
         tables = {kind: _tables(own) for kind, own in runs.items()}
         self._tables = {device: tables[id(each.layers)] for device, each in candidates.items()}
         self._seconds = {device: self._seconds_on(device) for device in candidates}
+        self._least_seconds = {device: band.min(1) for device, band in self._seconds.items()}
 
         # Only arrays that some device holds can be moved. Any cut must send the others.
         sizes = [
@@ -83,16 +85,17 @@ class StageCutter(Generic[D]):
         total = sum(sizes[place][array] for array, place in places.items()) or 1
         held = {d: {a for a in places if a in each.held} for d, each in candidates.items()}
         placed = set().union(*held.values())
-        self._moved = {
-            device: _union_sums([{a: o[a] / total for a in o.keys() & lacked} for o in sizes])
-            for device, lacked in ((device, placed - own) for device, own in held.items())
-        }
+        self._moved = {}  # the share of the weights that each stage would move
+        for device, own in held.items():
+            lacked = placed - own
+            shares = [{array: run[array] / total for array in lacked & run.keys()} for run in sizes]
+            self._moved[device] = _band(_union_sums(shares), len(self._seconds[device]))
         self._centres = {d: sum(map(places.__getitem__, o)) / len(o) for d, o in held.items() if o}
 
     def pipelines(self) -> list[dict[D, StageCost]]:
         """The best pipeline, then the best of the devices that it leaves, and so on."""
         found, left = [], list(self._candidates)
-        while left and (cut := self._best(left)):
+        while left and (cut := self._best(left, not self._uses_all) or self._best(left, True)):
             found.append(cut)
             left = [device for device in left if device not in cut]
         return found
@@ -107,33 +110,34 @@ class StageCutter(Generic[D]):
         parts = _cheapest(costs, may_skip=False)
         return self._cut(dict(zip(order, parts))) if parts else None
 
-    def _best(self, devices: list[D]) -> dict[D, StageCost] | None:
+    def _best(self, devices: list[D], may_skip: bool) -> dict[D, StageCost] | None:
         orders = self._orders(devices)
-        paces = [_least_pace([self._seconds[device] for device in order]) for order in orders]
+        paces = [_least_pace([self._seconds[d] for d in order], may_skip) for order in orders]
         if not math.isfinite(least := min(paces)):
             return None
-        scored = []
-        for slack, (order, pace) in itertools.product(
-            _SLACKS if self._stage_cost > 0 else (*_SLACKS, 1 / _TINY), zip(orders, paces)
-        ):
-            if pace <= (limit := slack * least):
-                parts = _cheapest([self._costs(device, limit) for device in order], may_skip=True)
-                cut = {device: part for device, part in zip(order, parts) if part}
-                scored.append((self._score(cut), cut))
-        return self._cut(min(scored, key=lambda each: each[0])[1])
+
+        def cut(order: list[D], limit: float) -> dict[D, range]:
+            parts = _cheapest([self._costs(device, limit) for device in order], may_skip)
+            return {device: part for device, part in zip(order, parts) if part}
+
+        tried = [(cut(o, pace), o) for o, pace in zip(orders, paces) if math.isfinite(pace)]
+        tried.sort(key=lambda each: self._score(each[0]))
+        others = (cut(order, slack * least) for _, order in tried[:_FINALISTS] for slack in _SLACKS)
+        return self._cut(min([tried[0][0], *filter(None, others)], key=self._score))
 
     def _costs(self, device: D, limit: float) -> np.ndarray:
         """What each stage costs, among those that take no longer than the limit."""
         seconds = self._seconds[device]
+        rows = 1 + np.flatnonzero(self._least_seconds[device] <= limit).max(initial=0)
+        seconds = seconds[:rows]
         evenness = 1e-3 * (np.minimum(seconds, limit) / limit) ** 2
-        costs = self._stage_cost + _MOVE_COST * self._moved[device] + evenness
+        costs = _STAGE_COST + _MOVE_COST * self._moved[device][:rows] + evenness
         return np.where(seconds <= limit, costs, np.inf)
 
-    def _score(self, cut: Mapping[D, range]) -> tuple[int, float]:
-        pace = max(self._seconds[device][part.start, part.stop] for device, part in cut.items())
-        moved = sum(self._moved[device][part.start, part.stop] for device, part in cut.items())
-        unused = -len(cut) if self._stage_cost < 0 else 0
-        return unused, pace * (1 + _STAGE_COST) ** len(cut) * (1 + _MOVE_COST * moved)
+    def _score(self, cut: Mapping[D, range]) -> float:
+        pace = max(self._seconds[device][len(part), part.stop] for device, part in cut.items())
+        moved = sum(self._moved[device][len(part), part.stop] for device, part in cut.items())
+        return float(pace * (1 + _STAGE_COST) ** len(cut) * (1 + _MOVE_COST * moved))
 
     def _orders(self, devices: list[D]) -> list[list[D]]:
         """Orders worth trying. The best one hangs on where the large layers and the weights lie."""
@@ -142,28 +146,33 @@ class StageCutter(Generic[D]):
             each = self._candidates[device]
             return id(each.layers), *each[1:5], self._centres.get(device)
 
-        def spread(count: int) -> Iterable[int]:
-            return range(0, count, -(-count // _MOST_ROTATIONS))
-
         loaded = sorted(filter(self._centres.__contains__, devices), key=self._centres.__getitem__)
         empty = [device for device in devices if device not in self._centres]
-        orders = [[*loaded[:gap], *empty, *loaded[gap:]] for gap in range(len(loaded) + 1)]
+        # Devices that hold nothing fill the widest gaps, such as the one that a lost node left.
+        centres = [self._centres[device] for device in loaded]
+        first, last = (centres[0], centres[-1]) if centres else (0, 0)
+        marks = [-first, *centres, 2 * (len(self._edges) - 2) - last]  # mirrored at both ends
+        gaps = np.argsort(-np.diff(marks), kind="stable")[:_MOST_ORDERS]
+        orders = [[*loaded[:gap], *empty, *loaded[gap:]] for gap in gaps]
         by_memory = sorted(devices, key=lambda device: self._candidates[device].memory)
+        turns = range(0, len(devices), ceiling(len(devices), _MOST_ORDERS))
         for order in by_memory, by_memory[::-1]:
-            orders += [order[turn:] + order[:turn] for turn in spread(len(order))]
+            orders += [order[turn:] + order[:turn] for turn in turns]
         distinct: dict[Hashable, list[D]] = {}
         for order in orders:
             distinct.setdefault(tuple(map(kind, order)), order)
         return list(distinct.values())
 
     def _seconds_on(self, device: D) -> np.ndarray:
-        """Each stage's seconds for a sample: infinite if it is empty or does not fit."""
+        """A band of each stage's seconds for a sample: infinite if it is empty or does not fit."""
         each, tables = self._candidates[device], self._tables[device]
         computing = tables.work / each.rate
         seconds = _seconds(computing, tables.received, tables.sent, each.bytes_per_second)
         seconds *= np.where(tables.ample_memory > _FULL * each.memory, _FULL_COST, 1)
         fits = (tables.least_memory <= each.memory) & (tables.largest_buffer <= each.largest_buffer)
-        return np.where(np.triu(fits, 1), np.maximum(seconds, _TINY), np.inf)
+        starts, stops = np.nonzero(fits := np.triu(fits, 1))
+        rows = 1 + (stops - starts).max(initial=0)
+        return _band(np.where(fits, np.maximum(seconds, _TINY), np.inf), rows)
 
     def _cut(self, parts: Mapping[D, range]) -> dict[D, StageCost]:
         return {
@@ -234,29 +243,43 @@ def _maxima(values: Sequence[float]) -> np.ndarray:
     return np.maximum.accumulate(np.triu(rows, 1), 1)
 
 
-def _least_pace(seconds: Sequence[np.ndarray]) -> float:
-    """The least time of the slowest stage, if devices with these tables follow each other."""
-    best = np.full(len(seconds[0]), np.inf)  # by how many layers are dealt
+def _band(table: np.ndarray, rows: int) -> np.ndarray:
+    band = np.full((rows, len(table)), np.inf)
+    for length in range(rows):
+        band[length, length:] = table.diagonal(length)
+    return band
+
+
+def _at_starts(values: np.ndarray, rows: int) -> np.ndarray:
+    """A band of the value at each stage's start."""
+    padded = np.concatenate([np.full(rows - 1, np.inf), values])
+    return np.lib.stride_tricks.sliding_window_view(padded, len(values))[::-1]
+
+
+def _least_pace(seconds: Sequence[np.ndarray], may_skip: bool) -> float:
+    """The least time of the slowest stage, if devices with these bands follow each other."""
+    best = np.full(seconds[0].shape[1], np.inf)  # by how many layers are dealt
     best[0] = 0
-    for table in seconds:
-        best = np.minimum(best, np.maximum(best[:, None], table).min(0))
+    for band in seconds:
+        with_it = np.maximum(_at_starts(best, len(band)), band).min(0)
+        best = np.minimum(best, with_it) if may_skip else with_it
     return float(best[-1])
 
 
 def _cheapest(costs: Sequence[np.ndarray], may_skip: bool) -> list[range]:
     """Each device's layers in the cut whose costs have the least sum. Empty if there is none."""
-    best = np.full(len(costs[0]), np.inf)
+    best = np.full(costs[0].shape[1], np.inf)
     best[0] = 0
-    starts = []
-    for table in costs:
-        totals = best[:, None] + table
+    lengths = []
+    for band in costs:
+        totals = _at_starts(best, len(band)) + band
         if may_skip:
-            np.fill_diagonal(totals, best)
-        starts.append(totals.argmin(0))
+            totals[0] = best
+        lengths.append(totals.argmin(0))
         best = totals.min(0)
     if not np.isfinite(best[-1]):
         return []
     edges = [len(best) - 1]
-    for own in reversed(starts):
-        edges.insert(0, int(own[edges[0]]))
+    for own in reversed(lengths):
+        edges.insert(0, edges[0] - int(own[edges[0]]))
     return list(map(range, edges, edges[1:]))
