@@ -19,6 +19,8 @@ from master import Cluster
 from master.net import routes
 from master.net.pipes import SocketPipe
 from master.nn import load_onnx
+from master.nn.forward import ForwardJob
+from master.ops.builtin import Tuned
 from master.runtime.execute.pipeline import PipelineRun
 from master.runtime.memory import buffer
 from node.drivers import _driver_files
@@ -73,9 +75,11 @@ def three(cluster):
 
 @pytest.fixture(autouse=True)
 def even_start(monkeypatch):
-    """Frees earlier models, and fixes the links' speed, which on loopback follows the load."""
+    """Frees earlier models, and fixes the speeds, which would follow this machine's load."""
     gc.collect()
     monkeypatch.setattr(SocketPipe, "bytes_per_second", 1e9)
+    monkeypatch.setattr(Tuned, "rate", 2e10)
+    monkeypatch.setattr(ForwardJob, "observe", lambda *_: None)
 
 
 def options(name, memory=SMALL):

@@ -146,8 +146,9 @@ class ForwardJob(BuiltinJob):
     ) -> Setting:
         """Its form does not depend on the number of samples, so neither do its packed weights."""
         room, traits = self._room(device, team, restrictions), device.traits
-        form = self._form(traits, room.memory, min(self._most_samples(traits), _MOST_IN_STAGE))
-        return Setting(device, room, form._replace(may_grow=False))
+        arch = Arch.of(self._tuned[device].variant, traits, room.memory)
+        usual = min(self._most_samples(traits), _MOST_IN_STAGE)
+        return Setting(device, room, Form(arch, usual, may_grow=False))
 
     def _rate(self, device: RemoteDevice) -> float:
         usual = max(self._speeds.values(), default=1)
