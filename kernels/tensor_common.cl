@@ -38,6 +38,9 @@
 
 // Most kernels cover a table of rows and columns, a block to each work-item: on a CPU a large
 // one, and elsewhere a single vector.
+#ifndef STRIDE
+#define STRIDE WIDTH  // the columns that one turn covers
+#endif
 #define TABLE_PARAMETERS int rows, int columns, int rows_each, int columns_each
 #ifdef IS_VIDEOCORE
 // With no loop, whatever is used up leaves its register, and these kernels need them all.
@@ -45,7 +48,7 @@
     const int row = get_global_id(1);                                                           \
     if (row < rows)
 #define EACH_VECTOR(column)                                                                     \
-    const int column = get_global_id(0) * WIDTH;                                                \
+    const int column = get_global_id(0) * STRIDE;                                               \
     if (column < columns)
 #else
 #define EACH_ROW(row)                                                                           \
@@ -54,7 +57,7 @@
 #define EACH_VECTOR(column)                                                                     \
     for (int column = get_global_id(0) * columns_each,                                          \
              end_column = LESSER(column + columns_each, columns);                               \
-         column < end_column; column += WIDTH)
+         column < end_column; column += STRIDE)
 #endif
 
 // gather: lanes `first` to `end` come from source[lane * step], and the others are zero.
@@ -140,39 +143,44 @@ INLINE void store_lanes(vector value, global real *target, int step, int count)
         scatter(value, target, step, count);
 }
 
-// Unlike clamp(), it keeps NaN.
+// Unlike clamp(), these keep NaN.
+#define RAISED(value, low) ((value) < (low) ? (low) : (value))
+#define LIMITED(value, low, high) (RAISED(value, low) > (high) ? (high) : RAISED(value, low))
 INLINE vector limit(vector value, real low, real high)
 {
-    value = value < low ? (vector)low : value;
-    return value > high ? (vector)high : value;
+    return LIMITED(value, (vector)low, (vector)high);
 }
 
-// As in master/ops/tensor/activations.py.
-enum { IDENTITY, CLAMP, LEAKY, HARD_SIGMOID, HARD_SWISH, CURVED };
-
-// A program holds only the one of these that CURVE names, as each takes long to compile.
-#define CURVE_sigmoid(v) (1 / (1 + exp(-v)))
-#define CURVE_swish(v) (v / (1 + exp(-v)))
 #ifdef IS_VIDEOCORE
-#define CURVE_tanh(v) (2 / (1 + exp(-2 * limit(v, -20, 20))) - 1)  // its own is wrong
+#define TANH(v) (2 / (1 + exp(-2 * clamp(v, -20.0f, 20.0f))) - 1)  // its own is wrong
 #else
-#define CURVE_tanh(v) tanh(v)
+#define TANH tanh
 #endif
-#define CURVE_elu(v) (v < 0 ? alpha * expm1(v) : v)
-#define CURVE_softplus(v) ((v < 0 ? (vector)0 : v) + log1p(exp(-fabs(v))))
-#define CURVE_erf(v) erf(v)
-#define CURVE_gelu(v) (v / 2 * (1 + erf(v * alpha)))
-#define CURVE_exp(v) exp(v)
-#define CURVE_log(v) log(v)
-#define CURVE_log1p(v) log1p(v)
-#define CURVE_sqrt(v) sqrt(v)
-#define CURVE_power(v) pow(v, (vector)alpha)
+
+#if defined(IS_CPU) && PRECISION == 32 && (!defined(LANES) || LANES > 1)
+// A rational fit, within 5e-7. PoCL's own takes ten times as long.
+INLINE vector ERF(vector value)
+{
+    const vector x = limit(value, -3.925f, 3.925f), t = x * x;
+    vector p = 2.04602009e-06f * t + 0.000284845118f, q = 3.80477821e-05f * t + 0.00116387271f;
+    p = (((p * t + 0.00377260976f) * t + 0.0527694823f) * t + 0.190595114f) * t + 1.12837915f;
+    q = (((q * t + 0.0149833169f) * t + 0.114183287f) * t + 0.502243252f) * t + 1;
+    return limit(x * p / q, -1, 1);
+}
+#else
+#define ERF erf
+#endif
+
+// As in master/ops/tensor/activations.py. A program holds at most one CURVE, which is generated.
+enum { IDENTITY, CLAMP, LEAKY, HARD_SIGMOID, HARD_SWISH, CURVED };
 
 INLINE vector activate(vector value, int activation, real alpha, real beta)
 {
 #ifdef CURVE
-    if (activation == CURVED)
-        return CURVE(value);
+    if (activation == CURVED) {
+        const vector variable = value;
+        CURVE
+    }
 #endif
     if (activation == IDENTITY)
         return value;

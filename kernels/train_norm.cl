@@ -108,16 +108,16 @@ kernel void slice_norm_sums(global const real *restrict x, int x_start,
     }
 }
 
-// Turns dy into dx. `share` is 1 / the pixels of the whole batch. The table is (pixels, channels).
-kernel void norm_back(global const real *restrict x, int x_start, global real *restrict dy,
+// `share` is 1 / the pixels of the whole batch. The table is (pixels, channels).
+kernel void norm_back(global const real *restrict x, int x_start, global const real *restrict dy,
                       global const real *restrict factors, global const real *restrict sums,
-                      real share, TABLE_PARAMETERS)
+                      real share, global real *restrict dx, TABLE_PARAMETERS)
 {
     EACH_ROW(pixel) {
         EACH_VECTOR(channel) {
             const vector normal = (ROW(x + x_start, pixel) - ROW(factors, 2)) * ROW(factors, 3);
             const vector common = (ROW(sums, 1) + normal * ROW(sums, 0)) * share;
-            SET_ROW(dy, pixel, (ROW(dy, pixel) - common) * ROW(factors, 0));
+            SET_ROW(dx, pixel, (ROW(dy, pixel) - common) * ROW(factors, 0));
         }
     }
 }

@@ -26,8 +26,7 @@ from master.nn import (
     Tanh,
 )
 from master.ops import tuning
-from master.ops.tensor import methods
-from master.ops.training import folds
+from master.ops.tensor import folds, methods
 
 pytestmark = pytest.mark.slow
 

@@ -191,25 +191,25 @@ def test_inputs_of_any_type_and_layout(cluster, path, monkeypatch):
 def test_all_that_is_unsupported_is_named_at_once(cluster, path):
     nodes = [
         ("Hardmax", "x", "a"),
-        ("Pad", "a pads", "b", {"mode": "reflect"}),
+        ("Pad", "a pads", "b", {"mode": "symmetric"}),
         ("Relu", "b", "c", {"sharpness": 2}),
-        ("MatMul", "c c", "square"),
+        ("Reshape", "c c", "square"),
         ("Dropout", "square ratio on", "d"),
         ("Magic", "d", "y", {"domain": "com.example"}),
-        ("Cos", "x", "unused"),
+        ("Det", "x", "unused"),
     ]
     with pytest.raises(UnsupportedModelError) as caught:
         load_onnx(write(path, nodes, (1, 4), {"pads": [0] * 4, "ratio": 0.5, "on": True}), cluster)
     for name in (
         "Hardmax",
-        "mode='reflect'",
+        "the padding mode 'symmetric'",
         "sharpness",
-        "MatMul",
+        "Reshape: its input shape is computed from the data",
         "training_mode",
         "com.example.Magic",
     ):
         assert name in str(caught.value)
-    assert "Cos" not in str(caught.value)
+    assert "Det" not in str(caught.value)
 
 
 def test_bad_files_are_named(cluster, path):
@@ -249,7 +249,7 @@ def test_a_pass_is_one_fused_batch_and_weights_are_sent_once(cluster, path, monk
 
     monkeypatch.setattr(BoundGraph, "run", run)
     assert_close(loaded.predict(x), run_onnx_runtime(path, x))
-    assert batches == [["map", "convolve", "convolve", "pool", "map"]]
+    assert batches == [["map", "convolve", "convolve", "reduce"]]
     assert cluster.last_run.bytes_sent == x.nbytes
 
 

@@ -17,29 +17,32 @@ import pytest
 from onnx.backend.test.case import node as node_cases
 
 from master import Cluster
-from master.nn import UnsupportedModelError, load_onnx
+from master.nn import load_onnx
 from master.nn.onnx.registry import OPERATORS
+from master.nn.onnx.schemas import kind_of
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
-DOCUMENTED = (
-    r"integer|not a tensor of NumPy numbers|kernel_shape=\[\d+, \d+, \d+\]|training_mode|mode='"
-    "|outputs after the first|MatMul: b of shape|is empty"
-)
+OTHER_MODULES = {"batchnorm", "instancenorm", "greaterequal", "lessequal"}
+# What devices lack, 3-D windows, and training.
+DOCUMENTED = r"not a tensor of NumPy numbers|which devices lack|3-D window|training_mode"
 
 
 @functools.cache
 def cases():
     """By operator. Importing a module makes its cases, which for all operators takes long."""
+    stems = {name.rpartition(".")[2].lower() for name in OPERATORS} | OTHER_MODULES
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for path in Path(node_cases.__file__).parent.glob("[a-z]*.py"):
-            if path.stem.replace("_", "") in {*map(str.lower, OPERATORS), "batchnorm"}:
-                importlib.import_module(f"{node_cases.__name__}.{path.stem}")
+        folder = Path(node_cases.__file__).parent
+        for path in folder.glob("**/[a-z]*.py"):
+            if path.stem.replace("_", "") in stems:
+                module = ".".join(path.relative_to(folder).with_suffix("").parts)
+                importlib.import_module(f"{node_cases.__name__}.{module}")
     found = collections.defaultdict(list)
     for case in node_cases._NodeTestCases:
         if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
-            found[case.model.graph.node[0].op_type].append(case)
+            found[kind_of(case.model.graph.node[0])].append(case)
     return found
 
 
@@ -48,24 +51,13 @@ def as_array(value):
 
 
 def run_case(case, cluster, path):
-    """Returns why it is refused, or None. Inputs that must be constants go into the file."""
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    ((inputs, outputs),), (node,) = case.data_sets, model.graph.node
-    numbers, given = OPERATORS[node.op_type].constant_inputs, []
-    for declared, value in zip(model.graph.input, map(as_array, inputs)):
-        if list(node.input).index(declared.name) in numbers:
-            tensor = onnx.numpy_helper.from_array(np.asarray(value), declared.name)
-            model.graph.initializer.append(tensor)
-        else:
-            given.append(value)
-    if not all(getattr(value, "size", 1) for value in given):
-        return "an input is empty"
-    onnx.save(model, path)
+    """Returns why it is refused, or None."""
+    ((inputs, outputs),) = case.data_sets
+    onnx.save(case.model, path)
     try:
-        loaded = load_onnx(path, cluster)
-    except UnsupportedModelError as error:
+        results = load_onnx(path, cluster).predict(*map(as_array, inputs))
+    except ValueError as error:
         return str(error).replace(str(path), "")
-    results = loaded.predict(*given)
     for result, expected in zip(results if len(outputs) > 1 else [results], map(as_array, outputs)):
         assert (result.shape, result.dtype) == (expected.shape, expected.dtype), case.name
         np.testing.assert_allclose(result, expected, case.rtol, case.atol, err_msg=case.name)

@@ -324,7 +324,7 @@ def predict_if_small(loaded):
     shapes = [[n or 2 for n in each.shape or (2, 4)] for each in loaded.inputs]
     if max(np.prod(shape, dtype=float) for shape in shapes) > 1e4:
         return
-    network, _ = loaded._network_for(list(map(tuple, shapes)))
+    network, _ = loaded._network_for(list(map(tuple, shapes)), {})
     if network.working_bytes < 4e5:
         loaded.predict(*(np.ones(shape, x.dtype) for shape, x in zip(shapes, loaded.inputs)))
 

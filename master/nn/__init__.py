@@ -20,6 +20,7 @@ from .training.layers import (
     Logistic,
     MaxPool,
     ReLU,
+    Residual,
     Tanh,
 )
 from .training.optimizers import LBFGS, SGD, Adam
@@ -48,6 +49,7 @@ __all__ = [
     "MaxPool",
     "Model",
     "ReLU",
+    "Residual",
     "Tanh",
     "UnsupportedModelError",
     "load_onnx",

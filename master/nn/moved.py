@@ -20,7 +20,18 @@ _NEW_NAMES = {
     "master.nn.onnx_file": "master.nn.onnx.file",
     "master.nn.optimizers": "master.nn.training.optimizers",
     "master.nn.sequential": "master.nn.estimators.sequential",
+    "master.nn.training.tape": __name__,
 }
+
+
+class Discarded:
+    """Stands in for a class whose objects old pickles hold, but nothing needs any more."""
+
+    def __new__(cls, *_: Any) -> Discarded:
+        return super().__new__(cls)
+
+
+Place = Discarded
 
 
 class MovedModules:

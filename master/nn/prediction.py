@@ -15,14 +15,16 @@ from ..plan.tiles import steps_of
 from ..runtime.context import Context
 from ..runtime.memory.buffer import Buffer
 from ..runtime.tally import Tally
-from .forward import ForwardJob, ForwardMemo, Runnable
+from .forward import ForwardJob, ForwardMemo
+from .graph.builder import dtype_of
+from .graph.network import Network
 
 _CONVERTED_BYTES = 128 << 20  # inputs that need a copy are copied this much at a time
 
 
 def run_forward(
     context: Context,
-    network: Runnable,
+    network: Network,
     arrays: Sequence[Any],
     rows: int,
     results: Sequence[np.ndarray],
@@ -32,15 +34,18 @@ def run_forward(
 
     A sample is `rows` of each input, or with 0 all of it, and one row of each result.
     """
-    dtype, samples = results[0].dtype, len(results[0])
-    is_ready = all(_is_ready(x, dtype) for x in arrays)
-    sample_bytes = sum(network.port_bytes[: len(arrays)])
+    dtype, samples = network.real, len(results[0])
+    typed = [(arrays[number], dtype_of(view)) for number, view in network.inputs.items()]
+    is_ready = all(_is_ready(*each) for each in typed)
+    sample_bytes = sum(network.port_bytes[: len(typed)])
     most = samples if is_ready else max(_CONVERTED_BYTES // sample_bytes, 1)
     tally, tuned_for = Tally("predict"), Tuner.of(context, dtype).tuned_for
     with contextlib.closing(Progress()) as progress:
         for part in steps_of(samples, most):
             picked = slice(part.start * rows, part.stop * rows) if rows else ...
-            inputs = [_buffer(context, x if is_ready else _dense(x[picked], dtype)) for x in arrays]
+            inputs = [
+                _buffer(context, x if is_ready else _dense(x[picked], own)) for x, own in typed
+            ]
             outputs = [Buffer.borrow(y[part.start : part.stop], is_result=True) for y in results]
             buffers, always_split = (inputs, outputs), context.scope.always_split
             job = ForwardJob(network, len(part), buffers, dtype, tuned_for, always_split, memo)

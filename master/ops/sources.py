@@ -19,8 +19,9 @@ def builtin_source(
     dtype: np.dtype[Any],
     tunables: Mapping[str, object],
     check: Callable[[], Sequence[Launch]],
+    macros: str = "",
 ) -> Source:
-    text = "\n".join(_kernel_text(name) for name in ("common.cl", *files))
+    text = macros + "\n".join(_kernel_text(name) for name in ("common.cl", *files))
     defined = {"PRECISION": 8 * dtype.itemsize, **tunables}
     return Source(text, " ".join(f"-D{name}={value}" for name, value in defined.items()), check)
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 Shape = tuple[int, ...]
 
 
@@ -23,7 +25,7 @@ class View(NamedTuple):
         steps, step = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             steps[axis] = step
-            step *= shape[axis]
+            step *= shape[axis] or 1
         return cls(buffer, tuple(shape), tuple(steps))
 
     @classmethod
@@ -37,9 +39,15 @@ class View(NamedTuple):
 
     @property
     def order(self) -> list[int]:
-        """The axes from the outermost in memory, though axis 0 always comes first."""
-        rest = sorted(range(1, len(self.shape)), key=lambda axis: -abs(self.steps[axis]))
-        return [0, *rest][: len(self.shape)]
+        """The axes from the outermost in memory. Those that lead nowhere stay in their places."""
+        moving = [axis for axis, n in enumerate(self.shape) if n > 1 and self.steps[axis]]
+        ranked = iter(sorted(moving, key=lambda axis: -abs(self.steps[axis])))
+        return [next(ranked) if axis in moving else axis for axis in range(len(self.shape))]
+
+    @property
+    def distinct(self) -> View:
+        """The view with each axis that only repeats its elements cut to one."""
+        return self._replace(shape=tuple(n if s else min(n, 1) for n, s in zip(*self[1:3])))
 
     @property
     def has_inner_channels(self) -> bool:
@@ -55,6 +63,11 @@ class View(NamedTuple):
         step = table.steps[0] if table.shape[0] > 1 else self.shape[1]
         return step if step >= self.shape[1] else None
 
+    def of_array(self, elements: np.ndarray) -> np.ndarray:
+        """The same view of a NumPy vector, which must be long enough."""
+        strides = [step * elements.strides[0] for step in self.steps]
+        return np.lib.stride_tricks.as_strided(elements[self.start :], self.shape, strides)
+
     def is_like(self, other: View) -> bool:
         """Whether each index is at the same offset in both."""
         return (self.shape, self.start) == (other.shape, other.start) and all(
@@ -68,9 +81,16 @@ class View(NamedTuple):
 
     def sliced(self, axis: int, picks: range) -> View:
         shape, steps = list(self.shape), list(self.steps)
-        shape[axis], steps[axis] = len(picks), steps[axis] * picks.step
+        # With one pick the step means nothing, but a huge one would not fit a kernel's int.
+        shape[axis], steps[axis] = len(picks), steps[axis] * (picks.step if len(picks) > 1 else 1)
         start = self.start + picks.start * self.steps[axis]
         return View(self.buffer, tuple(shape), tuple(steps), start)
+
+    def windowed(self, axis: int, count: int, stride: int, taps: int, dilation: int) -> View:
+        """Has an axis count through sliding windows, and adds a last axis for their taps."""
+        starts = self.sliced(axis, range(0, count * stride, stride))
+        tap_step = self.steps[axis] * dilation if taps > 1 else 0
+        return starts._replace(shape=(*starts.shape, taps), steps=(*starts.steps, tap_step))
 
     def broadcast(self, shape: Shape) -> View:
         added = len(shape) - len(self.shape)
@@ -90,6 +110,39 @@ class View(NamedTuple):
             steps.append(step)
             left, step = left // length, step * length
         return self._replace(shape=tuple(shape), steps=tuple(reversed(steps)))
+
+
+def reindexed(wanted: View, known: View, other: View) -> View | None:
+    """Views `other` with the indices by which `wanted` reaches the elements of `known`.
+
+    `known` and `wanted` view one buffer, and `known` reaches no element twice. `other` begins with
+    the axes of `known`, and keeps any further ones. Returns None if no steps will do.
+    """
+    rank, order = len(known.shape), known.order
+    pairs = [[view.steps[axis] for axis in order] for view in (known, other)]
+    axes = merged_axes([known.shape[axis] for axis in order], pairs)
+    if any(ours <= 0 for _, (ours, _) in axes):
+        return None
+    offset, start, reaches = wanted.start - known.start, other.start, []
+    for _, (ours, theirs) in axes:
+        index, offset = divmod(offset, ours)
+        start += index * theirs
+        reaches.append([index, index])
+    steps = []
+    for length, step in zip(wanted.shape, wanted.steps):
+        if length == 1 or not step:
+            steps.append(0)
+            continue
+        number = next((n for n, (_, (ours, _)) in enumerate(axes) if ours <= abs(step)), None)
+        if number is None or step % axes[number][1][0]:
+            return None
+        ours, theirs = axes[number][1]
+        reaches[number][step > 0] += (length - 1) * step // ours
+        steps.append(step // ours * theirs)
+    if offset or any(low < 0 or high >= n for (low, high), (n, _) in zip(reaches, axes)):
+        return None
+    shape = *wanted.shape, *other.shape[rank:]
+    return View(other.buffer, shape, (*steps, *other.steps[rank:]), start)
 
 
 def merged_axes(shape: Sequence[int], steps: Sequence[Sequence[int]]) -> list[tuple[int, Shape]]:

@@ -45,6 +45,7 @@ class Window1D(NamedTuple):
 
 
 Windows = tuple[Window1D, Window1D]  # down, and across
+POINT: Windows = Window1D(), Window1D()
 
 
 class ConvShape(NamedTuple):

@@ -26,7 +26,7 @@ from ..training.chain import Chain
 from ..training.export import export
 from ..training.files import FilePath
 from ..training.fitting import FitTask
-from ..training.layers import KINDS, Dense, Layer, Tensors
+from ..training.layers import Dense, Layer, Tensors, checked_layers
 from ..training.learner import Learner, Objective
 from ..training.optimizers import LBFGS, SGD, Adam
 from ..training.records import expect, expect_count, expect_dtype, expect_keys, to_json
@@ -200,14 +200,14 @@ class Sequential(Estimator):
         name = "_target_shape" if "_target_shape" in facts else "classes_"
         expect_keys("its fitted attributes", facts, [name])
         if name == "classes_":
-            agrees = chains[0].shapes[-1] == (stored_classes(facts),)
+            agrees = chains[0].output_shape == (stored_classes(facts),)
         else:
             lengths = [
                 expect_count(f"a length in {name}", n) for n in expect(name, facts[name], list)
             ]
             agrees = len(lengths) < MOST_AXES and math.prod(lengths) == chains[0].output_size
         if not agrees:
-            raise ValueError(f"{name} does not suit its outputs, of shape {chains[0].shapes[-1]}")
+            raise ValueError(f"{name} does not suit its outputs, of shape {chains[0].output_shape}")
 
     def _optimizer(self) -> SGD | Adam | LBFGS:
         if not isinstance(self.optimizer, (SGD, Adam, LBFGS, type(None))):
@@ -241,18 +241,14 @@ class Sequential(Estimator):
         one_of("loss", self.loss, "cross_entropy", "squared_error")
         if np.dtype(self.dtype) not in (np.float32, np.float64):
             raise TypeError(f"dtype must be float32 or float64, not {np.dtype(self.dtype)}")
-        if not isinstance(self.layers, (list, tuple)):
-            raise TypeError(f"layers must be a list of layers, not {self.layers!r:.80}")
-        layers: list[Layer] = list(self.layers)
-        if odd := [layer for layer in layers if type(layer) not in KINDS]:
-            raise TypeError(f"layers are such as Dense(10) and ReLU(), not {odd[0]!r:.80}")
+        layers = list(checked_layers(self.layers))
         last = max((n for n, each in enumerate(layers) if isinstance(each, Dense)), default=None)
         if last is not None and layers[last] == Dense():
             layers[last] = Dense(outputs)
         return tuple(layers)
 
     def _target_facts(self, chain: Chain, labels: np.ndarray | None) -> dict[str, Any]:
-        shape, units = chain.shapes[-1], chain.output_size
+        shape, units = chain.output_shape, chain.output_size
         if not self._classifies():
             return {"_target_shape": list(shape)}
         if len(shape) != 1 or units < 2:
@@ -306,8 +302,10 @@ class Sequential(Estimator):
         if self._classifies():
             targets = class_numbers(y, facts["classes_"])
             return learner, facts, Data(x, targets, importance_of(weights, y.shape))
-        if y[0].size != chain.output_size or (y.ndim > 2 and y.shape[1:] != chain.shapes[-1]):
-            raise ValueError(f"the network gives shape {chain.shapes[-1]}, but y has {y.shape[1:]}")
+        if y[0].size != chain.output_size or (y.ndim > 2 and y.shape[1:] != chain.output_shape):
+            raise ValueError(
+                f"the network gives shape {chain.output_shape}, but y has {y.shape[1:]}"
+            )
         return learner, facts, Data(x, y, importance_of(weights, y.shape[:1], y.shape))
 
 

@@ -1,4 +1,4 @@
-"""The ONNX operators that work element by element, or reduce."""
+"""The ONNX operators that work element by element."""
 
 from __future__ import annotations
 
@@ -6,136 +6,208 @@ import functools
 import math
 from typing import Any
 
-from ...ops.tensor.activations import RELU, Activation
+import numpy as np
+
 from ...plan.views import View
-from ..graph.builder import Graph, Operand
-from .registry import axis_of, integers, operator, scalar
+from ..graph.builder import Graph, dtype_of
+from ..graph.values import contents
+from .registry import among, axis_of, operator
 
-_ACTIVATIONS = {
-    "Relu": RELU,
-    "HardSwish": Activation("hard_swish", 1 / 6, 0.5),
-    "HardSigmoid": Activation("hard_sigmoid", 0.2, 0.5),
-    "LeakyRelu": Activation("leaky", 0.01),
-    "Elu": Activation("elu", 1.0),
-    "Abs": Activation("leaky", -1),
-    **{name: Activation(name.lower()) for name in ("Sigmoid", "Tanh", "Softplus")},
-    **{name: Activation(name.lower()) for name in ("Erf", "Exp", "Log", "Sqrt")},
+# Of real numbers, with the attributes that each takes and their defaults.
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    **{name: (name.lower(),) for name in ("Sigmoid", "Tanh", "Softplus", "Erf", "Exp", "Log")},
+    **{name: (name.lower(),) for name in ("Sqrt", "Floor", "Ceil", "Sin", "Cos")},
+    "Round": ("rint",),
+    "LeakyRelu": ("leaky", 0.01),
+    "Elu": ("elu", 1.0),
+    "HardSigmoid": ("hard_sigmoid", 0.2, 0.5),
+    "HardSwish": ("hard_swish", 1 / 6, 0.5),
 }
-_OPERATIONS = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
-_REDUCTIONS = {"ReduceMean": "mean", "ReduceSum": "sum", "ReduceMax": "maximum"}
+_OF_ONE = {"Neg": "negative", "Abs": "absolute", "Sign": "sign"}
+_OF_TWO = {
+    **{"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"},
+    **{"Equal": "equal", "Less": "less", "LessOrEqual": "less_equal"},
+    **{"Greater": "greater", "GreaterOrEqual": "greater_equal"},
+    **{prefix + name: name.lower() for prefix in ("", "Bitwise") for name in ("And", "Or", "Xor")},
+}
+_MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
+_OF_MANY = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
 
 
-def _activate(
-    usual: Activation, graph: Graph, x: View, *, alpha: Any = None, beta: Any = None
+def _function(
+    usual: tuple[Any, ...], graph: Graph, x: View, *, alpha: Any = None, beta: Any = None
 ) -> View:
-    alpha, beta = scalar("alpha", alpha, usual.alpha), scalar("beta", beta, usual.beta)
-    return graph.activate(x, Activation(usual.name, alpha, beta))
+    name, *defaults = usual
+    constants = [
+        default if given is None else given for default, given in zip(defaults, (alpha, beta))
+    ]
+    return graph.apply(name, graph.cast(x, float), *constants)
 
 
-def _combine(
-    operation: str,
-    graph: Graph,
-    a: Operand,
-    b: Operand,
-    *,
-    broadcast: int = 0,
-    axis: int | None = None,
+def _of_one(operation: str, graph: Graph, x: View) -> View:
+    return graph.apply(operation, x)
+
+
+def _of_two(
+    operation: str, graph: Graph, a: View, b: View, *, broadcast: int = 0, axis: int | None = None
 ) -> View:
     if broadcast and axis is not None:  # before opset 7, b lines up with that axis of a
-        b = _with_trailing_axes(graph, b, len(a.shape) - axis_of(axis, len(a.shape)))
-    return graph.combine(operation, a, b)
+        b = with_trailing_axes(graph, b, len(a.shape) - axis_of(axis, len(a.shape)))
+    if operation in _MIRRORED:
+        return graph.apply(_MIRRORED[operation], b, a)
+    return graph.apply(operation, a, b)
 
 
-def _reduce(
-    kind: str,
-    graph: Graph,
-    x: View,
-    axes: Any = None,
-    *,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
+def _of_many(operation: str, graph: Graph, *operands: View) -> View:
+    return functools.reduce(functools.partial(graph.apply, operation), operands)
+
+
+for _name, _usual in _FUNCTIONS.items():
+    operator(_name)(functools.partial(_function, _usual))
+for _table, _trace in (_OF_ONE, _of_one), (_OF_TWO, _of_two), (_OF_MANY, _of_many):
+    for _name, _operation in _table.items():
+        operator(_name)(functools.partial(_trace, _operation))
+
+
+def numpy_type(code: Any) -> np.dtype[Any] | None:
+    """The type that ONNX means by a code, or in early opsets a name, if NumPy has it."""
+    from onnx import TensorProto, helper
+
+    code = dict(TensorProto.DataType.items()).get(code, code)
+    if code not in helper.get_all_tensor_dtypes():
+        return None
+    dtype: np.dtype[Any] = helper.tensor_dtype_to_np_dtype(code)
+    return dtype if dtype.kind in "biuf" and dtype.type.__module__ == "numpy" else None
+
+
+def type_problem(code: Any) -> str | None:
+    from onnx import TensorProto
+
+    if not code or numpy_type(code):
+        return None
+    name = {number: name for name, number in TensorProto.DataType.items()}.get(code, code)
+    what = "text" if name == "STRING" else f"{str(name).lower():.40} numbers"
+    return f"a conversion to {what}, which devices lack"
+
+
+@operator("Cast", to=lambda to: type_problem(to or "undefined"))
+def cast(graph: Graph, x: View, *, to: Any) -> View:
+    return graph.cast(x, numpy_type(to))
+
+
+@operator("CastLike")
+def cast_like(graph: Graph, x: View, like: View) -> View:
+    return graph.cast(x, dtype_of(like))
+
+
+@operator("Pow")
+def power(
+    graph: Graph, x: View, exponent: View, *, broadcast: int = 0, axis: int | None = None
 ) -> View:
-    rank = len(x.shape)
-    reduced = sorted({axis_of(axis, rank) for axis in integers(axes)})
-    if not reduced and noop_with_empty_axes:
-        return x
-    reduced = reduced or list(range(rank))
-    y = graph.reduce(kind, x, reduced)
-    kept = [n for axis, n in enumerate(y.shape) if keepdims or axis not in reduced]
-    return graph.reshape(y, kept)
+    given = contents(exponent.distinct)
+    number = given.item() if given is not None and given.size == 1 else None
+    if number in (1, 2, 3, 4):  # these are quicker, and exact
+        y = _of_many("multiply", graph, *[x] * int(number))
+        return y.broadcast(np.broadcast_shapes(x.shape, exponent.shape))
+    return graph.cast(
+        _of_two("power", graph, x, exponent, broadcast=broadcast, axis=axis), dtype_of(x)
+    )
 
 
-for _name, _activation in _ACTIVATIONS.items():
-    operator(_name)(functools.partial(_activate, _activation))
-for _name, _operation in _OPERATIONS.items():
-    operator(_name)(functools.partial(_combine, _operation))
-for _name, _kind in _REDUCTIONS.items():
-    operator(_name, constants=[1])(functools.partial(_reduce, _kind))
+@operator("Mod")
+def modulo(graph: Graph, a: View, b: View, *, fmod: int = 0) -> View:
+    return graph.apply("fmod" if fmod else "remainder", a, b)
 
 
-@operator("Gelu", approximate=lambda kind: kind in ("none", "tanh"))
-def gelu(graph: Graph, x: View, *, approximate: str = "none") -> View:
-    if approximate == "none":
-        return graph.activate(x, Activation("gelu", math.sqrt(0.5)))
-    scale = math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
-    factor = graph.affine(graph.combine("multiply", x, x), 0.044715 * scale, scale)
-    gate = graph.activate(graph.combine("multiply", x, factor), Activation("sigmoid"))
-    return graph.combine("multiply", x, gate)
+@operator("Mean")
+def mean(graph: Graph, *operands: View) -> View:
+    return graph.apply("divide", _of_many("add", graph, *operands), len(operands))
 
 
-@operator("Clip", constants=(1, 2))
+@operator("Reciprocal")
+def reciprocal(graph: Graph, x: View) -> View:
+    return graph.apply("divide", 1.0, x)
+
+
+@operator("Not")
+@operator("BitwiseNot")
+def invert(graph: Graph, x: View) -> View:
+    return graph.apply("xor", x, -1)
+
+
+@operator("IsNaN")
+def is_nan(graph: Graph, x: View) -> View:
+    return graph.apply("not_equal", x, x)
+
+
+@operator("IsInf")
+def is_infinite(
+    graph: Graph, x: View, *, detect_negative: int = 1, detect_positive: int = 1
+) -> View:
+    low = graph.apply("equal", x, -math.inf if detect_negative else math.nan)
+    return graph.apply(
+        "or", low, graph.apply("equal", x, math.inf if detect_positive else math.nan)
+    )
+
+
+@operator("Where")
+def where(graph: Graph, condition: View, a: View, b: View) -> View:
+    return graph.apply("where", condition, a, b)
+
+
+@operator("Relu")
+def relu(graph: Graph, x: View) -> View:
+    return clip(graph, x, 0)
+
+
+@operator("Clip")
 def clip(graph: Graph, x: View, min: Any = None, max: Any = None) -> View:
-    low, high = scalar("min", min, -math.inf), scalar("max", max, math.inf)
-    return graph.activate(x, Activation("clamp", low, high))
+    limits = np.iinfo(dtype_of(x)) if dtype_of(x).kind in "iu" else None
+    widest = (limits.min, limits.max) if limits else (-math.inf, math.inf)
+    ends = [usual if given is None else given for usual, given in zip(widest, (min, max))]
+    if any(getattr(each, "size", 1) != 1 for each in ends):
+        raise ValueError("its min and max should each be one number")
+    return graph.apply(
+        "clamp", x, *(graph.reshape(graph.cast(end, dtype_of(x)), ()) for end in ends)
+    )
 
 
 @operator("PRelu")
-def prelu(graph: Graph, x: Operand, slope: Operand, *, opset: int) -> View:
+def prelu(graph: Graph, x: View, slope: View, *, opset: int) -> View:
     if opset < 7 and len(slope.shape) == 1:  # one for each channel
-        slope = _with_trailing_axes(graph, slope, len(x.shape) - 1)
-    return graph.combine("slope", x, slope)
+        slope = with_trailing_axes(graph, slope, len(x.shape) - 1)
+    return graph.apply("leaky", x, slope)
 
 
-@operator("Neg")
-def negate(graph: Graph, x: View) -> View:
-    return graph.affine(x, -1, 0)
+@operator("Selu")
+def selu(
+    graph: Graph, x: View, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> View:
+    return graph.apply("multiply", graph.apply("elu", x, float(alpha)), gamma)
 
 
-@operator("Sum")
-def sum_(graph: Graph, first: Operand, *others: Operand) -> Operand:
-    return functools.reduce(functools.partial(graph.combine, "add"), others, first)
+@operator("Gelu", approximate=among("the approximation", "none", "tanh"))
+def gelu(graph: Graph, x: View, *, approximate: str = "none") -> View:
+    apply = graph.apply
+    if approximate == "none":
+        gate = apply("erf", apply("multiply", x, math.sqrt(0.5)))
+        return apply("multiply", x, apply("add", apply("multiply", gate, 0.5), 0.5))
+    scale = math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
+    factor = apply("add", apply("multiply", apply("multiply", x, x), 0.044715 * scale), scale)
+    return apply("multiply", x, apply("sigmoid", apply("multiply", x, factor)))
 
 
-@operator("Softmax")
-def softmax(graph: Graph, x: View, *, axis: int | None = None, opset: int) -> View:
-    _, powers, axes = _exponentials(graph, x, axis, opset)
-    return graph.combine("divide", powers, graph.reduce("sum", powers, axes))
+@operator("Swish")
+def swish(graph: Graph, x: View, *, alpha: float = 1.0) -> View:
+    return graph.apply(
+        "multiply", x, graph.apply("sigmoid", graph.apply("multiply", x, float(alpha)))
+    )
 
 
-@operator("LogSoftmax")
-def log_softmax(graph: Graph, x: View, *, axis: int | None = None, opset: int) -> View:
-    lowered, powers, axes = _exponentials(graph, x, axis, opset)
-    # The maximum's power of 1 is summed apart, or the small ones would be rounded away.
-    ones = graph.activate(lowered, Activation("hard_sigmoid", 1e30, 1))
-    small = graph.reduce("sum", graph.combine("subtract", powers, ones), axes)
-    excess = graph.combine("add", small, graph.affine(graph.reduce("sum", ones, axes), 1, -1))
-    return graph.combine("subtract", lowered, graph.activate(excess, Activation("log1p")))
+@operator("Mish")
+def mish(graph: Graph, x: View) -> View:
+    return graph.apply("multiply", x, graph.apply("tanh", graph.apply("softplus", x)))
 
 
-def _exponentials(
-    graph: Graph, x: View, axis: int | None, opset: int
-) -> tuple[View, View, list[int]]:
-    """x less its maximum, the exponentials of that, and the axes that they are summed over."""
-    rank = len(x.shape)
-    if opset < 13:  # then it spans all later axes too
-        axes = list(range(axis_of(1 if axis is None else axis, rank), rank))
-    else:
-        axes = [axis_of(-1 if axis is None else axis, rank)]
-    lowered = graph.combine("subtract", x, graph.reduce("maximum", x, axes))
-    powers = graph.activate(lowered, Activation("exp"))
-    return lowered, powers, axes
-
-
-def _with_trailing_axes(graph: Graph, x: Operand, rank: int) -> Operand:
-    shape = (*x.shape, *[1] * (rank - len(x.shape)))
-    return graph.reshape(x, shape) if isinstance(x, View) else x.reshape(shape)
+def with_trailing_axes(graph: Graph, x: View, rank: int) -> View:
+    return graph.reshape(x, (*x.shape, *[1] * (rank - len(x.shape))))

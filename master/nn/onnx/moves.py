@@ -10,18 +10,32 @@ import numpy as np
 
 from ...plan.tiles import ceiling
 from ...plan.views import View
-from ..graph.builder import Graph, Operand
-from .registry import axis_of, integers, operator, scalar
+from ..graph.builder import Graph, dtype_of
+from .registry import among, axis_of, integers, operator
 
-_FLOAT_TYPES = 1, 10, 11, "FLOAT", "FLOAT16", "DOUBLE"
-_MOST_PARTS = 1 << 17  # of a Split or a Gather, each of which becomes a view or a copy
+_MOST_PARTS = 1 << 17  # of a Split
+_BLOCK_ORDER = among("the order of channels", "DCR", "CRD")
 
 
-@operator("Identity", only_moves=True)
-@operator("Cast", to=lambda to: to in _FLOAT_TYPES)
-@operator("Dropout", constants=(1, 2), training_mode=lambda mode: not mode.any())
-def identity(graph: Graph, x: View, ratio: Any = None, training_mode: Any = None) -> View:
+@operator("Identity")
+def identity(graph: Graph, x: View) -> View:
     return x
+
+
+def _training(mode: np.ndarray) -> Any:
+    return mode.any() and "dropout as in training (training_mode); export the model in eval mode"
+
+
+@operator("Dropout", constants=[2], training_mode=_training)
+def dropout(
+    graph: Graph, x: View, ratio: Any = None, training_mode: Any = None, *, outputs: int
+) -> list[View]:
+    return [x, graph.view(True).broadcast(x.shape)]
+
+
+@operator("Size")
+def size(graph: Graph, x: View) -> np.ndarray:
+    return np.array(x.size, np.int64)
 
 
 @operator("Shape")
@@ -29,7 +43,7 @@ def shape(graph: Graph, x: View, *, start: int = 0, end: int | None = None) -> n
     return np.array(x.shape[start:end], np.int64)
 
 
-@operator("Reshape", constants=[1], only_moves=True)
+@operator("Reshape", constants=[1])
 def reshape(graph: Graph, x: View, shape: Any, *, allowzero: int = 0) -> View:
     lengths = integers(shape)
     if not allowzero:  # a zero keeps the length that the axis had
@@ -39,20 +53,20 @@ def reshape(graph: Graph, x: View, shape: Any, *, allowzero: int = 0) -> View:
     return graph.reshape(x, lengths)
 
 
-@operator("Flatten", only_moves=True)
+@operator("Flatten")
 def flatten(graph: Graph, x: View, *, axis: int = 1) -> View:
     axis = axis if axis == len(x.shape) else axis_of(axis, len(x.shape))
     return graph.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@operator("Squeeze", constants=[1], only_moves=True)
+@operator("Squeeze", constants=[1])
 def squeeze(graph: Graph, x: View, axes: Any = None) -> View:
     gone = [axis_of(axis, len(x.shape)) for axis in integers(axes)]
     kept = (n for axis, n in enumerate(x.shape) if (axis not in gone if gone else n != 1))
     return graph.reshape(x, list(kept))
 
 
-@operator("Unsqueeze", constants=[1], only_moves=True)
+@operator("Unsqueeze", constants=[1])
 def unsqueeze(graph: Graph, x: View, axes: Any) -> View:
     lengths, added = list(x.shape), integers(axes)
     for axis in sorted(axis_of(axis, len(lengths) + len(added)) for axis in added):
@@ -60,7 +74,7 @@ def unsqueeze(graph: Graph, x: View, axes: Any) -> View:
     return graph.reshape(x, lengths)
 
 
-@operator("Transpose", only_moves=True)
+@operator("Transpose")
 def transpose(graph: Graph, x: View, *, perm: Any = None) -> View:
     order = integers(perm) or list(reversed(range(len(x.shape))))
     if sorted(order) != list(range(len(x.shape))):
@@ -68,12 +82,22 @@ def transpose(graph: Graph, x: View, *, perm: Any = None) -> View:
     return x.transposed(order)
 
 
-@operator("Concat", only_moves=True)
-def concat(graph: Graph, *parts: Operand, axis: int = 1) -> View:
-    return graph.concatenate(parts, axis_of(axis, len(parts[0].shape)))
+@operator("Concat")
+def concat(graph: Graph, *parts: View, axis: int = 1) -> View:
+    views, axis = graph.alike(parts), axis_of(axis, len(parts[0].shape))
+    if len({(len(v.shape), v.shape[:axis], v.shape[axis + 1 :]) for v in views}) > 1:
+        raise ValueError(f"shapes {[view.shape for view in views]} do not meet on axis {axis}")
+    shape = list(views[0].shape)
+    shape[axis] = sum(view.shape[axis] for view in views)
+    like = max(views, key=lambda view: view.distinct.size)
+    y, start = graph.new(shape, dtype_of(like), like.order), 0
+    for view in views:
+        graph.assign(y.sliced(axis, range(start, start + view.shape[axis])), view)
+        start += view.shape[axis]
+    return y
 
 
-@operator("Split", constants=[1], only_moves=True)
+@operator("Split", constants=[1])
 def split(
     graph: Graph, x: View, split: Any = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> list[View]:
@@ -88,7 +112,7 @@ def split(
     return [x.sliced(axis, range(length)[start:end]) for start, end in zip(edges, edges[1:])]
 
 
-@operator("Slice", constants=(1, 2, 3, 4), only_moves=True)
+@operator("Slice", constants=(1, 2, 3, 4))
 def slice_(
     graph: Graph, x: View, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 ) -> View:
@@ -99,43 +123,54 @@ def slice_(
     for start, end, axis, step in zip(*lists):
         axis = axis_of(axis, len(x.shape))
         start = max(start, -x.shape[axis])  # where Python would give nothing, going backwards
-        picks = range(x.shape[axis])[start:end:step]
-        # With one pick the step means nothing, but a huge one would not fit a kernel's int.
-        picks = picks if len(picks) > 1 else range(picks.start, picks.start + len(picks))
-        x = x.sliced(axis, picks)
+        x = x.sliced(axis, range(x.shape[axis])[start:end:step])
     return x
 
 
-@operator("Gather", constants=[1], only_moves=True)
-def gather(graph: Graph, x: View, indices: np.ndarray, *, axis: int = 0) -> View:
-    axis = axis_of(axis, len(x.shape))
-    picks, length = integers(indices, _MOST_PARTS), x.shape[axis]
-    if not picks:
-        raise ValueError("its list of indices is empty")
-    if outside := [pick for pick in picks if not -length <= pick < length]:
-        raise ValueError(f"there is no index {outside[0]} among {length}")
-    parts = [x.sliced(axis, range(pick % length, pick % length + 1)) for pick in picks]
-    joined = parts[0] if len(parts) == 1 else graph.concatenate(parts, axis)
-    return graph.reshape(joined, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+@operator("Expand", constants=[1])
+def expand(graph: Graph, x: View, shape: Any) -> View:
+    if min(lengths := integers(shape), default=0) < 0:
+        raise ValueError(f"{lengths} is not a shape")
+    graph.check_size(lengths)
+    graph.check_size(both := np.broadcast_shapes(x.shape, tuple(lengths)))
+    return x.broadcast(both)
 
 
-@operator("Pad", constants=(1, 2, 3), only_moves=True, mode=lambda mode: mode == "constant")
-def pad(
-    graph: Graph,
-    x: View,
-    pads: Any = None,
-    value: Any = None,
-    axes: Any = None,
-    *,
-    mode: str = "constant",
-    paddings: Any = None,
-) -> View:
-    amounts, rank = integers(pads) or integers(paddings), len(x.shape)
-    listed = [axis_of(axis, rank) for axis in integers(axes) or range(rank)]
-    if len(amounts) != 2 * len(listed):
-        raise ValueError(
-            f"it has {len(amounts)} amounts for {len(listed)} axes, and needs two each"
-        )
-    given = dict(zip(listed, zip(amounts, amounts[len(listed) :])))
-    fill = scalar("value", value, 0)
-    return graph.pad(x, [given.get(axis, (0, 0)) for axis in range(rank)], fill)
+@operator("ConstantOfShape", constants=[0])
+def constant_of_shape(graph: Graph, shape: Any, *, value: Any = 0.0) -> View:
+    return expand(graph, graph.reshape(graph.view(value), ()), shape)
+
+
+@operator("Tile", constants=[1])
+def tile(graph: Graph, x: View, repeats: Any) -> View:
+    if len(counts := integers(repeats)) != len(x.shape):
+        raise ValueError(f"{counts} repeats do not suit shape {x.shape}")
+    spaced = graph.reshape(x, [n for length in x.shape for n in (1, length)])
+    repeated = expand(graph, spaced, [n for count in counts for n in (count, 1)])
+    return graph.reshape(repeated, [count * length for count, length in zip(counts, x.shape)])
+
+
+@operator("DepthToSpace", mode=_BLOCK_ORDER)
+def depth_to_space(graph: Graph, x: View, *, blocksize: int, mode: str = "DCR") -> View:
+    images, channels, height, width = _images(x, blocksize)
+    block, fewer = (blocksize, blocksize), channels // blocksize**2
+    inner, order = ((*block, fewer), (0, 3, 4, 1, 5, 2))
+    if mode == "CRD":
+        inner, order = (fewer, *block), (0, 1, 4, 2, 5, 3)
+    y = graph.reshape(x, (images, *inner, height, width)).transposed(order)
+    return graph.reshape(y, (images, fewer, height * blocksize, width * blocksize))
+
+
+@operator("SpaceToDepth", mode=_BLOCK_ORDER)
+def space_to_depth(graph: Graph, x: View, *, blocksize: int, mode: str = "DCR") -> View:
+    images, channels, height, width = _images(x, blocksize)
+    height, width = height // blocksize, width // blocksize
+    y = graph.reshape(x, (images, channels, height, blocksize, width, blocksize))
+    y = y.transposed((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return graph.reshape(y, (images, channels * blocksize**2, height, width))
+
+
+def _images(x: View, blocksize: int) -> tuple[int, ...]:
+    if len(x.shape) != 4 or blocksize < 1:
+        raise ValueError(f"blocks of {blocksize} do not suit shape {x.shape}")
+    return x.shape

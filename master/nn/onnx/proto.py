@@ -12,6 +12,7 @@ from .external import ExternalData
 
 _MOST_INLINED_NODES = 1_000_000  # functions that each call the next twice double at every level
 _MOST_ELEMENTS_PER_BYTE = 4  # of the 2-bit types
+_MOST_INFERRED_ELEMENTS = 1024
 
 
 def read_model(name: str) -> Any:
@@ -44,6 +45,32 @@ def read_model(name: str) -> Any:
         if problem := _problem_of_tensor(tensor):
             raise ValueError(f"{name} is damaged: {place} {problem}")
     return model
+
+
+def inferred_values(model: Any) -> dict[str, Any]:
+    """Declares the values within a model, as far as ONNX can infer their types and shapes."""
+    from onnx import checker, helper, shape_inference
+
+    graph = model.graph
+    # Large weights only need their shapes, and would be copied twice over.
+    small = [each for each in graph.initializer if math.prod(each.dims) <= _MOST_INFERRED_ELEMENTS]
+    given = {each.name for each in (*graph.input, *small)}
+    large = (each for each in graph.initializer if each.name not in given)
+    inputs = [
+        *graph.input,
+        *(helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in large),
+    ]
+    bare = helper.make_graph(
+        graph.node, "bare", inputs, graph.output, small, None, graph.value_info
+    )
+    try:
+        copy = helper.make_model(
+            bare, opset_imports=model.opset_import, ir_version=model.ir_version
+        )
+        graph = shape_inference.infer_shapes(copy, data_prop=True).graph
+    except (shape_inference.InferenceError, checker.ValidationError) as error:
+        raise ValueError(f"the types of its values cannot be worked out: {error}") from None
+    return {each.name: each for each in graph.value_info if each.type.WhichOneof("value")}
 
 
 def _messages(root: Any) -> Iterator[Any]:

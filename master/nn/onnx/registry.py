@@ -13,10 +13,12 @@ import numpy as np
 from ..graph.builder import MOST_AXES, Graph
 
 F = TypeVar("F", bound=Callable[..., Any])
+# Takes an attribute or a constant input. Says in a user's words what of it cannot run, if anything.
+Limit = Callable[[Any], Any]
 
 # Attributes that never affect a result in inference. The schemas say which operators may have them.
 _IGNORED = {"consumed_inputs", "broadcast", "is_test", "momentum", "round_mode", "saturate", "seed"}
-_IGNORED |= {"spatial", "stash_type", "storage_order"}
+_IGNORED |= {"spatial", "stash_type", "precision"}
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,15 @@ class Operator:
 
     `trace` takes the graph, the inputs in order, and the attributes by name. So one parameter
     serves for what is an attribute in old opsets and an input in new ones. It may also take
-    `opset`, and the number of `outputs` if it can give several.
+    `opset`, and the number of `outputs` if it can give several. Inputs are views, except the
+    `constant_inputs`, which are arrays.
     """
 
     trace: Callable[..., Any]
     constant_inputs: Collection[int] = ()
-    only_moves: bool = False  # then it may take integers
-    limits: dict[str, Callable[[Any], bool]] = field(default_factory=dict)
+    indices: Collection[int] = ()  # inputs that may be computed, but cost less as constants
+    is_slow_to_fold: bool = False  # so even its constants are better left to the devices
+    limits: dict[str, Limit] = field(default_factory=dict)
 
     @property
     def has_several_outputs(self) -> bool:
@@ -41,24 +45,20 @@ class Operator:
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self.trace)
 
-    @property
+    @functools.cached_property
     def _parameters(self) -> list[str]:
         return list(self._signature.parameters)[1:]
 
     def input_name(self, number: int) -> str:
         return self._parameters[number]
 
-    def problems_with(self, attributes: dict[str, Any]) -> Iterator[str]:
-        for name, value in attributes.items():
+    def problems_with(self, settings: dict[str, Any]) -> Iterator[str]:
+        """Says what cannot run of some attributes and constant inputs, given by name."""
+        for name, value in settings.items():
             if name not in (*self._parameters, *self.limits, *_IGNORED):
                 yield f"the attribute {name}"
-            elif name in self.limits and not self.limits[name](value):
-                yield f"{name}={value!r:.80}"
-
-    def problems_with_input(self, number: int, value: Any) -> Iterator[str]:
-        name = self.input_name(number)
-        if name in self.limits and not self.limits[name](value):
-            yield f"{name} of shape {value.shape}" if value.shape else f"{name}={value}"
+            elif name in self.limits and (problem := self.limits[name](value)):
+                yield problem
 
     def apply(
         self,
@@ -78,26 +78,28 @@ class Operator:
         return results if type(results) is list else [results]
 
 
-OPERATORS: dict[str, Operator] = {}
+OPERATORS: dict[str, Operator] = {}  # by name, after the domain if it is not ONNX's own
 
 
 def operator(
     name: str,
     constants: Collection[int] = (),
-    only_moves: bool = False,
-    **limits: Callable[[Any], bool],
+    indices: Collection[int] = (),
+    is_slow_to_fold: bool = False,
+    **limits: Limit,
 ) -> Callable[[F], F]:
-    """Makes a decorator that registers a function as the operator `name`.
-
-    `constants` are the inputs that must be constant. `limits` say which values of those attributes
-    and constant inputs are supported.
-    """
+    """Makes a decorator that registers a function as the operator `name`. See `Operator`."""
 
     def register(trace: F) -> F:
-        OPERATORS[name] = Operator(trace, constants, only_moves, limits)
+        OPERATORS[name] = Operator(trace, constants, indices, is_slow_to_fold, limits)
         return trace
 
     return register
+
+
+def among(what: str, *allowed: Any) -> Limit:
+    """Makes a limit that allows only these values of a setting that users know as `what`."""
+    return lambda value: value not in allowed and f"{what} {value!r:.80}"
 
 
 def axis_of(axis: Any, rank: int) -> int:
@@ -115,8 +117,7 @@ def integers(values: Any, most: int = 2 * MOST_AXES) -> list[int]:
     return [int(each) for each in np.ravel(values)]
 
 
-def scalar(name: str, value: Any, default: float) -> float:
-    """Reads one number from an attribute or a constant input, which may be absent."""
-    if value is not None and np.size(value) != 1:
+def integer(name: str, value: Any) -> int:
+    if len(listed := integers(value)) != 1:
         raise ValueError(f"its {name} has shape {np.shape(value)}, and should be one number")
-    return default if value is None else float(np.asarray(value, float).item())
+    return listed[0]

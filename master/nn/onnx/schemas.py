@@ -5,14 +5,22 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 DEFAULT_DOMAINS = "", "ai.onnx"
+_ANY_INPUT = SimpleNamespace(name="of constants", types=["float"])
 _OTHER_FIELDS = "name", "type", "doc_string"  # of an attribute, beside its value
 # The field that holds an attribute's value, where it is not named as the type.
 _VALUE_FIELDS = dict(FLOAT="f", INT="i", STRING="s", TENSOR="t", GRAPH="g", TYPE_PROTO="tp")  # noqa: C408
+
+
+def kind_of(node: Any) -> str:
+    """The name of a node's or a schema's operator, after its domain if that is not ONNX's own."""
+    name: str = node.op_type if hasattr(node, "op_type") else node.name
+    return name if node.domain in DEFAULT_DOMAINS else f"{node.domain}.{name}"
 
 
 def schema_of(node: Any, opset: int) -> Any:
@@ -21,7 +29,7 @@ def schema_of(node: Any, opset: int) -> Any:
     That is the file's opset, unless the node has an attribute or an input that only another
     version knows, as converters often leave behind.
     """
-    versions = _versions().get(node.op_type, []) if node.domain in DEFAULT_DOMAINS else []
+    versions = _versions().get(kind_of(node), [])
     ranked = sorted(versions, key=lambda s: (s.since_version > opset, abs(s.since_version - opset)))
     names = {attribute.name for attribute in node.attribute}
     fitting = (s for s in ranked if len(node.input) <= s.max_input and names <= s.attributes.keys())
@@ -58,7 +66,7 @@ def check_constants(schema: Any, arguments: Sequence[Any]) -> None:
 
     Their widths do not matter, since every constant is converted.
     """
-    formals = schema.inputs
+    formals = schema.inputs if schema else [_ANY_INPUT]
     for number, value in enumerate(arguments):
         if isinstance(value, np.ndarray):
             formal = formals[min(number, len(formals) - 1)]
@@ -88,6 +96,5 @@ def _versions() -> dict[str, list[Any]]:
 
     found: dict[str, list[Any]] = {}
     for schema in onnx.defs.get_all_schemas_with_history():
-        if schema.domain in DEFAULT_DOMAINS:
-            found.setdefault(schema.name, []).append(schema)
+        found.setdefault(kind_of(schema), []).append(schema)
     return found

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ...plan.views import Shape
 from .chain import Chain
 from .files import FilePath, write_atomically
-from .layers import Dense, Flatten
+from .layers import Dense, Flatten, Layer, Residual
 
 _OPSET, _IR_VERSION = 13, 7  # old enough for any runtime in use
 
@@ -28,17 +30,27 @@ def export(
         nodes.append(helper.make_node(operator, [value, *inputs], [name], name, **attributes))
         return name
 
-    for number, (layer, shape) in enumerate(zip(chain.layers, chain.shapes)):
-        if isinstance(layer, (Dense, Flatten)) and len(shape) != 1:
-            value = add("Flatten", f"{number}.flat")
-        operator, attributes = layer._onnx()
-        if operator != "Identity":
-            own = [name for name in tensors if name.startswith(f"{number}.")]
-            value = add(operator, str(number), *own, **attributes)
+    def add_layers(layers: Sequence[Layer], prefix: str, shape: Shape) -> None:
+        nonlocal value
+        for number, layer in enumerate(layers):
+            name, (operator, attributes) = f"{prefix}{number}", layer._onnx()
+            if isinstance(layer, (Dense, Flatten)) and len(shape) != 1:
+                value = add("Flatten", f"{name}.flat")
+            if isinstance(layer, Residual):
+                given = value
+                add_layers(layer.layers, f"{name}.", shape)
+                value = add("Add", name, given)
+            elif operator != "Identity":
+                own = [f"{name}.{each}" for each in traced[name].tensors]
+                value = add(operator, name, *own, **attributes)
+            shape = traced[name].shape
+
+    traced = {each.name: each for each in chain.traced}
+    add_layers(chain.layers, "", chain.input_shape)
     add(last, "output")
     ends = [
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["samples", *shape])]
-        for name, shape in (("input", chain.shapes[0]), ("output", chain.shapes[-1]))
+        for name, shape in (("input", chain.input_shape), ("output", chain.output_shape))
     ]
     constants = [numpy_helper.from_array(x.astype(np.float32), name) for name, x in tensors.items()]
     model = helper.make_model(

@@ -88,7 +88,7 @@ class Fitting:
 
         learner, data, objective = fit
         chain, history, total = learner.chain, learner.history, data.x.shape[0]
-        if any(isinstance(layer, Dropout) for layer in chain.layers):
+        if any(isinstance(each.layer, Dropout) for each in chain.traced):
             raise ValueError(
                 "L-BFGS needs the same loss at each evaluation, so it takes no Dropout"
             )

@@ -173,7 +173,7 @@ class TrainingJob(TunedJob):
         arch = Arch.of(self._variants[traits], traits, room.memory)
         best = _CPU_PASS_BYTES * traits.compute_units if traits.type == "cpu" else _PASS_BYTES
         size = max(best // self._dtype.itemsize, _PASS_PER_WEIGHT * chain.size)
-        work = _WORK_PER_LINK * len(chain.passes) * traits.compute_units * (traits.type == "cpu")
+        work = _WORK_PER_LINK * len(chain.nodes) * traits.compute_units * (traits.type == "cpu")
         most = max(size // chain.working_size, int(work / self.planner.sample_work), 1)
         most = len(slots) if chain.norms else most
         return Share(arch, slots, min(most, len(slots)))

@@ -1,151 +1,74 @@
-"""The layers of a `Sequential`. Each backward rule sits beside its forward one.
-
-A layer holds only settings. Shapes here are those of one sample.
-"""
+"""The layers of a `Sequential`. Each holds only settings, and adds its nodes to a graph."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Union
+from typing import Any, ClassVar, Union
 
 import numpy as np
 
-from ...ops.tensor import maps, pools
-from ...ops.tensor.activations import RELU, Activation
-from ...ops.tensor.arch import Epilogue
-from ...ops.training import convolutions, folds, gates, norms, sums
-from ...ops.training.convolutions import POINT, Weights
-from ...plan.tasks import Scratch
-from ...plan.views import Shape, View
-from ...plan.windows import ConvShape, Window1D, Windows
+from ...ops.tensor import folds
+from ...ops.tensor.transposed import WEIGHT_ORDER
+from ...ops.training.norms import FACTORS
+from ...plan.views import View
+from ...plan.windows import Window1D, Windows
+from ..graph.nodes import BatchNormalize, RandomDrop, WholeBatch
 from .arguments import number, pair, settle, whole
-from .tape import AllReduce, Place, Tape
+from .tracing import LayerTracer
 
 Size = Union[int, tuple[int, int]]
 Tensors = dict[str, np.ndarray]
-
-
-class Batch(NamedTuple):
-    """Densely packed samples, which start at an element of a buffer."""
-
-    buffer: Any
-    start: int = 0
-
-
-Backward = Callable[[Scratch], Scratch]  # from dy to dx; it may overwrite dy
-Forward = tuple[Batch, Backward]
+_CHANNELS_LAST = 0, 2, 3, 1
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The base of the layers. By default a layer has no weights and changes nothing."""
+    """The base of the layers."""
 
-    _channels_last: ClassVar[bool | None] = None  # how it takes images, if it minds
     _operator: ClassVar[str] = "Identity"  # in ONNX
-    _activates: ClassVar[bool] = False  # its kernel can apply the activation that follows
-
-    def _output_shape(self, shape: Shape) -> Shape:
-        return shape
-
-    def _sizes(self, shape: Shape) -> tuple[int, int]:
-        """How many weights it learns, and how many more it keeps."""
-        return 0, 0
-
-    def _tensors(self, shape: Shape, learnt: np.ndarray, running: np.ndarray) -> Tensors:
-        """Views of its weights, with PyTorch's names and shapes, in the order of ONNX's inputs."""
-        return {}
+    _is_activation: ClassVar[bool] = False
+    _is_product: ClassVar[bool] = False  # it has a matrix of weights, and then biases
+    _takes_maximum: ClassVar[bool] = False
 
     @property
     def _keeps_shifts(self) -> bool:
         """Whether adding a constant to each channel of its input only does so to its output."""
         return False
 
-    def _work(self, shape: Shape) -> int:
-        """Counts the multiplications and additions of its products, for one sample."""
-        return 0
-
-    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
-        """Writes its forward launches. Returns its result, and what writes its backward ones."""
-        return x, lambda dy: dy
+    def _trace(self, tracer: LayerTracer, x: View) -> View:
+        """Adds its nodes to the graph, for a dense batch of samples. Returns its results."""
+        raise NotImplementedError
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
         """Its ONNX operator, and that operator's attributes."""
         return self._operator, {}
 
 
-@dataclass(frozen=True)
-class _Product(Layer):
-    """The base of Dense and Conv, which both run as convolutions."""
-
-    _activates = True
-
-    def _convolution(self, shape: Shape, samples: int = 1) -> ConvShape:
-        raise NotImplementedError
-
-    def _sizes(self, shape: Shape) -> tuple[int, int]:
-        layer = self._convolution(shape)
-        return (layer.depth + 1) * layer.outputs, 0
-
-    def _tensors(self, shape: Shape, learnt: np.ndarray, running: np.ndarray) -> Tensors:
-        outputs, inputs, *taps = self._convolution(shape).filter_shape
-        filters = learnt[:-outputs].reshape(*taps, inputs, outputs).transpose(3, 2, 0, 1)
-        is_matrix = len(self._output_shape(shape)) == 1
-        return {"weight": filters[..., 0, 0] if is_matrix else filters, "bias": learnt[-outputs:]}
-
-    def _work(self, shape: Shape) -> int:
-        layer = self._convolution(shape)
-        return 2 * layer.pixels * layer.depth * layer.outputs
-
-    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
-        arch, weights, backprop = tape.arch, Weights(tape.weights, place.start), tape.backprop
-        seen = layer = self._convolution(place.shape, tape.samples)
-        taken, given = layer.input_shape[1:], layer.output_shape[1:]
-        images = tape.images(x.buffer, taken, x.start)
-        shape = folds.padded_shape(images.shape, layer.windows)
-        if backprop and shape != images.shape and convolutions.reads_windows_in_place(arch, layer):
-            bare, images = images, tape.images(tape.keep(math.prod(shape)), shape[1:])
-            tape.add(folds.pad(arch, bare, layer.windows, images))
-            down, across = (Window1D(*window[:3]) for window in layer.windows)
-            seen = layer._replace(height=shape[2], width=shape[3], windows=(down, across))
-        y = tape.images(tape.result(given, x.buffer), given)
-        tape.add(convolutions.forward(arch, seen, images, weights, Epilogue(y, None, activation)))
-
-        def backward(dy: Scratch) -> Scratch:
-            assert backprop
-            total = backprop.gradients[place.number]
-            tape.add(convolutions.weight_gradient(arch, seen, images, dy, total, backprop.zeros))
-            tape.finish(place)
-            dx = tape.delta(taken, dy)
-            if place.passes_back:
-                slopes, target = tape.images(dy, given), tape.images(dx, taken)
-                tape.add(convolutions.input_gradient(arch, layer, slopes, weights, target))
-            return dx
-
-        return Batch(y.buffer), backward
+def _flat(tracer: LayerTracer, x: View) -> View:
+    return tracer.graph.reshape(x, (x.shape[0], math.prod(x.shape[1:])))
 
 
 @dataclass(frozen=True)
-class Dense(_Product):
+class Dense(Layer):
     """A fully connected layer, which flattens its input.
 
     As the last layer, `Dense()` has as many units as the targets need.
     """
 
     units: int | None = None
-    _channels_last, _keeps_shifts = False, True
+    _is_product = _keeps_shifts = True
 
     def __post_init__(self) -> None:
         settle(self, units=None if self.units is None else whole("units", self.units))
 
-    def _output_shape(self, shape: Shape) -> Shape:
+    def _trace(self, tracer: LayerTracer, x: View) -> View:
         if self.units is None:
             raise ValueError("only the last Dense of a net that is fitted may leave out its units")
-        return (self.units,)
-
-    def _convolution(self, shape: Shape, samples: int = 1) -> ConvShape:
-        return ConvShape(samples, 1, 1, 1, math.prod(shape), self.units or 0, POINT)
+        x = _flat(tracer, x)
+        weights = tracer.learnt("weight", (self.units, x.shape[1]), (1, 0))
+        return tracer.graph.dense(x, weights, tracer.learnt("bias", (self.units,)))
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
         return "Gemm", {"transB": 1}
@@ -163,30 +86,29 @@ class _Sliding:
         size, padding = pair("size", self.size), self.padding
         stride = pair("stride", stride)
         if isinstance(padding, str) and padding in ("same", "valid"):
-            if padding == "same" and (stride != (1, 1) or not size[0] % 2 == size[1] % 2 == 1):
+            spans = [(n - 1) * step for n, step in zip(size, self._dilation)]
+            if padding == "same" and (stride != (1, 1) or spans[0] % 2 or spans[1] % 2):
                 raise ValueError("padding='same' needs a stride of 1 and an odd size")
-            padding = (size[0] // 2, size[1] // 2) if padding == "same" else 0
+            padding = (spans[0] // 2, spans[1] // 2) if padding == "same" else 0
         settle(self, size=size, stride=stride, padding=pair("padding", padding, 0))
 
     @property
+    def _dilation(self) -> Any:
+        return 1, 1
+
+    @property
     def _windows(self) -> Windows:
-        down, across = (
-            Window1D(size, stride, 1, padding, padding)
-            for size, stride, padding in zip(self.size, self.stride, self.padding)
-        )
+        down, across = map(Window1D, self.size, self.stride, self._dilation, *[self.padding] * 2)
         return down, across
 
     @property
     def _keeps_shifts(self) -> bool:
         return not any(self.padding)
 
-    def _slid_over(self, shape: Shape) -> Shape:
-        if len(shape) != 3:
+    def _images(self, tracer: LayerTracer, x: View) -> View:
+        if len(x.shape) != 4:
             raise ValueError("it takes samples of (channels, height, width)")
-        result = folds.pooled_shape((1, *shape), self._windows)[1:]
-        if min(result) < 1:
-            raise ValueError("the window is larger than the padded image")
-        return result
+        return tracer.graph.arranged(x, _CHANNELS_LAST)
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
         window = {"kernel_shape": self.size, "strides": self.stride, "pads": self.padding * 2}
@@ -194,24 +116,41 @@ class _Sliding:
 
 
 @dataclass(frozen=True)
-class Conv(_Sliding, _Product):
+class Conv(_Sliding, Layer):
     """A two-dimensional convolution, with a bias."""
 
     filters: int
     size: Size
     stride: Size = 1
     padding: Size | str = 0
-    _channels_last, _operator = True, "Conv"
+    # Layers in older pickles lack these two, and so have exactly their defaults.
+    dilation: Size = (1, 1)
+    groups: int = 1
+    _is_product, _operator = True, "Conv"
 
     def __post_init__(self) -> None:
-        settle(self, filters=whole("filters", self.filters))
+        settle(self, filters=whole("filters", self.filters), groups=whole("groups", self.groups))
+        settle(self, dilation=pair("dilation", self.dilation))
         self._settle_window(self.stride)
+        if self.filters % self.groups:
+            raise ValueError(f"{self.groups} groups do not divide {self.filters} filters")
 
-    def _output_shape(self, shape: Shape) -> Shape:
-        return self.filters, *self._slid_over(shape)[1:]
+    @property
+    def _dilation(self) -> Any:
+        return self.dilation
 
-    def _convolution(self, shape: Shape, samples: int = 1) -> ConvShape:
-        return ConvShape(samples, shape[1], shape[2], 1, shape[0], self.filters, self._windows)
+    def _trace(self, tracer: LayerTracer, x: View) -> View:
+        x = self._images(tracer, x)
+        inputs, left_over = divmod(x.shape[1], self.groups)
+        if left_over:
+            raise ValueError(f"{self.groups} groups do not divide {x.shape[1]} channels")
+        shape = self.filters, inputs, *(window.taps for window in self._windows)
+        weights = tracer.learnt("weight", shape, WEIGHT_ORDER)
+        bias = tracer.learnt("bias", (self.filters,))
+        return tracer.graph.convolve(x, weights, self.groups, self._windows, bias)
+
+    def _onnx(self) -> tuple[str, dict[str, Any]]:
+        return "Conv", {**super()._onnx()[1], "dilations": self.dilation, "group": self.groups}
 
 
 @dataclass(frozen=True)
@@ -219,40 +158,24 @@ class _Pool(_Sliding, Layer):
     size: Size = 2
     stride: Size | None = None
     padding: Size = 0
-    _channels_last = True
 
     def __post_init__(self) -> None:
         self._settle_window(self.size if self.stride is None else self.stride)
         if any(2 * window.before > window.taps for window in self._windows):
             raise ValueError(f"a padding of {self.padding} is over half the size, {self.size}")
 
-    def _output_shape(self, shape: Shape) -> Shape:
-        return self._slid_over(shape)
-
-    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
-        arch, windows, shape = tape.arch, self._windows, self._output_shape(place.shape)
-        images = tape.images(x.buffer, place.shape, x.start)
-        y, is_maximum = tape.images(tape.result(shape, x.buffer), shape), isinstance(self, MaxPool)
-        winners = tape.keep(y.size) if is_maximum and tape.backprop and place.passes_back else None
-        if winners:
-            tape.add(folds.pool_winners(arch, images, windows, y, winners))
-        else:
-            kind = "maximum" if is_maximum else "padded_mean"
-            tape.add(pools.pool(arch, kind, y, images, windows))
-
-        def backward(dy: Scratch) -> Scratch:
-            dx = tape.delta(place.shape, dy)
-            tape.add(folds.unpool(arch, dy, winners, windows, tape.images(dx, place.shape)))
-            return dx
-
-        return Batch(y.buffer), backward
+    def _trace(self, tracer: LayerTracer, x: View) -> View:
+        x, kind = self._images(tracer, x), "maximum" if self._takes_maximum else "padded_mean"
+        size = folds.pooled_shape(x.shape, self._windows)[2:]
+        return tracer.graph.pool(kind, x, self._windows, size)
 
 
 @dataclass(frozen=True)
 class MaxPool(_Pool):
     """The maximum of each window."""
 
-    _keeps_shifts, _operator = True, "MaxPool"
+    _keeps_shifts = _takes_maximum = True
+    _operator = "MaxPool"
 
 
 @dataclass(frozen=True)
@@ -265,38 +188,34 @@ class AveragePool(_Pool):
 
 @dataclass(frozen=True)
 class _Activating(Layer):
-    """The base of the activations. One gets a pass only if the layer before cannot apply it."""
+    _is_activation = True
+    _operation: ClassVar[tuple[Any, ...]]  # its name, and its constants
 
-    _activation: ClassVar[Activation]
-
-    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
-        size = tape.samples * math.prod(place.shape)
-        y, given = tape.result(place.shape, x.buffer), View(x.buffer, (size,), (1,), x.start)
-        tape.add(maps.apply(tape.arch, "copy", View.dense(y, (size,)), given, given, activation))
-        return Batch(y), lambda dy: dy
+    def _trace(self, tracer: LayerTracer, x: View) -> View:
+        return tracer.graph.apply(self._operation[0], x, *self._operation[1:])
 
 
 @dataclass(frozen=True)
 class ReLU(_Activating):
-    _activation, _operator = RELU, "Relu"
+    _operation, _operator = ("clamp", 0, math.inf), "Relu"
 
 
 @dataclass(frozen=True)
 class Logistic(_Activating):
-    _activation, _operator = Activation("sigmoid"), "Sigmoid"
+    _operation, _operator = ("sigmoid",), "Sigmoid"
 
 
 @dataclass(frozen=True)
 class Tanh(_Activating):
-    _activation, _operator = Activation("tanh"), "Tanh"
+    _operation, _operator = ("tanh",), "Tanh"
 
 
 @dataclass(frozen=True)
 class Flatten(Layer):
-    _channels_last, _keeps_shifts = False, True
+    _keeps_shifts = True
 
-    def _output_shape(self, shape: Shape) -> Shape:
-        return (math.prod(shape),)
+    def _trace(self, tracer: LayerTracer, x: View) -> View:
+        return _flat(tracer, x)
 
 
 @dataclass(frozen=True)
@@ -308,17 +227,15 @@ class Dropout(Layer):
     def __post_init__(self) -> None:
         settle(self, rate=number("rate", self.rate, below=1))
 
-    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
-        if not (backprop := tape.backprop):
-            return x, lambda dy: dy
-
-        def drop(source: Batch, target: Scratch) -> Scratch:
-            rows = tape.images(source.buffer, (math.prod(place.shape),), source.start)
-            draw = backprop.key, place.number, backprop.first_slot
-            tape.add(gates.drop_out(tape.arch, self.rate, rows, target, *draw))
-            return target
-
-        return Batch(drop(x, tape.result(place.shape, x.buffer))), lambda dy: drop(Batch(dy), dy)
+    def _trace(self, tracer: LayerTracer, x: View) -> View:
+        if not (training := tracer.training):
+            return x
+        # The draw follows the order in memory, so released checkpoints resume with the same one.
+        y, table = tracer.graph.new(x.shape, order=x.order), (x.shape[0], x.size // x.shape[0])
+        rows = [View.dense(each.buffer, table)._replace(start=each.start) for each in (y, x)]
+        draw = training.key, tracer.number, training.first_slot
+        tracer.graph.add(RandomDrop(rows[0], rows[1], self.rate, *draw))
+        return y
 
 
 @dataclass(frozen=True)
@@ -327,57 +244,59 @@ class BatchNorm(Layer):
 
     momentum: float = 0.1
     epsilon: float = 1e-5
-    _channels_last = _activates = True
 
     def __post_init__(self) -> None:
         momentum = 1.0 if self.momentum == 1 else number("momentum", self.momentum, below=1)
         settle(self, momentum=momentum, epsilon=number("epsilon", self.epsilon, positive=True))
 
-    def _output_shape(self, shape: Shape) -> Shape:
-        if len(shape) not in (1, 3):
+    def _trace(self, tracer: LayerTracer, x: View) -> View:
+        if len(x.shape) not in (2, 4):
             raise ValueError("it takes vectors, or samples of (channels, height, width)")
-        return shape
-
-    def _sizes(self, shape: Shape) -> tuple[int, int]:
-        return 2 * shape[0], 2 * shape[0]
-
-    def _tensors(self, shape: Shape, learnt: np.ndarray, running: np.ndarray) -> Tensors:
-        names = "weight", "bias", "running_mean", "running_var"
-        return dict(zip(names, [*learnt.reshape(2, -1), *running.reshape(2, -1)]))
-
-    def _forward(self, tape: Tape, place: Place, x: Batch, activation: Activation) -> Forward:
-        arch, backprop, channels = tape.arch, tape.backprop, place.shape[0]
-        pixels = math.prod(place.shape[1:])
-        rows = View.dense(x.buffer, (tape.samples * pixels, channels))._replace(start=x.start)
-        momentum = 1 if backprop and backprop.is_whole_set else self.momentum
-        norm = norms.Norm(tape.weights, *place[2:4], channels, momentum, self.epsilon)
-        factors, batch = tape.keep(norms.FACTORS * channels), None
-        if backprop:
-            moments = tape.summed("moments", place, size := norms.MOMENTS * channels)
-            tape.add(norms.moments(arch, rows, moments), AllReduce(moments, size, is_moments=True))
-            batch = moments, backprop.kept
-        y = View.dense(tape.result(place.shape, x.buffer), rows.shape)
-        tape.add(norms.factors(arch, norm, factors, batch))
-        tape.add(
-            maps.apply(arch, "affine", y, rows, View.dense(factors, (1, channels)), activation)
-        )
-
-        def backward(dy: Scratch) -> Scratch:
-            assert backprop
-            total = tape.summed("sums", place, size := norms.SUMS * channels)
-            parts, count = norms.partial_sums(arch, rows, dy, factors)
-            tape.add(sums.add_parts(arch, parts, count, (1, size), sums.Total(total)))
-            tape.add(sums.add_parts(arch, total, 1, (1, size), backprop.gradients[place.number]))
-            if place.passes_back:
-                tape.add(AllReduce(total, size))
-                tape.add(norms.pass_back(arch, rows, dy, factors, total, backprop.batch * pixels))
-            tape.finish(place)
-            return dy
-
-        return Batch(y.buffer), backward
+        graph, channels, batch = tracer.graph, x.shape[1], None
+        order = _CHANNELS_LAST if len(x.shape) == 4 else None
+        x, y = graph.arranged(x, order), graph.new(x.shape, order=order)
+        table = x.size // channels, channels
+        rows = [View.dense(each.buffer, table)._replace(start=each.start) for each in (y, x)]
+        scales, _ = (tracer.learnt(name, (channels,)) for name in ("weight", "bias"))
+        means, _ = (tracer.running(name, channels) for name in ("running_mean", "running_var"))
+        if training := tracer.training:
+            momentum = 1 if training.is_whole_set else self.momentum
+            batch = WholeBatch(training.batch, momentum, training.kept)
+        factors = graph.new((FACTORS, channels))
+        graph.add(BatchNormalize(rows[0], rows[1], factors, scales, means, self.epsilon, batch))
+        return y
 
     def _onnx(self) -> tuple[str, dict[str, Any]]:
         return "BatchNormalization", {"epsilon": self.epsilon}
 
 
-KINDS = Dense, Conv, MaxPool, AveragePool, ReLU, Logistic, Tanh, Flatten, Dropout, BatchNorm
+@dataclass(frozen=True)
+class Residual(Layer):
+    """Adds its input to what its layers make of that input, which must have the same shape."""
+
+    layers: Sequence[Layer]
+
+    def __post_init__(self) -> None:
+        settle(self, layers=checked_layers(self.layers))
+        if not self.layers:
+            raise ValueError("a Residual needs at least one layer")
+
+    def _trace(self, tracer: LayerTracer, x: View) -> View:
+        y = tracer.trace(self.layers, x)
+        if y.shape != x.shape:
+            raise ValueError(f"its layers give shape {y.shape[1:]}, which cannot be added to that")
+        return tracer.graph.apply("add", y, x)
+
+
+KINDS = (
+    *(Dense, Conv, MaxPool, AveragePool, ReLU, Logistic, Tanh),
+    *(Flatten, Dropout, BatchNorm, Residual),
+)
+
+
+def checked_layers(layers: Any) -> tuple[Layer, ...]:
+    if not isinstance(layers, (list, tuple)):
+        raise TypeError(f"layers must be a list of layers, not {layers!r:.80}")
+    if odd := [layer for layer in layers if type(layer) not in KINDS]:
+        raise TypeError(f"layers are such as Dense(10) and ReLU(), not {odd[0]!r:.80}")
+    return tuple(layers)

@@ -13,13 +13,13 @@ import numpy as np
 from ...display.progress import Progress
 from ...errors import ClusterError
 from ...ops.arrays import ClusterArray, new_result
+from ...plan.tasks import Read
 from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
 from ...runtime.tally import Tally
 from ..forward import ForwardMemo
 from ..prediction import run_forward
 from .chain import Chain
-from .inference import Inference
 from .job import DivergenceError, Step, TrainingJob
 from .optimizers import Stochastic
 from .passes import Recipe
@@ -102,7 +102,7 @@ class _Resident:
         self.weights = _uploaded(context, weights)
         self.moments: ClusterArray | None = None
         self.is_ahead = False  # of the master's copy
-        self.inference = Inference(chain, self.weights._buffer)
+        self.inference = chain.network(Read(self.weights._buffer, self.weights._buffer.whole))
         self.memo = ForwardMemo()
 
 
@@ -198,7 +198,7 @@ class Learner:
         y, _ = new_result(context, (x.shape[0], chain.output_size), chain.dtype, False)
         if len(y):
             run_forward(resident.context, resident.inference, [x], 1, [y], resident.memo)
-        return np.reshape(y, (len(y), *chain.shapes[-1]))
+        return np.reshape(y, (len(y), *chain.output_shape))
 
     def descend(
         self,

@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Union
 
 from ...ops.tensor.arch import Arch
-from ...ops.training import batches, losses, sums
-from ...ops.training.sums import Total
+from ...ops.training import batches, sums
+from ...ops.training.sums import AllReduce, Total
 from ...plan.tasks import Launch, Port, Scratch, Variable
 from ...plan.tiles import ceiling, even_parts
 from ...plan.views import View
+from ..graph.builder import Graph
+from ..graph.gradients import WeightGradients, differentiate
+from ..graph.network import Form, Network
+from ..graph.nodes import LossGradient
+from ..graph.values import Constants, Value
 from .chain import Chain
-from .layers import Batch
 from .samples import Layout, Part
-from .tape import AllReduce, Backprop, Finished, Mark, Tape
+from .tracing import Training
 
 PORTS = {part: Port(part.value, 0) for part in Part}
 _BUCKET_BYTES = 256 << 10  # smaller gradients are summed together, to save messages
+
+
+class Finished(NamedTuple):
+    """A mark among launches: this device's gradient of the next bucket is complete."""
+
+    bucket: range
+
+
+Mark = Union[AllReduce, Finished]
 
 
 @dataclass(frozen=True)
@@ -35,7 +49,7 @@ class Recipe:
     def buckets(self) -> list[range]:
         """The ranges of weights whose gradients are summed together, the last layers' first."""
         buckets, end = [], self.chain.learnt_size
-        for part in reversed(self.chain.learnt.values()):
+        for part in reversed(self.chain.learnt):
             if (end - part.start) * self.chain.dtype.itemsize >= _BUCKET_BYTES or not part.start:
                 buckets.append(range(part.start, end))
                 end = part.start
@@ -64,19 +78,18 @@ def member_step(recipe: Recipe, share: Share, batch: int) -> list[Launch | Mark]
         return _idle(recipe, share, batch)
     entries: list[Launch | Mark] = []
     parts = even_parts(len(slots), ceiling(len(slots), share.most), arch.variant.tile_multiple[0])
-    starts = {bucket.start for bucket in recipe.buckets}
     for part in parts:
         entries += (
             entry
             for entry in _pass(recipe, share, batch, part)
-            if not isinstance(entry, Finished) or (part is parts[-1] and entry.start in starts)
+            if not isinstance(entry, Finished) or part is parts[-1]
         )
     return entries
 
 
 def _idle(recipe: Recipe, share: Share, batch: int) -> list[Launch | Mark]:
     """Lists the step of a device that a short batch leaves no sample: it adds zeros to each sum."""
-    arch, buckets = share.arch, iter(recipe.buckets)
+    arch = share.arch
     entries: list[Launch | Mark] = [
         sums.add_parts(arch, PORTS[Part.ZEROS], 0, (1, 1), _loss(False))
     ]
@@ -84,8 +97,7 @@ def _idle(recipe: Recipe, share: Share, batch: int) -> list[Launch | Mark]:
         if isinstance(entry, AllReduce):
             entries += sums.clear(arch, entry.buffer, entry.size), entry
         elif isinstance(entry, Finished):
-            bucket = next(buckets)
-            entries += sums.clear(arch, gradient_of(arch, bucket), len(bucket)), entry
+            entries += sums.clear(arch, gradient_of(arch, entry.bucket), len(entry.bucket)), entry
     return entries
 
 
@@ -99,44 +111,62 @@ def _pass(recipe: Recipe, share: Share, batch: int, part: range) -> list[Launch 
     `part` counts from the member's first slot. Passes after the first add to its results.
     """
     arch, chain, layout, is_later = share.arch, recipe.chain, recipe.layout, part.start > 0
-    gradients = {
-        number: Total(gradient_of(arch, bucket), learnt.start - bucket.start, is_later)
-        for number, learnt in chain.learnt.items()
-        for bucket in recipe.buckets
-        if learnt.start in bucket
-    }
-    kept = PORTS[Part.NEXT_WEIGHTS if recipe.rule else Part.GRADIENT]
-    slot = share.slots.start + part.start
-    backprop = Backprop(
-        batch, slot, gradients, kept, Variable("key"), PORTS[Part.ZEROS], not recipe.rule
-    )
-    tape = Tape(arch, PORTS[Part.WEIGHTS], len(part), backprop)
+    entries: list[Launch | Mark] = []
+    graph = Graph(Constants(chain.dtype), len(part))
 
-    def take(which: Part, width: int) -> View:
-        table, source = (len(part), width), PORTS[which]
-        is_sparse = layout.is_sparse and which is Part.X
+    def take(which: Part, shape: tuple[int, ...]) -> View:
+        width, source = math.prod(shape), PORTS[which]
+        table, is_sparse = (len(part), width), layout.is_sparse and which is Part.X
+        view = graph.new((len(part), *shape))
         if layout.turns == 1 and not is_sparse:
-            return View.dense(source, table)._replace(start=part.start * width)
-        taken: Any = arch.scratch(which.name, len(part) * width)
+            view.buffer.bound = source
+            return view._replace(start=part.start * width)
+        taken = view.buffer.bound = arch.scratch(which.name, view.size)
         turn, first_row = (Variable("turns"), Variable("turn")), layout.first_row(share.slots.start)
         order = batches.RowOrder(PORTS[Part.ORDER], *turn, part.start, first_row)
         if is_sparse:
             rows = PORTS[Part.STARTS], PORTS[Part.INDICES], source
-            tape.add(sums.clear(arch, taken, len(part) * width))
-            tape.add(batches.take_sparse_rows(arch, order, rows, taken, table))
+            entries.append(sums.clear(arch, taken, view.size))
+            entries.append(batches.take_sparse_rows(arch, order, rows, taken, table))
         else:
-            tape.add(batches.take_rows(arch, order, source, taken, table))
-        return View.dense(taken, table)
+            entries.append(batches.take_rows(arch, order, source, taken, table))
+        return view
 
-    x = take(Part.X, chain.input_size)
-    targets = take(Part.TARGETS, layout.targets) if layout.targets else x
-    importance = take(Part.IMPORTANCE, layout.importances) if layout.importances else None
-    y, pass_back = chain.forward(tape, Batch(x.buffer, x.start))
-    outputs = View.dense(y.buffer, (len(part), chain.output_size))
-    each, dy = arch.scratch("losses", len(part)), tape.delta(outputs.shape[1:], None)
-    tape.add(
-        losses.loss(arch, recipe.loss, outputs, targets, importance, Variable("scale"), each, dy)
-    )
-    tape.add(sums.sum_rows(arch, each, (len(part), 1), _loss(is_later)))
-    pass_back(dy)
-    return tape.entries
+    x = take(Part.X, chain.input_shape)
+    targets = take(Part.TARGETS, (layout.targets,)) if layout.targets else x
+    importance = take(Part.IMPORTANCE, (layout.importances,)) if layout.importances else None
+    kept = PORTS[Part.NEXT_WEIGHTS if recipe.rule else Part.GRADIENT]
+    slot = share.slots.start + part.start
+    training = Training(batch, slot, kept, Variable("key"), not recipe.rule)
+    weights = Value(chain.size, chain.dtype, PORTS[Part.WEIGHTS])
+    y = graph.reshape(chain.trace(graph, x, weights, training), (len(part), chain.output_size))
+    given = y, graph.reshape(targets, (len(part), targets.size // len(part))), importance
+    loss = LossGradient(graph.new(y.shape), *given, recipe.loss, Variable("scale"), _loss(is_later))
+    sums_of = {
+        each: Value(len(each), chain.dtype, gradient_of(arch, each)) for each in recipe.buckets
+    }
+
+    def place_of(view: View) -> View:
+        bucket = next(each for each in recipe.buckets if view.start in each)
+        return view._replace(buffer=sums_of[bucket], start=view.start - bucket.start)
+
+    results = WeightGradients(weights, place_of, is_later, PORTS[Part.ZEROS])
+    differentiate(graph, y, graph.add(loss), results)
+    network = Network(graph, [], [])
+    last_writers = {node.y.buffer: node for node in network.nodes}
+    finishing = {last_writers[value]: bucket for bucket, value in sums_of.items()}
+    for node, lowered in zip(network.nodes, network.lowered(Form(arch, 1, True), 1)):
+        entries += lowered.launches
+        if bucket := finishing.get(node):
+            entries += *_zero_idle_biases(arch, chain, bucket), Finished(bucket)
+    return entries
+
+
+def _zero_idle_biases(arch: Arch, chain: Chain, bucket: range) -> list[Launch]:
+    """Their gradient is only rounding, which Adam would make into whole steps."""
+    buffer = gradient_of(arch, bucket)
+    return [
+        sums.add_parts(arch, buffer, 0, (1, len(idle)), Total(buffer, idle.start - bucket.start))
+        for idle in chain.idle_biases
+        if idle.start in bucket
+    ]

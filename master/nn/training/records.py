@@ -15,6 +15,7 @@ import numpy as np
 from . import layers, optimizers
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*layers.KINDS, *optimizers.KINDS)}
+_LATER_FIELDS = {"Conv": {"dilation", "groups"}}  # which older checkpoints lack
 _MOST_DEPTH = 32
 # An array of text is as wide as its type says, so a few bytes could ask for any amount of memory.
 _FREE_ARRAY_BYTES, _ARRAY_BYTES_PER_CHARACTER = 256 << 20, 64
@@ -90,11 +91,16 @@ def expect_dtype(name: Any) -> np.dtype[Any]:
 def _instance(kind: Any, record: dict[str, Any]) -> Any:
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ValueError(f"{kind!r:.80} is not a layer or an optimiser")
-    expect_keys(f"a {kind}", record, (field.name for field in dataclasses.fields(_KINDS[kind])))
+    later = _LATER_FIELDS.get(kind, set())
+    expect_keys(f"a {kind}", record, set(_fields(_KINDS[kind])) - later, later)
     try:
         return _KINDS[kind](**record)
     except (TypeError, OverflowError) as error:  # from its checks of its settings
         raise ValueError(f"in a {kind}, {error}") from None
+
+
+def _fields(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
 
 
 def _array(record: dict[str, Any], room: int) -> np.ndarray:
@@ -110,7 +116,10 @@ def _array(record: dict[str, Any], room: int) -> np.ndarray:
 
 def _plain(value: Any) -> Any:
     if type(value) in _KINDS.values():
-        return {"kind": type(value).__name__, **dataclasses.asdict(value)}
+        return {
+            "kind": type(value).__name__,
+            **{name: getattr(value, name) for name in _fields(value)},
+        }
     if isinstance(value, np.ndarray):
         values = value if value.dtype.kind in "biufUO" else value.astype(str)
         return {"kind": "array", "dtype": value.dtype.str, "values": values.tolist()}

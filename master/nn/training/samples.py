@@ -19,7 +19,7 @@ from ...plan.tiles import ceiling
 from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
 from ...runtime.queue.engine import Engine
-from ..graph.constants import Constant
+from ..graph.values import Constant
 
 _COPIED_ROWS = 1024  # at a time, so that converting needs little more memory than its result
 _MOST_TURNS = 256  # in a job
@@ -122,9 +122,13 @@ class Samples:
         else:
             self._arrays[Part.X] = self._by_slots(x, dtype)
         self.nbytes = sum(array.nbytes for array in self._arrays.values())
-        self._constants = {part: Constant(x, engine) for part, x in self._arrays.items() if engine}
+        self._constants = {
+            part: Constant(x.reshape(-1), None, engine.release)
+            for part, x in self._arrays.items()
+            if engine
+        }
         self.buffers = {
-            part: self._constants[part].buffer if engine else Buffer.borrow(array)
+            part: self._constants[part].read.array if engine else Buffer.borrow(array)
             for part, array in self._arrays.items()
         }
 

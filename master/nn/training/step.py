@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ...ops.tensor import maps
 from ...ops.training import norms, sums, updates
+from ...ops.training.sums import AllReduce
 from ...plan.graphs import (
     Exchange,
     Routine,
@@ -25,9 +26,8 @@ from ...plan.regions import Region
 from ...plan.tasks import Derived, Launch, Scratch, Variable, scratch_sizes
 from ...plan.totals import Slice, slices
 from ...plan.views import View
-from .passes import PORTS, Recipe, Share, gradient_of, member_step
+from .passes import PORTS, Finished, Recipe, Share, gradient_of, member_step
 from .samples import Part
-from .tape import AllReduce
 
 _WRITTEN = Part.NEXT_WEIGHTS, Part.NEXT_MOMENTS, Part.GRADIENT, Part.LOSSES
 _OUTPUTS = {slot_key(PORTS[part]) for part in _WRITTEN}
@@ -64,7 +64,7 @@ class StepBuilder:
         self._open_stage()
 
     def build(self, batch: int) -> Routine:
-        recipe, buckets = self._recipe, iter(self._recipe.buckets)
+        recipe = self._recipe
         steps = [iter(member_step(recipe, share, batch)) for share in self._lineup.shares]
         travelling: tuple[range, Exchange] | None = None
         updated: list[Exchange] = []
@@ -76,8 +76,8 @@ class StepBuilder:
                 self._sum(entry)
                 continue
             earlier, travelling = travelling, None
-            if entry is not None:
-                bucket = next(buckets)
+            if isinstance(entry, Finished):
+                bucket = entry.bucket
                 parts = bucket_slices(recipe, self._lineup, bucket)
                 travelling = bucket, self._gather(gradient_of(self._archs[0], bucket), parts)
             if earlier:

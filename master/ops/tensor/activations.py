@@ -3,63 +3,76 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_erf = np.vectorize(math.erf)
+from .expressions import Expression, applied, evaluate, flattened, scalar
+from .operations import OPERATIONS
 
-# What each must give, for known-answer checks. The first five are in every program, in the order
-# of the enum in tensor_common.cl; each of the others is a CURVE there.
-FORMULAS: dict[str, Callable[[Any, float, float], Any]] = {
-    "identity": lambda x, alpha, beta: x,
-    "clamp": lambda x, alpha, beta: np.minimum(np.maximum(x, alpha), beta),
-    "leaky": lambda x, alpha, beta: np.where(x < 0, alpha * x, x),
-    "hard_sigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
-    "hard_swish": lambda x, alpha, beta: x * np.clip(alpha * x + beta, 0, 1),
-    "sigmoid": lambda x, alpha, beta: 1 / (1 + np.exp(-x)),
-    "swish": lambda x, alpha, beta: x / (1 + np.exp(-x)),
-    "tanh": lambda x, alpha, beta: np.tanh(x),
-    "elu": lambda x, alpha, beta: np.where(x < 0, alpha * np.expm1(x), x),
-    "softplus": lambda x, alpha, beta: np.logaddexp(x, 0),
-    "erf": lambda x, alpha, beta: _erf(x),
-    "gelu": lambda x, alpha, beta: x / 2 * (1 + _erf(alpha * x)),
-    "exp": lambda x, alpha, beta: np.exp(x),
-    "log": lambda x, alpha, beta: np.log(x),
-    "log1p": lambda x, alpha, beta: np.log1p(x),
-    "sqrt": lambda x, alpha, beta: np.sqrt(x),
-    "power": lambda x, alpha, beta: x**alpha,
-}
-_PLAIN = list(FORMULAS)[:5]
+# The operations that every program holds, with how many constants each takes. They are in the order
+# of the enum in tensor_common.cl.
+PLAIN = {"identity": 0, "clamp": 2, "leaky": 1, "hard_sigmoid": 2, "hard_swish": 2}
+_CHECKED_INPUTS = np.linspace(0.01, 12, 1024)  # the sums that checks give a curve lie among these
+_STEEPEST = 32
 
 
 class Activation(NamedTuple):
-    """One of FORMULAS, with its two constants."""
+    """One of PLAIN with its constants, or a `curve`, which needs programs built for it."""
 
     name: str = "identity"
     alpha: float = -math.inf
     beta: float = math.inf
+    curve: Expression | None = None  # of scalars and the variable
 
-    @property
-    def curve(self) -> str | None:
-        """Its name if it needs a program built for it, or None if every program has it."""
-        return None if self.name in _PLAIN else self.name
+    @classmethod
+    def of_expression(cls, expression: Expression) -> Activation | None:
+        """The activation that computes an expression of the variable, if there can be one."""
+        name, _, arguments, _ = expression
+        if name == "variable":
+            return cls()
+        if name == "multiply":  # x * hard_sigmoid(x), as in opsets that lack hard swish
+            for x, gate in arguments, arguments[::-1]:
+                if gate.operation == "hard_sigmoid" and gate.arguments[0] == x:
+                    name, arguments = "hard_swish", gate.arguments
+        if name in PLAIN and arguments[0].operation == "variable":
+            constants: Any = [each.number for each in arguments[1:]]
+            if None not in constants:
+                return cls(name, *map(float, constants))  # type: ignore[arg-type]
+        terms, _ = flattened(expression)
+        if expression.views or any(term.dtype != expression.dtype for term in terms):
+            return None
+        # A build's check would fail on the rounding of a curve that is steep or jumps.
+        curved = cls("curve", curve=expression)
+        with np.errstate(invalid="ignore"):
+            slopes = np.diff(curved.of(_CHECKED_INPUTS)) / np.diff(_CHECKED_INPUTS)
+        return curved if (abs(slopes) < _STEEPEST).all() else None
 
     @property
     def parameters(self) -> tuple[int, float, float]:
-        code = len(_PLAIN) if self.curve else _PLAIN.index(self.name)
+        code = len(PLAIN) if self.curve else list(PLAIN).index(self.name)
         return code, float(self.alpha), float(self.beta)
 
+    def applied_to(self, x: Expression) -> Expression:
+        if self.curve:
+            return self.curve.with_variable(x)
+        constants = [scalar(each, x.dtype) for each in self[1 : 1 + PLAIN[self.name]]]
+        return applied(self.name, x, *constants) if constants else x
+
     def of(self, values: Any) -> Any:
-        return FORMULAS[self.name](values, self.alpha, self.beta)
+        """What it must give, for known-answer checks."""
+        if self.curve:
+            terms, leaves = flattened(self.curve)
+            result = evaluate(terms, [values if leaf is None else leaf for leaf in leaves])
+            return np.broadcast_to(result, values.shape)
+        constants = self[1 : 1 + PLAIN[self.name]]
+        return OPERATIONS[self.name].function(values, *constants) if constants else values
 
 
 IDENTITY = Activation()
-RELU = Activation("clamp", 0)
 
 
-def examples(curve: str | None) -> list[Activation]:
+def examples(curve: Expression | None) -> list[Activation]:
     """Lists one activation of each kind that a program holds."""
-    plain = [IDENTITY, *(Activation(name, 0.25, 0.75) for name in _PLAIN[1:])]
-    return [*plain, Activation(curve, 0.5)] if curve else plain
+    plain = [IDENTITY, *(Activation(name, 0.25, 0.75) for name in list(PLAIN)[1:])]
+    return [*plain, Activation("curve", curve=curve)] if curve else plain

@@ -10,6 +10,7 @@ from ...plan.views import View
 from ...plan.windows import ConvShape, Windows
 from .activations import Activation
 from .arch import Arch, Epilogue
+from .expressions import Expression
 from .filters import Filters
 
 
@@ -42,7 +43,7 @@ def known_images(arch: Arch, values: np.ndarray, is_expected: bool = False) -> V
 
 
 def known_convolution(
-    arch: Arch, layer: ConvShape, activation: Activation, is_full: bool, curve: str | None
+    arch: Arch, layer: ConvShape, activation: Activation, is_full: bool, curve: Expression | None
 ) -> tuple[View, Filters, Epilogue]:
     """Makes the operands and the answer of a check. If `is_full`, it has a bias and a residual."""
     x, weights = numbers(*layer.input_shape), numbers(*layer.filter_shape) / layer.depth**0.5

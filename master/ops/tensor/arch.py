@@ -20,6 +20,8 @@ from ..gemm.cpu import GROUPS_PER_CORE, CpuVariant
 from ..gemm.videocore import LANES, VideoCoreVariant
 from ..sources import builtin_source
 from .activations import IDENTITY, Activation
+from .codegen import curve_macro
+from .expressions import Expression
 
 _GPU_GROUP, _WARP = 128, 32
 _MOST_GROUPS = 65534  # along one dimension
@@ -34,10 +36,10 @@ class Epilogue(NamedTuple):
     y: View
     residual: View | None = None
     activation: Activation = IDENTITY
-    program_curve: str | None = None  # lets a check run plain activations in a curve's program
+    program_curve: Expression | None = None  # lets a check run plain ones in a curve's program
 
     @property
-    def curve(self) -> str | None:
+    def curve(self) -> Expression | None:
         """Which build of a program to launch. See `Activation.curve`."""
         return self.program_curve or self.activation.curve
 
@@ -92,6 +94,11 @@ class Arch:
         return LANES if self.is_videocore else 4
 
     @property
+    def has_any_vector(self) -> bool:
+        """Whether its driver can be trusted with vectors of other types than its reals."""
+        return not (self.is_videocore or self.widest_vector)
+
+    @property
     def ragged(self) -> int:
         """A size for checks: a vector and some lanes, as a loop can go wrong on its second turn."""
         return self.width + min(self.width - 1, 3)
@@ -110,15 +117,19 @@ class Arch:
         self,
         files: Sequence[str],
         check: Callable[[], list[Launch]],
-        curve: str | None = None,
+        curve: Expression | None = None,
+        *,
+        macros: Any = "",
         **tunables: object,
     ) -> Source:
-        """Makes a program from files in kernels/. `check` gives the launches that test a build."""
+        """Makes a program from files in kernels/, which may use some generated `macros`.
+
+        `check` gives the launches that test a build.
+        """
         family = "IS_CPU" if self.is_cpu else "IS_VIDEOCORE" if self.is_videocore else "IS_GPU"
         given = {family: 1, "WIDTH": self.width, **tunables}
-        if curve:
-            given["CURVE"] = f"CURVE_{curve}"
-        return builtin_source(("tensor_common.cl", *files), self.dtype, given, check)
+        macros += curve_macro(curve, self.width) if curve else ""
+        return builtin_source(("tensor_common.cl", *files), self.dtype, given, check, macros)
 
     def launch(
         self,
@@ -198,7 +209,7 @@ def program(
     """
 
     @functools.cache
-    def source(arch: Arch, *curve: str | None) -> Source:
+    def source(arch: Arch, *curve: Expression | None) -> Source:
         return arch.source(files, lambda: check(arch, *curve), *curve, **tunables)
 
     return source

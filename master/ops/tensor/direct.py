@@ -16,6 +16,7 @@ from ..gemm.gpu import GpuVariant
 from .activations import IDENTITY, examples
 from .answers import known_convolution
 from .arch import Arch, Epilogue, image_parameters, window_parameters
+from .expressions import Expression
 from .filters import Filters, packed
 
 _BLOCK_BYTES = 256 << 10  # of the panels that a CPU keeps in cache
@@ -88,7 +89,7 @@ def _launch(arch: Arch, layer: ConvShape, x: View, weights: Any, result: Epilogu
 
 
 @functools.cache
-def _source(arch: Arch, curve: str | None) -> Source:
+def _source(arch: Arch, curve: Expression | None) -> Source:
     variant = arch.variant
     if isinstance(variant, CpuVariant):
         files = ["cpu_tiles.cl", "conv_cpu.cl"]
@@ -98,7 +99,7 @@ def _source(arch: Arch, curve: str | None) -> Source:
     return arch.source(files, lambda: _check(arch, curve), curve, **variant.tunables())
 
 
-def _check(arch: Arch, curve: str | None) -> list[Launch]:
+def _check(arch: Arch, curve: Expression | None) -> list[Launch]:
     """Checks each activation, and whole and partial tiles, inside and outside the image."""
     panel, point = arch.variant.tile_multiple[1], (Window1D(), Window1D())
     padded = Window1D(3, 1, 1, 1, 1), Window1D(2, 1, 1, 0, 1)

@@ -16,7 +16,7 @@ class Filters(NamedTuple):
     weights: Any
     bias: Any = None
     start: int = 0
-    steps: tuple[int, int, int] | None = None  # between filters, inputs and taps, if not OIHW
+    steps: tuple[int, ...] | None = None  # between filters, inputs and taps, if not OIHW
     bias_start: int = 0
 
     def parameters(self, layer: ConvShape) -> tuple[Any, ...]:

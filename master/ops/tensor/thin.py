@@ -10,6 +10,7 @@ from ...plan.windows import ConvShape, Window1D
 from .activations import IDENTITY, examples
 from .answers import convolved, known_convolution, numbers
 from .arch import Arch, Epilogue, image_parameters, program, window_parameters
+from .expressions import Expression
 from .filters import Filters, packed
 
 _FEW_OUTPUTS = 4
@@ -49,7 +50,7 @@ def convolve_planes(arch: Arch, layer: ConvShape, x: Any, filters: Filters, y: A
     )
 
 
-def _check_depthwise(arch: Arch, curve: str | None) -> list[Launch]:
+def _check_depthwise(arch: Arch, curve: Expression | None) -> list[Launch]:
     windows = Window1D(2, 1, 2, 1, 0), Window1D(2, 2, 1, 0, 1)
     wide = ConvShape(1, 3, 3, 5 * arch.width + 1, 1, 1, windows)
     narrow = ConvShape(2, 2, 1, 3, 1, 1, windows)

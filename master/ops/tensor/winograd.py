@@ -15,6 +15,7 @@ from . import direct
 from .activations import examples
 from .answers import known_images, numbers, seen_by_windows
 from .arch import Arch, Epilogue, image_parameters, window_parameters
+from .expressions import Expression
 from .filters import Filters
 
 POINTS = 36
@@ -100,7 +101,7 @@ def _restore_patches(
 
 
 @functools.cache
-def _source(arch: Arch, taps: int, curve: str | None) -> Source:
+def _source(arch: Arch, taps: int, curve: Expression | None) -> Source:
     return arch.source(["conv_winograd.cl"], lambda: _check(arch, taps, curve), curve, TAPS=taps)
 
 
@@ -115,7 +116,7 @@ def _matrices(taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return inputs, filters, outputs
 
 
-def _check(arch: Arch, taps: int, curve: str | None) -> list[Launch]:
+def _check(arch: Arch, taps: int, curve: Expression | None) -> list[Launch]:
     """Checks two patches, one of them cut short, with more channels than a vector holds."""
     source, side, channels = _source(arch, taps, curve), 7 - taps, arch.ragged
     windows = Window1D(taps), Window1D(taps, before=1)

@@ -1,104 +1,103 @@
-"""A convolution forwards and backwards, mostly by the kernels of inference and of matmul.
+"""The gradient of a convolution's weights and biases.
 
-Its weights are a matrix with a column for each output and a row for each p of conv_common.cl,
-followed by a row of biases. That is the order in which their gradient comes out.
+It is a matrix with a column for each output and a row for each p of conv_common.cl, followed by a
+row of biases.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import numpy as np
 
 from ...plan.tasks import OUTPUT, Launch, Source
 from ...plan.tiles import ceiling, round_up
 from ...plan.views import View
-from ...plan.windows import ConvShape, Window1D
+from ...plan.windows import POINT, ConvShape, Window1D
 from ..gemm import Matrices
 from ..gemm.cpu import MOST_GROUPS, CpuVariant
+from ..tensor import folds, maps, products, reductions
 from ..tensor.answers import known_images, numbers, seen_by_windows
-from ..tensor.arch import Arch, Epilogue, image_parameters, window_parameters
+from ..tensor.arch import Arch, image_parameters, window_parameters
 from ..tensor.direct import narrowed
-from ..tensor.filters import Filters
-from ..tensor.methods import MOVE_COST, choose_method
-from . import folds, sums
+from ..tensor.expressions import applied, load
+from . import sums
 from .sums import Total
 
-POINT = Window1D(), Window1D()
 _MOST_ROWS = 9  # each takes a general register
 _CHUNK_BYTES = 16 << 10
 _LEAST_SLICE = 256  # pixels; a shorter one costs more to add up than to make
 _GROUPS_PER_CORE = 4
 
 
-class Weights(NamedTuple):
-    buffer: Any
-    start: int
-
-
-def forward(
-    arch: Arch, layer: ConvShape, x: View, weights: Weights, result: Epilogue
-) -> list[Launch]:
-    (buffer, start), outputs = weights, layer.outputs
-    steps, bias = (1, outputs, layer.inputs * outputs), start + layer.depth * outputs
-    filters = Filters(buffer, buffer, start, steps, bias)
-    return choose_method(arch, layer, False).convolve(arch, layer, x, filters, result)
-
-
-def input_gradient(
-    arch: Arch, layer: ConvShape, dy: View, weights: Weights, dx: View
-) -> list[Launch]:
-    """Computes dx, by a convolution with the filters turned round or by a product and a fold."""
-    images, _, height, width = layer.output_shape
-    spread = ConvShape(images, height, width, 1, layer.outputs, layer.depth, POINT)
-    method = choose_method(arch, spread, False)
-    turned = tuple(
-        Window1D(n, 1, 1, n - 1 - before, n - 1 - after) for n, _, _, before, after in layer.windows
-    )
-    if all(each.stride == 1 for each in layer.windows) and min(map(min, turned)) >= 0:
-        back = spread._replace(outputs=layer.inputs, windows=(turned[0], turned[1]))
-        direct = choose_method(arch, back, False)
-        # A CPU skips the taps that a whole tile has in the padding.
-        share = min(height / layer.height, 1) if arch.is_cpu else 1
-        if share * direct.work <= method.work + MOVE_COST * layer.pixels * layer.depth:
-            tap = layer.inputs * layer.outputs
-            last = weights.start + (layer.taps - 1) * tap
-            filters = Filters(weights.buffer, None, last, (layer.outputs, 1, -tap))
-            return direct.convolve(arch, back, dy, filters, Epilogue(dx))
-    filters = Filters(weights.buffer, None, weights.start, (layer.outputs, 1, 0))
-    rows = View.channels_last(arch.scratch("rows", layer.pixels * layer.depth), spread.output_shape)
-    launches = method.convolve(arch, spread, dy, filters, Epilogue(rows))
-    return [*launches, folds.fold(arch, rows.buffer, layer.windows, dx)]
-
-
-def reads_windows_in_place(arch: Arch, layer: ConvShape) -> bool:
-    """Whether `weight_gradient` skips unfolding. Its images must then be padded already."""
-    is_product = layer.windows == POINT and layer.outputs > arch.variant.tile_multiple[1]
-    return arch.is_cpu and not is_product
-
-
 def weight_gradient(
     arch: Arch, layer: ConvShape, x: View, dy: Any, total: Total, zeros: Any
 ) -> list[Launch]:
-    """Computes the gradient of the weights and biases. `zeros` is a buffer of two integers."""
-    if reads_windows_in_place(arch, layer):
-        return [_on_cpu(arch, layer, x, dy, total)]
-    launches, rows, size = [], x.buffer, layer.depth * layer.outputs
+    """`x` and the buffer `dy` are dense and channels-last. `zeros` is a buffer of two integers."""
+    launches, size = list[Launch](), layer.depth * layer.groups * layer.outputs
+    is_plain = layer.groups == 1 and all(window.dilation == 1 for window in layer.windows)
+    is_product = layer.windows == POINT and layer.outputs > arch.variant.tile_multiple[1]
+    in_place = arch.is_cpu and is_plain and not is_product
+    if (in_place or not is_plain) and (
+        shape := folds.padded_shape(x.shape, layer.windows)
+    ) != x.shape:
+        bare, x = x, View.channels_last(arch.scratch("padded", math.prod(shape)), shape)
+        launches.append(folds.pad(arch, bare, layer.windows, x))
+        down, across = (Window1D(*window[:3]) for window in layer.windows)
+        layer = layer._replace(height=shape[2], width=shape[3], windows=(down, across))
+    if in_place:
+        return [*launches, _on_cpu(arch, layer, x, dy, total)]
+    if is_plain and not total.start:  # a product starts where its buffer does
+        launches += _unfolded(arch, layer, x, dy, total, zeros)
+    else:
+        part = Total(arch.scratch("weights' gradient", size))
+        if is_plain:
+            launches += _unfolded(arch, layer, x, dy, part, zeros)
+        else:
+            launches += _by_groups(arch, layer, x, dy, part.buffer)
+        launches.append(sums.add_parts(arch, part.buffer, 1, (1, size), total))
+    bias = total._replace(start=total.start + size)
+    return [*launches, sums.sum_rows(arch, dy, (layer.pixels, layer.output_shape[1]), bias)]
+
+
+def _unfolded(
+    arch: Arch, layer: ConvShape, x: View, dy: Any, total: Total, zeros: Any
+) -> list[Launch]:
+    launches, rows = [], x.buffer
     if layer.windows != POINT or x.start:
         rows = arch.scratch("rows", layer.pixels * layer.depth)
         launches.append(folds.unfold(arch, x, layer.windows, rows))
     a = Matrices(rows, 1, layer.depth, layer.pixels, transposed=True)
     b = Matrices(dy, 1, layer.pixels, layer.outputs, transposed=False)
-    if total.start:  # a product starts where its buffer does
-        part = arch.scratch("product", size)
-        launches += arch.variant.multiply(a, b, part, zeros, 1, False)
-        launches.append(sums.add_parts(arch, part, 1, (1, size), total))
-    else:
-        launches += arch.variant.multiply(a, b, total.buffer, zeros, 1, total.accumulate)
-    bias = total._replace(start=total.start + size)
-    return [*launches, sums.sum_rows(arch, dy, (layer.pixels, layer.outputs), bias)]
+    return launches + arch.variant.multiply(a, b, total.buffer, zeros, 1, total.accumulate)
+
+
+def _by_groups(arch: Arch, layer: ConvShape, x: View, dy: Any, target: Any) -> list[Launch]:
+    """Takes any groups and dilation. The images must be padded already."""
+    groups, depth, outputs, pixels = layer.groups, layer.depth, layer.outputs, layer.pixels
+    for axis, (taps, stride, dilation, _, _) in enumerate(layer.windows, 2):
+        x = x.windowed(axis, layer.output_shape[axis], stride, taps, dilation)
+    seen = x.reshaped((layer.images, groups, layer.inputs, *x.shape[2:]))
+    assert seen
+    seen = seen.transposed((1, 5, 6, 2, 0, 3, 4))  # group, tap, input, pixel
+    is_depthwise = layer.inputs == 1  # then vectors run across the groups
+    rows = arch.scratch("rows", seen.size)
+    order = (4, 5, 6, 1, 2, 3, 0) if is_depthwise else (0, 4, 5, 6, 1, 2, 3)
+    launches = maps.copy(arch, View.dense(rows, seen.shape, order), seen)
+    a = View.dense(rows, (groups, depth, pixels), (2, 1, 0) if is_depthwise else (0, 2, 1))
+    b = View.dense(dy, (groups, pixels, outputs), (1, 0, 2))
+    y = View.dense(target, (groups, depth, outputs), (1, 0, 2))
+    if not is_depthwise:
+        return launches + products.multiply(arch, y, a, b)
+    shape = *y.shape, pixels
+    a = View(rows, shape, (*a.steps[:2], 0, a.steps[2]))
+    b = View(dy, shape, (b.steps[0], 0, b.steps[2], b.steps[1]))
+    terms = applied("multiply", load(a, arch.dtype), load(b, arch.dtype))
+    y = View(target, (*y.shape, 1), (*y.steps, 0))
+    return launches + reductions.reduce(arch, "sum", y, terms, pixels)
 
 
 def _tiled(arch: Arch, outputs: int) -> Arch:

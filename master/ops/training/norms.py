@@ -53,10 +53,12 @@ def partial_sums(arch: Arch, x: View, dy: Any, factors: Any) -> tuple[Derived, i
     return _by_slices(arch, "slice_norm_sums", SUMS, x, dy, factors)
 
 
-def pass_back(arch: Arch, x: View, dy: Any, factors: Any, sums: Any, pixels: int) -> Launch:
-    """Turns `dy` into dx in place. `pixels` are those of the whole batch."""
+def pass_back(
+    arch: Arch, x: View, dy: Any, factors: Any, sums: Any, pixels: int, dx: Any
+) -> Launch:
+    """Computes dx. `pixels` are those of the whole batch."""
     table = x.size // x.shape[1], x.shape[1]
-    parameters = x.buffer, x.start, dy, factors, sums, 1 / pixels
+    parameters = x.buffer, x.start, dy, factors, sums, 1 / pixels, dx
     return arch.over_table(_source(arch), "norm_back", table, *parameters, weight=2)
 
 
@@ -82,11 +84,12 @@ def _check(arch: Arch) -> list[Launch]:
     norm = Norm(arch.known(weights), 0, 2 * channels, channels, 0.5, 1)
     batch = arch.known(summary), arch.expected(running, weights)
     one_slice = view.buffer, 0, arch.known(dy), arch.known(answer), arch.expected(sums), 19, 19
+    given = arch.known(dy), arch.known(answer), arch.known(sums)
     return [
         moments(arch, view, arch.expected(summary)),
         factors(arch, norm, arch.expected(answer), batch),
         arch.over_table(_source(arch), "slice_norm_sums", (1, channels), *one_slice),
-        pass_back(arch, view, arch.expected(dx, dy), arch.known(answer), arch.known(sums), 19),
+        pass_back(arch, view, *given, 19, arch.expected(dx)),
     ]
 
 

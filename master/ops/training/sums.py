@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...plan.tasks import OUTPUT, Launch
+from ...plan.tasks import OUTPUT, Launch, Scratch
 from ...plan.tiles import ceiling
 from ..tensor.answers import numbers
 from ..tensor.arch import Arch, program
@@ -21,6 +21,14 @@ class Total(NamedTuple):
     buffer: Any
     start: Any = 0
     accumulate: bool = False
+
+
+class AllReduce(NamedTuple):
+    """A mark among launches: here the devices add up their contents of a buffer, for all to use."""
+
+    buffer: Scratch
+    size: int
+    is_moments: bool = False
 
 
 def slicing(arch: Arch, pixels: int, channels: int) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Activations' gradients, and dropout: kernels/train_gates.cl."""
+"""Dropout: kernels/train_dropout.cl."""
 
 from __future__ import annotations
 
@@ -8,19 +8,11 @@ import numpy as np
 
 from ...plan.tasks import Launch
 from ...plan.views import View
-from ..tensor.activations import RELU, Activation
 from ..tensor.answers import numbers
 from ..tensor.arch import Arch, program
 
-ACTIVATIONS = RELU, Activation("sigmoid"), Activation("tanh")  # as the enum in train_gates.cl
 _DRAWS = 1 << 24
 _GOLDEN = 0x9E3779B9
-
-
-def pass_back(arch: Arch, activation: Activation, dy: Any, y: View) -> Launch:
-    """Multiplies `dy` in place by the activation's slope, which it finds from the result `y`."""
-    parameters = dy, y.buffer, ACTIVATIONS.index(activation)
-    return arch.over_table(_source(arch), "pass_back", (1, y.size), *parameters)
 
 
 def drop_out(arch: Arch, rate: float, x: View, y: Any, key: Any, layer: int, slot: int) -> Launch:
@@ -45,14 +37,10 @@ def kept(rate: float, key: int, layer: int, slots: range, size: int) -> np.ndarr
 
 
 def _check(arch: Arch) -> list[Launch]:
-    y, dy = numbers(2, 2, arch.ragged)
+    y = numbers(2, arch.ragged)
     given = View.dense(arch.known(y), y.shape)
-    launches = [
-        pass_back(arch, activation, arch.expected(dy * slope, dy), given)
-        for activation, slope in zip(ACTIVATIONS, [y > 0, y * (1 - y), 1 - y * y])
-    ]
     dropped = arch.expected(2 * y * kept(0.5, 7, 3, range(4, 6), y.shape[1]))
-    return [*launches, drop_out(arch, 0.5, given, dropped, 7, 3, 4)]
+    return [drop_out(arch, 0.5, given, dropped, 7, 3, 4)]
 
 
-_source = program(["train_gates.cl"], _check)
+_source = program(["train_dropout.cl"], _check)

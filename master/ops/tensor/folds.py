@@ -1,4 +1,4 @@
-"""Unfolds images into their windows, and folds gradients back: kernels/train_windows.cl.
+"""Unfolds images into their windows, and folds gradients back: kernels/tensor_windows.cl.
 
 Views are NCHW.
 """
@@ -13,8 +13,8 @@ from ...plan.tasks import Launch
 from ...plan.tiles import ceiling
 from ...plan.views import Shape, View
 from ...plan.windows import Window1D, Windows
-from ..tensor.answers import known_images, numbers, seen_by_windows
-from ..tensor.arch import Arch, image_parameters, program, window_parameters
+from .answers import known_images, numbers, seen_by_windows
+from .arch import Arch, image_parameters, program, window_parameters
 
 
 def pooled_shape(shape: Shape, windows: Windows) -> Shape:
@@ -98,4 +98,4 @@ def _check(arch: Arch) -> list[Launch]:
     ]
 
 
-_source = program(["train_windows.cl"], _check)
+_source = program(["tensor_windows.cl"], _check)

@@ -1,28 +1,8 @@
-// Element-wise steps of training.
-
-// As in master/ops/training/gates.py.
-enum { OF_RELU, OF_SIGMOID, OF_TANH };
-
-// dy *= the slope of the activation where it gave y. The table is (1, elements).
-kernel void pass_back(global real *restrict dy, global const real *restrict y, int kind,
-                      TABLE_PARAMETERS)
-{
-    EACH_ROW(only) {
-        EACH_VECTOR(at) {
-            const vector value = load_lanes(y + at, 1, columns - at);
-            vector slope = load_lanes(dy + at, 1, columns - at);
-            if (kind == OF_RELU)
-                slope = value > 0 ? slope : 0;
-            else
-                slope *= kind == OF_SIGMOID ? value * (1 - value) : 1 - value * value;
-            store_lanes(slope, dy + at, 1, columns - at);
-        }
-    }
-}
+// Dropout.
 
 typedef JOIN(uint, WIDTH) words;
 #define AS_REALS JOIN(convert_, JOIN(SCALAR, WIDTH))
-constant uint LANES[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+constant uint LANE_NUMBERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
 // The finaliser of MurmurHash3.
 #define MIX(word)                                                                               \
@@ -42,7 +22,7 @@ kernel void drop_out(global const real *x, int x_start, global real *y, uint key
         own += first_slot + sample;
         MIX(own);
         EACH_VECTOR(at) {
-            words draw = (LOAD(LANES) + (uint)at) * 0x9e3779b9u ^ own;
+            words draw = (LOAD(LANE_NUMBERS) + (uint)at) * 0x9e3779b9u ^ own;
             MIX(draw);
             const vector value = load_lanes(x + x_start + sample * columns + at, 1, columns - at);
             store_lanes(AS_REALS(draw >> 8) < dropped ? 0 : value * scale,
