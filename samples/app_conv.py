@@ -36,8 +36,9 @@ def filtered(cluster: Cluster, values: np.ndarray, name: str) -> np.ndarray:
     planes = cluster.conv2d(planes, np.tile(taps, (len(planes), 1, 1, 1)), groups=len(planes))
     if values.dtype.kind != "f":
         limits = np.iinfo(values.dtype)
-        # In float32, int32's upper limit would round up and wrap around.
-        planes = planes.astype(float).round().clip(limits.min, limits.max)
+        # As a float, the upper limit may round up, and then it would wrap around.
+        most = limits.max if float(limits.max) == limits.max else np.nextafter(limits.max / 1, 0)
+        planes = planes.astype(float).round().clip(limits.min, most)
     return planes.transpose(1, 2, 0).astype(values.dtype)
 
 
@@ -45,7 +46,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("picture", nargs="?", help="default: a test pattern")
-    add("output", nargs="?", type=Path, help="default: filtered.png, or .tif for 32 bits")
+    add(
+        "output",
+        nargs="?",
+        type=Path,
+        help="default: filtered.png, or .tif where PNG cannot hold it",
+    )
     add("--filter", choices=FILTERS, default="sharpen")
     add("--flatten", action="store_true", help="make it 8-bit, with white where it is transparent")
     add_cluster_options(parser)
@@ -55,8 +61,12 @@ def main() -> None:
     if options.flatten:
         picture = picture.flattened()
     elif picture.was_deeper:
-        print(f"{options.picture}: only 8 of its 16 bits are read", file=sys.stderr)
-    output = options.output or Path(f"filtered.{'tif' if picture.values.itemsize > 2 else 'png'}")
+        print(
+            f"{options.picture}: only 8 of its 16 bits are read; a PNG or plain TIFF keeps all",
+            file=sys.stderr,
+        )
+    suits_png = picture.values.dtype in (np.uint8, np.uint16)
+    output = options.output or Path("filtered.png" if suits_png else "filtered.tif")
     format_of(output)  # better refused before the work than after
     with connect(options, split="auto") as cluster:
         values = filtered(cluster, picture.values, options.filter)

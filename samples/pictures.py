@@ -4,34 +4,40 @@ from __future__ import annotations
 
 import io
 import math
-import struct
 import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import deep_pictures
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-# Pillow's decoders raise all of these for damaged files.
-_DAMAGE = ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error
-
 
 class Picture(NamedTuple):
-    values: np.ndarray  # (height, width, 1 or 3); only grey may be uint16, int32 or float32
-    alpha: np.ndarray | None = None
+    values: np.ndarray  # (height, width, 1 or 3)
+    alpha: np.ndarray | None = None  # of the same type
     profile: bytes | None = None
-    was_deeper: bool = False  # Pillow reads 16 bits of colour as 8
+    was_deeper: bool = False  # Pillow, where it must be used, reads 16 bits of colour as 8
+
+    @classmethod
+    def of(cls, planes: np.ndarray, profile: bytes | None) -> Picture:
+        if planes.shape[2] % 2:
+            return cls(planes, None, profile)
+        return cls(planes[..., :-1], planes[..., -1], profile)
 
     def flattened(self) -> Picture:
         """As a viewer would show it: in 8 bits, with white behind whatever is transparent."""
         values = self.values if self.values.dtype == np.uint8 else to_bytes(self.values)
         if self.alpha is not None:
-            cover = self.alpha[..., None] / np.float32(255)
-            values = (255 - cover * (255 - values)).round().astype(np.uint8)
+            cover = self.alpha[..., None] / np.float32(deep_pictures.opaque(self.alpha.dtype))
+            values = (255 - cover.clip(0, 1) * (255 - values)).round().astype(np.uint8)
         return Picture(values, None, self.profile)
 
+    def planes(self) -> np.ndarray:
+        return self.values if self.alpha is None else np.dstack([self.values, self.alpha])
+
     def image(self) -> Image.Image:
-        planes = self.values if self.alpha is None else np.dstack([self.values, self.alpha])
+        planes = self.planes()
         return Image.fromarray(planes[..., 0] if planes.shape[2] == 1 else planes)
 
     def kind(self) -> str:
@@ -57,41 +63,50 @@ def to_bytes(values: np.ndarray) -> np.ndarray:
 def read_picture(path: str | Path) -> Picture:
     """Raises OSError, which names the file and the cause, if it cannot be read."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), open(path, "rb") as file:
             warnings.simplefilter("ignore")  # of odd metadata, which is not needed
-            with Image.open(path) as stored:
+            if file.read(4) in deep_pictures.TIFF_STARTS and (
+                deep := deep_pictures.read_tiff(path)
+            ):
+                return Picture.of(*deep)
+            with Image.open(file) as stored:
+                is_plain = stored.mode.startswith("I") and "transparency" not in stored.info
+                if stored.format == "PNG" and ";16" in _layout(stored) and not is_plain:
+                    planes = deep_pictures.read_png(path, stored)
+                    return Picture.of(planes, stored.info.get("icc_profile"))
                 return _decoded(stored)
     except Image.UnidentifiedImageError:
-        raise OSError(f"{path}: not a picture, or of a kind that Pillow cannot read") from None
-    except (OSError, Image.DecompressionBombError, *_DAMAGE) as error:
+        hint = "; `pip install imagecodecs` may help" if ".tif" in Path(path).suffix.lower() else ""
+        raise OSError(f"{path}: not a picture, or of a kind that cannot be read{hint}") from None
+    except Exception as error:  # the decoders raise a dozen kinds for damaged files
         raise OSError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _is_unsigned_tiff(stored: Image.Image) -> bool:
-    return stored.format == "TIFF" and stored.tag_v2.get(ExifTags.Base.SampleFormat, (1,)) == (1,)
+def _layout(stored: Image.Image) -> str:
+    """Has Pillow's name for how the file packs a pixel, such as RGB;16B, until it is loaded."""
+    return str(stored.tile[0][3]) if stored.tile else ""
 
 
 def _decoded(stored: Image.Image) -> Picture:
-    layout = str(stored.tile[0][3]) if stored.tile else ""  # as in the file; loading clears it
+    was_deeper = any(f";16{order}" in _layout(stored) for order in "BLN")
     image, profile = ImageOps.exif_transpose(stored), stored.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
-        values, key = np.asarray(image), image.info.get("transparency")
+        values, tags = np.asarray(image), getattr(stored, "tag_v2", None)
         if image.mode.startswith("I;16") or (image.mode == "I" and stored.format in ("PNG", "PPM")):
             values = values.astype(np.uint16)
-        elif _is_unsigned_tiff(stored) and values.min() < 0:
-            values = values.view(np.uint32).astype(np.float32)  # Pillow has no such type
-        alpha = None if key is None else np.where(values == key, 0, 255).astype(np.uint8)
-        return Picture(values[..., None], alpha, profile)
+        elif tags and tags.get(ExifTags.Base.SampleFormat, (1,)) == (1,):
+            values = values.view(np.uint32)  # Pillow takes these for signed
+        return Picture(values[..., None], None, profile)
 
     planes = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
     values, alpha = planes[..., :3], planes[..., 3] if image.has_transparency_data else None
-    if image.mode in ("1", "L", "LA") or layout.startswith("LA;"):
+    if image.mode in ("1", "L", "LA"):
         values = values[..., :1]
     elif image.mode in ("P", "PA") and (values == values[..., :1]).all():
         values, profile = values[..., :1], None
     elif image.mode in ("CMYK", "LAB"):
         profile = None  # it describes the colours as they were
-    return Picture(values, alpha, profile, ";16B" in layout or ";16L" in layout or ";16N" in layout)
+    return Picture(values, alpha, profile, was_deeper)
 
 
 def format_of(path: Path) -> str:
@@ -104,7 +119,8 @@ def format_of(path: Path) -> str:
 def write_picture(picture: Picture, path: Path) -> None:
     """Raises ValueError, and leaves any old file alone, if the format cannot hold the picture."""
     content = _encoded(picture, format_of(path))
-    if content is None and picture.alpha is not None and picture.alpha.min() == 255:
+    opaque = deep_pictures.opaque(picture.values.dtype)
+    if content is None and picture.alpha is not None and picture.alpha.min() == opaque:
         content = _encoded(picture := picture._replace(alpha=None), format_of(path))
     if content is None:
         able = [f".{name.lower()}" for name in ("PNG", "TIFF") if _encoded(picture, name)]
@@ -121,13 +137,17 @@ def write_picture(picture: Picture, path: Path) -> None:
 
 def _encoded(picture: Picture, name: str) -> bytes | None:
     """Reads the file back, since many of Pillow's writers drop alpha or bits without a word."""
-    is_deep, file = picture.values.dtype != np.uint8, io.BytesIO()
-    if is_deep and picture.alpha is not None:
-        return None
-    image = picture.image()
-    if name == "GIF" and image.mode == "LA":  # its writer keeps transparency only from RGBA
-        image = image.convert("RGBA")
+    dtype, file = picture.values.dtype, io.BytesIO()
+    if is_deep := dtype != np.uint8:
+        if name == "TIFF":
+            return deep_pictures.tiff_bytes(picture.planes(), picture.profile)
+        if picture.planes().shape[2] > 1:
+            is_able = name == "PNG" and dtype == np.uint16
+            return deep_pictures.png_bytes(picture.planes()) if is_able else None
     try:
+        image = picture.image()
+        if name == "GIF" and image.mode == "LA":  # its writer keeps transparency only from RGBA
+            image = image.convert("RGBA")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             image.save(file, name, **{"icc_profile": picture.profile} if picture.profile else {})
@@ -135,7 +155,7 @@ def _encoded(picture: Picture, name: str) -> bytes | None:
             return file.getvalue()
         with Image.open(file) as stored:
             back = _decoded(stored)
-    except (OSError, *_DAMAGE):
+    except (OSError, ValueError, TypeError):
         return None
     if is_deep:
         is_whole = np.array_equal(back.values, picture.values, equal_nan=True)

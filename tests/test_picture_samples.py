@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import png
 import pytest
 import scipy.ndimage
 import scipy.special
 import tifffile
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from sample_mains import among_samples, main  # noqa: F401
@@ -31,6 +33,9 @@ DEEP = {
     "32.tif": GREY.astype(np.int32) << 23,
     "unsigned.tif": GREY.astype(np.uint32) << 24,
     "float.tif": GREY / np.float32(255),
+    "double.tif": GREY / 255,
+    "colour.tif": NOISE[..., :3] / np.float32(255),
+    "colour.png": NOISE[..., :3].astype(np.uint16),
     "faint.tif": GREY * np.float32(2**-30),
 }
 
@@ -42,7 +47,9 @@ def sharpened(values, limits=(0, 255)):
 
 def write_deep(name):
     if name.endswith(".tif"):
-        tifffile.imwrite(name, DEEP[name])
+        tifffile.imwrite(name, DEEP[name], photometric="rgb" if "colour" in name else None)
+    elif "colour" in name:
+        png.from_array(DEEP[name].reshape(12, -1).tolist(), "RGB;16").save(name)
     else:
         Image.fromarray(DEEP[name].astype(np.int32 if "pgm" in name else np.uint16)).save(name)
 
@@ -82,9 +89,14 @@ def test_conv_keeps_the_depth(main, name):
     write_deep(name)
     values = DEEP[name]
     main("app_conv", name)
-    result = np.asarray(Image.open("filtered.png" if values.itemsize == 2 else "filtered.tif"))
+    if values.itemsize == 2:
+        rows = png.Reader(bytes=Path("filtered.png").read_bytes()).read()[2]
+        result = np.reshape(list(rows), values.shape)
+    else:
+        result = tifffile.imread("filtered.tif")
+        assert result.dtype == values.dtype
     limits = -np.inf, np.inf
-    if values.dtype.kind != "f" and name != "unsigned.tif":
+    if values.dtype.kind != "f":
         limits = np.iinfo(values.dtype).min, np.iinfo(values.dtype).max
     assert_allclose(result, sharpened(values, limits), atol=2e-6 * values.max())
 
@@ -93,7 +105,32 @@ def test_conv_keeps_the_depth(main, name):
 def test_a_deep_picture_flattens_to_what_it_shows(name):
     write_deep(name)
     flat = importlib.import_module("pictures").read_picture(name).flattened()
-    assert_allclose(flat.values[..., 0], GREY.astype(int), atol=1)
+    assert_allclose(flat.values, NOISE[..., : 3 if "colour" in name else 1].astype(int), atol=1)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("channels", [2, 4])
+def test_deep_alpha_is_kept(name, channels):
+    pictures, planes = importlib.import_module("pictures"), NOISE[..., :channels] * np.uint16(251)
+    pictures.write_picture(pictures.Picture.of(planes, None), Path(name))
+    back = pictures.read_picture(name)
+    assert_array_equal(back.values, planes[..., :-1])
+    assert_array_equal(back.alpha, planes[..., -1])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_deep_tiff_is_turned_upright(orientation):
+    read_picture, tag = importlib.import_module("pictures").read_picture, Image.Exif()
+    tag[274] = orientation
+    Image.fromarray(GREY).save("a.png", exif=tag)
+    tifffile.imwrite("a.tif", np.float32(GREY), extratags=[(274, "H", 1, orientation)])
+    assert_array_equal(read_picture("a.tif").values, read_picture("a.png").values)
+
+
+def test_a_deep_tiff_may_be_compressed_by_lzw():
+    Image.fromarray(DEEP["float.tif"]).save("a.tif", compression="tiff_lzw")
+    picture = importlib.import_module("pictures").read_picture("a.tif")
+    assert_array_equal(picture.values[..., 0], DEEP["float.tif"])
 
 
 @pytest.mark.parametrize(
@@ -240,3 +277,41 @@ def test_a_bad_config_is_explained(main, model, name, content, message):
     Path(model, name).write_text(content)
     with pytest.raises(ValueError, match=message):
         main("app_classify", "a.png", "--model", model)
+
+
+def test_the_vit_graph_computes_what_pytorch_does(cluster):
+    torch.manual_seed(0)
+    settings = {"activation": "gelu", "batch_first": True, "norm_first": True}
+    block = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0, **settings)
+    patches, norm, head = (
+        torch.nn.Conv2d(3, 16, 4, 4),
+        torch.nn.LayerNorm(16),
+        torch.nn.Linear(16, 5),
+    )
+    token, positions, x = torch.randn(1, 1, 16), torch.randn(1, 5, 16), torch.randn(3, 3, 8, 8)
+    parts = {
+        "vit.embeddings.patch_embeddings.projection": patches,
+        "vit.encoder.layer.0.layernorm_before": block.norm1,
+        "vit.encoder.layer.0.attention.output.dense": block.self_attn.out_proj,
+        "vit.encoder.layer.0.layernorm_after": block.norm2,
+        "vit.encoder.layer.0.intermediate.dense": block.linear1,
+        "vit.encoder.layer.0.output.dense": block.linear2,
+        "vit.layernorm": norm,
+        "classifier": head,
+    }
+    weights = {"vit.embeddings.cls_token": token, "vit.embeddings.position_embeddings": positions}
+    for kind in "weight", "bias":
+        for name, part in parts.items():
+            weights[f"{name}.{kind}"] = getattr(part, kind).data.normal_(0, 0.5)
+        joined = getattr(block.self_attn, f"in_proj_{kind}").data.normal_(0, 0.5)
+        for name, third in zip(["query", "key", "value"], joined.chunk(3)):
+            weights[f"vit.encoder.layer.0.attention.attention.{name}.{kind}"] = third
+    tokens = torch.cat([token.expand(3, 1, 16), patches(x).flatten(2).mT], 1) + positions
+    expected = head(norm(block(tokens))[:, 0]).detach()
+
+    config = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config |= {"image_size": 8, "patch_size": 4, "layer_norm_eps": 1e-5}
+    weights = {name: each.numpy() for name, each in weights.items()}
+    onnx.save(importlib.import_module("hub_vit").vit_model(config, weights), "vit.onnx")
+    logits = load_onnx("vit.onnx", cluster.on(cluster.nodes[0])).predict(x.numpy())
+    assert_allclose(logits, expected, atol=1e-4)
