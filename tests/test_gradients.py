@@ -1,11 +1,14 @@
 """Layers, losses and optimisers against PyTorch, with each batch shared by two services."""
 
 import dataclasses
+import pickle
 import re
 
 import numpy as np
 import pytest
 import torch
+from networks import assert_close, run_onnx_runtime
+from sklearn.base import clone
 from test_tensor_kernels import VARIANTS
 from torch_twins import assert_alike, check_gradients, loss_of, twin_of
 
@@ -22,8 +25,10 @@ from master.nn import (
     Logistic,
     MaxPool,
     ReLU,
+    Residual,
     Sequential,
     Tanh,
+    load_checkpoint,
 )
 from master.ops import tuning
 from master.ops.tensor import folds, methods
@@ -33,6 +38,12 @@ pytestmark = pytest.mark.slow
 EVERY_KIND = [
     *(Conv(5, 3, padding=1), BatchNorm(), ReLU(), MaxPool(3, 2, 1)),
     *(Conv(17, (2, 3), (1, 2), 1), Tanh(), AveragePool(2, 1), Dense(70), Logistic(), Dense(3)),
+]
+RESIDUAL = [
+    Residual([Conv(4, 3, padding=1), BatchNorm(), ReLU(), Conv(4, 3, padding=1, groups=4)]),
+    ReLU(),
+    Residual([Conv(6, 1), Residual([Conv(6, 3, padding=2, dilation=2, groups=2)]), Conv(4, 1)]),
+    *(MaxPool(), Dense(3)),
 ]
 NETWORKS = {
     "every kind": (EVERY_KIND, (3, 7, 9)),
@@ -59,6 +70,19 @@ NETWORKS = {
     "pools first": ([Tanh(), MaxPool(), AveragePool(), Conv(3, 1), ReLU(), ReLU()], (5, 9, 9)),
     "norm after flatten": ([Conv(3, 2), Flatten(), BatchNorm(), Tanh(), Dense(3)], (2, 4, 3)),
     "samples of rank two": ([Dense(4), ReLU(), Dense(2)], (3, 5)),
+    "residual blocks": (RESIDUAL, (4, 6, 5)),
+    "residual vectors": (
+        [Residual([Tanh()]), Residual([Dense(5), Residual([Flatten()])]), BatchNorm(), Dense(2)],
+        (5,),
+    ),
+    "groups": (
+        [Conv(6, 1), Conv(9, 3, 2, 1, groups=3), Conv(9, (2, 3), groups=9), Conv(18, 1, groups=9)],
+        (2, 8, 9),
+    ),
+    "dilation": (
+        [Conv(4, 2, dilation=3), Conv(5, 3, padding="same", dilation=2), Conv(3, 2, 3, 4, (2, 1))],
+        (3, 9, 8),
+    ),
 }
 
 
@@ -66,6 +90,40 @@ NETWORKS = {
 def test_gradients(cluster, name):
     check_gradients(cluster, *NETWORKS[name], samples=9)
     assert len(cluster.last_run.work) == 2
+
+
+def test_residual_networks_resume_pickle_and_export(cluster, tmp_path):
+    random, file = np.random.default_rng(0), tmp_path / "net.safetensors"
+    x, y = random.normal(size=(12, 4, 6, 5)).astype("f"), np.arange(12) % 3
+    layers = [*RESIDUAL[:3], Residual([Dropout(), Dropout()]), *RESIDUAL[3:]]
+    settings = {"optimizer": SGD(0.01, 0.5), "batch_size": 6, "random_state": 0, "cluster": cluster}
+    whole = Sequential(layers, epochs=2, **settings).fit(x, y)
+    assert "2.1.0.weight" in whole.get_weights()
+    Sequential(layers, epochs=1, **settings).fit(x, y, checkpoint=file)
+    resumed = Sequential(layers, epochs=2, **settings).fit(x, y, checkpoint=file)
+    for net in resumed, load_checkpoint(file), pickle.loads(pickle.dumps(clone(whole).fit(x, y))):
+        assert_alike(net.get_weights(), whole.get_weights())
+    whole.export_onnx(tmp_path / "net.onnx")
+    assert_close(run_onnx_runtime(tmp_path / "net.onnx", x), whole.predict_proba(x))
+
+
+@pytest.mark.parametrize(
+    ("layers", "cause"),
+    [
+        (lambda: [Residual([Conv(3, 1)])], r"layer 0, Residual.*give shape \(3, 5, 5\)"),
+        (
+            lambda: [ReLU(), Residual([Conv(3, 1, groups=3)])],
+            "layer 1.0, .*do not divide 4 channels",
+        ),
+        (lambda: [Conv(4, 1, groups=3)], "3 groups do not divide 4 filters"),
+        (lambda: [Conv(4, 3, dilation=3)], "the window is larger"),
+        (lambda: [Residual([])], "at least one layer"),
+        (lambda: [Residual([ReLU])], "layers are such as"),
+    ],
+)
+def test_layers_that_do_not_fit_are_named(layers, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        Sequential(layers(), loss="squared_error").build((4, 5, 5))
 
 
 def test_gradients_in_float64(cluster):
@@ -201,6 +259,7 @@ def test_oclgrind_finds_no_fault(
     layers = [*EVERY_KIND[:7], Dense(18), Logistic(), Dense(3)]
     with Cluster([each.address for each in services], min_nodes=2, split="always") as cluster:
         check_gradients(cluster, layers, (2, 4, 5), samples=3)
+        check_gradients(cluster, RESIDUAL, (4, 3, 2), samples=3)
         x, y = np.random.default_rng(0).normal(size=(7, 5)), np.arange(7) % 3
         small = [Dense(4), BatchNorm(), Dropout(), Dense()]
         net = Sequential(small, optimizer=SGD(0.1, 0.5), epochs=2, batch_size=4, random_state=0)

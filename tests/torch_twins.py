@@ -12,12 +12,20 @@ class Flat(tnn.Linear):
         return super().forward(x.flatten(1))
 
 
+class Added(tnn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
 def module_of(layer, shape):
     """`shape` is that of a sample that it takes."""
     if isinstance(layer, nn.Dense):
         return Flat(int(np.prod(shape)), layer.units)
     if isinstance(layer, nn.Conv):
-        return tnn.Conv2d(shape[0], layer.filters, layer.size, layer.stride, layer.padding)
+        window = layer.size, layer.stride, layer.padding, layer.dilation
+        return tnn.Conv2d(shape[0], layer.filters, *window, layer.groups)
+    if isinstance(layer, nn.Residual):
+        return Added(*modules_of(layer.layers, shape))
     if isinstance(layer, (nn.MaxPool, nn.AveragePool)):
         kind = tnn.MaxPool2d if isinstance(layer, nn.MaxPool) else tnn.AvgPool2d
         return kind(layer.size, layer.stride, layer.padding)
@@ -33,13 +41,17 @@ def module_of(layer, shape):
     return plain[type(layer)]()
 
 
-def twin_of(net, shape):
-    """In float64, with the same weights."""
+def modules_of(layers, shape):
     modules = []
-    for layer in net.layers:
+    for layer in layers:
         modules.append(module_of(layer, shape))
         shape = tuple(modules[-1].eval()(torch.zeros(1, *shape)).shape[1:])
-    twin = tnn.Sequential(*modules).double().train()
+    return modules
+
+
+def twin_of(net, shape):
+    """In float64, with the same weights."""
+    twin = tnn.Sequential(*modules_of(net.layers, shape)).double().train()
     weights = {name: torch.from_numpy(x) for name, x in net.get_weights().items()}
     assert not twin.load_state_dict(weights, strict=False).unexpected_keys
     return twin

@@ -178,8 +178,8 @@ class OnnxFile:
     def _signature(self, declared: Any) -> Signature:
         tensor = declared.type.tensor_type
         if not (dtype := numpy_type(tensor.elem_type)):
-            what = "text" if tensor.elem_type == self._onnx.TensorProto.STRING else "something else"
-            self._problems[f"{declared.name} is not a tensor of NumPy numbers, but {what}"] = None
+            what = ", but of text" * (tensor.elem_type == self._onnx.TensorProto.STRING)
+            self._problems[f"{declared.name} is not a tensor of NumPy numbers{what}"] = None
             dtype = np.dtype(object)
         lengths = tuple(each.dim_value if each.dim_value > 0 else None for each in tensor.shape.dim)
         return Signature(declared.name, lengths if tensor.HasField("shape") else None, dtype)
