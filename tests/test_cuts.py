@@ -90,7 +90,7 @@ def arrays(layers, part):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_cut_fits_and_is_near_the_best(seed):
+def test_a_cut_is_found_if_any_fits(seed):
     layers, devices = seeded(seed)
     possible, found = list(every_cut(layers, devices)), StageCutter(devices).pipelines()
     assert bool(found) == bool(possible)
@@ -98,10 +98,16 @@ def test_a_cut_fits_and_is_near_the_best(seed):
     cuts = [{name: cost.layers for name, cost in cut.items()} for cut in found]
     for cut in cuts:
         assert cut in possible and [n for own in cut.values() for n in own] == [*range(len(layers))]
-    if found:  # it gives up a quarter at most to leave memory free, and a little to save stages
-        assert pace(layers, devices, cuts[0]) <= 1.31 * min(
-            pace(layers, devices, c) for c in possible
-        )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_cut_is_near_the_fastest_that_leaves_memory_free(seed):
+    layers, devices = seeded(seed)
+    larger = {name: each._replace(memory=2 * each.memory + 2000) for name, each in devices.items()}
+    spare = {name: each._replace(memory=0.75 * each.memory - 200) for name, each in larger.items()}
+    ours = {name: cost.layers for name, cost in StageCutter(larger).pipelines()[0].items()}
+    least = min(pace(layers, larger, cut) for cut in every_cut(layers, spare))
+    assert pace(layers, larger, ours) <= 1.05 * least
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -121,6 +127,12 @@ def test_stages_follow_speed_as_far_as_memory_allows():
         devices = {"fast": device(layers, memory, 4), **dict.fromkeys("ab", device(layers, 9000))}
         (cut, *_) = StageCutter(devices).pipelines()
         assert lengths(cut)["fast"] == expected
+
+
+def test_a_stage_leaves_memory_free_where_that_costs_no_time():
+    layers = chain([[raw(n, 1000)] for n in range(11)], work=[1] * 10 + [20])
+    assert len(StageCutter(dict.fromkeys("abc", device(layers, 20_000))).pipelines()[0]) == 2
+    assert len(StageCutter(dict.fromkeys("abc", device(layers, 10_100))).pipelines()[0]) == 3
 
 
 def test_only_what_stays_is_counted():

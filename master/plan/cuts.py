@@ -20,8 +20,9 @@ D = TypeVar("D", bound=Hashable)
 # What these cost, as shares of a pipeline's time: one more stage, and moving all its weights.
 _STAGE_COST, _MOVE_COST = 0.02, 0.5
 _EXPOSED = 0.1  # the part of a transfer's time that computing does not hide
-# A stage should leave room for larger inputs, so one that is fuller than this counts as slower.
-_FULL, _FULL_COST = 7 / 8, 1.25
+# A stage should leave this share of its memory free, or larger inputs would make weights move.
+# Leaving less has a cost too, which grows to this with none free.
+_FREE, _FULL_COST = 0.25, 0.25
 # Cuts are tried whose slowest stage takes up to so many times the least possible.
 _SLACKS = 1.05, 1.1, 1.2, 1.35, 1.6, 2.0
 _MOST_ORDERS = 6  # of each family
@@ -58,7 +59,7 @@ class _Tables(NamedTuple):
     received: np.ndarray
     sent: np.ndarray
     least_memory: np.ndarray
-    ample_memory: np.ndarray  # at full depth
+    ample_memory: np.ndarray  # at full depth, once the weights are packed
     largest_buffer: np.ndarray
 
 
@@ -90,6 +91,7 @@ class StageCutter(Generic[D]):
             lacked = placed - own
             shares = [{array: run[array] / total for array in lacked & run.keys()} for run in sizes]
             self._moved[device] = _band(_union_sums(shares), len(self._seconds[device]))
+        self._overheads = {device: self._overheads_on(device) for device in candidates}
         self._centres = {d: sum(map(places.__getitem__, o)) / len(o) for d, o in held.items() if o}
 
     def pipelines(self) -> list[dict[D, StageCost]]:
@@ -131,13 +133,12 @@ class StageCutter(Generic[D]):
         rows = 1 + np.flatnonzero(self._least_seconds[device] <= limit).max(initial=0)
         seconds = seconds[:rows]
         evenness = 1e-3 * (np.minimum(seconds, limit) / limit) ** 2
-        costs = _STAGE_COST + _MOVE_COST * self._moved[device][:rows] + evenness
-        return np.where(seconds <= limit, costs, np.inf)
+        return np.where(seconds <= limit, self._overheads[device][:rows] + evenness, np.inf)
 
     def _score(self, cut: Mapping[D, range]) -> float:
         pace = max(self._seconds[device][len(part), part.stop] for device, part in cut.items())
-        moved = sum(self._moved[device][len(part), part.stop] for device, part in cut.items())
-        return float(pace * (1 + _STAGE_COST) ** len(cut) * (1 + _MOVE_COST * moved))
+        costs = (self._overheads[device][len(part), part.stop] for device, part in cut.items())
+        return float(pace * math.exp(sum(costs)))
 
     def _orders(self, devices: list[D]) -> list[list[D]]:
         """Orders worth trying. The best one hangs on where the large layers and the weights lie."""
@@ -168,11 +169,17 @@ class StageCutter(Generic[D]):
         each, tables = self._candidates[device], self._tables[device]
         computing = tables.work / each.rate
         seconds = _seconds(computing, tables.received, tables.sent, each.bytes_per_second)
-        seconds *= np.where(tables.ample_memory > _FULL * each.memory, _FULL_COST, 1)
         fits = (tables.least_memory <= each.memory) & (tables.largest_buffer <= each.largest_buffer)
         starts, stops = np.nonzero(fits := np.triu(fits, 1))
         rows = 1 + (stops - starts).max(initial=0)
         return _band(np.where(fits, np.maximum(seconds, _TINY), np.inf), rows)
+
+    def _overheads_on(self, device: D) -> np.ndarray:
+        """A band of what each stage costs besides its time."""
+        moved = self._moved[device]
+        free = 1 - self._tables[device].ample_memory / self._candidates[device].memory
+        lack = _band(np.clip(1 - free / _FREE, 0, 1), len(moved))
+        return _STAGE_COST + _MOVE_COST * moved + _FULL_COST * lack**2
 
     def _cut(self, parts: Mapping[D, range]) -> dict[D, StageCost]:
         return {
@@ -222,7 +229,7 @@ def _tables(runs: Sequence[Sequence[LayerNeeds]]) -> _Tables:
         received,
         sent,
         np.maximum(kept + working, loading),
-        np.maximum(kept + working + (FULL_DEPTH - 1) * (received + sent), loading),
+        kept + working + (FULL_DEPTH - 1) * (received + sent),
         _maxima([max(layer.largest_buffer for layer in run) for run in runs]),
     )
 
