@@ -12,8 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from networks import assert_close, run_onnx_runtime, write
 from services import Service, wait_until
+from torch import nn
 
 from master import Cluster
 from master.net import routes
@@ -152,6 +154,50 @@ def test_other_lengths_and_a_tied_weight(three, tmp_path):
     assert WEIGHTS - MATRIX <= weights_sent(checked(model, path, x), x) <= WEIGHTS
     for shape in (1, 1), (9, 40), (3, 5):
         assert weights_sent(checked(model, path, x := numbers(*shape, WIDTH)), x) == 0
+
+
+class Transformer(nn.Module):
+    """Every block reads the mask, and the last layer reads the embedding again."""
+
+    def __init__(self, width=160):
+        super().__init__()
+        self.embedding = nn.Embedding(500, width)
+        self.attention = nn.ModuleList(nn.Linear(width, 3 * width) for _ in range(6))
+        self.perceptrons = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(width), nn.Linear(width, 640), nn.GELU(), nn.Linear(640, width)
+            )
+            for _ in range(6)
+        )
+
+    def forward(self, tokens, mask):
+        x = self.embedding(tokens)
+        for attention, perceptron in zip(self.attention, self.perceptrons):
+            queries, keys, values = attention(x).chunk(3, -1)
+            x = x + (queries @ keys.transpose(1, 2) / 12 + mask[:, None]).softmax(-1) @ values
+            x = x + perceptron(x)
+        return x @ self.embedding.weight.T, x
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_transformer_at_any_batch_and_length(three, tmp_path):
+    def inputs(*shape):
+        return torch.randint(500, shape), -9 * torch.rand(shape)
+
+    torch.manual_seed(0)
+    module, path, names = Transformer().eval(), tmp_path / "model.onnx", ["tokens", "mask"]
+    axes = {name: {0: "n", 1: "length"} for name in names}
+    torch.onnx.export(
+        module, inputs(2, 3), path, input_names=names, dynamic_axes=axes, dynamo=False
+    )
+    model = load_onnx(path, three)
+    for turn, shape in enumerate([(1, 6), (30, 20), (1, 1), (2, 40)]):
+        tokens, mask = given = inputs(*shape)
+        for ours, expected in zip(model.predict(tokens.numpy(), mask.numpy()), module(*given)):
+            assert_close(ours, expected.detach().numpy())
+        assert len(three.last_run.work) == 3
+        # Each length has a few small constants of its own, and the smallest weight is far larger.
+        assert not turn or three.last_run.bytes_sent < tokens.nbytes + 3 * mask.nbytes + 500
 
 
 def test_cluster_arrays_as_input(three, path):

@@ -35,8 +35,6 @@ from .graph.network import Form
 from .runnable import Runnable
 from .stages import Setting, StageMemo, StagePlanner
 
-__all__ = ["ForwardJob", "ForwardMemo", "Runnable"]
-
 # A micro-batch is large enough to repay reading the weights, and no larger.
 _WORKING_BYTES = {True: 64 << 20, False: 1 << 30}  # on a CPU, and otherwise
 _LONGEST_SECONDS = 2.0

@@ -179,7 +179,8 @@ class StageCutter(Generic[D]):
         moved = self._moved[device]
         free = 1 - self._tables[device].ample_memory / self._candidates[device].memory
         lack = _band(np.clip(1 - free / _FREE, 0, 1), len(moved))
-        return _STAGE_COST + _MOVE_COST * moved + _FULL_COST * lack**2
+        costs: np.ndarray = _STAGE_COST + _MOVE_COST * moved + _FULL_COST * lack**2
+        return costs
 
     def _cut(self, parts: Mapping[D, range]) -> dict[D, StageCost]:
         return {
