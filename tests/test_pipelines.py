@@ -317,7 +317,8 @@ def test_nodes_come_and_go(start_service, path, monkeypatch):
         assert weights_sent(run, x) <= 1.5 * WEIGHTS
 
         delivered = on_delivery(monkeypatch, 3, first.process.kill)
-        assert checked(model, path, x).retries and sum(map(len, delivered)) == len(x)
+        assert checked(model, path, x).retries
+        assert [batch.start for batch in delivered].count(0) == 1  # it did not start again
         run = checked(model, path, few)
         assert weights_sent(run, few) == 0 and nodes_of(run) == {"b", "c", "d"}
 
