@@ -89,8 +89,8 @@ def compare(sides: Comparison, ours: Setup, peer: Setup, n: int, target: str) ->
 
 def resident() -> None:
     with comparison("numpy") as sides:
-        for n in 2048, 2039, 4096, 4099:
-            compare(sides, on_cluster_arrays, in_numpy, n, ">= 0.9")
+        for n in 1024, 1021, 2048, 2039, 4096, 4099:
+            compare(sides, on_cluster_arrays, in_numpy, n, ">= 1.0" if n > 2000 else ">= 0.9")
 
 
 def local() -> None:

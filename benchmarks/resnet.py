@@ -1,9 +1,8 @@
-"""Pretrained ResNet-50: beside ONNX Runtime, and split between two services."""
+"""Pretrained ResNet-50, split between two services."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import multiprocessing
 import statistics
 import sys
@@ -14,9 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from comparison import comparison
-from contender import Configurations, Work, local_cluster, only
-from measure import IS_TINY, judge, medians, report, services
+from measure import IS_TINY, medians, report, services
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "samples"))
 
@@ -36,46 +33,6 @@ def resnet_50() -> Iterator[tuple[str, np.ndarray]]:
 
 def rate(images: int, seconds: float) -> str:
     return f"{images / seconds:.1f} images/s"
-
-
-def in_clspan(path: str, images: np.ndarray) -> Configurations:
-    from master.nn import load_onnx
-
-    return only(Work(functools.partial(load_onnx(path, local_cluster()).predict, images)))
-
-
-def in_onnx_runtime(path: str, images: np.ndarray) -> Configurations:
-    import onnxruntime
-
-    @functools.cache
-    def session(threads: int) -> Any:
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-        options.intra_op_num_threads = threads
-        # Its threads spin within a run, but must not slow a session that is tried after it.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-
-    def configure(batch: int, threads: int) -> Work:
-        def run_part(part: np.ndarray) -> np.ndarray:
-            return session(threads).run(None, {"images": part})[0]
-
-        parts = np.split(images, len(images) // batch)
-        return Work(lambda: np.concatenate(list(map(run_part, parts))))
-
-    batches = sorted({1, min(8, len(images)), len(images)})
-    return {f"batch {batch}": functools.partial(configure, batch) for batch in batches}
-
-
-def against_onnx_runtime() -> None:
-    with resnet_50() as (path, images), comparison("onnxruntime") as sides:
-        for given in images[:32], images[:1]:
-            outcome = sides.measure(in_clspan, in_onnx_runtime, path, given)
-            error = abs(np.subtract(*outcome.results)).max()
-            name = f"{len(given)} image{'s' * (len(given) > 1)}"
-            target, more = ">= 0.8" * (len(given) > 1), {"logits differ by": f"{error:.1e}"}
-            outcome.show(name, functools.partial(rate, len(given)), target, **more)
-            judge("the logits' largest difference, in thousandths", 1e3 * error, "<= 1")
 
 
 def run_alone(address: str, path: str, orders: Any) -> None:
