@@ -23,6 +23,7 @@ from .buffers import Buffers
 from .capture import Capture
 from .drivers import POCL
 from .images import Images
+from .prepared import PreparedLaunch, PreparedStages
 from .printed import may_print
 from .programs import BuildFailure, Programs
 
@@ -86,6 +87,7 @@ class Interpreter:
         self._capture = Capture()
         self._rest = self._compile_seconds = self._compile_cpu_seconds = 0.0
         self.programs = Programs(self._queue, traits)
+        self._prepared = PreparedStages(self.programs, self._printing)
         self.buffers = Buffers(
             self._queue, setup["arena"], traits["shares_host_memory"], self._lost_before > 0
         )
@@ -97,13 +99,19 @@ class Interpreter:
         """Runs a stage, with its slots' values from `tables`. Returns (failure, value)."""
         failure = self._inherited_failure(after)
         if not failure:
-            commands = _parse(packed) if len(packed) < _CACHED_BYTES else wire.unpack(packed)
+            prepared = self._prepared.find(packed, tables[wire.PROGRAMS])
+            commands: Any = prepared
+            if not commands:
+                commands = _parse(packed) if len(packed) < _CACHED_BYTES else wire.unpack(packed)
             try:
-                return None, self._run_timed(limit, commands, tables)
+                value = self._run_timed(limit, commands, tables)
+                if not prepared:
+                    self._prepared.note_success(packed, tables[wire.PROGRAMS], commands)
+                return None, value
             except BuildFailure as error:
                 failure = wire.BUILD_FAILED, str(error), ticket
             except (_BadGroup, cl.Error, OSError, MemoryError) as error:
-                kind = wire.NO_LAUNCH if commands[-1][0] == "launch" else wire.REFUSED
+                kind = wire.NO_LAUNCH if prepared or commands[-1][0] == "launch" else wire.REFUSED
                 failure = wire.BAD_GROUP if type(error) is _BadGroup else kind, str(error), ticket
                 self._queue.finish()
             finally:
@@ -129,6 +137,7 @@ class Interpreter:
 
     def forget(self, program: int) -> None:
         self._printing.discard(program)
+        self._prepared.forget(program)
         self.programs.forget(program)
         self._compiled = {variant for variant in self._compiled if variant[0] != program}
 
@@ -155,7 +164,11 @@ class Interpreter:
         self._compile_seconds = self._compile_cpu_seconds = 0.0
         started, cpu_started = time.perf_counter(), self._duty < 1 and time.process_time()
         values = []
-        for name, fields, *launch in commands:
+        for command in commands:
+            if type(command) is PreparedLaunch:
+                self.buffers.with_room(self._launch_prepared, command, tables)
+                continue
+            name, fields, *launch = command
             arguments = [_bound(tables, field) for field in fields]
             if name == "launch":
                 program = tables[wire.PROGRAMS][launch[0]]
@@ -219,6 +232,15 @@ class Interpreter:
                 time.sleep(0.0002)
         if event.command_execution_status >= 0:  # or PoCL will compile it again
             self._compiled.add(variant)
+
+    def _launch_prepared(self, launch: PreparedLaunch, tables: Any) -> None:
+        kernel, sizes, slots = launch
+        for number, slot in slots:
+            if type(value := _slot_value(tables, *slot)) is bytes:
+                kernel._set_arg_buf(number, value)
+            else:
+                kernel.set_arg(number, self.buffers.on_device(value))
+        self._launched.append(cl.enqueue_nd_range_kernel(self._queue, kernel, *sizes))
 
     def _enqueue(self, kernel: Any, launch: Any) -> Any:
         try:

@@ -19,7 +19,7 @@ from ..ops.tensor.arch import Arch
 from ..plan.costs import Choice, Offer, levelled
 from ..plan.hardware import Traits
 from ..plan.regions import Region
-from ..plan.tasks import Read, Step, Task, Write, bind
+from ..plan.tasks import PortedStep, Read, Step, Task, Write, bind
 from ..plan.tiles import ceiling, even_parts, round_up
 from ..runtime.device import RemoteDevice
 from ..runtime.execute.job import (
@@ -48,6 +48,7 @@ class ForwardMemo:
     def __init__(self) -> None:
         # Each device's measured rate on the model, as a share of its matmul's.
         self.speeds: weakref.WeakKeyDictionary[RemoteDevice, float] = weakref.WeakKeyDictionary()
+        self.supplied: weakref.WeakSet[RemoteDevice] = weakref.WeakSet()  # with the weights
         self.stages = StageMemo()
 
 
@@ -69,7 +70,8 @@ class ForwardJob(BuiltinJob):
         self._left = range(samples)  # less those that an earlier attempt's pipelines delivered
         self._lacks_room = False  # some device that was chosen for tasks cannot hold all weights
         self._inputs, self._outputs = arrays
-        self._weights = network.weights
+        self._weights, self._supplied = network.weights, memo.supplied
+        self._weight_bytes = sum(buffer.nbytes for buffer in self._weights)
         self._work: dict[Traits, float] = {}
 
     async def plan(self, devices: list[RemoteDevice], restrictions: Restrictions) -> Assignment:
@@ -99,6 +101,8 @@ class ForwardJob(BuiltinJob):
         return assignment
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
+        if not self._lacks_room and not self._stages.orders:
+            self._supplied.add(device)
         if seconds > _MEASURABLE_SECONDS:
             speed = work / seconds / self._tuned[device].rate
             self._speeds[device] = (self._speeds.get(device, speed) * speed) ** 0.5
@@ -122,7 +126,7 @@ class ForwardJob(BuiltinJob):
 
         @functools.cache
         def holds(room: Room) -> bool:
-            is_hopeless = sum(buffer.nbytes for buffer in self._weights) > room.memory
+            is_hopeless = self._weight_bytes > room.memory
             steps = functools.partial(self._steps, room.memory, 1, False, range(1))
             return not is_hopeless and room.holds(steps(room.traits), 1)
 
@@ -167,13 +171,14 @@ class ForwardJob(BuiltinJob):
         return max(most, 1) if self._network.scales else 1
 
     def _form(self, traits: Traits, memory: int, samples: int) -> Form:
-        may_grow = 8 * sum(buffer.nbytes for buffer in self._weights) < memory
+        may_grow = 8 * self._weight_bytes < memory
         return Form(Arch.of(self._variants[traits], traits, memory), samples, may_grow)
 
     def _offer(self, device: RemoteDevice) -> Offer:
         stream = sum(transfer_seconds(buffer, device) for buffer in self._inputs)
         down = sum(fetch_seconds(buffer, device) for buffer in self._outputs)
-        setup = sum(transfer_seconds(buffer, device) for buffer in self._weights)
+        lacking = () if device in self._supplied else self._weights
+        setup = sum(transfer_seconds(buffer, device) for buffer in lacking)
         compute = self._samples * self._sample_work(device) / self._rate(device)
         return offer(device, compute, setup, stream, down)
 
@@ -208,6 +213,7 @@ class ForwardJob(BuiltinJob):
         ports: list[Any] = [Read(x, next(regions), once=x.home is not None) for x in self._inputs]
         ports += (Write(buffer, next(regions)) for buffer in self._outputs)
 
-        layers = self._network.lowered(self._form(traits, memory, usual), len(part))
-        steps: list[Step] = [bind(layer.launches, ports) for layer in layers]
-        return steps if in_layers else [[launch for step in steps for launch in step]]
+        form = self._form(traits, memory, usual)
+        if in_layers:
+            return [bind(layer.launches, ports) for layer in self._network.lowered(form, len(part))]
+        return [PortedStep(self._network.whole(form, len(part)), ports)]

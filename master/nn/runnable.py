@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
+from ..plan.tasks import PortedLaunches
 from ..runtime.memory.buffer import Buffer
 from .graph.network import Form, LoweredNode
 
@@ -23,3 +24,5 @@ class Runnable(Protocol):
     def work(self, form: Form) -> float: ...
 
     def lowered(self, form: Form, samples: int) -> list[LoweredNode]: ...
+
+    def whole(self, form: Form, samples: int) -> PortedLaunches: ...

@@ -26,9 +26,11 @@ from .tasks import (
     Local,
     Origin,
     Port,
+    PortedStep,
     Read,
     Scratch,
     Source,
+    Step,
     Variable,
     Window,
     Write,
@@ -130,6 +132,18 @@ def compile_graph(
             encoder.add_exchange(stage, stage in awaited)
     slots = [list(own) for own in encoder.slots.values()]
     return CommandGraph(stages, encoder.finish(), slots, list(encoder.variables), outputs)
+
+
+def compile_step(step: Step, starts: Mapping[Window, int]) -> CommandGraph:
+    """Compiles one step of a task. One with ports has them as its slots."""
+    if not isinstance(step, PortedStep):
+        return compile_graph([Stage({0: step})], 1, starts, [OUTPUT])
+    shared, ports = step
+    if CommandGraph not in shared.memo:
+        written = [(Port, number) for number in shared.ports if type(ports[number]) is Write]
+        shared.memo[CommandGraph] = compile_graph([Stage({0: shared.launches})], 1, {}, written)
+    graph: CommandGraph = shared.memo[CommandGraph]
+    return graph
 
 
 def slot_key(buffer: Any) -> Hashable:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Union
+from typing import Any, NamedTuple, TypeVar, Union
 
 import numpy as np
 
 from .hardware import Traits
 from .images import ImageShape, Sampler
 from .regions import EMPTY, Region
+
+T = TypeVar("T")
 
 ALIGNMENT = 128  # of the widest OpenCL type
 
@@ -138,6 +141,18 @@ class Derived:
     launch: Launch
     lasting: bool = False
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.launch)  # which is slow, and a network asks it of each layer in each call
+
+    @functools.cached_property
+    def sources(self) -> list[Any]:
+        """The buffers that it is made from."""
+        return [each for each in self.launch.arguments if isinstance(each, _BUFFERS)]
+
 
 @dataclass(frozen=True)
 class Scratch:
@@ -196,6 +211,7 @@ class Output:
 OUTPUT = Output()
 
 BufferArgument = Union[Read, Write, Window, Derived, Scratch, Known, Port]
+_BUFFERS = Read, Write, Window, Derived, Scratch, Known, Port
 # Bytes are passed by value.
 Argument = Union[BufferArgument, Origin, Interior, Sampler, Variable, Local, Output, bytes, None]
 
@@ -210,7 +226,28 @@ class Launch(NamedTuple):
     images: tuple[tuple[int, ImageShape], ...] = ()  # the arguments that are images, by number
 
 
-Step = Sequence[Launch]
+class PortedLaunches:
+    """Many launches that tasks share, each with its own buffers in their ports.
+
+    They are searched and encoded once, which would otherwise take longer than a small network runs.
+    No derived buffer may be made from a port.
+    """
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.launches, named = launches, buffers_of(launches)
+        self.ports = {each.number for each in named if type(each) is Port}
+        self.buffers = [each for each in named if type(each) is not Port]
+        self.memo: dict[Any, Any] = {}  # what has been worked out of them
+
+
+class PortedStep(NamedTuple):
+    """A step that is some shared launches, with a buffer for each port."""
+
+    shared: PortedLaunches
+    ports: Sequence[BufferArgument]
+
+
+Step = Union[Sequence[Launch], PortedStep]
 
 
 class Task(NamedTuple):
@@ -245,6 +282,34 @@ def bind(launches: Iterable[Launch], buffers: Sequence[BufferArgument]) -> list[
     return [rebuilt(launch) for launch in launches]
 
 
+def launches_of(steps: Iterable[Step]) -> Iterator[Launch]:
+    for step in steps:
+        yield from bind(step.shared.launches, step.ports) if isinstance(step, PortedStep) else step
+
+
+def buffers_of(step: Step) -> Collection[Any]:
+    """The different buffers that a step's launches name, in order."""
+    if isinstance(step, PortedStep):
+        return [*(step.ports[number] for number in step.shared.ports), *step.shared.buffers]
+    return {x: None for launch in step for x in launch.arguments if isinstance(x, _BUFFERS)}
+
+
+def _remembered(measure: Callable[..., T]) -> Callable[..., T]:
+    """Has a measure of steps work only once for shared launches, whose sizes are fixed."""
+
+    @functools.wraps(measure)
+    def recall(steps: Sequence[Step], *others: Any) -> T:
+        if len(steps) != 1 or not isinstance(steps[0], PortedStep):
+            return measure(steps, *others)
+        memo: dict[Any, T] = steps[0].shared.memo
+        if (key := (measure, *others)) not in memo:
+            memo[key] = measure(steps, *others)
+        return memo[key]
+
+    return recall
+
+
+@_remembered
 def footprint(steps: Sequence[Step], page: int) -> tuple[int, int]:
     """The memory that a task holds at most: (shared by all tasks of the job, its own)."""
 
@@ -253,20 +318,19 @@ def footprint(steps: Sequence[Step], page: int) -> tuple[int, int]:
 
     def making(buffer: Read | Derived) -> int:
         """What is held only while the buffer is made."""
-        inputs = buffer.launch.arguments if isinstance(buffer, Derived) else ()
+        inputs = buffer.sources if isinstance(buffer, Derived) else ()
         return sum(pages(a.nbytes) + making(a) for a in inputs if isinstance(a, (Read, Derived)))
 
     written: set[Write] = set()
     windows: set[Window] = set()
-    passing = 0
-    for step in steps:
-        buffers = {argument for launch in step for argument in launch.arguments}
+    passing, named = 0, list(map(buffers_of, steps))
+    for buffers in named:
         written.update(each for each in buffers if isinstance(each, Write))
         windows.update(each for each in buffers if isinstance(each, Window))
         reads = [each for each in buffers if isinstance(each, (Read, Derived))]
         held = sum(pages(each.nbytes) for each in reads)
         passing = max(passing, held + max(map(making, reads), default=0))
-    shared = sum(map(pages, scratch_sizes(launch for step in steps for launch in step).values()))
+    shared = sum(map(pages, scratch_sizes(each for buffers in named for each in buffers).values()))
     own = sum(pages(each.nbytes) for each in written) + passing
     for frame in (window.frame for window in windows):
         size = pages(frame.room.nbytes) * (2 if frame.unsure else 1)  # as changed, and as it was
@@ -287,29 +351,30 @@ def inputs(
     steps: Sequence[Step], is_made: Callable[[Derived], bool] = lambda _: False
 ) -> dict[Read | Window, None]:
     """What the steps take from arrays, in order, less that for derived buffers that exist."""
-    found: dict[Read | Window, None] = {}
-    for argument in (each for step in steps for launch in step for each in launch.arguments):
-        if isinstance(argument, (Read, Window)):
-            found[argument] = None
-        elif isinstance(argument, Derived) and not is_made(argument):
-            found.update(inputs([[argument.launch]], is_made))
-    return found
+
+    def sources(buffers: Iterable[Any]) -> Iterator[Read | Window]:
+        for buffer in buffers:
+            if isinstance(buffer, (Read, Window)):
+                yield buffer
+            elif isinstance(buffer, Derived) and not is_made(buffer):
+                yield from sources(buffer.sources)
+
+    return {each: None for step in steps for each in sources(buffers_of(step))}
 
 
-def scratch_sizes(launches: Iterable[Any]) -> dict[Hashable, int]:
+def scratch_sizes(buffers: Iterable[Any]) -> dict[Hashable, int]:
     sizes: dict[Hashable, int] = {}
-    for launch in launches:
-        for buffer in launch.arguments:
-            if type(buffer) is Scratch:
-                sizes[buffer.name] = max(buffer.nbytes, sizes.get(buffer.name, 0))
+    for buffer in buffers:
+        if type(buffer) is Scratch:
+            sizes[buffer.name] = max(buffer.nbytes, sizes.get(buffer.name, 0))
     return sizes
 
 
+@_remembered
 def largest_buffer(steps: Sequence[Step]) -> int:
-    largest = 0
-    for argument in (each for step in steps for launch in step for each in launch.arguments):
-        if isinstance(argument, (Read, Write, Derived, Scratch, Port)):
-            largest = max(largest, argument.nbytes)
-        if isinstance(argument, Derived):
-            largest = max(largest, largest_buffer([[argument.launch]]))
-    return largest
+    def largest(buffer: Any) -> int:
+        if isinstance(buffer, Derived):
+            return max([buffer.nbytes, *map(largest, buffer.sources)])
+        return 0 if isinstance(buffer, (Window, Known)) else int(buffer.nbytes)
+
+    return max((largest(each) for step in steps for each in buffers_of(step)), default=0)

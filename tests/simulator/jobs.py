@@ -11,7 +11,7 @@ from master.nn.forward import ForwardJob, ForwardMemo
 from master.nn.graph.network import LoweredNode
 from master.ops.builtin import Tuned
 from master.ops.product import Operand, ProductJob
-from master.plan.tasks import Launch, Port, Read, Source
+from master.plan.tasks import Launch, Port, PortedLaunches, Read, Source
 from master.runtime.execute.job import Restrictions
 from master.runtime.execute.scheduler import Scheduler
 from master.runtime.tally import Tally
@@ -72,6 +72,9 @@ class ResNet50:
         arguments = *ports, *weights, struct.pack("d", samples * self.OPERATIONS)
         launch = Launch(Source(""), "forward", (1,), (1,), arguments)
         return [LoweredNode([launch], samples * self.OPERATIONS, ())]
+
+    def whole(self, form, samples):
+        return PortedLaunches(self.lowered(form, samples)[0].launches)
 
 
 def resnet(images):

@@ -9,7 +9,7 @@ from master.net.link import NodeLost
 from master.net.outcome import Outcome, Signal, together
 from master.plan.costs import CHUNK_SECONDS
 from master.plan.regions import EMPTY, Region
-from master.plan.tasks import Derived, Read, Write, inputs
+from master.plan.tasks import Derived, Read, Write, inputs, launches_of
 from master.plan.tiles import even_parts, round_up
 from master.runtime.memory.swarm import (
     _CHOICES,
@@ -135,6 +135,7 @@ class Workspace:
 
     async def issue(self, step, outputs, queued):
         node, cluster = self.device, self.device.cluster
+        step = list(launches_of([step]))
         for argument in (each for launch in step for each in launch.arguments):
             if type(argument) is Read:
                 await self._fetch(argument)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...ops.tensor.arch import Arch
 from ...plan.caching import cached
-from ...plan.tasks import Launch, Port, Read, Scratch
+from ...plan.tasks import Launch, Port, PortedLaunches, Read, Scratch
 from ...plan.views import View
 from ...runtime.memory.buffer import Buffer
 from .batching import Batching
@@ -62,6 +62,7 @@ class Network:
         self.port_bytes = [self._bytes(value, 1) for value in self._ports]
         self._slots = self._assign_slots()
         self._lowered: dict[tuple[Form, int], list[LoweredNode]] = {}
+        self._wholes: dict[tuple[Form, int], PortedLaunches] = {}
         self._works: dict[Form, list[float]] = {}
 
     @functools.cached_property
@@ -86,6 +87,16 @@ class Network:
         return cached(
             self._lowered, (form, samples), FORMS_KEPT, lambda: self._lower(form, samples)
         )
+
+    def whole(self, form: Form, samples: int) -> PortedLaunches:
+        """Returns the launches of all the nodes together."""
+
+        def join() -> PortedLaunches:
+            return PortedLaunches(
+                [x for node in self.lowered(form, samples) for x in node.launches]
+            )
+
+        return cached(self._wholes, (form, samples), FORMS_KEPT, join)
 
     def _lower(self, form: Form, samples: int) -> list[LoweredNode]:
         slots = {n: Scratch(f"slot {n}", size) for n, size in self._slot_bytes(samples).items()}

@@ -18,6 +18,7 @@ from ...plan.graphs import (
     Routine,
     Stage,
     Transfer,
+    buffer_arguments,
     compile_graph,
     inline_derived,
     slot_key,
@@ -88,7 +89,9 @@ class StepBuilder:
             self._await(exchange)
         computes = [stage for stage in self._stages if isinstance(stage, Stage)]
         scratch = [
-            scratch_sizes(launch for stage in computes for launch in stage.commands[member])
+            scratch_sizes(
+                each for stage in computes for each in buffer_arguments(stage.commands[member])
+            )
             for member in self._members
         ]
         return Routine(compile_graph(self._stages, len(scratch), {}, _OUTPUTS), scratch)

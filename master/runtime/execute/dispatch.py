@@ -9,7 +9,7 @@ from node import wire
 from node.printed import may_print
 
 from ...errors import BuildError, ClusterError, KernelError
-from ...plan.tasks import Launch, Task
+from ...plan.tasks import Launch, Task, launches_of
 from ..device import RemoteDevice
 from ..executor import Execution
 from ..fleet import Fleet, Scope
@@ -245,7 +245,7 @@ class Dispatch:
 
 
 def _only_launch(task: Task, device: RemoteDevice) -> Launch | None:
-    launches = [launch for step in task.steps(device.traits) for launch in step]
+    launches = list(launches_of(task.steps(device.traits)))
     return launches[0] if len(launches) == 1 else None
 
 

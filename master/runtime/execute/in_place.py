@@ -15,7 +15,7 @@ from ...plan import graphs
 from ...plan.graphs import Command, CommandGraph, Exchange, Stage, Transfer
 from ...plan.patterns import ZEROS
 from ...plan.regions import EMPTY, Region
-from ...plan.tasks import Launch, Read, Scratch, footprint
+from ...plan.tasks import Launch, Read, Scratch, footprint, launches_of
 from ..device import Block, RemoteDevice
 from ..executor import Execution
 from ..fleet import Scope
@@ -30,6 +30,7 @@ from .workspace import Bindings, Workspace
 
 # A longer job is worth balancing, unless its plan says otherwise.
 _BRIEF_SECONDS, _MOST_TASKS = 0.02, 16
+_LONE_SECONDS = 0.25  # likewise, if there is no other device to share it with
 _CONSTANT_BYTES = 4096
 
 Launches = dict[RemoteDevice, list[Launch]]
@@ -41,13 +42,14 @@ def launches_in_place(assignment: Assignment, restrictions: Restrictions) -> Lau
     if assignment.may_update_in_place is False:
         return None
     found: Launches = {}
+    is_lone = len(assignment.tasks) == 1 and not assignment.left_out
     for device, tasks in assignment.tasks.items():
-        launches = (each for task in tasks for step in task.steps(device.traits) for each in step)
+        launches = launches_of(step for task in tasks for step in task.steps(device.traits))
         if assignment.may_update_in_place:
             found[device] = list(launches)
             continue
         seconds = sum(task.work for task in tasks) / assignment.rates[device]
-        if seconds > _BRIEF_SECONDS or len(tasks) > _MOST_TASKS:
+        if seconds > (_LONE_SECONDS if is_lone else _BRIEF_SECONDS) or len(tasks) > _MOST_TASKS:
             return None
         found[device] = graphs.inline_derived(launches, None)
         if 2 * sum(footprint([found[device]], device.memory.page)) > restrictions.memory_of(device):

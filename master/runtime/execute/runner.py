@@ -15,7 +15,7 @@ from ...net.pipes import SharedPipe
 from ...plan.balancer import Action, Balancer, Decision
 from ...plan.ndrange import Sizes
 from ...plan.regions import Region
-from ...plan.tasks import Read, Task, footprint
+from ...plan.tasks import Read, Task, footprint, launches_of
 from ..device import Block, RemoteDevice
 from ..executor import Execution, cancel
 from ..memory import moves
@@ -155,7 +155,7 @@ class DeviceRunner:
 
     def _keep_printed(self, task: Task, text: bytes) -> None:
         """Files it under the place of the task's work-groups, unless the task has run before."""
-        ((launch,),) = task.steps(self.device.traits)  # only users' kernels print
+        (launch,) = launches_of(task.steps(self.device.traits))  # only users' kernels print
         place = (launch.global_offset or (0,) * len(launch.global_size))[::-1]
         if place not in self._printed:
             add_printed(self._printed, place, text)

@@ -5,8 +5,21 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from ...plan.graphs import Stage, buffer_arguments, compile_graph, slot_key
-from ...plan.tasks import OUTPUT, Derived, Read, Scratch, Step, Task, Window, Write, inputs
+from ...plan.graphs import compile_step, slot_key
+from ...plan.tasks import (
+    OUTPUT,
+    Derived,
+    Port,
+    PortedStep,
+    Read,
+    Scratch,
+    Step,
+    Task,
+    Window,
+    Write,
+    buffers_of,
+    inputs,
+)
 from ..device import Block, RemoteDevice
 from ..executor import BoundGraph, Execution
 from ..memory import supply
@@ -31,7 +44,7 @@ class DerivedBlock:
         self._cache, self._key, self.block = cache, key, block
         cache[key] = self
         block.own(self)
-        reads = (each for each in key.launch.arguments if isinstance(each, Read))
+        reads = (each for each in key.sources if isinstance(each, Read))
         self._sources = {read.array for read in reads} if key.lasting else set()
         for buffer in self._sources:
             buffer.dependents[self] = None
@@ -100,9 +113,7 @@ class Workspace:
         """Finds or makes a block for each buffer. Adds to `queued` the launches that derive any."""
         # Scratch comes last, since deriving a buffer may replace it with a larger block.
         for argument in sorted(arguments, key=lambda each: type(each) is Scratch):
-            if argument is not OUTPUT:
-                block = await self._block(argument, bindings, queued)
-                bindings.blocks[slot_key(argument)] = block
+            bindings.blocks[slot_key(argument)] = await self._block(argument, bindings, queued)
 
     async def issue(
         self,
@@ -112,13 +123,16 @@ class Workspace:
         output: Block | None = None,
     ) -> None:
         """Binds and queues one step. Adds its runs to `queued`, and its drafts to `outputs`."""
-        bindings, arguments = Bindings(outputs), buffer_arguments(step)
+        bindings, arguments = Bindings(outputs), list(buffers_of(step))
         bindings.blocks.update({OUTPUT: output} if output else {})
         passing = list(filter(self._is_passing, arguments))
         try:
             await self.bind(arguments, bindings, queued)
-            graph = compile_graph([Stage({0: step})], 1, bindings.starts, [OUTPUT])
-            bound = BoundGraph(graph.parts, [self.device], graph.bind([bindings.blocks]), {})
+            blocks, is_kept = bindings.blocks, isinstance(step, PortedStep)
+            if isinstance(step, PortedStep):
+                blocks.update({(Port, n): blocks[step.ports[n]] for n in step.shared.ports})
+            graph = compile_step(step, bindings.starts)
+            bound = BoundGraph(graph.parts, [self.device], graph.bind([blocks]), {}, is_kept)
             queued.append(bound.run(self._label, [v.value for v in graph.variables], self._limit))
             for argument in passing:  # not sooner, or the next upload would wait for this block
                 queued[-1].when_done(bindings.copies[argument].drop_if_spare)

@@ -203,7 +203,8 @@ async def _download(
     block: Block, there: Region, memory: Bytes, here: Region, traffic: Traffic
 ) -> None:
     device, started = block.device, time.perf_counter()
-    if there.nbytes <= INLINE_BYTES:
+    is_at_hand = isinstance(device.link.pipe, SharedPipe) and not block.unstored
+    if there.nbytes <= INLINE_BYTES and not (is_at_hand and block.written and block.written.done):
         _, (content,) = await _read(block, there).result()
         copy_bytes(memory, here, np.frombuffer(content, np.uint8), Region.span(0, there.nbytes))
     else:
