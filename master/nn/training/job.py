@@ -28,7 +28,7 @@ from .team import Slots, TeamPlanner
 
 # A CPU's pass stays in its cache, unless that leaves too little work for each launch or weight.
 _CPU_PASS_BYTES, _PASS_BYTES = 4 << 20, 1 << 30
-_PASS_PER_WEIGHT, _WORK_PER_LINK = 4, 1.5e8  # elements; operations, for each core
+_PASS_PER_WEIGHT, _WORK_PER_NODE = 4, 4e8  # elements; operations, for each core
 _MEASURABLE_SECONDS = 0.005
 # The first step leaves the state as it was, in case the job fails. The others update its results.
 _SUCCESSORS: dict[int, int] = {Part.WEIGHTS: Part.NEXT_WEIGHTS, Part.MOMENTS: Part.NEXT_MOMENTS}
@@ -173,7 +173,7 @@ class TrainingJob(TunedJob):
         arch = Arch.of(self._variants[traits], traits, room.memory)
         best = _CPU_PASS_BYTES * traits.compute_units if traits.type == "cpu" else _PASS_BYTES
         size = max(best // self._dtype.itemsize, _PASS_PER_WEIGHT * chain.size)
-        work = _WORK_PER_LINK * len(chain.nodes) * traits.compute_units * (traits.type == "cpu")
+        work = _WORK_PER_NODE * len(chain.nodes) * traits.compute_units * (traits.type == "cpu")
         most = max(size // chain.working_size, int(work / self.planner.sample_work), 1)
         most = len(slots) if chain.norms else most
         return Share(arch, slots, min(most, len(slots)))

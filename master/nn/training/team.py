@@ -24,7 +24,9 @@ _PASSES = 3  # forward, and the two gradients
 _MOVES_PER_WEIGHT = 4  # in packing and updating
 _STATE_COPIES = 10  # of the weights: two versions, moments, gradient, inbox and packed forms
 # Dealing again moves data, so it must save this part of each step, and pay for itself this soon.
+# It also waits until the old deal has lost as much time as it takes, since speeds may soon change.
 _LEAST_GAIN, _PAYBACK_SECONDS = 0.08, 20.0
+_FRESH_BYTES_PER_SECOND, _LONGEST_JOB_SECONDS = 1e8, 5.0
 _WEIGHT = 0.3  # of a new measurement
 # How many timings of a team's steps are needed, and how long they hold.
 _TIMINGS, _STALE_SECONDS = 4, 120.0
@@ -39,6 +41,7 @@ class TeamPlanner:
         self.recipe = recipe
         self.sample_work = _PASSES * recipe.chain.work
         self.slots: Slots = {}
+        self._lost = self._dealt_at = 0.0  # the seconds that keeping those slots has lately cost
         self._speeds: weakref.WeakKeyDictionary[RemoteDevice, Rate] = weakref.WeakKeyDictionary()
         self._timings: dict[frozenset[RemoteDevice], list[tuple[float, float]]] = {}
         self._routines: dict[tuple[Lineup, int], Routine] = {}  # least recently used first
@@ -96,6 +99,8 @@ class TeamPlanner:
         shares = capped({device: rates[device] for device in team}, caps)
         weights = [shares[device] for device in team]
         counts = dict(zip(team, apportion(slots, weights)))
+        now = time.monotonic()
+        waited, self._dealt_at = min(now - self._dealt_at, _LONGEST_JOB_SECONDS), now
         if self.slots.keys() == counts.keys():
             old = {device: len(run) for device, run in self.slots.items()}
             before, after = (max(n / rates[d] for d, n in each.items()) for each in (old, counts))
@@ -104,8 +109,13 @@ class TeamPlanner:
             )
             least = _LEAST_GAIN + moved * data_bytes / slots / _PAYBACK_SECONDS
             fits = all(n <= max(caps[device] * slots, counts[device]) for device, n in old.items())
-            if fits and after > (1 - least) * before:
+            # A device whose slots change gets all its samples anew, in fresh memory.
+            cost = max(counts.values()) / slots * data_bytes / _FRESH_BYTES_PER_SECOND
+            is_better = after <= (1 - least) * before
+            self._lost = (self._lost + (1 - after / before) * waited) * is_better
+            if fits and not (is_better and self._lost >= cost):
                 return self.slots
+        self._lost = 0.0
         # Those that stay keep their order, and so most of their samples.
         team = [*(d for d in self.slots if d in counts), *(d for d in team if d not in self.slots)]
         edges = [0, *itertools.accumulate(counts[device] for device in team)]
