@@ -43,7 +43,7 @@ APART void multiply_tile(global const real *a, int row_step, int step, int rows,
 INLINE vector decay(vector x)
 {
     const real least = PRECISION == 32 ? -80 : -700;
-    return x < least ? 0 : exp(x < least ? least : x);
+    return step((vector)least, x) * exp(RAISED(x, (vector)least));
 }
 
 #define MATRIX(name) (name + name##_start + i3 * name##_3 + i2 * name##_2)
@@ -64,6 +64,17 @@ kernel void attend(global real *y, STEPS(y), global const real *q, STEPS(q), glo
                 global const real *query = MATRIX(q) + LESSER(first + n, columns - 1) * q_0;
                 _Pragma("unroll 8") for (int p = 0; p < DEPTH; p++)
                     ((real *)queries)[p * COLUMNS + n] = query[p * q_1];
+            }
+            // Rows lie far apart, so the hardware does not fetch the next matrix's by itself.
+            ROLLED for (int n = first; n < LESSER(first + COLUMNS, columns); n++) {
+                UNROLLED for (int p = 0; p < DEPTH; p += CACHE_LINE) {
+                    PREFETCH(MATRIX(q) + q_2 + n * q_0 + p);
+                    PREFETCH(MATRIX(k) + k_2 + n * k_0 + p);
+                }
+                UNROLLED for (int p = 0; p < VALUE_DEPTH; p += CACHE_LINE) {
+                    PREFETCH(MATRIX(v) + v_2 + n * v_0 + p);
+                    PREFETCH(MATRIX(y) + n * y_0 + p);
+                }
             }
             ROLLED for (int n = 0; n < CEILING(VALUE_DEPTH, ROWS) * ROWS * VECTORS; n++)
                 sums[n] = 0;

@@ -27,7 +27,7 @@ typedef SCALAR real;
 #define WIDTH 8  // elements in a vector
 #endif
 #define LOAD(pointer) JOIN(vload, WIDTH)(0, pointer)
-#define STORE(value, pointer) JOIN(vstore, WIDTH)(value, 0, pointer)
+#define STORE_ANY(value, pointer) JOIN(vstore, WIDTH)(value, 0, pointer)
 
 typedef JOIN(SCALAR, WIDTH) vector;
 
@@ -35,4 +35,17 @@ typedef JOIN(SCALAR, WIDTH) vector;
 // Passing a vector wider than the CPU's to a built-in function is harmless.
 #pragma clang diagnostic ignored "-Wunknown-warning-option"
 #pragma clang diagnostic ignored "-Wpsabi"
+
+// PoCL's vstore16 writes a register in three pieces.
+typedef vector __attribute__((aligned(sizeof(real)))) unaligned_vector;
+#define DEFINE_STORE(space)                                                                     \
+    INLINE __attribute__((overloadable)) void store_vector(vector value, space real *pointer)   \
+    {                                                                                           \
+        *(space unaligned_vector *)pointer = value;                                             \
+    }
+DEFINE_STORE(global)
+DEFINE_STORE(private)
+#define STORE store_vector
+#else
+#define STORE STORE_ANY
 #endif

@@ -112,6 +112,9 @@ kernel SINGLE_ITEM void convolve(CONVOLUTION_PARAMETERS)
                          inputs, height, width, window_height, window_width, row_dilation,
                          column_dilation, row_step, column_step, y_step, residual_step, activation,
                          alpha, beta};
+    // The next tile's inputs are fetched a little at a time, between this one's panels.
+    const int ahead = ROWS * column_stride * column_step;
+    const int each = CEILING(inputs, CACHE_LINE * (panels.end - panels.first)) * CACHE_LINE;
 
     for (int group = own_groups.first; group < own_groups.end; group++) {
         int pixel = tiles.first * ROWS;
@@ -121,27 +124,36 @@ kernel SINGLE_ITEM void convolve(CONVOLUTION_PARAMETERS)
         for (; pixel < tiles.end * ROWS; pixel += ROWS) {
             Tile tile;
             bool fits_down = true, fits_across = true;
-            ROLLED for (int n = 0; n < ROWS; n++) {
-                const int row = tile.row[n] = i * row_stride - top;
-                const int column = tile.column[n] = j * column_stride - left;
-                tile.corner[n] = image + row * row_step + column * column_step;
-                fits_down &= row >= 0 && row <= last_row;
-                fits_across &= column >= 0 && column <= last_column;
-                if (pixel + n + 1 < pixels && ++j == out_width) {
-                    j = 0;
-                    if (++i == out_height) {
-                        i = 0;
-                        image += image_step;
+            if (j + ROWS < out_width) {  // all in one row, which takes less to work out
+                const int row = i * row_stride - top, column = j * column_stride - left;
+                global const real *corner = image + row * row_step + column * column_step;
+                UNROLLED for (int n = 0; n < ROWS; n++) {
+                    tile.row[n] = row;
+                    tile.column[n] = column + n * column_stride;
+                    tile.corner[n] = corner + n * (ptrdiff_t)(column_stride * column_step);
+                }
+                fits_down = row >= 0 && row <= last_row;
+                fits_across = column >= 0 && column + (ROWS - 1) * column_stride <= last_column;
+                j += ROWS;
+            } else
+                ROLLED for (int n = 0; n < ROWS; n++) {
+                    const int row = tile.row[n] = i * row_stride - top;
+                    const int column = tile.column[n] = j * column_stride - left;
+                    tile.corner[n] = image + row * row_step + column * column_step;
+                    fits_down &= row >= 0 && row <= last_row;
+                    fits_across &= column >= 0 && column <= last_column;
+                    if (pixel + n + 1 < pixels && ++j == out_width) {
+                        j = 0;
+                        if (++i == out_height) {
+                            i = 0;
+                            image += image_step;
+                        }
                     }
                 }
-            }
             tile.pixels = pixels - pixel;
             tile.run = fits_across && rows_are_runs ? window_width : 1;
             tile.is_inside = fits_down && fits_across;
 
-            // The next tile's inputs are fetched a little at a time, between this one's panels.
-            const int ahead = ROWS * column_stride * column_step;
-            const int each = CEILING(inputs, CACHE_LINE * (panels.end - panels.first)) * CACHE_LINE;
             for (int panel = panels.first, fetched = 0; panel < panels.end; panel++) {
                 const int end = LESSER(fetched + LESSER(each, 8 * CACHE_LINE), inputs);
                 ROLLED for (; fetched < end; fetched += CACHE_LINE)

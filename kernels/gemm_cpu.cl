@@ -17,30 +17,9 @@
 //               |    1    |  | -> | -> | -> |
 //               +---------+  +----+----+----+
 //
+// With IN_PLACE, an A that is row-major may be read where it lies, which saves packing it.
+//
 // Each element sums a block in order of p, then adds that to C, wherever it lies in its tile.
-
-#ifndef DEPTH
-#define DEPTH 512
-#endif
-
-// Stores, or adds, the top left corner of `sums`, whose rows are `pitch` vectors apart.
-APART void write_corner(global real *c, int n, const vector *sums, int pitch, int rows,
-                        int columns, bool add)
-{
-    ROLLED for (int row = 0; row < rows; row++) {
-        global real *target = c + row * n;
-        const vector *source = sums + row * pitch;
-        int column = 0;
-        ROLLED for (; column + WIDTH <= columns; column += WIDTH) {
-            const vector sum = source[column / WIDTH];
-            STORE(add ? LOAD(target + column) + sum : sum, target + column);
-        }
-        ROLLED for (; column < columns; column++) {
-            const real sum = ((const real *)source)[column];
-            target[column] = add ? target[column] + sum : sum;
-        }
-    }
-}
 
 INLINE void pack_whole_piece(global const real *source, global real *target, int width, int steps,
                              int line_step, int k_step)
@@ -95,18 +74,24 @@ kernel SINGLE_ITEM void pack(global const real *restrict source, global real *re
         }
 }
 
-INLINE void add_outer_product(vector sums[ROWS][VECTORS], global const real *a,
+INLINE void add_outer_product(vector sums[ROWS][VECTORS], global const real *a[ROWS], size_t at,
                               global const vector *b)
 {
     UNROLLED for (int row = 0; row < ROWS; row++)
         UNROLLED for (int v = 0; v < VECTORS; v++)
-            sums[row][v] += a[row] * b[v];
+            sums[row][v] += a[row][at] * b[v];
 }
 
-// `rows` and `columns` are what is left of C from this tile on.
-APART void multiply_tile(global const real *a, global const vector *b, global real *c, int n,
-                         int depth, int rows, int columns, bool add)
+// `rows` and `columns` are what is left of C from this tile on. A's rows are `row_step` apart, or if
+// that is 0, it is a panel.
+APART void multiply_tile(global const real *first, int row_step, global const vector *b,
+                         global real *c, int n, int depth, int rows, int columns, bool add)
 {
+    const bool is_panel = !IN_PLACE || !row_step;
+    const size_t step = is_panel ? ROWS : 1;
+    global const real *a[ROWS];
+    UNROLLED for (int row = 0; row < ROWS; row++)
+        a[row] = first + (is_panel ? row : LESSER(row, rows - 1) * row_step);
     vector sums[ROWS][VECTORS];
     UNROLLED for (int row = 0; row < ROWS; row++) {
         UNROLLED for (int v = 0; v < VECTORS; v++)
@@ -116,14 +101,12 @@ APART void multiply_tile(global const real *a, global const vector *b, global re
         PREFETCH(c + (size_t)row * n + COLUMNS - 1);
     }
 
-    ROLLED for (int turns = depth / UNROLL; turns > 0; turns--) {
-        UNROLLED for (int p = 0; p < UNROLL; p++)
-            add_outer_product(sums, a + p * ROWS, b + p * VECTORS);
-        a += UNROLL * ROWS;
-        b += UNROLL * VECTORS;
-    }
-    ROLLED for (int p = 0; p < depth % UNROLL; p++)
-        add_outer_product(sums, a + p * ROWS, b + p * VECTORS);
+    size_t at = 0;
+    ROLLED for (int turns = depth / UNROLL; turns > 0; turns--)
+        UNROLLED for (int p = 0; p < UNROLL; p++, at += step, b += VECTORS)
+            add_outer_product(sums, a, at, b);
+    ROLLED for (int p = 0; p < depth % UNROLL; p++, at += step, b += VECTORS)
+        add_outer_product(sums, a, at, b);
 
     if (rows >= ROWS && columns >= COLUMNS) {
         UNROLLED for (int row = 0; row < ROWS; row++)
@@ -141,8 +124,8 @@ APART void multiply_tile(global const real *a, global const vector *b, global re
     }
 }
 
-// Work-groups share (panels of A, panels of B, the batch). Requires packed operands.
-kernel SINGLE_ITEM void multiply_panels(PRODUCT_PARAMETERS, int batch)
+// Work-groups share (panels of A, panels of B, the batch). B is packed.
+kernel SINGLE_ITEM void multiply_panels(PRODUCT_PARAMETERS, int batch, int is_a_packed)
 {
     const int a_panel_count = CEILING(m, ROWS), b_panel_count = CEILING(n, COLUMNS);
     const Range a_panels = share(a_panel_count, 0), b_panels = share(b_panel_count, 1);
@@ -151,12 +134,15 @@ kernel SINGLE_ITEM void multiply_panels(PRODUCT_PARAMETERS, int batch)
     for (int z = products.first; z < products.end; z++)
         for (int start = 0; start < k; start += DEPTH) {
             const int depth = LESSER(DEPTH, k - start);
-            global const real *a_block = a + (pairs[2 * z] * k + start) * a_panel_count * ROWS;
+            global const real *a_block =
+                a + (is_a_packed ? (pairs[2 * z] * k + start) * a_panel_count * ROWS
+                                 : pairs[2 * z] * m * k + start);
             global const real *b_block =
                 b + (pairs[2 * z + 1] * k + start) * b_panel_count * COLUMNS;
             for (int i = a_panels.first * ROWS; i < a_panels.end * ROWS; i += ROWS)
                 for (int j = b_panels.first * COLUMNS; j < b_panels.end * COLUMNS; j += COLUMNS)
-                    multiply_tile(a_block + i * depth, (global const vector *)(b_block + j * depth),
+                    multiply_tile(a_block + i * (is_a_packed ? depth : k), is_a_packed ? 0 : k,
+                                  (global const vector *)(b_block + j * depth),
                                   c + (z * m + i) * n + j, n, depth, m - i, n - j,
                                   accumulate || start > 0);
         }

@@ -1,4 +1,4 @@
-// CPU products that use each element too few times to repay packing. Follows gemm_cpu.cl.
+// CPU products that use each element too few times to repay packing.
 //
 //     multiply_strips: vectors along j                multiply_dots: vectors along p
 //

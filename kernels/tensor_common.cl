@@ -92,15 +92,20 @@ INLINE void scatter(vector value, global real *target, int step, int count)
 
 RARE void read_lanes(real *lanes, global const real *source, int step, int first, int end)
 {
-    for (int lane = 0; lane < WIDTH; lane++)
-        lanes[lane] = lane >= first && lane < end ? source[lane * step] : 0;
+    STORE((vector)0, lanes);
+    source += GREATER(first, 0) * step;
+    ROLLED for (int lane = GREATER(first, 0); lane < LESSER(end, WIDTH); lane++, source += step)
+        lanes[lane] = *source;
 }
 
 RARE void write_lanes(const real *lanes, global real *target, int step, int count)
 {
-    for (int lane = 0; lane < WIDTH; lane++)
-        if (lane < count)
-            target[lane * step] = lanes[lane];
+    if (count >= WIDTH)
+        UNROLLED for (int lane = 0; lane < WIDTH; lane++, target += step)
+            *target = lanes[lane];
+    else
+        ROLLED for (int lane = 0; lane < count; lane++, target += step)
+            *target = lanes[lane];
 }
 
 INLINE vector gather(global const real *source, int step, int first, int end)

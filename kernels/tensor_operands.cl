@@ -51,11 +51,11 @@
     INLINE void store_##type(JOIN(type, WIDTH) value, global type *target, int step, int count) \
     {                                                                                           \
         if (step == 1 && count >= WIDTH) {                                                      \
-            STORE(value, target);                                                               \
+            STORE_ANY(value, target);                                                           \
             return;                                                                             \
         }                                                                                       \
         type lanes[WIDTH];                                                                      \
-        STORE(value, lanes);                                                                    \
+        STORE_ANY(value, lanes);                                                                \
         ROLLED for (int lane = 0; lane < LESSER(count, WIDTH); lane++)                          \
             target[lane * step] = lanes[lane];                                                  \
     }

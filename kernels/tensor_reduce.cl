@@ -24,13 +24,13 @@ kernel void reduce(global ELEMENT *y, STEPS(y), OPERANDS ELEMENT identity, ELEME
                 EVALUATE
                 total = COMBINE(total, value);
             }
-            STORE(total, lanes);
+            STORE_ANY(total, lanes);
             ROLLED for (int lane = 0; lane < LANES; lane++)
                 result = COMBINE_LANES(result, lanes[lane]);
             if (i0 < end) {
                 const int count = end - i0;
                 EVALUATE
-                STORE(value, lanes);
+                STORE_ANY(value, lanes);
                 ROLLED for (int lane = 0; lane < count; lane++)
                     result = COMBINE_LANES(result, lanes[lane]);
             }

@@ -75,7 +75,8 @@ class Programs:
             built = self._build(text + salt, options)
             if not check or self._passes(built.kernels, *check):
                 return built
-        raise BuildFailure(f"{_BUILD_ATTEMPTS} builds in a row failed their known-answer check")
+        failure = f"{_BUILD_ATTEMPTS} builds in a row failed their known-answer check"
+        raise BuildFailure(f"{failure}, of {', '.join(built.kernels)}")
 
     def _refuse_if_miscompiled(self, text: str, options: str) -> None:
         if defect := self._traits["defect"]:

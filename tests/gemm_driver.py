@@ -88,7 +88,7 @@ def multiply(runner, variant, a, b, pairs, transposes=(False, False), start=None
 
 
 def check_known_answers(runner, variant):
-    results = runner.run(variant.source.check())
+    results = runner.run([each for source in variant.sources for each in source.check()])
     for number, known in enumerate(each for each in results if each.after is not None):
         np.testing.assert_array_equal(
             np.frombuffer(results[known], variant.dtype),

@@ -1,6 +1,8 @@
 """Small networks with the shapes of the classic ones, and ways to write and check them."""
 
+import math
 import warnings
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -10,12 +12,24 @@ from onnx import helper, numpy_helper
 from torch import nn
 from torch.nn import functional
 
+from master.ops.tensor import columns
+
 onnxruntime.set_default_logger_severity(3)
 torch.set_num_threads(1)
 
 
 def numbers(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def turning_images(is_turned):
+    """Within it, conv2d on a CPU always turns its images channels-last, or never does."""
+    usual = columns.work
+
+    def work(arch, layer):
+        return math.inf if is_turned or usual(arch, layer) == math.inf else 0
+
+    return mock.patch.object(columns, "work", work)
 
 
 def layer(inputs, outputs, taps, stride=1, groups=1, activation=nn.ReLU):

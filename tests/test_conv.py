@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from networks import turning_images
 from services import wait_until
 
 from master import Cluster, ClusterArray, KernelError
@@ -65,9 +66,29 @@ def test_small_layers_on_numpy_and_cluster_arrays(cluster, layer, resident):
 @pytest.mark.slow
 @pytest.mark.heavy
 @settings(max_examples=150)
-@given(layers(channels=40, side=90), st.booleans())
-def test_any_layer(cluster, layer, is_split):
-    check(cluster if is_split else cluster.on("a"), *layer[0], **layer[1])
+@given(layers(channels=40, side=90), st.booleans(), st.booleans())
+def test_any_layer(cluster, layer, is_split, is_turned):
+    with turning_images(is_turned):
+        check(cluster if is_split else cluster.on("a"), *layer[0], **layer[1])
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+@settings(max_examples=40)
+@given(st.integers(16, 70), st.integers(1, 20), st.sampled_from([3, 5]), st.data())
+def test_depthwise_layers_with_many_channels(cluster, channels, width, taps, data):
+    stride, padding = (data.draw(st.tuples(*[st.integers(low, 2)] * 2)) for low in (1, 0))
+    x, w = numbers(2, channels, 6, width + taps), numbers(channels, 1, 4, taps)
+    with turning_images(True):
+        check(cluster, x, w, numbers(channels), stride=stride, padding=padding, groups=channels)
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+@pytest.mark.parametrize(("side", "taps"), [(3, 1), (9, 3), (20, 1)])
+def test_layers_too_deep_to_unfold_at_once(cluster, side, taps):
+    with turning_images(False):
+        check(cluster, numbers(5, 2100, side, side), numbers(13, 2100, taps, taps), numbers(13))
 
 
 @pytest.mark.heavy
@@ -80,7 +101,8 @@ def test_layers_wide_enough_for_winograd(cluster, taps, groups, data):
         numbers(2, groups * inputs, height - 30, width),
         numbers(groups * outputs, inputs, taps, taps),
     )
-    check(cluster, x, w, numbers(len(w)), padding=data.draw(st.integers(0, 7)), groups=groups)
+    with turning_images(True):
+        check(cluster, x, w, numbers(len(w)), padding=data.draw(st.integers(0, 7)), groups=groups)
 
 
 @pytest.mark.heavy
@@ -105,11 +127,12 @@ def test_both_nodes_share_and_little_is_sent_twice(cluster, x, w, groups):
 
 def test_kept_weights_are_packed_again_when_they_change(cluster):
     x, w, bias = map(cluster.array, (numbers(2, 3, 4, 4), numbers(5, 3, 2, 2), numbers(5)))
-    check(cluster, x, w, bias)
-    w[1] = 3
-    check(cluster, x, w, bias)
-    bias.set(7)
-    check(cluster, x, w, bias)
+    with turning_images(True):
+        check(cluster, x, w, bias)
+        w[1] = 3
+        check(cluster, x, w, bias)
+        bias.set(7)
+        check(cluster, x, w, bias)
 
 
 @pytest.mark.heavy

@@ -141,10 +141,12 @@ def test_names_are_unique(dtype):
 
 @pytest.mark.parametrize("variant", every_variant(FLOAT32), ids=lambda variant: variant.name)
 def test_known_answer_check_is_small_and_reaches_every_kernel(variant):
-    launches = list(with_derived(variant.source.check()))
-    kernels = re.findall(r"^kernel .*?void (\w+)", variant.source.text, re.MULTILINE)
-    assert {launch.kernel for launch in launches} == set(kernels)
-    known = {each for launch in launches for each in launch.arguments if isinstance(each, Known)}
+    known = set()
+    for source in variant.sources:
+        launches = list(with_derived(source.check()))
+        kernels = re.findall(r"^kernel .*?void (\w+)", source.text, re.MULTILINE)
+        assert {launch.kernel for launch in launches} == set(kernels)
+        known.update(x for launch in launches for x in launch.arguments if isinstance(x, Known))
     assert sum(each.nbytes for each in known) < 128 * 1024
 
 
@@ -156,7 +158,7 @@ def test_candidates_fit_the_device(traits, group_limit):
     assert 1 <= len(variants) <= 5
     for variant in variants:
         assert getattr(variant, "local_memory", 0) <= traits.local_memory
-        for launch in with_derived(variant.source.check()):
+        for launch in with_derived([each for source in variant.sources for each in source.check()]):
             assert np.prod(launch.local_size) <= group_limit
 
 

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 from gemm_variants import families
-from networks import Classic, assert_close, export, numbers
+from networks import Classic, assert_close, export, numbers, turning_images
+from test_onnx_models import assert_matches, export_open, sentences
+from transformers_like import Detector, Text
 
 from master import Cluster
 from master.nn import load_onnx
@@ -19,6 +21,7 @@ LAYERS = [
     ((2, 5, 5, 4), (19, 5, 3, 2), 1, {"stride": (2, 1), "padding": 1}),
     ((1, 16, 3, 3), (6, 8, 1, 1), 2, {}),
     ((1, 35, 4, 3), (35, 1, 3, 3), 35, {"padding": 2, "dilation": 2}),
+    ((1, 18, 3, 16), (18, 1, 2, 5), 18, {"padding": 2, "stride": 2}),
     ((1, 2, 2, 135), (1, 2, 2, 3), 1, {"padding": 1}),
 ]
 WINOGRAD_LAYERS = [
@@ -37,15 +40,24 @@ def check_layers(cluster, layers):
 @pytest.fixture
 def check_all(tmp_path, monkeypatch):
     def check(cluster):
-        check_layers(cluster, LAYERS)
+        for is_turned in True, False:
+            with turning_images(is_turned):
+                check_layers(cluster, LAYERS)
         torch.manual_seed(0)
         module, x = Classic(), numbers(2, 3, 13, 9)
         path = export(module, tmp_path / "model.onnx", (1, 3, 13, 9), dynamo=False)
         with torch.no_grad():
             for ours, theirs in zip(load_onnx(path, cluster).predict(x), module(torch.tensor(x))):
                 assert_close(ours, theirs.numpy())
+        for module, given in (
+            (Text("sdpa", True), sentences(2, 5)),
+            (Detector(), [numbers(2, 3, 8, 8)]),
+        ):
+            path = export_open(module, tmp_path / "other.onnx", given, [0], "script")
+            assert_matches(load_onnx(path, cluster), module, *given)
         monkeypatch.setattr(methods, "_WINOGRAD_MARGIN", 0)
-        check_layers(cluster, WINOGRAD_LAYERS)
+        with turning_images(True):
+            check_layers(cluster, WINOGRAD_LAYERS)
 
     return check
 

@@ -20,8 +20,8 @@ from ..runtime.memory.buffer import Buffer
 from .builtin import BuiltinJob, Room, in_runs
 from .gemm import Variant
 from .tensor.arch import Arch
-from .tensor.channels_first import convolve_channels_first
-from .tensor.methods import MOVE_COST, Method, choose_method
+from .tensor.channels_first import choose, convolve_channels_first
+from .tensor.methods import Convolve
 from .tuning import Tuner
 
 
@@ -34,21 +34,17 @@ class ConvRecipe(NamedTuple):
     memory: int = 0  # the least that a chosen device has
 
     def work(self, variant: Variant, traits: Traits) -> float:
-        layer = self.layer
-        reordering = MOVE_COST * (math.prod(layer.input_shape) + math.prod(layer.output_shape))
-        return reordering + self._method(Arch.of(variant, traits, self.memory), layer).work
+        return self._method(Arch.of(variant, traits, self.memory), self.layer)[1]
 
     def launches(self, variant: Variant, traits: Traits, part: ConvShape) -> list[Launch]:
         arch = Arch.of(variant, traits, self.memory)
         # As for the whole batch, so that all pieces share one form of the weights.
         whole = self.layer._replace(groups=part.groups, outputs=part.outputs)
-        return convolve_channels_first(
-            arch, part, self._method(arch, whole).convolve, self.has_bias
-        )
+        return convolve_channels_first(arch, part, self._method(arch, whole)[0], self.has_bias)
 
-    def _method(self, arch: Arch, layer: ConvShape) -> Method:
+    def _method(self, arch: Arch, layer: ConvShape) -> tuple[Convolve | None, float]:
         may_grow = 16 * math.prod(self.layer.filter_shape) * arch.dtype.itemsize < self.memory
-        return choose_method(arch, layer, self.keeps_weights, may_grow)
+        return choose(arch, layer, self.keeps_weights, may_grow)
 
 
 @functools.lru_cache(maxsize=256)

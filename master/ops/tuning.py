@@ -31,8 +31,9 @@ log = logging.getLogger("clspan")
 
 # Multiples of every register tile. Devices differ a millionfold, so the size grows to suit.
 _SIZES = (24, 48, 96, 192, 384, 768, 1536, 3072)
-_LONG_ENOUGH_SECONDS = 0.025
-_SECONDS_PER_VARIANT = 0.3
+_LEAST_ON_CPU = 96  # smaller ones would take the program for thin products
+_LONG_ENOUGH_SECONDS = 0.008
+_SECONDS_PER_VARIANT = 0.15
 _MOST_REPEATS = 5
 
 # By variant, for one compute unit that works all the time. 0 if the variant does not build.
@@ -79,6 +80,8 @@ class Tuner:
         """
         room = min(device.memory.capacity // 8, device.traits.largest_buffer // 2)
         sizes = [n for n in _SIZES if n * n * self._dtype.itemsize <= room] or [_SIZES[0]]
+        if device.traits.type == "cpu":
+            sizes = [n for n in sizes if n >= _LEAST_ON_CPU] or sizes
         sources = [(variant.source.text, variant.source.options) for variant in variants]
         identity = repr((device.traits.arithmetic, sources, min(sizes[-1], 768)))
         name = hashlib.sha256(identity.encode()).hexdigest()[:24]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd
 from typing import Any
 
 import numpy as np
 
-from ...plan.tasks import OUTPUT, Launch
+from ...plan.tasks import OUTPUT, Launch, Source
 from ...plan.tiles import ceiling, round_up
+from ..sources import builtin_source
 from .variant import Case, Matrices, Product, Variant
 
 # Equal in every variant, so that panels and strips sum in one order whichever variant wins.
@@ -19,7 +21,7 @@ DEPTH = 512
 LARGE_BLOCK = 1024
 MEDIUM_BLOCK = 512
 SMALL_BLOCK = 192
-GROUPS_PER_CORE = 8
+GROUPS_PER_CORE = 32  # PoCL gives its first thread one group more than an even share
 # PoCL compiles a kernel again for a grid that is larger than this in any dimension.
 MOST_GROUPS = 65534
 
@@ -47,6 +49,10 @@ NEON = (8, 3, 16)
 SIXTEEN_NARROW_REGISTERS = (4, 2, 16)  # armv7 and SSE
 
 
+_SHARED_FILES = "cpu_tiles.cl", "gemm_cpu_common.cl"
+_PANEL_KERNELS = "pack", "multiply_panels"
+
+
 @dataclass(frozen=True)
 class CpuVariant(Variant):
     """Keeps `rows` by `vectors` vectors of `width` elements in registers.
@@ -59,7 +65,7 @@ class CpuVariant(Variant):
     width: int
     block_kib: int
     cores: int
-    _FILES = "cpu_tiles.cl", "gemm_slices.cl", "gemm_cpu.cl", "gemm_cpu_thin.cl"
+    _FILES = *_SHARED_FILES, "gemm_cpu.cl"
 
     @property
     def columns(self) -> int:
@@ -74,6 +80,20 @@ class CpuVariant(Variant):
     def tile_multiple(self) -> tuple[int, int]:
         return self.rows, self.columns
 
+    @cached_property
+    def sources(self) -> list[Source]:
+        """The thin products are a program of their own, which tuning need not wait for."""
+        files = "gemm_common.cl", *_SHARED_FILES, "gemm_slices.cl", "gemm_cpu_thin.cl"
+        return [self.source, builtin_source(files, self.dtype, self.tunables(), self._check_thin)]
+
+    @property
+    def _reads_in_place(self) -> bool:
+        """Narrower tiles load a panel's elements together, which rows that lie apart prevent."""
+        return self.width * self.dtype.itemsize == AVX512[2]
+
+    def _source_of(self, kernel: str) -> Source:
+        return self.sources[kernel not in _PANEL_KERNELS]
+
     def tunables(self) -> dict[str, int]:
         return {
             "ROWS": self.rows,
@@ -81,6 +101,7 @@ class CpuVariant(Variant):
             "WIDTH": self.width,
             "DEPTH": DEPTH,
             "BLOCK_VECTORS": BLOCK_VECTORS,
+            "IN_PLACE": int(self._reads_in_place),
         }
 
     def _multiply(self, product: Product) -> Launch:
@@ -103,12 +124,15 @@ class CpuVariant(Variant):
         if deep * across < GROUPS_PER_CORE * self.cores:
             # With this few groups, one left over would keep the other cores waiting.
             down = min(a_panels, round_up(down, self.cores // gcd(self.cores, deep * across)))
+        is_a_packed = product.a.transposed or not self._reads_in_place
         packed = product._replace(
-            a=self._packed(product.a, self.rows),
+            a=self._packed(product.a, self.rows) if is_a_packed else product.a,
             b=self._packed(product.b.flipped(), self.columns).flipped(),
         )
         groups = (down, across, deep)
-        return self._launch("multiply_panels", groups, 1, *packed.parameters, product.batch)
+        return self._launch(
+            "multiply_panels", groups, 1, *packed.parameters, product.batch, is_a_packed
+        )
 
     def _packed(self, operand: Matrices, width: int) -> Matrices:
         """Packs an operand's rows into panels of `width`."""
@@ -189,12 +213,16 @@ class CpuVariant(Variant):
         return min(units, ceiling(GROUPS_PER_CORE * self.cores, groups))
 
     def _check(self) -> list[Launch]:
-        m, n, width = self.rows + 1, self.columns + self.width + 1, self.width
+        m, n = self.rows + 1, self.columns + self.width + 1
         packed = [
             Case(m, n, 5, batch=2),
             Case(m, n, 6, a_transposed=True, b_transposed=True, accumulate=True),
             Case(2, 3, DEPTH + 1),
         ]
+        return [self._panels(self._known(case)) for case in packed]
+
+    def _check_thin(self) -> list[Launch]:
+        width = self.width
         thin = [
             Case(9, 3, 5, b_transposed=True, batch=2),
             Case(5, 2 * width + 1, 3, a_transposed=True, accumulate=True),
@@ -204,7 +232,6 @@ class CpuVariant(Variant):
         ]
         sliced = [Case(1, 1, 4 * width + 1, batch=2), Case(2, 2, 2 * width + 1, accumulate=True)]
         return [
-            *(self._panels(self._known(case)) for case in packed),
             *(self._multiply(self._known(case)) for case in thin),
             *(self._in_slices(self._known(case), 2 * width, 1, self._thin) for case in sliced),
         ]

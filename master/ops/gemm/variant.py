@@ -106,8 +106,16 @@ class Variant(ABC):
 
     @cached_property
     def source(self) -> Source:
+        """The program for large products."""
         files = "gemm_common.cl", *self._FILES
         return builtin_source(files, self.dtype, self.tunables(), self._check)
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        return [self.source]
+
+    def _source_of(self, kernel: str) -> Source:
+        return self.source
 
     def multiply(
         self,
@@ -144,7 +152,7 @@ class Variant(ABC):
         )
         global_size = (groups[0] * group_size, *groups[1:])
         local_size = (group_size, 1, 1)[: len(groups)]
-        return Launch(self.source, kernel, global_size, local_size, arguments)
+        return Launch(self._source_of(kernel), kernel, global_size, local_size, arguments)
 
     def _derived(self, elements: int, launch: Launch) -> Derived:
         return Derived(elements * self.dtype.itemsize, launch)

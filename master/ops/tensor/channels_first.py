@@ -1,4 +1,4 @@
-"""Convolution of NCHW images, in rounds that turn a few images or rows channels-last and back."""
+"""Convolution of NCHW images: as they lie, or in rounds that turn a few channels-last and back."""
 
 from __future__ import annotations
 
@@ -9,15 +9,30 @@ from ...plan.tasks import Launch, Port
 from ...plan.tiles import ceiling
 from ...plan.views import View
 from ...plan.windows import ConvShape, Cuts, cut_layer
-from . import maps, thin
+from . import columns, maps, thin
 from .arch import Arch, Epilogue
 from .filters import Filters
-from .methods import Convolve
+from .methods import MOVE_COST, Convolve, choose_method
+
+_TURNING_COST = 2 * MOVE_COST  # for each element, since it reads or writes across the planes
+
+
+def choose(
+    arch: Arch, layer: ConvShape, keeps_weights: bool, may_grow: bool
+) -> tuple[Convolve | None, float]:
+    """Picks a method for channels-last images, or None for images as they lie, with its work."""
+    elements = math.prod(layer.input_shape) + math.prod(layer.output_shape)
+    convolve, work = choose_method(arch, layer, keeps_weights, may_grow)
+    turned, unturned = (
+        work + _TURNING_COST * elements,
+        columns.work(arch, layer) + MOVE_COST * elements,
+    )
+    return (convolve, turned) if turned <= unturned else (None, unturned)
 
 
 @functools.lru_cache(maxsize=256)
 def convolve_channels_first(
-    arch: Arch, layer: ConvShape, convolve: Convolve, has_bias: bool
+    arch: Arch, layer: ConvShape, convolve: Convolve | None, has_bias: bool
 ) -> list[Launch]:
     """Returns the launches. Their ports are the input, the output, the weights and the bias."""
     shapes = layer.input_shape, layer.output_shape, layer.filter_shape, layer.filter_shape[:1]
@@ -27,6 +42,8 @@ def convolve_channels_first(
     filters = Filters(weights, bias if has_bias else None)
     if thin.suits_planes(arch, layer):
         return [thin.convolve_planes(arch, layer, x, filters, y)]
+    if not convolve:
+        return [columns.convolve(arch, layer, x, filters, y)]
     rounds = ceiling(x.nbytes + y.nbytes, arch.round_for(weights.nbytes))
     launches = []
     for part in cut_layer(layer, Cuts(rounds, 1), 1):

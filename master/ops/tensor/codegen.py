@@ -96,7 +96,10 @@ def _statements(terms: Terms, lanes: int, names: Sequence[str]) -> tuple[list[st
     def converted(number: int, wanted: str) -> str:
         if lanes == 1:
             return f"({wanted})t{number}"
-        return f"convert_{wanted}({'-' * (terms[number].dtype == BOOL)}t{number})"
+        if terms[number].dtype != BOOL:
+            return f"convert_{wanted}(t{number})"
+        # Oclgrind gets the plain negation of a comparison wrong.
+        return f"convert_{wanted}(convert_uchar{lanes}(t{number}) & (uchar{lanes})1)"
 
     for (operation, dtype, inputs), name in zip(terms, names):
         element = c_type(dtype)

@@ -9,7 +9,7 @@ from typing import Any
 from ...plan.tasks import Launch, Source
 from ...plan.tiles import ceiling, round_up
 from ...plan.views import View
-from ...plan.windows import ConvShape, Window1D
+from ...plan.windows import POINT, ConvShape, Window1D
 from ..gemm import Variant
 from ..gemm.cpu import GROUPS_PER_CORE, MOST_GROUPS, CpuVariant
 from ..gemm.gpu import GpuVariant
@@ -54,12 +54,15 @@ def convolve_packed(
 
 
 def _convolve(arch: Arch, layer: ConvShape, x: View, filters: Filters, result: Epilogue) -> Launch:
-    source, panel = _source(arch, result.curve), arch.variant.tile_multiple[1]
-    return _launch(arch, layer, x, packed(arch, source, layer, filters, panel), result)
+    weights = packed(arch, layer, filters, arch.variant.tile_multiple[1])
+    return _launch(arch, layer, x, weights, result)
 
 
 def _launch(arch: Arch, layer: ConvShape, x: View, weights: Any, result: Epilogue) -> Launch:
     variant, pixels = arch.variant, layer.pixels
+    if layer.windows == POINT and (step := x.pixel_step):  # one long row has fewest edges
+        layer = layer._replace(images=1, height=1, width=pixels)
+        x = x._replace(steps=(0, 1, 0, step))
     rows, columns = variant.tile_multiple
     panels, tiles = ceiling(layer.outputs, columns), ceiling(pixels, rows)
     groups: tuple[int, ...]
@@ -95,13 +98,13 @@ def _source(arch: Arch, curve: Expression | None) -> Source:
         files = ["cpu_tiles.cl", "conv_cpu.cl"]
     else:
         files = ["conv_videocore.cl"] if arch.is_videocore else ["gpu_tiles.cl", "conv_gpu.cl"]
-    files = ["conv_common.cl", "conv_pack.cl", *files]
+    files = ["conv_common.cl", *files]
     return arch.source(files, lambda: _check(arch, curve), curve, **variant.tunables())
 
 
 def _check(arch: Arch, curve: Expression | None) -> list[Launch]:
     """Checks each activation, and whole and partial tiles, inside and outside the image."""
-    panel, point = arch.variant.tile_multiple[1], (Window1D(), Window1D())
+    panel, point = arch.variant.tile_multiple[1], POINT
     padded = Window1D(3, 1, 1, 1, 1), Window1D(2, 1, 1, 0, 1)
     strided = Window1D(2, 2, 1, 0, 0), Window1D(2, 1, 2, 1, 0)
     cases = [

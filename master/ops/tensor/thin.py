@@ -1,10 +1,14 @@
-"""Convolutions with few outputs in a group: kernels/conv_depthwise.cl and conv_planes.cl."""
+"""Convolutions with few outputs in a group: depthwise ones, and those of NCHW planes.
+
+The kernels are conv_depthwise.cl, conv_strips_cpu.cl and conv_planes.cl.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ...plan.tasks import Launch
+from ...plan.tiles import ceiling
 from ...plan.views import View
 from ...plan.windows import ConvShape, Window1D
 from .activations import IDENTITY, examples
@@ -15,20 +19,31 @@ from .filters import Filters, packed
 
 _FEW_OUTPUTS = 4
 _LONG_ROW_VECTORS = 8
+# As in conv_strips_cpu.cl: the pixels of a strip, and the taps, stride and dilation across.
+_STRIP, _STRIP_WINDOWS = 7, [(taps, stride, 1) for taps in (3, 5) for stride in (1, 2)]
 
 
 def convolve_depthwise(
     arch: Arch, layer: ConvShape, x: View, filters: Filters, result: Epilogue
 ) -> list[Launch]:
-    source = _depthwise_source(arch, result.curve)
-    together = layer._replace(groups=1, outputs=layer.groups)
+    together, across = layer._replace(groups=1, outputs=layer.groups), layer.windows[1]
     parameters = (
         *image_parameters(x),
-        packed(arch, source, together, filters, arch.padded(layer.groups)),
+        packed(arch, together, filters, arch.padded(layer.groups)),
         *window_parameters(layer.input_shape, layer.output_shape, layer.windows),
         *result.parameters(x.buffer),
     )
-    table = layer.pixels, layer.groups
+    if arch.is_cpu and layer.groups >= arch.width and across[:3] in _STRIP_WINDOWS:
+        images, channels, height, width = layer.output_shape
+        source, table = (
+            _strips_source(arch, result.curve),
+            (images * height * ceiling(width, _STRIP), 1),
+        )
+        weight = _STRIP * channels * layer.depth
+        return [
+            arch.over_table(source, "convolve_strips", table, *parameters, channels, weight=weight)
+        ]
+    source, table = _depthwise_source(arch, result.curve), (layer.pixels, layer.groups)
     return [arch.over_table(source, "convolve_depthwise", table, *parameters, weight=layer.depth)]
 
 
@@ -61,6 +76,16 @@ def _check_depthwise(arch: Arch, curve: Expression | None) -> list[Launch]:
     ]
 
 
+def _check_strips(arch: Arch, curve: Expression | None) -> list[Launch]:
+    launches = []
+    for number, activation in enumerate(examples(curve)):
+        windows = Window1D(2, 1, 2, 1, 0), Window1D(*_STRIP_WINDOWS[number % 4], 1, 2)
+        layer = ConvShape(1, 3, 17, arch.ragged, 1, 1, windows)
+        given = known_convolution(arch, layer, activation, number > 1, curve)
+        launches += convolve_depthwise(arch, layer, *given)
+    return launches
+
+
 def _check_planes(arch: Arch) -> list[Launch]:
     windows = Window1D(2, 2, 1, 1, 0), Window1D(2, 1, 2, 1, 1)
     layer = ConvShape(1, 3, 6 * arch.width + 1, 2, 2, 1, windows)
@@ -70,5 +95,6 @@ def _check_planes(arch: Arch) -> list[Launch]:
     return [convolve_planes(arch, layer, arch.known(x), filters, y)]
 
 
-_depthwise_source = program(["conv_pack.cl", "conv_depthwise.cl"], _check_depthwise)
+_depthwise_source = program(["conv_depthwise.cl"], _check_depthwise)
+_strips_source = program(["cpu_tiles.cl", "conv_strips_cpu.cl"], _check_strips)
 _planes_source = program(["conv_planes.cl"], _check_planes)
