@@ -1,6 +1,6 @@
 """The onnx package's own cases for each supported operator.
 
-As a script, this prints the table in docs/networks.md.
+As a script, this prints how many cases pass, which docs/networks.md states.
 """
 
 import collections
@@ -18,11 +18,13 @@ from onnx.backend.test.case import node as node_cases
 
 from master import Cluster
 from master.nn import load_onnx
+from master.nn.onnx.proto import EXPANDED
 from master.nn.onnx.registry import OPERATORS
 from master.nn.onnx.schemas import kind_of
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
+SUPPORTED = sorted([*OPERATORS, *EXPANDED])
 OTHER_MODULES = {"batchnorm", "instancenorm", "greaterequal", "lessequal"}
 # What devices lack, 3-D windows, and training.
 DOCUMENTED = r"not a tensor of NumPy numbers|which devices lack|3-D window|training_mode"
@@ -31,7 +33,7 @@ DOCUMENTED = r"not a tensor of NumPy numbers|which devices lack|3-D window|train
 @functools.cache
 def cases():
     """By operator. Importing a module makes its cases, which for all operators takes long."""
-    stems = {name.rpartition(".")[2].lower() for name in OPERATORS} | OTHER_MODULES
+    stems = {name.rpartition(".")[2].lower() for name in SUPPORTED} | OTHER_MODULES
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         folder = Path(node_cases.__file__).parent
@@ -64,7 +66,7 @@ def run_case(case, cluster, path):
     return None
 
 
-@pytest.mark.parametrize("operator", sorted(OPERATORS))
+@pytest.mark.parametrize("operator", SUPPORTED)
 def test_each_case_passes_or_is_refused_at_load(cluster, tmp_path, operator):
     refusals = [
         run_case(case, cluster.on("a"), tmp_path / "case.onnx") for case in cases()[operator]
@@ -76,7 +78,7 @@ def test_each_case_passes_or_is_refused_at_load(cluster, tmp_path, operator):
 if __name__ == "__main__":
     with Cluster.local() as cluster, tempfile.TemporaryDirectory() as folder:
         total = passed = 0
-        for operator in sorted(OPERATORS):
+        for operator in SUPPORTED:
             refusals = [run_case(c, cluster, Path(folder, "case.onnx")) for c in cases()[operator]]
             total, passed = total + len(refusals), passed + refusals.count(None)
             print(f"{operator} {refusals.count(None)}/{len(refusals)}")

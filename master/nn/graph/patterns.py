@@ -26,6 +26,7 @@ _LAYER_NORMS = (
     _NORMAL,
 )
 _WITHOUT_NAN = "where", ("not_equal", "p", "p"), "zero", "p"
+_WITHOUT_MASKED_ROWS = "where", ("equal", ("reduce maximum", "mask"), "lowest"), "zero", "p"
 _SOFTMAX = "divide", "powers", ("reduce sum", "powers")
 _POWERS = "exp", ("subtract", "score", ("reduce maximum", "score"))
 _COMMUTING = "add", "multiply"
@@ -98,15 +99,9 @@ class Patterns:
     def _attention(self, node: MatrixProduct) -> Attention | None:
         real = self._graph.real
         chances = load(node.a, real)
-        guarded = next(self._match(_WITHOUT_NAN, chances, {}), None)
-        if zeroes_nan := bool(guarded and guarded["zero"].number == 0):
-            chances = guarded["p"]  # type: ignore[index]
-        softmaxes = self._match(_SOFTMAX, chances, {})
-        if not (
-            found := next(
-                (x for s in softmaxes for x in self._match(_POWERS, s["powers"], s)), None
-            )
-        ):
+        guarded = next(self._guards(chances), None)
+        chances, zeroes_nan = guarded or chances, bool(guarded)
+        if not (scores := next(self._scores(chances), None)):
             return None
         products: dict[View, tuple[View, View]] = {}
         budget = iter(range(_MOST_SCORE_NODES))
@@ -123,7 +118,7 @@ class Patterns:
             inner = self._mapped(part)
             return inner.with_loads(grown) if inner else part
 
-        score = found["score"].with_loads(grown)
+        score = scores.with_loads(grown)
         if not products:
             return None
         ((a, b),) = products.values()
@@ -138,6 +133,24 @@ class Patterns:
         return Attention(
             node.y, q, k, v.leaf if v.operation == "load" else node.b, score, zeroes_nan
         )
+
+    def _guards(self, chances: Expression) -> Iterator[Expression]:
+        """The softmax within, if zeros replace the NaNs of its rows that have every key masked."""
+        for found in self._match(_WITHOUT_NAN, chances, {}):
+            if found["zero"].number == 0:
+                yield found["p"]
+        for found in self._match(_WITHOUT_MASKED_ROWS, chances, {}):
+            if (found["zero"].number, found["lowest"].number) == (0, -math.inf):
+                pattern = "add", "product", "mask"
+                if any(
+                    True for x in self._scores(found["p"]) for _ in self._match(pattern, x, found)
+                ):
+                    yield found["p"]
+
+    def _scores(self, chances: Expression) -> Iterator[Expression]:
+        """What they are the softmax of, if anything."""
+        for found in self._match(_SOFTMAX, chances, {}):
+            yield from (each["score"] for each in self._match(_POWERS, found["powers"], found))
 
     def _factors(self, view: View) -> tuple[View, View] | None:
         """The two stacks whose product a view reads, if it reads whole matrices of one."""

@@ -10,6 +10,8 @@ from typing import Any
 from ..graph.builder import MOST_AXES
 from .external import ExternalData
 
+EXPANDED = "Attention", "RotaryEmbedding"
+_OWN_DOMAIN = "clspan"
 _MOST_INLINED_NODES = 1_000_000  # functions that each call the next twice double at every level
 _MOST_ELEMENTS_PER_BYTE = 4  # of the 2-bit types
 _MOST_INFERRED_ELEMENTS = 1024
@@ -44,7 +46,49 @@ def read_model(name: str) -> Any:
                 raise ValueError(f"cannot read the external weights of {name}: {cause}") from None
         if problem := _problem_of_tensor(tensor):
             raise ValueError(f"{name} is damaged: {place} {problem}")
-    return model
+    return _with_definitions(name, model)
+
+
+def _with_definitions(name: str, model: Any) -> Any:
+    """Replaces the operators of EXPANDED with the simpler ones by which ONNX defines them."""
+    from onnx import TypeProto, checker, defs, helper, shape_inference
+
+    nodes = [x for x in model.graph.node if x.op_type in EXPANDED and x.domain in ("", "ai.onnx")]
+    if not nodes:
+        return model
+    opset = max((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), default=0)
+    graph = model.graph
+    types = {x.name: x.type for x in (*graph.input, *inferred_values(model).values())}
+    types.update(
+        (x.name, helper.make_tensor_type_proto(x.data_type, x.dims)) for x in graph.initializer
+    )
+    types.update((x.name, x.type) for x in graph.output)
+    try:
+        for number, node in enumerate(nodes):
+            schema = defs.get_schema(node.op_type, opset)
+            given = [types.get(each, TypeProto()).SerializeToString() for each in node.input]
+            function = model.functions.add()
+            function.ParseFromString(
+                schema.get_context_dependent_function(node.SerializeToString(), given)
+            )
+            if not function.node:
+                raise ValueError(
+                    f"the inputs or attributes of {node.name or node.op_type} do not suit it"
+                )
+            node.domain = function.domain = _OWN_DOMAIN
+            node.op_type = function.name = f"{node.op_type}{number}"
+            del function.opset_import[:]
+            function.opset_import.append(helper.make_opsetid("", opset))
+        model.opset_import.append(helper.make_opsetid(_OWN_DOMAIN, 1))
+        return _inlined(model)
+    except (
+        ValueError,
+        RuntimeError,
+        defs.SchemaError,
+        checker.ValidationError,
+        shape_inference.InferenceError,
+    ) as error:
+        raise ValueError(f"cannot expand the attention layers of {name}: {error}") from None
 
 
 def inferred_values(model: Any) -> dict[str, Any]:
