@@ -13,13 +13,16 @@ BATCH = 7  # no other length is a multiple of it, so it shows which axis has the
 
 
 class RandomGraph:
-    """Its input `x` has an open batch size. Values are (name, shape), and all are finite floats."""
+    """Values are (name, shape), and all are finite floats.
 
-    def __init__(self, seed):
+    Its input `x` has an open batch size, or else a batch of one.
+    """
+
+    def __init__(self, seed, is_open):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.nodes, self.constants = [], []
         lengths = self.random.choices([1, 2, 3, 4, 6, 17, 18], k=self.random.choice([1, 2, 3, 3]))
-        self.shape = (BATCH, *lengths)
+        self.shape = (BATCH if is_open else 1, *lengths)
         values = [("x", self.shape)]
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
         while len(values) < 12:
@@ -30,7 +33,7 @@ class RandomGraph:
         self.outputs = [values[-1][0], self.random.choice(values[1:-1])[0]]
 
     def model(self):
-        shape = ["samples", *self.shape[1:]]
+        shape = ["samples" if self.shape[0] == BATCH else 1, *self.shape[1:]]
         graph = helper.make_graph(
             self.nodes,
             "random",
@@ -76,6 +79,15 @@ class RandomGraph:
     def step_with_constant(self, x, shape, _):
         operands = [x, self.broadcastable(shape)][:: self.random.choice([1, -1])]
         return self.add(self.random.choice(["Add", "Sub", "Mul"]), *operands), shape
+
+    def step_with_positions(self, x, shape, _):
+        """Adds what is as large as a sample. A Resize keeps it from being folded."""
+        size = [n if n % BATCH else 1 for n in shape]
+        positions = self.normal(*size)
+        if self.random.random() < 0.5:
+            positions = self.add("Resize", self.normal(*size[:-1], 2), "", "", size)
+            positions = (self.step_convolution(positions, size, _, size[1:2]) or [positions])[0]
+        return self.add("Add", x, positions), shape
 
     def step_with_other(self, x, shape, other):
         if len(shape) == len(other[1]) and all(
@@ -153,10 +165,10 @@ class RandomGraph:
             scores = self.add("Add", scores, self.broadcastable((*shape[:-1], shape[-2])))
             return self.add("MatMul", self.add("Softmax", scores), x), shape
 
-    def step_convolution(self, x, shape, _):
+    def step_convolution(self, x, shape, _, channels=()):
         if len(shape) == 4:
             taps, groups = self.random.choice([1, 3]), self.random.choice([1, shape[1]])
-            outputs = groups * self.random.choice([1, 2, 4])
+            outputs = self.random.choice(channels or [groups, 2 * groups, 4 * groups])
             weights = self.normal(outputs, shape[1] // groups, taps, taps) / taps
             y = self.add(
                 "Conv", x, weights, self.normal(outputs), group=groups, pads=[taps // 2] * 4

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from networks import assert_close, export, layer, numbers, write
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper, parser, save
 from onnxruntime import quantization
 from skl2onnx import to_onnx
 from sklearn import preprocessing
@@ -28,6 +28,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
 ]
 EXPORTERS = {"script": {"dynamo": False, "opset_version": 16}, "dynamo": {"dynamo": True}}
+OPSET_23 = {"dynamo": True, "opset_version": 23}  # which has an operator for attention
 
 
 @pytest.fixture
@@ -38,8 +39,8 @@ def path(tmp_path):
 
 def export_open(module, path, given, axes, exporter):
     """Leaves the lengths of those axes open, in every input."""
-    names, options = [f"x{n}" for n in range(len(given))], dict(EXPORTERS[exporter])
-    if exporter == "dynamo":
+    names, options = [f"x{n}" for n in range(len(given))], dict(EXPORTERS.get(exporter, OPSET_23))
+    if options["dynamo"]:
         options["dynamic_shapes"] = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC)] * len(given)
     else:
         options["dynamic_axes"] = {name: {axis: f"n{axis}" for axis in axes} for name in names}
@@ -76,6 +77,7 @@ def network_of(loaded, *given):
         ("in full", False, "script"),
         ("merged heads", False, "script"),
         ("sdpa", False, "dynamo"),
+        ("sdpa", False, "opset 23"),
         ("sdpa", True, "script"),
         ("causal", True, "script"),
         ("causal", True, "dynamo"),
@@ -243,3 +245,51 @@ def test_integers_are_exact_and_must_fit_their_input(cluster, path):
     write(path, [("Cast", "x", "y", {"to": 1})], ("n", 2), dtype=TensorProto.UINT8)
     with pytest.raises(ValueError, match="takes uint8, which cannot hold 1 to 256"):
         load_onnx(path, cluster).predict([[1, 256]])
+
+
+def parsed(path, text, **constants):
+    model = parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> g {text}')
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()
+    )
+    save(model, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = Resize(small,,,size) q = Tanh(r) s = Softmax(q) a = Add(x, s) y = Softmax(a)",
+        "a = Conv(x, w) t = Transpose<perm=[0,2,3,1]>(a) y = Add(t, positions)",
+        "r = Resize(small,,,size) a = Conv(r, w) y = Add(a, x)",
+        "r = Resize(small,,,size) a = Conv(x, w) y = Add(a, r)",
+    ],
+)
+def test_samples_share_a_constant_of_their_own_size(cluster, path, body):
+    """In a file with a batch of one, no shape tells the two apart."""
+    size = [1, 16, 6, 1]
+    given = {"small": numbers(1, 16, 3, 1), "positions": numbers(1, 6, 1, 16), "size": size}
+    parsed(
+        path, f"(float{size} x) => (float[1,a,b,c] y) {{{body}}}", w=numbers(16, 16, 1, 1), **given
+    )
+    x, session = numbers(5, *size), onnxruntime.InferenceSession(path)
+    expected = np.concatenate([session.run(None, {"x": each})[0] for each in x])
+    assert_close(load_onnx(path, cluster).predict(x[:, 0]), expected)
+
+
+def test_integer_inputs_keep_a_file_in_float64(cluster, path):
+    text = "(int64[n,2] m) => (double[n,2] y) {f = Cast<to=11>(m) t = Mul(f, low) y = Softmax(t)}"
+    loaded = load_onnx(parsed(path, text, low=np.finfo(float).min), cluster)
+    assert loaded.predict([[0, 1]]).tolist() == [[1, 0]]
+    text = "(int64[n] x) => (int64[n] y) {f = Cast<to=11>(x) g = Floor(f) y = Cast<to=7>(g)}"
+    assert load_onnx(parsed(path, text), cluster).predict([2**24 + 1]) == [2**24 + 1]
+
+
+def test_first_axes_may_differ_if_their_names_do(cluster, path):
+    text = "(float[n,8] q, float[m,8] d) => (float[n,m] y) {y = Gemm<transB=1>(q, d)}"
+    loaded = load_onnx(parsed(path, text), cluster)
+    for queries, documents in (numbers(2, 8), numbers(5, 8)), (numbers(3, 8), numbers(3, 8)):
+        assert_close(loaded.predict(queries, documents), queries @ documents.T)
+    loaded = load_onnx(parsed(path, text.replace("[m,", "[n,")), cluster)
+    with pytest.raises(ValueError, match="differ in their number of samples"):
+        loaded.predict(numbers(2, 8), numbers(5, 8))

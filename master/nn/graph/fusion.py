@@ -50,9 +50,17 @@ class _Fusion:
         self._readers: dict[Value, set[Primitive | None]] = defaultdict(set)
         for view in outputs:
             self._readers[view.buffer].add(None)
+        self._varies: dict[Value, bool] = {}
         for node in nodes:
             for view in node.reads:
                 self._readers[view.buffer].add(node)
+            varies = any(map(self._is_varying, node.reads))
+            for view in node.writes:
+                self._varies[view.buffer] = self._varies.get(view.buffer, False) or varies
+
+    def _is_varying(self, view: View) -> bool:
+        """Whether it depends on more than constants, so that each sample may have its own."""
+        return self._varies.get(view.buffer, not isinstance(view.buffer, Constant))
 
     def merge_maps(self) -> None:
         nodes, self.nodes = self.nodes, {}
@@ -110,6 +118,8 @@ class _Fusion:
             assert isinstance(node, Map)
             if isinstance(maker, Map) or not (found := _as_epilogue(node, maker)):
                 continue
+            if self._is_varying(maker.y) != self._is_varying(node.y):
+                continue  # it would be worked out again for each sample
             y, expression = found
             moved = dataclasses.replace(maker, y=y)
             joined = moved if expression.operation == "variable" else None
@@ -134,7 +144,8 @@ class _Fusion:
         if other.operation == "load":
             if other.leaf.distinct.size == other.leaf.distinct.shape[1]:
                 given = contents(other.leaf.distinct)
-            if given is None and operation == "add" and _can_write(node, other.leaf):
+            is_own = self._is_varying(other.leaf) and _can_write(node, other.leaf)
+            if given is None and operation == "add" and is_own:
                 return dataclasses.replace(node, residual=other.leaf)
         bias = np.zeros(filters) if node.bias is None else contents(node.bias)
         if given is None or bias is None:

@@ -153,7 +153,9 @@ class Network:
                 if value in slots or value in self._ports or value.bound:
                     continue
                 size = self._bytes(value, 1)
-                if spent := next((x for x in _in_place(node) if x in done and x in slots), None):
+                # What all samples share is as large as one sample's, but the next still needs it.
+                alike = (x for x in _in_place(node) if self._bytes(x, 2) == self._bytes(value, 2))
+                if spent := next((x for x in alike if x in done and x in slots), None):
                     done.remove(spent)
                     slot = slots[spent]
                 elif free:

@@ -54,8 +54,10 @@ class OnnxFile:
         self._folded: Memo = {}
         self.inputs = [self._signature(x) for x in graph.input if x.name not in self._constants]
         self.outputs = list(map(self._signature, self._chosen(model, outputs)))
-        is_double = any(each.dtype == np.float64 for each in self.inputs)
-        self.dtype = np.dtype(np.float64 if is_double else np.float32)
+        self.dtype = self._precision(graph)
+        self.first_axis_names = {
+            x.name: each.dim_param for x in graph.input for each in x.type.tensor_type.shape.dim[:1]
+        }
         self.settings: set[str] = set()  # inputs such as shapes, whose values a trace depends on
         self._on_master: set[str] = set()  # values that must be folded, if they can be
         # Copies, since a part of the model would keep all of it, with its weights, in memory.
@@ -146,6 +148,15 @@ class OnnxFile:
             for name in names
         ]
 
+    def _precision(self, graph: Any) -> np.dtype[Any]:
+        """The type to compute in. The inputs decide, or the outputs, or else the conversions."""
+        casts = (node for node in graph.node if node.op_type == "Cast")
+        converted = [numpy_type(each.i) for x in casts for each in x.attribute if each.name == "to"]
+        for types in [x.dtype for x in self.inputs], [y.dtype for y in self.outputs], converted:
+            if reals := [each for each in types if each and each.kind == "f"]:
+                return np.result_type(np.float32, *reals)
+        return np.dtype(np.float32)
+
     def _refuse(self, verdict: str, reasons: Iterable[str]) -> None:
         if listed := "".join(f"\n  {reason}" for reason in reasons):
             raise UnsupportedModelError(f"{self.name} {verdict}:{listed}")
@@ -178,7 +189,8 @@ class OnnxFile:
     def _signature(self, declared: Any) -> Signature:
         tensor = declared.type.tensor_type
         if not (dtype := numpy_type(tensor.elem_type)):
-            what = ", but of text" * (tensor.elem_type == self._onnx.TensorProto.STRING)
+            is_text = tensor.elem_type == self._onnx.TensorProto.STRING
+            what = ", but of text; `outputs=` can leave an output out" * is_text
             self._problems[f"{declared.name} is not a tensor of NumPy numbers{what}"] = None
             dtype = np.dtype(object)
         lengths = tuple(each.dim_value if each.dim_value > 0 else None for each in tensor.shape.dim)

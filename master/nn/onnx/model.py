@@ -148,6 +148,8 @@ class Model:
         if len(batches) != 1 or () in shapes:  # there is no batch axis
             return self._trace(shapes, settings), shapes
         if len({shape[0] for shape in shapes}) > 1:
+            if len({self._file.first_axis_names.get(each.name) for each in self._data}) > 1:
+                return self._trace(shapes, settings), shapes  # such as queries and documents
             raise ValueError(f"the inputs differ in their number of samples: {shapes}")
         stated, single = batches.pop(), [(1, *shape[1:]) for shape in shapes]
 

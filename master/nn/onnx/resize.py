@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ def resize(
         if count == length and factor == 1 and ends == [0, 1]:
             continue
         places = _places(alignment, graph.positions(count), length, factor, ends)
-        along = functools.partial(np.reshape, shape=(-1, *[1] * (rank - 1 - axis)))
+        along = methodcaller("reshape", -1, *[1] * (rank - 1 - axis))
         if is_crop:
             outside = outside | along((places < 0) | (places > length - 1))
         if mode == "nearest":
