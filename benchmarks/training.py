@@ -102,7 +102,9 @@ def perceptron(dtype: str = "float32") -> None:
         outcome = sides.measure(
             perceptron_in_clspan, perceptron_in_scikit_learn, *sets, rounds=ROUNDS
         )
-    show(outcome, work := f"784-32-10, {dtype}", ">= 1.5")
+    show(outcome, work := f"784-32-10, {dtype}", ">= 2.0")
+    assert outcome.cold
+    judge(f"{work}: cold ratio", outcome.cold[1] / outcome.cold[0], ">= 1.2")
     judge(f"{work}: accuracy lost", outcome.results[1] - outcome.results[0], "<= 0.01")
 
 

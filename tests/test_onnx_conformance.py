@@ -24,7 +24,9 @@ from master.nn.onnx.schemas import kind_of
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
-SUPPORTED = sorted([*OPERATORS, *EXPANDED])
+# The package has no cases for the rest, which test_onnx_models.py compares with ONNX Runtime.
+WITHOUT_CASES = "com.microsoft.", "ai.onnx.ml.Normalizer", "ai.onnx.ml.Scaler"
+SUPPORTED = sorted(x for x in (*OPERATORS, *EXPANDED) if not x.startswith(WITHOUT_CASES))
 OTHER_MODULES = {"batchnorm", "instancenorm", "greaterequal", "lessequal"}
 # What devices lack, 3-D windows, and training.
 DOCUMENTED = r"not a tensor of NumPy numbers|which devices lack|3-D window|training_mode"
