@@ -248,7 +248,9 @@ def test_integers_are_exact_and_must_fit_their_input(cluster, path):
 
 
 def parsed(path, text, **constants):
-    model = parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> g {text}')
+    model = parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": 18, "com.microsoft": 1]> g {text}'
+    )
     model.graph.initializer.extend(
         numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()
     )
@@ -293,3 +295,20 @@ def test_first_axes_may_differ_if_their_names_do(cluster, path):
     loaded = load_onnx(parsed(path, text.replace("[m,", "[n,")), cluster)
     with pytest.raises(ValueError, match="differ in their number of samples"):
         loaded.predict(numbers(2, 8), numbers(5, 8))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "QLinearSoftmax<axis=1, opset=13>(q, s, z, fine, zero)",
+        "QLinearWhere(picks, q, s, z, q, fine, zero, s, z)",
+    ],
+)
+def test_onnx_runtimes_rarer_quantised_operators(cluster, path, step):
+    body = f"q = com.microsoft.QuantizeLinear(x, s, z) y = com.microsoft.{step}"
+    given = {"s": np.float32(0.03), "z": np.uint8(120), "picks": numbers(4, 9) > 0}
+    given |= {"fine": np.float32(1 / 256), "zero": np.uint8(0)}
+    parsed(path, f"(float[4,9] x) => (uint8[4,9] y) {{{body}}}", **given)
+    (expected,) = onnxruntime.InferenceSession(path).run(None, {"x": numbers(4, 9)})
+    ours = load_onnx(path, cluster).predict(numbers(4, 9))
+    np.testing.assert_allclose(ours.astype(int), expected, rtol=0, atol=1)
