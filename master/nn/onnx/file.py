@@ -53,7 +53,8 @@ class OnnxFile:
         self._problems: dict[str, None] = {}
         self._folded: Memo = {}
         self.inputs = [self._signature(x) for x in graph.input if x.name not in self._constants]
-        self.outputs = list(map(self._signature, self._chosen(model, outputs)))
+        hint = "; ask for other values with outputs="
+        self.outputs = [self._signature(y, hint) for y in self._chosen(model, outputs)]
         self.dtype = self._precision(graph)
         self.first_axis_names = {
             x.name: each.dim_param for x in graph.input for each in x.type.tensor_type.shape.dim[:1]
@@ -186,12 +187,13 @@ class OnnxFile:
             place = f"the tensor {tensor.name} cannot be decoded"
             raise ValueError(f"{self.name} is damaged: {place}: {error}") from None
 
-    def _signature(self, declared: Any) -> Signature:
+    def _signature(self, declared: Any, hint: str = "") -> Signature:
         tensor = declared.type.tensor_type
         if not (dtype := numpy_type(tensor.elem_type)):
-            is_text = tensor.elem_type == self._onnx.TensorProto.STRING
-            what = ", but of text; `outputs=` can leave an output out" * is_text
-            self._problems[f"{declared.name} is not a tensor of NumPy numbers{what}"] = None
+            names = {number: name for name, number in self._onnx.TensorProto.DataType.items()}
+            name = names.get(tensor.elem_type, "").lower().replace("string", "text")
+            what = f", but of {name}" * bool(tensor.elem_type and name)
+            self._problems[f"{declared.name} is not a tensor of NumPy numbers{what}{hint}"] = None
             dtype = np.dtype(object)
         lengths = tuple(each.dim_value if each.dim_value > 0 else None for each in tensor.shape.dim)
         return Signature(declared.name, lengths if tensor.HasField("shape") else None, dtype)
