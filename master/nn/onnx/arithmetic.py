@@ -80,14 +80,17 @@ def numpy_type(code: Any) -> np.dtype[Any] | None:
     return dtype if dtype.kind in "biuf" and dtype.type.__module__ == "numpy" else None
 
 
-def type_problem(code: Any) -> str | None:
+def type_name(code: Any) -> str:
     from onnx import TensorProto
 
+    name = {number: name for name, number in TensorProto.DataType.items()}.get(code, code)
+    return "text" if name == "STRING" else f"{str(name).lower():.40} numbers"
+
+
+def type_problem(code: Any) -> str | None:
     if not code or numpy_type(code):
         return None
-    name = {number: name for name, number in TensorProto.DataType.items()}.get(code, code)
-    what = "text" if name == "STRING" else f"{str(name).lower():.40} numbers"
-    return f"a conversion to {what}, which devices lack"
+    return f"a conversion to {type_name(code)}, which devices lack"
 
 
 @operator("Cast", to=lambda to: type_problem(to or "undefined"))

@@ -15,7 +15,7 @@ from ...plan.views import View
 from ..graph.builder import Graph, Operand
 from ..graph.values import owner
 from . import vetting
-from .arithmetic import numpy_type
+from .arithmetic import numpy_type, type_name
 from .folding import Folder, Memo
 from .proto import inferred_values, read_model
 from .registry import OPERATORS
@@ -190,9 +190,7 @@ class OnnxFile:
     def _signature(self, declared: Any, hint: str = "") -> Signature:
         tensor = declared.type.tensor_type
         if not (dtype := numpy_type(tensor.elem_type)):
-            names = {number: name for name, number in self._onnx.TensorProto.DataType.items()}
-            name = names.get(tensor.elem_type, "").lower().replace("string", "text")
-            what = f", but of {name}" * bool(tensor.elem_type and name)
+            what = f", but of {type_name(tensor.elem_type)}" if tensor.elem_type else ""
             self._problems[f"{declared.name} is not a tensor of NumPy numbers{what}{hint}"] = None
             dtype = np.dtype(object)
         lengths = tuple(each.dim_value if each.dim_value > 0 else None for each in tensor.shape.dim)
