@@ -307,35 +307,27 @@ class Memory(Generic[L]):
         if sum(memory._leased for memory in self.on_node) + size <= self._link.memory:
             return False
         for memory in self.on_node:
-            released = memory._last_release
-            if not released or released.done:
-                released = memory._release(memory._oldest_spares(size))
-            if released:
-                await released.result()
+            if await memory._await_release(memory._last_release, size):
                 return True
-        blocks = (block for memory in self.on_node for block in memory._in_use if not block.pins)
-        for block in sorted(blocks, key=_last_needed):
-            if block.owner and block.owner.is_dispensable():
-                block.owner.drop()
-                return True
-        return False
+        return _drop_a_cache(_owners(block for memory in self.on_node for block in memory._in_use))
 
     async def _make_room(self, size: int, may_spill: bool) -> bool:
-        released = self._sparse_release
+        if await self._await_release(self._sparse_release, size):
+            return True
+        if _drop_a_cache(owners := _owners(self._in_use)):
+            return True
+        if not (owners and may_spill):
+            return False
+        await owners[0].save()
+        return True
+
+    async def _await_release(self, released: Outcome | None, size: int) -> bool:
+        """Waits for that release, or else for one of spares. Returns whether there was either."""
         if not released or released.done:
             released = self._release(self._oldest_spares(size))
         if released:
             await released.result()
-            return True
-        blocks = sorted(self._in_use, key=_last_needed)
-        owners = [block.owner for block in blocks if block.owner and not block.pins]
-        if victim := next((owner for owner in owners if owner.is_dispensable()), None):
-            victim.drop()
-        elif owners and may_spill:
-            await owners[0].save()
-        else:
-            return False
-        return True
+        return bool(released)
 
     def _oldest_spares(self, nbytes: int) -> list[L]:
         chosen: list[L] = []
@@ -368,6 +360,17 @@ class Memory(Generic[L]):
         outcome.when_done(account)
         self._last_release = outcome
         return outcome
+
+
+def _owners(blocks: Iterable[Lease]) -> list[Owner]:
+    """The owners of the blocks that are not pinned, in the order in which they give them up."""
+    return [x.owner for x in sorted(blocks, key=_last_needed) if x.owner and not x.pins]
+
+
+def _drop_a_cache(owners: Iterable[Owner]) -> bool:
+    if victim := next((owner for owner in owners if owner.is_dispensable()), None):
+        victim.drop()
+    return bool(victim)
 
 
 def _last_needed(lease: Lease) -> int:
