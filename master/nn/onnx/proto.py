@@ -9,6 +9,7 @@ from typing import Any
 
 from ..graph.builder import MOST_AXES
 from .external import ExternalData
+from .schemas import DEFAULT_DOMAINS
 
 EXPANDED = "Attention", "RotaryEmbedding"
 _OWN_DOMAIN = "clspan"
@@ -53,10 +54,10 @@ def _with_definitions(name: str, model: Any) -> Any:
     """Replaces the operators of EXPANDED with the simpler ones by which ONNX defines them."""
     from onnx import TypeProto, checker, defs, helper, shape_inference
 
-    nodes = [x for x in model.graph.node if x.op_type in EXPANDED and x.domain in ("", "ai.onnx")]
+    nodes = [x for x in model.graph.node if x.op_type in EXPANDED and x.domain in DEFAULT_DOMAINS]
     if not nodes:
         return model
-    opset = max((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), default=0)
+    opset = max((x.version for x in model.opset_import if x.domain in DEFAULT_DOMAINS), default=0)
     graph = model.graph
     types = {x.name: x.type for x in (*graph.input, *inferred_values(model).values())}
     types.update(
