@@ -28,6 +28,7 @@ from .launch.on_dask import DaskWorkers
 from .launch.on_spark import SparkExecutors
 from .net.addresses import parse_addresses
 from .ops.arrays import ClusterArray
+from .ops.habits import refuse_queue, takes_no_queue
 from .ops.images import Image
 from .plan.hardware import Device, Node
 from .runtime.context import Context
@@ -64,6 +65,7 @@ class Cluster:
         kernel_timeout: float | None = None,
     ) -> None:
         """Connects to `nodes`, else to those in CLSPAN_NODES, else to those that zeroconf finds."""
+        refuse_queue("Cluster()", [nodes])
         addresses = parse_addresses(os.environ.get("CLSPAN_NODES", "") if nodes is None else nodes)
         if nodes is not None and not addresses:
             raise ValueError("the list of nodes is empty; leave it out to find nodes by zeroconf")
@@ -167,6 +169,7 @@ class Cluster:
         view._context, view._is_view = dataclasses.replace(self._context, scope=scope), True
         return view
 
+    @takes_no_queue
     def matmul(self, a: ArrayLike | ClusterArray, b: ArrayLike | ClusterArray) -> Any:
         """As `numpy.matmul`, for float32 and float64. Given a cluster array, it returns one."""
         from .ops.matmul import matmul
@@ -188,6 +191,7 @@ class Cluster:
 
         return conv2d(self._context, x, w, bias, stride, padding, dilation, groups)
 
+    @takes_no_queue
     def program(
         self, source: str | os.PathLike[str], options: str | Sequence[str] | None = ""
     ) -> Program:
@@ -196,6 +200,7 @@ class Cluster:
 
         return Program(self._context, source, options)
 
+    @takes_no_queue
     def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> ClusterArray:
         """Copies `values` to the nodes."""
         self._context.engine.check_open()
@@ -204,10 +209,12 @@ class Cluster:
         array.set(values)
         return array
 
+    @takes_no_queue
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> ClusterArray:
         """Makes a cluster array of zeros."""
         return ClusterArray(self._context, shape, dtype)
 
+    @takes_no_queue
     def image(self, values: ArrayLike | ClusterArray, normalized: bool | None = None) -> Image:
         """Makes an image that shares the bytes of a cluster array or a NumPy array.
 

@@ -19,6 +19,7 @@ from ..runtime.queue.operation import Operation
 from ..runtime.recovery.durable import DurableBuffer
 from ..runtime.tally import Traffic
 from . import transfers
+from .fetched import marked
 
 
 class FreedError(ClusterError, ValueError):
@@ -127,7 +128,7 @@ class ClusterArray:
             return np.empty(selection.shape, self._dtype)
         part = self._as_box(packed, selection)[selection.residue]
         values = np.asarray(part, order="C").reshape(selection.shape)
-        return values[()] if selection.is_scalar else values
+        return values[()] if selection.is_scalar else marked(values, self, index)
 
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
         context, buffer = self._context, self._buffer_for(self._context)

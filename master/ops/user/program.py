@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
+import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any, Optional
 
 import numpy as np
@@ -23,6 +26,9 @@ from ...runtime.device import RemoteDevice
 from ...runtime.execute.dispatch import no_device_error
 from ...runtime.queue.operation import Operation
 from ...runtime.report import Plan, Run
+from .. import fetched
+from ..habits import refuse_queue
+from ..images import Image
 from .arguments import Array, bind, check_sizes, has_layout
 from .builds import Build, build
 from .fit import KernelState
@@ -53,13 +59,14 @@ class Kernel:
         self, global_size: Any, local_size: Any, *arguments: Any, global_offset: Any = None
     ) -> Run:
         """Blocks if any argument is a NumPy array. Otherwise the launch is queued."""
-        sizes = self._checked(global_size, local_size, global_offset)
+        sizes = self._checked(global_size, local_size, global_offset, arguments)
+        # An empty array is passed as a null pointer, so the runtime does not know to block.
+        if must_wait := any(map(_is_on_master, arguments)):
+            arguments = self._lent(arguments, sys._getframe().f_back)
         operation = self.operation(*sizes, arguments)
         operation.tally.echo_printed()
         run = self._context.submit(operation)
-        # An empty array is passed as a null pointer, so the runtime does not know to block.
-        must_wait = 0 in sizes[0] or any(isinstance(each, np.ndarray) for each in arguments)
-        return run.wait() if must_wait else run
+        return run.wait() if must_wait or 0 in sizes[0] else run
 
     def operation(
         self, global_size: Sizes, local_size: Sizes | None, offset: Sizes, arguments: Sequence[Any]
@@ -79,7 +86,8 @@ class Kernel:
         self, global_size: Any, local_size: Any, *arguments: Any, global_offset: Any = None
     ) -> Plan:
         """What that launch would do: who gets what, which bytes move, and why. Runs nothing."""
-        job, arrays = self._job(self._checked(global_size, local_size, global_offset), arguments)
+        sizes = self._checked(global_size, local_size, global_offset, arguments)
+        job, arrays = self._job(sizes, arguments)
         context, name = self._context, self._state.name
         if not job:
             return Plan(name, (), {}, {}, {}, {}, "its range is empty")
@@ -97,9 +105,31 @@ class Kernel:
         listed = ", ".join(f"{p.type_name} {p.name}" for p in self._state.facts.parameters)
         return f"<kernel {self._state.name}({listed})>"
 
-    def _checked(self, global_size: Any, local_size: Any, offset: Any) -> Geometry:
+    def _checked(
+        self, global_size: Any, local_size: Any, offset: Any, arguments: Sequence[Any]
+    ) -> Geometry:
         self._context.engine.check_open()
-        return check_sizes(global_size, local_size, offset, self._required_group)
+        try:
+            return check_sizes(global_size, local_size, offset, self._required_group)
+        except TypeError as error:
+            call = f"{self.name}(global_size, local_size, ...)"
+            refuse_queue(call, [global_size])
+            if len(arguments) == self.argument_count + 1:  # something else stands for the queue
+                raise TypeError(f"{error}. {call} takes no queue: drop that argument") from None
+            raise
+
+    def _lent(self, arguments: tuple[Any, ...], caller: FrameType | None) -> tuple[Any, ...]:
+        """Has fetched copies among the arguments warn if the kernel's work on them is lost."""
+        written, lent = self._state.facts.written, list(arguments)
+        for number, (parameter, argument) in enumerate(zip(self.parameters, arguments)):
+            name = f"parameter {parameter.name} of {self.name}"
+            written_as = name if parameter.name in written else None
+            if isinstance(argument, np.ndarray):
+                lent[number] = fetched.lent(argument, written_as, caller)
+            elif _is_on_master(argument):
+                lent[number] = copy.copy(argument)
+                lent[number].array = fetched.lent(argument.array, written_as, caller)
+        return tuple(lent)
 
     def _job(
         self, sizes: Geometry, arguments: Sequence[Any]
@@ -196,7 +226,8 @@ class Program:
         try:
             kernel = vars(self)[name] = self[name]
         except KeyError as error:
-            raise AttributeError(*error.args) from None
+            hint = ". It is built already: drop .build()" if name == "build" else ""
+            raise AttributeError(error.args[0] + hint) from None
         return kernel
 
     def __iter__(self) -> Any:
@@ -208,6 +239,11 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<program with kernels {', '.join(self.__executable.names) or 'none'}>"
+
+
+def _is_on_master(argument: Any) -> bool:
+    """Whether it is a NumPy array, or an image of one."""
+    return isinstance(argument.array if type(argument) is Image else argument, np.ndarray)
 
 
 async def _build(context: Context, source: Source) -> list[Build]:
