@@ -31,3 +31,7 @@ class BuildError(ClusterError):
 
 class KernelError(ClusterError):
     """A kernel crashed, ran too long, or fits no device."""
+
+
+class ScalarError(KernelError, ValueError):
+    """A 0-d cluster array's value is out of range for the parameter that it was passed for."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgpack
 
-PROTOCOL = 7
+PROTOCOL = 8
 DEFAULT_PORT = 18861
 SERVICE_TYPE = "_clspan._tcp.local."
 
@@ -68,6 +68,7 @@ BUILD_FAILED = "build"
 REFUSED = "refused"  # the driver rejected a command that moves data
 NO_LAUNCH = "no launch"  # it could not compile or launch a kernel, though later it may
 BAD_GROUP = "bad group"  # the driver will never run the kernel with that local size
+BAD_VALUE = "bad value"  # a number in a buffer does not fit the parameter that it is passed for
 CRASHED = "crashed"
 TIMED_OUT = "timed out"
 CANCELLED = "cancelled"

@@ -16,9 +16,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
-from . import bootstrap, caches, wire
+from . import bootstrap, caches, scalars, wire
 from .buffers import Buffers
 from .capture import Capture
 from .drivers import POCL
@@ -43,15 +44,6 @@ def _parse(packed: bytes) -> Any:
 def _slot_value(tables: Any, table: int, slot: int, offset: int = 0) -> Any:
     """A buffer's reference gains the offset, if the kernel's pointer is not to its start."""
     return (*tables[table][slot], offset) if offset else tables[table][slot]
-
-
-def _bound(tables: Any, field: Any) -> Any:
-    """Puts the values of slots into one of a command's fields."""
-    if type(field) is tuple:
-        return _slot_value(tables, *field)
-    if type(field) is dict and "buffer" in field:
-        return {**field, "buffer": _slot_value(tables, *field["buffer"])}
-    return field
 
 
 class _BadGroup(Exception):
@@ -110,6 +102,8 @@ class Interpreter:
                 return None, value
             except BuildFailure as error:
                 failure = wire.BUILD_FAILED, str(error), ticket
+            except scalars.DoesNotFit as error:
+                failure = wire.BAD_VALUE, str(error), ticket
             except (_BadGroup, cl.Error, OSError, MemoryError) as error:
                 kind = wire.NO_LAUNCH if prepared or commands[-1][0] == "launch" else wire.REFUSED
                 failure = wire.BAD_GROUP if type(error) is _BadGroup else kind, str(error), ticket
@@ -169,7 +163,7 @@ class Interpreter:
                 self.buffers.with_room(self._launch_prepared, command, tables)
                 continue
             name, fields, *launch = command
-            arguments = [_bound(tables, field) for field in fields]
+            arguments = [self._bound(tables, field) for field in fields]
             if name == "launch":
                 program = tables[wire.PROGRAMS][launch[0]]
                 self.buffers.with_room(self._launch, program, *launch[1:], arguments)
@@ -194,6 +188,20 @@ class Interpreter:
                 signal.setitimer(signal.ITIMER_REAL, 0)
             seconds = self._idle(seconds, time.process_time() - cpu_started)
         return seconds, values, self._capture.stop() if self._capture.is_on else b""
+
+    def _bound(self, tables: Any, field: Any) -> Any:
+        """Puts the values of slots into one of a command's fields."""
+        if type(field) is tuple:
+            return _slot_value(tables, *field)
+        if type(field) is not dict or "buffer" not in field:
+            return field
+        buffer = _slot_value(tables, *field["buffer"])
+        if "value" not in field:
+            return {**field, "buffer": buffer}
+        self._queue.finish()
+        span = wire.SPAN.pack(0, np.dtype(field["value"][0]).itemsize)
+        content = self.buffers.with_room(self.buffers.read, buffer, span)
+        return scalars.converted(content, *field["value"])
 
     def _idle(self, seconds: float, cpu_seconds: float) -> float:
         """Rests so that the device works `duty` of the time. Returns the time with the rest."""

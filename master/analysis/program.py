@@ -68,6 +68,8 @@ class Facts(NamedTuple):
     # If it has grid-stride loops: the numbers of the parameters that can bear on an address.
     strided_by: frozenset[int] | None = None
     length: Length = Length()
+    # The numbers of the parameters whose values a trace may use to narrow a footprint.
+    indexing: frozenset[int] = frozenset()
 
     def disagreement(self, other: Facts) -> str | None:
         """Says why a device that sees the kernel as `other` cannot share launches with this one."""
@@ -91,6 +93,7 @@ class Facts(NamedTuple):
             why_whole=self.why_whole or other.why_whole,
             may_carry=self.may_carry and other.may_carry,
             strided_by=self.strided_by if self.strided_by == other.strided_by else None,
+            indexing=self.indexing | other.indexing,
             widest_cast=max(self.widest_cast, other.widest_cast),
         )
 
@@ -214,6 +217,7 @@ class _Reading:
             pixel_types=pixel_types(walk.functions),
             length=length_of(self._tree, walk.functions[0]),
             strided_by=None if hidden else self._strided_by(walk.functions[0]),
+            indexing=frozenset() if hidden else self._indexing(walk.functions[0]),
         )
 
     def trace(self, kernel: Compiled, facts: Facts, inputs: Inputs) -> Trace:
@@ -251,9 +255,14 @@ class _Reading:
         return with_own_range_functions(text or self._text, redefined if facts.is_read else ())
 
     def _strided_by(self, root: AstNode) -> frozenset[int] | None:
-        if not strided_loops(self._tree, root):
-            return None
-        relevance = relevance_of(self._tree, root, True)
+        return self._relevant(root, True) if strided_loops(self._tree, root) else None
+
+    def _indexing(self, root: AstNode) -> frozenset[int]:
+        """A trace follows floating-point values only if an index is made from one."""
+        return self._relevant(root, relevance_of(self._tree, root, False).rounds_reals)
+
+    def _relevant(self, root: AstNode, with_reals: bool) -> frozenset[int]:
+        relevance = relevance_of(self._tree, root, with_reals)
         return frozenset(
             n for n, each in enumerate(root.parameters) if each.declaration in relevance
         )

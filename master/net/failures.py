@@ -6,7 +6,7 @@ import weakref
 
 from node import wire
 
-from ..errors import BuildError, ClusterError, KernelError
+from ..errors import BuildError, ClusterError, KernelError, ScalarError
 
 
 class Failures:
@@ -22,9 +22,8 @@ class Failures:
         if kind == wire.BUILD_FAILED and origin >= ticket:
             return BuildError.of_failure(text, kind, origin)
         if not (error := self._by_origin.get((kind, origin))):
-            error = self._by_origin[kind, origin] = KernelError.of_failure(
-                f"{label}: {text}", kind, origin
-            )
+            cls = ScalarError if kind == wire.BAD_VALUE else KernelError
+            error = self._by_origin[kind, origin] = cls.of_failure(f"{label}: {text}", kind, origin)
             self._recent.append(error)
         return error
 

@@ -328,7 +328,10 @@ class _Encoder:
                     is_written |= kind is Window and argument.is_written
                 slots[slot] = is_written or slots.get(slot, False)
                 lead = self._lead(argument) if kind is Window else 0
-                argument = (wire.BUFFERS, slot, lead) if lead > 0 else (wire.BUFFERS, slot)
+                if kind is Read and argument.by_value:
+                    argument = {"buffer": (wire.BUFFERS, slot), "value": argument.by_value}
+                else:
+                    argument = (wire.BUFFERS, slot, lead) if lead > 0 else (wire.BUFFERS, slot)
             elif kind is Interior:
                 lead = self._lead(argument.window) + argument.offset
                 argument = wire.BUFFERS, self._slot(part, argument.window), max(lead, 0)

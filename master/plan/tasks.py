@@ -51,6 +51,14 @@ class Source:
     check: Callable[[], Sequence[Launch]] | None = field(default=None, compare=False, repr=False)
 
 
+class ByValue(NamedTuple):
+    """Has a kernel get the one number that a buffer holds, in place of a pointer to it."""
+
+    stored: str  # its NumPy type
+    declared: str  # the parameter's
+    parameter: str  # for the error, if it does not fit
+
+
 @dataclass(frozen=True)
 class Read:
     """The bytes of `region` of `array`, packed in order.
@@ -61,6 +69,7 @@ class Read:
     array: Any
     region: Region
     once: bool = False
+    by_value: ByValue | None = None
 
     @property
     def frame(self) -> Frame:

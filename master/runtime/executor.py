@@ -24,7 +24,8 @@ Routes = Mapping[tuple[int, int], Route]  # by sender and receiver
 
 _evictions = attrgetter("evictions")
 # The failure that says most comes first: one that no retry would mend, then a cause, then effects.
-_RANKS = {wire.TIMED_OUT: 0, wire.CANCELLED: 0, wire.REFUSED: 0, wire.UNDELIVERED: 2}
+_FINAL = wire.TIMED_OUT, wire.CANCELLED, wire.REFUSED, wire.BAD_VALUE
+_RANKS = {**dict.fromkeys(_FINAL, 0), wire.UNDELIVERED: 2}
 
 
 class Member(Protocol):

@@ -47,8 +47,17 @@ class Slight(NamedTuple):
     buffers: frozenset[int] = frozenset()
 
 
+class Unseen(NamedTuple):
+    """Numbers the scalar arguments whose values only the nodes know. Their bytes mean nothing.
+
+    It too may follow a launch's arguments.
+    """
+
+    arguments: tuple[int, ...]
+
+
 # A number is a buffer's.
-Argument = Union[int, BufferOffset, bytes, Local, Sampler, KnownData, Slight, None]
+Argument = Union[int, BufferOffset, bytes, Local, Sampler, KnownData, Slight, Unseen, None]
 
 
 class Field(NamedTuple):
@@ -98,6 +107,7 @@ class Inputs:
         self.data = next((each for each in arguments if type(each) is KnownData), KnownData())
         slight = (each.buffers for each in arguments if type(each) is Slight)
         self.slight = frozenset[int]().union(*slight) - self.data.readable
+        self._unseen = [n for each in arguments if type(each) is Unseen for n in each.arguments]
         # Each time that a loop was begun: the conditions that led to it, and how it turns.
         self.loops: list[tuple[AstNode, tuple[Sum, ...], Recurrence | None]] = []
         self.symbols: dict[Input, Sum] = {}  # each number that was asked for
@@ -130,7 +140,8 @@ class Inputs:
 
         given: Any = self.arguments[index]
         if type(given) is bytes:
-            return decoded(0, kind) if len(given) >= kind.size else None
+            is_known = len(given) >= kind.size and index not in self._unseen
+            return decoded(0, kind) if is_known else None
         if type(given) is BufferOffset:
             return Pointer.to(given.buffer)._replace(offset=number(given.offset), image=given.image)
         if type(given) is Sampler:

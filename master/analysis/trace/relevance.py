@@ -18,6 +18,7 @@ from ..frontend.walk import walk_of
 from .values import is_followed
 
 _CHOICES = "IF_STMT", "SWITCH_STMT", "CONDITIONAL_OPERATOR"
+_TESTS = "<", "<=", ">", ">=", "==", "!=", "&&", "||", "!"
 
 
 class _Entered(NamedTuple):
@@ -53,6 +54,17 @@ class Relevance:
     def __contains__(self, item: AstNode | int) -> bool:
         """Whether a variable, or the value of an expression, can bear on an address."""
         return item in self._needed and (isinstance(item, int) or self._is_followed(item))
+
+    @property
+    def rounds_reals(self) -> bool:
+        """Whether a floating-point value becomes an integer on its way, other than by a test."""
+        return any(
+            isinstance(node, AstNode)
+            and node.type.is_integer
+            and node.op not in _TESTS
+            and any(each.type.kind == "float" for each in node.operands)
+            for node in self._needed
+        )
 
     def hazard_in(self, code: AstNode) -> str | None:
         """Says why this code, or what it calls, may let work-groups see each other's work."""

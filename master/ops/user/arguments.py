@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 import operator
 import re
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Union
 
 import numpy as np
+
+from node.scalars import DoesNotFit
 
 from ...analysis.frontend.parameters import UNKNOWN_SPACE, Parameter, ValueType
 from ...analysis.program import Facts
@@ -24,6 +24,7 @@ from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
 from ..arrays import ClusterArray
 from ..images import Image, ShapedImage
+from .values import HeldValue, check_elements, value_bytes
 
 _UNTYPED = np.dtype("V1")  # suits any pointer, whatever its length
 _is_unsupported = functools.lru_cache(1024)(re.compile(r"(\w+ )*queue_t|pipe .*").fullmatch)
@@ -54,7 +55,7 @@ class ArrayPart(NamedTuple):
     offset: int
 
 
-Bound = Union[Array, ArrayPart, Local, Sampler, bytes, None]
+Bound = Union[Array, ArrayPart, Local, Sampler, HeldValue, bytes, None]
 
 
 class Binding(NamedTuple):
@@ -63,6 +64,15 @@ class Binding(NamedTuple):
     arguments: list[Bound]
     arrays: list[Array]
     images: tuple[tuple[int, ImageShape], ...]
+    held: tuple[
+        tuple[int, HeldValue], ...
+    ] = ()  # the 0-d arrays that are passed by value, likewise
+
+    @property
+    def reads(self) -> list[Buffer]:
+        """The buffers that the launch comes after the writers of."""
+        reads = [array.buffer for array in self.arrays]
+        return reads + [value.buffer for _, value in self.held] if self.held else reads
 
 
 def check_sizes(
@@ -111,6 +121,7 @@ def bind(context: Context, kernel: str, facts: Facts, arguments: Sequence[Any]) 
     bound: list[Bound] = []
     arrays: dict[Any, Array] = {}
     images: list[tuple[int, ImageShape]] = []
+    held: list[tuple[int, HeldValue]] = []
     for parameter, argument in zip(parameters, arguments):
         is_packed = type(argument) is bytes and 0 < len(argument) == parameter.value.size
         if is_packed and parameter.space == "private":  # as OpenCL programs give every value
@@ -118,8 +129,12 @@ def bind(context: Context, kernel: str, facts: Facts, arguments: Sequence[Any]) 
             continue
         space = _space_of(argument) if parameter.space == UNKNOWN_SPACE else parameter.space
         try:
-            if space == "private":
-                bound.append(_value(parameter.value, argument))
+            if space == "private" and isinstance(argument, ClusterArray):
+                value = HeldValue.of(context, argument, parameter, len(bound) in facts.indexing)
+                held.append((len(bound), value))
+                bound.append(value)
+            elif space == "private":
+                bound.append(value_bytes(parameter.value, argument))
             elif space == "local":
                 bound.append(_local(argument))
             elif space == "sampler":
@@ -132,7 +147,8 @@ def bind(context: Context, kernel: str, facts: Facts, arguments: Sequence[Any]) 
             else:
                 bound.append(_array(context, parameter, facts, argument, arrays))
         except (TypeError, ValueError) as error:
-            raise type(error)(f"{_describe(kernel, parameter)}: {error}") from None
+            kind = ValueError if isinstance(error, DoesNotFit) else type(error)
+            raise kind(f"{_describe(kernel, parameter)}: {error}") from None
     distinct = list(arrays.values())
     if len({array.buffer for array in distinct}) < len(distinct):
         bound, distinct = _with_overlaps_joined(kernel, parameters, bound, distinct)
@@ -142,7 +158,7 @@ def bind(context: Context, kernel: str, facts: Facts, arguments: Sequence[Any]) 
                 f"{_describe(kernel, parameters[number])}: an image of {shape.size} pixels is "
                 "written, so no other parameter can have its bytes in another form"
             )
-    return Binding(bound, distinct, tuple(images))
+    return Binding(bound, distinct, tuple(images), tuple(held))
 
 
 def _is_aliased(bound: list[Bound], images: dict[int, ImageShape], number: int) -> bool:
@@ -256,7 +272,7 @@ def _array(
         raise TypeError(f"it takes a NumPy or cluster array, not {type(argument).__name__}")
     pointee, dtype, writes = parameter.value, argument.dtype, parameter.name in facts.written
     if dtype is not pointee.scalar and dtype != _UNTYPED:
-        _check_elements(pointee, dtype)
+        check_elements(pointee, dtype)
     if pointee.lanes == 3 and argument.shape[1:][-1:] == (3,) and dtype == pointee.scalar:
         raise ValueError("a vector of 3 takes the room of 4; pad the array's last axis to 4")
     memory, nbytes = None, argument.nbytes
@@ -285,78 +301,3 @@ def _array(
         unit = math.lcm(array.unit, element, facts.widest_cast)
         array.is_written, array.unit = True, math.gcd(unit, nbytes, array.start)
     return array
-
-
-def _check_elements(pointee: ValueType, dtype: np.dtype[Any]) -> None:
-    if dtype.hasobject or not dtype.isnative:
-        raise TypeError(f"the array must hold plain values in native byte order, not {dtype}")
-    wanted = pointee.scalar
-    if wanted is None:
-        if dtype.names and pointee.size and pointee.size != dtype.itemsize:
-            raise TypeError(
-                f"the struct has {pointee.size} bytes but the array's items have {dtype.itemsize}; "
-                "make the dtype with align=True"
-            )
-        return
-    given = _component(dtype)
-    if given is None or wanted.itemsize == 1:  # mixed records, or a kernel that works on bytes
-        return
-    if wanted.kind == "f":
-        matches = given == wanted or (wanted.itemsize == given.itemsize == 2)
-    else:  # bytes may be packed pixels, and signedness changes no bit
-        matches = given.kind != "f" and given.itemsize in (1, wanted.itemsize)
-    if not matches:
-        raise TypeError(f"it takes {wanted} data, not {dtype}; convert the array with astype")
-
-
-def _component(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    """The one numeric type that an item is made of, if there is one."""
-    if dtype.kind == "c":
-        return np.dtype(f"f{dtype.itemsize // 2}")
-    if dtype.names:
-        kinds = {_component(dtype[name].base) for name in dtype.names}
-        return kinds.pop() if len(kinds) == 1 else None
-    return None if dtype.kind == "V" else dtype
-
-
-def _value(declared: ValueType, argument: Any) -> bytes:
-    scalar = declared.scalar
-    if isinstance(argument, np.ndarray) and argument.size == 1 and not argument.ndim:
-        argument = argument[()]
-    if scalar is not None and declared.lanes == 1 and not isinstance(argument, bytes):
-        return _number(scalar, argument)
-    if scalar is not None and isinstance(argument, (complex, np.complexfloating)):
-        argument = argument.real, argument.imag
-    is_plain = isinstance(argument, np.ndarray) and argument.dtype.kind in "biuf"
-    if scalar is not None and (is_plain or isinstance(argument, (tuple, list))):
-        if len(argument) not in (declared.lanes, declared.size // scalar.itemsize):
-            raise ValueError(f"it takes {declared.lanes} numbers, not {len(argument)}")
-        return b"".join(_number(scalar, each) for each in argument).ljust(declared.size, b"\0")
-    if not isinstance(argument, (np.generic, np.ndarray, bytes)):
-        raise TypeError(f"it takes a NumPy value of that layout, not {type(argument).__name__}")
-    if not isinstance(argument, bytes):
-        _check_elements(declared, argument.dtype)
-        argument = argument.tobytes()
-    if len(argument) != (declared.size or len(argument)) or not 0 < len(argument) <= 1 << 16:
-        raise TypeError(f"it takes {declared.size or 'some'} bytes, not {len(argument)}")
-    return bytes(argument)
-
-
-def _number(dtype: np.dtype[Any], argument: Any) -> bytes:
-    if isinstance(argument, np.generic):
-        given = argument.dtype
-        if given == dtype or (
-            given.kind + dtype.kind in ("iu", "ui") and given.itemsize == dtype.itemsize
-        ):
-            return argument.tobytes()
-        argument = argument.item()
-    wanted: Any = (float, numbers.Real) if dtype.kind == "f" else (int, numbers.Integral)
-    if not isinstance(argument, wanted):
-        kind = "a number" if dtype.kind == "f" else "an integer"
-        raise TypeError(f"it takes {kind}, not {type(argument).__name__}")
-    try:
-        if dtype.kind == "f":
-            return struct.pack(f"<{dtype.char}", argument)
-        return operator.index(argument).to_bytes(dtype.itemsize, "little", signed=dtype.kind == "i")
-    except (OverflowError, struct.error):
-        raise ValueError(f"{argument!r:.40} is out of range for {dtype}") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from ...analysis.pieces import Piece
@@ -21,6 +21,7 @@ from ...plan.tasks import Frame, Interior, Launch, Local, Origin, Source, Task, 
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Assignment, Job, Restrictions
 from ...runtime.report import Plan
+from ...runtime.tally import Traffic
 from .arguments import Array, ArrayPart, Binding
 from .dealing import LONG_SECONDS
 from .division import Divider, Division
@@ -28,6 +29,7 @@ from .explain import explain, overrun_in_words, race_in_words
 from .fit import Demand, Fit, KernelState
 from .question import addressing_values, graph_keys, planned_key, question_for, values_of
 from .survey import SLIGHT_BYTES, Survey, remember
+from .values import HeldValue
 
 _BRIEF_SECONDS = 0.002  # no split or move can save enough of this to pay
 _LARGE_BYTES = 4 << 20
@@ -44,10 +46,23 @@ class LaunchJob(Job):
         always_split: bool,
     ) -> None:
         self._kernel, self._always_split = kernel, always_split
-        self.arguments, self._arrays, self._images = self._binding = binding
-        self.buffers = [array.buffer for array in self._arrays]
+        self._given, self._arrays, self._images = binding, binding.arrays, binding.images
+        self._take(binding)
         local_bytes = sum(each.nbytes for each in self.arguments if type(each) is Local)
         self._demand = Demand(*sizes, local_bytes, written, self._images)
+
+    async def gather(self, traffic: Traffic) -> None:
+        given = self._given
+        if wanted := [(n, value) for n, value in given.held if not value.stays]:
+            arguments, name = list(given.arguments), self._kernel.name
+            contents = await together(value.fetch(name, traffic) for _, value in wanted)
+            for (number, _), content in zip(wanted, contents):
+                arguments[number] = content
+            held = tuple(each for each in given.held if each[1].stays)
+            self._take(given._replace(arguments=arguments, held=held))
+
+    def let_go(self) -> None:
+        self._take(self._given)  # a replay may come to other values
 
     async def plan(self, devices: list[RemoteDevice], restrictions: Restrictions) -> Assignment:
         kernel = self._kernel
@@ -115,7 +130,10 @@ class LaunchJob(Job):
         await device.build(self._enrol(device, fit))
         return self._kernel.rate_on(device)
 
-    def graph_keys(self) -> Iterator[Hashable]:
+    def graph_keys(self) -> Iterable[Hashable]:
+        for _, value in self._binding.held:
+            if not value.stays:  # and is yet to be gathered
+                return ()
         return graph_keys(self._kernel, self._demand, self._binding)
 
     def planned_key(self) -> Hashable:
@@ -129,6 +147,7 @@ class LaunchJob(Job):
     async def explain(self, devices: list[RemoteDevice]) -> Plan | dict[str, str]:
         """The plan, or why no device can run the launch."""
         kernel, restrictions = self._kernel, Restrictions()
+        await self.gather(restrictions.traffic)
         fit = await kernel.likely_fit(devices, self._demand)
         if not fit.kernels:
             return fit.left_out
@@ -155,6 +174,9 @@ class LaunchJob(Job):
             for each in overruns
         ]
         return "\n".join(found) or None
+
+    def _take(self, binding: Binding) -> None:
+        self._binding, self.arguments, self.buffers = binding, binding.arguments, binding.reads
 
     async def _divide(
         self, fit: Fit, restrictions: Restrictions, exact: bool = False
@@ -295,6 +317,8 @@ class LaunchJob(Job):
             elif type(argument) is ArrayPart:
                 bound.append(Interior(windows[argument.array], argument.offset))
                 origin = Origin(*bound[-1])
+            elif type(argument) is HeldValue:
+                bound.append(argument.as_argument())
             else:
                 bound.append(argument)
                 origin = bytes(4) if argument is None else None

@@ -29,7 +29,7 @@ from ...runtime.report import Plan, Run
 from .. import fetched
 from ..habits import refuse_queue
 from ..images import Image
-from .arguments import Array, bind, check_sizes, has_layout
+from .arguments import Binding, bind, check_sizes, has_layout
 from .builds import Build, build
 from .fit import KernelState
 from .launch import LaunchJob
@@ -75,19 +75,18 @@ class Kernel:
         if not local_size and self._required_group[0]:
             local_size = self._required_group[: len(global_size)]
         sizes = global_size, local_size, offset or (0,) * len(global_size)
-        job, arrays = self._job(sizes, arguments)
-        reads = [array.buffer for array in arrays]
+        job, binding = self._job(sizes, arguments)
         if not job:
-            return self._context.skipped(self.name, reads, queued=True)
-        writes = [array.buffer for array in arrays if array.is_written]
-        return self._context.operation(job, self.name, reads, writes)
+            return self._context.skipped(self.name, binding.reads, queued=True)
+        writes = [array.buffer for array in binding.arrays if array.is_written]
+        return self._context.operation(job, self.name, job.buffers, writes)
 
     def explain(
         self, global_size: Any, local_size: Any, *arguments: Any, global_offset: Any = None
     ) -> Plan:
         """What that launch would do: who gets what, which bytes move, and why. Runs nothing."""
         sizes = self._checked(global_size, local_size, global_offset, arguments)
-        job, arrays = self._job(sizes, arguments)
+        job, binding = self._job(sizes, arguments)
         context, name = self._context, self._state.name
         if not job:
             return Plan(name, (), {}, {}, {}, {}, "its range is empty")
@@ -98,7 +97,7 @@ class Kernel:
                 raise no_device_error(name, found)
             return found
 
-        found: Plan = context.engine.call(plan, reads=[array.buffer for array in arrays])
+        found: Plan = context.engine.call(plan, reads=binding.reads)
         return found
 
     def __repr__(self) -> str:
@@ -131,17 +130,15 @@ class Kernel:
                 lent[number].array = fetched.lent(argument.array, written_as, caller)
         return tuple(lent)
 
-    def _job(
-        self, sizes: Geometry, arguments: Sequence[Any]
-    ) -> tuple[LaunchJob | None, list[Array]]:
+    def _job(self, sizes: Geometry, arguments: Sequence[Any]) -> tuple[LaunchJob | None, Binding]:
         context = self._context
         state = self._state if len(self._states) == 1 else self._state_for(arguments)
         facts = state.facts
         binding = bind(context, state.name, facts, arguments)
         if 0 in sizes[0]:
-            return None, binding.arrays
+            return None, binding
         job = LaunchJob(state, facts.written, sizes, binding, context.scope.always_split)
-        return job, binding.arrays
+        return job, binding
 
     def _state_for(self, arguments: Sequence[Any]) -> KernelState:
         """The first whose devices take these arguments as they are laid out."""

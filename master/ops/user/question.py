@@ -7,7 +7,7 @@ from typing import Any
 
 from ...analysis.pieces import ArrayTraits
 from ...analysis.templates import Launch
-from ...analysis.trace.inputs import BufferOffset, Slight
+from ...analysis.trace.inputs import BufferOffset, Slight, Unseen
 from .arguments import Array, ArrayPart, Binding
 from .fit import Demand, Fit, KernelState
 from .survey import SLIGHT_BYTES, Survey
@@ -17,7 +17,7 @@ _TABLE_BYTES = 4096
 
 def values_of(kernel: KernelState, binding: Binding) -> list[Any]:
     """Gives the arguments as the analysis takes them, with its number in place of each array."""
-    arguments, arrays, images = binding
+    arguments, arrays, images, held = binding
     number = arrays.index
     values: list[Any] = [number(a) if type(a) is Array else a for a in arguments]
     if ArrayPart in map(type, values):
@@ -25,6 +25,10 @@ def values_of(kernel: KernelState, binding: Binding) -> list[Any]:
     for index, shape in images:
         start = BufferOffset(values[index], 0) if type(values[index]) is int else values[index]
         values[index] = start._replace(image=shape)
+    if held:
+        for index, value in held:
+            values[index] = bytes(value.parameter.value.size)
+        values.append(Unseen(tuple([index for index, _ in held])))
     if kernel.facts.has_loops and any(a.nbytes > SLIGHT_BYTES for a in arrays):
         small = [n for n, a in enumerate(arrays) if a.nbytes <= _TABLE_BYTES and not a.is_written]
         values += [Slight(frozenset(small))] if small else []
@@ -74,8 +78,10 @@ def _launch_key(
     kernel: KernelState, demand: Demand, binding: Binding, values: list[Any], is_spread: bool
 ) -> Hashable:
     """What a graph depends on, apart from the class of the scalars and how the buffers lie."""
-    buffers = [array.buffer for array in binding.arrays]
-    views = [(buffers.index(a.buffer), a.start, a.nbytes) for a in binding.arrays]
+    buffers = binding.reads
+    views: list[Hashable] = [(buffers.index(a.buffer), a.start, a.nbytes) for a in binding.arrays]
+    for _, value in binding.held:
+        views.append((buffers.index(value.buffer), value.start, value.dtype))
     return kernel, demand, is_spread and addressing_values(kernel, values), *views
 
 

@@ -40,6 +40,7 @@ class Dispatch:
 
     async def run(self) -> None:
         try:
+            await self._job.gather(self._restrictions.traffic)
             if not await self._repeat():
                 await self._run()
         except KernelError as error:

@@ -101,6 +101,10 @@ class Job(ABC):
     async def admit(self, device: RemoteDevice) -> float:
         """Lets a newcomer run the planned tasks, and returns its rate. Raises if it cannot."""
 
+    async def gather(self, traffic: Traffic) -> None:
+        """Fetches any values that its keys and its plan depend on. Called before each run."""
+        return
+
     def graph_keys(self) -> Iterable[Hashable]:
         """Keys, any of which finds a graph that suits this job, given how its buffers lie."""
         return ()
