@@ -65,13 +65,41 @@ OTHER_TYPES
 
 #ifdef HAS_INTEGER_POWER
 // It wraps round as NumPy's does. With a negative exponent, it is cut to a whole number.
-INLINE long integer_power(long base, long exponent)
+INLINE long integer_power(long base, ulong exponent, int is_negative)
 {
-    if (exponent < 0 && base != 1 && base != -1)
+    if (is_negative && base != 1 && base != -1)
         return 0;
     ulong power = 1, square = base;
     for (ulong bits = exponent; bits; bits >>= 1, square *= square)
         power *= bits & 1 ? square : 1;
     return power;
+}
+#endif
+
+#ifdef HAS_FLOORED_QUOTIENT
+// floor(a / b) would be one too large where the division rounds up to a whole number: 1 // 0.1 is 9.
+INLINE real floored_quotient(real a, real b)
+{
+    if (b == 0)
+        return a / b;
+    const real rest = fmod(a, b);
+    const real quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
+    const real whole = floor(quotient);
+    return quotient == 0 ? copysign((real)0, a / b) : whole + (quotient - whole > 0.5f);
+}
+#endif
+
+#ifdef HAS_HALF
+// Every device can convert half floats, though few can compute with them.
+INLINE float from_half(ushort bits)
+{
+    return vload_half(0, (const private half *)&bits);
+}
+
+INLINE ushort to_half(real value)
+{
+    ushort bits;
+    vstore_half_rte(value, 0, (private half *)&bits);
+    return bits;
 }
 #endif

@@ -192,6 +192,15 @@ class Cluster:
         return conv2d(self._context, x, w, bias, stride, padding, dilation, groups)
 
     @takes_no_queue
+    def evaluate(self, expression: str, /, **operands: Any) -> Any:
+        """Computes an expression in OpenCL C for each element, as one kernel.
+
+        The operands are arrays, which are broadcast, and numbers: `evaluate("a * k", a=x, k=2)`.
+        """
+        from .ops.arithmetic.evaluating import evaluate
+
+        return evaluate(self._context, expression, operands)
+
     def program(
         self, source: str | os.PathLike[str], options: str | Sequence[str] | None = ""
     ) -> Program:

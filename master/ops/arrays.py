@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Union
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -20,15 +22,37 @@ from ..runtime.recovery.durable import DurableBuffer
 from ..runtime.tally import Traffic
 from . import transfers
 from .fetched import marked
+from .numpy_calls import FetchedByNumPy
+
+Axes = Union[int, tuple[int, ...], None]
 
 
 class FreedError(ClusterError, ValueError):
     """The array was used after `free`."""
 
 
-def _matmul(context: Context, *operands: Any) -> Any:
-    """Imports the product on first use. Its module is slow to load, and makes arrays in turn."""
-    return importlib.import_module(".matmul", __package__).matmul(context, *operands)
+@functools.cache
+def _module(name: str) -> Any:
+    """Imports an operation on first use. Its module is slow to load, and makes arrays in turn."""
+    return importlib.import_module(f".{name}", __package__)
+
+
+def _operator(function: str, name: str, is_reflected: bool = False) -> Callable[..., Any]:
+    """Makes the method for an operator, from a function of arithmetic/operators.py."""
+
+    def method(self: ClusterArray, other: Any) -> Any:
+        is_number = isinstance(other, (int, float, complex)) and not isinstance(other, np.generic)
+        if not (is_number or isinstance(other, ClusterArray)):
+            return NotImplemented  # NumPy then works on a fetched copy, by `__array_ufunc__`
+        queue = getattr(_module("arithmetic.operators"), function)
+        return queue(name, other, self) if is_reflected else queue(name, self, other)
+
+    return method
+
+
+def _arithmetic(name: str) -> list[Callable[..., Any]]:
+    """Makes an operator's three methods: plain, reflected and in place."""
+    return [_operator("binary", name), _operator("binary", name, True), _operator("update", name)]
 
 
 def new_result(
@@ -45,7 +69,7 @@ def new_result(
     return result, result._buffer
 
 
-class ClusterArray:
+class ClusterArray(FetchedByNumPy):
     """A C-ordered array on the nodes. Make one with `cluster.array` or `cluster.zeros`."""
 
     # It is a typed view of a buffer's bytes, from this offset on. One that shares another
@@ -114,8 +138,55 @@ class ClusterArray:
         self._context.engine.submit(transfers.copy(self, whole, twin, whole))
         return twin
 
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> ClusterArray:
+        """Queues a copy of another type. Without `copy`, it returns itself if it has that type."""
+        if np.dtype(dtype) == self._dtype:
+            return self.copy() if copy else self
+        converted: ClusterArray = _module("arithmetic.operators").convert(self, np.dtype(dtype))
+        return converted
+
+    def fill(self, value: Any) -> None:
+        """Queues setting every element to a number, or to the value of a 0-d cluster array."""
+        if np.ndim(value):
+            raise ValueError(f"fill() takes one value, not shape {np.shape(value)}; use set()")
+        if isinstance(value, ClusterArray):
+            return _module("arithmetic.operators").assign(self, value)  # type: ignore[no-any-return]
+        (element := np.zeros((), self._dtype)).fill(value)
+        if element.nbytes > transfers.MAX_PATTERN_BYTES:
+            return self.set(element)
+        self._context.submit(transfers.fill(self, Region.span(0, self.nbytes), element.tobytes()))
+
+    def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> ClusterArray:
+        """Queues the sum over some axes. Over all of them, it is a 0-d cluster array."""
+        return self._reduced("sum", axis, dtype, keepdims)
+
+    def mean(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> ClusterArray:
+        """Queues the mean over some axes, or over all."""
+        return self._reduced("mean", axis, dtype, keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> ClusterArray:
+        """Queues the least element along some axes, or of all."""
+        return self._reduced("min", axis, None, keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> ClusterArray:
+        """Queues the greatest element along some axes, or of all."""
+        return self._reduced("max", axis, None, keepdims)
+
+    def reshape(self, *shape: Any, order: str = "C") -> ClusterArray:
+        """An array of another shape that shares this one's bytes. One length may be -1."""
+        if order != "C":
+            raise ValueError(f"a cluster array's order is 'C', not {order!r}")
+        self._buffer_for(self._context)
+        outline = np.empty(self._shape, np.dtype([]))  # its elements have no bytes
+        return self._view(0, outline.reshape(*shape).shape, self._dtype)
+
+    @property
+    def view(self) -> ViewIndexer:
+        """`x.view[index]` shares the bytes of a contiguous run, of which `x[index]` is a copy."""
+        return ViewIndexer(self)
+
     def free(self) -> None:
-        """Releases the memory, once queued work is done with it."""
+        """Releases the memory, which its views share, once queued work is done with it."""
         self._release()
 
     def __getitem__(self, index: Any) -> Any:
@@ -170,34 +241,27 @@ class ClusterArray:
     def __int__(self) -> int:
         return int(self.get())
 
-    def __eq__(self, other: object) -> Any:
-        return self.get() == other
+    __add__, __radd__, __iadd__ = _arithmetic("add")
+    __sub__, __rsub__, __isub__ = _arithmetic("subtract")
+    __mul__, __rmul__, __imul__ = _arithmetic("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic("floor_divide")
+    __mod__, __rmod__, __imod__ = _arithmetic("remainder")
+    __pow__, __rpow__, __ipow__ = _arithmetic("power")
+    __lt__, __gt__ = _operator("compare", "less"), _operator("compare", "less", True)
+    __le__, __ge__ = _operator("compare", "less_equal"), _operator("compare", "less_equal", True)
 
-    def __ne__(self, other: object) -> Any:
-        return self.get() != other
+    def __neg__(self) -> Any:
+        return _module("arithmetic.operators").unary("negative", self)
 
-    __hash__ = object.__hash__
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ValueError("a cluster array cannot be viewed without a copy")
-        return np.asarray(self.get(), dtype)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        """`ndarray @ cluster_array` runs on the cluster. NumPy does the rest on fetched copies."""
-        if ufunc is np.matmul and method == "__call__" and not options:
-            return _matmul(self._context, *inputs)
-        written = (*options.get("out", ()), *inputs[: method == "at"])
-        if any(isinstance(each, ClusterArray) for each in written):
-            return NotImplemented
-        fetched = (each.get() if isinstance(each, ClusterArray) else each for each in inputs)
-        return getattr(ufunc, method)(*fetched, **options)
+    def __abs__(self) -> Any:
+        return _module("arithmetic.operators").unary("absolute", self)
 
     def __matmul__(self, other: Any) -> Any:
-        return _matmul(self._context, self, other)
+        return self._matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        return _matmul(self._context, other, self)
+        return self._matmul(other, self)
 
     def __copy__(self) -> ClusterArray:
         return self.copy()
@@ -212,10 +276,35 @@ class ClusterArray:
         freed = "" if self._release.alive else ", freed"
         return f"ClusterArray(shape={self._shape}, dtype={self._dtype}{freed})"
 
+    def __format__(self, spec: str) -> str:
+        """Shows the value of a 0-d array, as `str` does. Both wait for it."""
+        return format(self[()], spec) if self._is_number else super().__format__(spec)
+
+    def __str__(self) -> str:
+        return str(self[()]) if self._is_number else repr(self)
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        """Has a notebook's cell that ends in `x.sum()` show the sum."""
+        printer.text(
+            f"ClusterArray({self}, dtype={self._dtype})" if self._is_number else repr(self)
+        )
+
+    @property
+    def _is_number(self) -> bool:
+        return not self._shape and self._release.alive and not self._context.engine.closed
+
+    def _matmul(self, a: Any, b: Any) -> Any:
+        return _module("matmul").matmul(self._context, a, b)
+
+    def _reduced(self, *arguments: Any) -> ClusterArray:
+        result: ClusterArray = _module("arithmetic.reducing").reduce(self, *arguments)
+        return result
+
     def _view(self, start: int, shape: tuple[int, ...], dtype: DTypeLike) -> ClusterArray:
         """An array that shares this one's bytes, from the offset `start` on."""
         view = object.__new__(ClusterArray)
-        vars(view).update(vars(self), _shape=shape, _dtype=np.dtype(dtype), _base=self)
+        base = self if self._base is None else self._base
+        vars(view).update(vars(self), _shape=shape, _dtype=np.dtype(dtype), _base=base)
         view._start += start
         if not 0 <= start <= self.nbytes - view.nbytes:
             raise ValueError(f"{view.nbytes} bytes at {start} are outside {self.nbytes} bytes")
@@ -235,3 +324,33 @@ class ClusterArray:
         if not self._release.alive:
             raise FreedError("the array was freed")
         return self._buffer
+
+
+class ViewIndexer:
+    """What `x.view` gives. Indexing it makes a cluster array that shares the bytes of `x`."""
+
+    def __init__(self, array: ClusterArray) -> None:
+        self._array = array
+
+    def __getitem__(self, index: Any) -> ClusterArray:
+        array = self._array
+        array._buffer_for(array._context)
+        selection = Selection(array.shape, array.dtype.itemsize, index)
+        if not selection.is_one_run:
+            raise ValueError(
+                f"a view is a contiguous run of elements, in order, and this index of shape "
+                f"{array.shape} does not pick one; x[index] fetches a copy of any slice"
+            )
+        return array._view(selection.region.start, selection.shape, array.dtype)
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        """Copies a cluster array on the nodes. Python also ends `x.view[index] += y` with this."""
+        if isinstance(values, ClusterArray):
+            _module("arithmetic.operators").assign(self[index], values)
+        else:
+            self[index][...] = values
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        raise TypeError("view takes an index, as in x.view[2:5]; for another type, use astype()")
+
+    __iter__ = None

@@ -8,7 +8,6 @@ Reference counts would tell sooner, but they differ between Pythons and between 
 from __future__ import annotations
 
 import dis
-import math
 import sys
 import warnings
 import weakref
@@ -17,6 +16,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from ..plan.slices import Selection
 
 _MOST_CALLERS = 4
 # After a call, these instructions can only return its result or a constant.
@@ -84,7 +85,7 @@ class _Fetch:
         copy, instead = f"{name}[{index}]", f"Pass {name}.view[{index}], which shares its bytes"
         if self._index is Ellipsis:
             copy, instead = f"all of {name}", f"Pass {name} itself, or a part from {name}.view"
-        elif not _is_one_run(self._shape, self._index):
+        elif not Selection(self._shape, 1, self._index).is_one_run:
             instead = (
                 f"{name}.view takes only a contiguous run, so keep the copy, and write it back "
                 f"with {copy} = copy"
@@ -123,9 +124,3 @@ def _spelled(index: Any) -> str:
         bounds = index.start, index.stop, index.step
         return ":".join("" if each is None else str(each) for each in bounds).removesuffix(":")
     return "..." if index is Ellipsis else str(index)
-
-
-def _is_one_run(shape: tuple[int, ...], index: Any) -> bool:
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    outline = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)  # never read
-    return bool(outline[index].flags.c_contiguous)

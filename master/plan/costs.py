@@ -32,6 +32,7 @@ class Offer(NamedTuple):
     halo: float = 0.0  # to trade bytes with the other devices, which all do at the same time
     master: float = _TASK_SECONDS
     once: float = 0.0  # what any split costs, among however many devices
+    split: float = _SPLIT_SECONDS  # likewise, but at every call
 
     @property
     def pace(self) -> float:
@@ -69,6 +70,7 @@ class _Group(NamedTuple):
     relayed_setup: float = 0.0
     halo: float = 0.0
     trunk: float = math.inf  # the streamed bytes' time on the master's one link
+    split: float = 0.0
 
     def including(self, offer: Offer) -> _Group:
         return _Group(
@@ -79,10 +81,11 @@ class _Group(NamedTuple):
             max(self.relayed_setup, offer.setup if offer.relays else 0),
             max(self.halo, offer.halo),
             min(self.trunk, offer.stream * offer.trunk_share),
+            offer.split,
         )
 
     def seconds(self, longest_share: float) -> float:
-        fixed = _SPLIT_SECONDS + self.join + self.halo
+        fixed = self.split + self.join + self.halo
         hop = min(self.relayed_setup, CHUNK_SECONDS) + _HOP_LOSS * self.relayed_setup
         setup = self.direct_setup + self.relayed_setup + hop * math.log2(self.size)
         # Computing and streaming never overlap fully, so the shorter still counts for a little.

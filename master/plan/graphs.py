@@ -24,6 +24,7 @@ from .tasks import (
     Interior,
     Launch,
     Local,
+    Offset,
     Origin,
     Port,
     PortedStep,
@@ -41,7 +42,7 @@ T = TypeVar("T")
 
 _NO_WINDOWS: Mapping[Window, int] = MappingProxyType({})
 _VALUES = frozenset(
-    [type(None), bytes, int, str, Local, Origin, Interior, Sampler, Variable, Source]
+    [type(None), bytes, int, str, Local, Origin, Interior, Offset, Sampler, Variable, Source]
 )
 _WRITERS = "write", "fill", "load", "copy", "reduce", "merge"  # each writes its first argument
 RUN_SPANS = 16 * wire.MAX_SPANS  # of a region in one run, whose message must not be too long
@@ -342,6 +343,9 @@ class _Encoder:
             elif kind is Origin:
                 start = max(-self._lead(argument.window) - argument.offset, 0)
                 argument = (start // ALIGNMENT).to_bytes(4, "little")
+            elif kind is Offset:
+                start = self._lead(argument.window) // argument.window.unit + argument.element
+                argument = start.to_bytes(4, "little")
             elif kind is Local:
                 argument = argument.nbytes
             elif kind is Sampler:

@@ -61,6 +61,10 @@ class Traits:
         return "cl_khr_fp64" in self.extensions
 
     @property
+    def has_long(self) -> bool:
+        return not self.is_embedded or "cles_khr_int64" in self.extensions
+
+    @property
     def arithmetic(self) -> tuple[str, str, str]:
         """Equal for devices that round alike."""
         return self.platform, self.model, self.driver

@@ -36,6 +36,10 @@ class Selection:
         self.box_shape = tuple(map(len, box))
         self.residue: Any = (*map(_within, picks, box), ...)
         self.fills_box = math.prod(self.box_shape) == selected.size
+        is_forward = all(pick.step > 0 or len(pick) == 1 for pick in picks)
+        self.is_one_run = not selected.size or (
+            is_forward and self.fills_box and len(self.region.spans) == 1
+        )
 
 
 def _picks(shape: tuple[int, ...], parts: tuple[Any, ...]) -> list[range]:

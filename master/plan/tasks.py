@@ -138,6 +138,13 @@ class Interior(NamedTuple):
     offset: int
 
 
+class Offset(NamedTuple):
+    """Passes how many elements into a window's block one of its array's lies, as an `int`."""
+
+    window: Window
+    element: int
+
+
 @dataclass(frozen=True)
 class Derived:
     """A buffer that `launch` fills through its `OUTPUT` argument, such as packed panels.
@@ -222,7 +229,9 @@ OUTPUT = Output()
 BufferArgument = Union[Read, Write, Window, Derived, Scratch, Known, Port]
 _BUFFERS = Read, Write, Window, Derived, Scratch, Known, Port
 # Bytes are passed by value.
-Argument = Union[BufferArgument, Origin, Interior, Sampler, Variable, Local, Output, bytes, None]
+Argument = Union[
+    BufferArgument, Origin, Interior, Offset, Sampler, Variable, Local, Output, bytes, None
+]
 
 
 class Launch(NamedTuple):

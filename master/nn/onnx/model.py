@@ -133,7 +133,8 @@ class Model:
                 listed = ", ".join(["samples", *(str(n or "any") for n in shape[1:])][: len(shape)])
                 raise ValueError(f"the input {name} takes shape ({listed}), not {array.shape}")
             if dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, dtype):
-                low, high, limits = int(np.min(array)), int(np.max(array)), np.iinfo(dtype)
+                values, limits = np.asarray(array), np.iinfo(dtype)
+                low, high = int(values.min()), int(values.max())
                 if low < limits.min or high > limits.max:
                     raise ValueError(
                         f"the input {name} takes {dtype}, which cannot hold {low} to {high}"

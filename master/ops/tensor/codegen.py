@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .expressions import BOOL, Expression, Terms, flattened
+from .expressions import BOOL, CALL, HALF, Expression, Terms, flattened
 from .operations import OPERATIONS
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
@@ -15,7 +15,8 @@ _LARGEST_LITERAL = 3.4e38  # VC4CL has no infinity
 
 
 def c_type(dtype: np.dtype[Any]) -> str:
-    if dtype.kind == "f":
+    """The type in which kernels hold such numbers. Of a half float, they hold the bits."""
+    if dtype.kind == "f" and dtype != HALF:
         return "double" if dtype.itemsize == 8 else "float"
     return "u" * (dtype.kind != "i") + _INTEGERS[dtype.itemsize]
 
@@ -41,8 +42,13 @@ def macros(terms: Terms, lanes: int, real: np.dtype[Any]) -> str:
         "RESULT": _with_lanes(result, lanes),
         "OTHER_TYPES": " ".join(f"DEFINE_ACCESS({name})" for name in sorted(types)),
     }
-    if any(term.operation == "power" and term.dtype.kind != "f" for term in terms):
-        defined["HAS_INTEGER_POWER"] = 1
+    for operation, dtype, _ in terms:
+        if operation == "power" and dtype.kind != "f":
+            defined["HAS_INTEGER_POWER"] = 1
+        elif operation == "floor_divide" and dtype.kind == "f":
+            defined["HAS_FLOORED_QUOTIENT"] = 1
+        elif dtype == HALF:
+            defined["HAS_HALF"] = 1
     text = "".join(f"#define {name} {body}\n" for name, body in defined.items())
     return "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in types) + text
 
@@ -113,6 +119,10 @@ def _statements(terms: Terms, lanes: int, names: Sequence[str]) -> tuple[list[st
             ]
             code = _code(operation, terms[inputs[-1]].dtype).format(*given, T=types[inputs[-1]])
             kind = truth if dtype == BOOL else kind
+        elif operation.startswith(CALL):
+            code = f"{operation.removeprefix(CALL)}({', '.join(f't{n}' for n in inputs)})"
+        elif operation == "cast" and HALF in (dtype, terms[inputs[0]].dtype):
+            code = f"{'to_half' if dtype == HALF else 'from_half'}(t{inputs[0]})"
         elif operation == "cast" and dtype == BOOL:
             code, kind = f"t{inputs[0]} != ({types[inputs[0]]})0", mask(terms[inputs[0]].dtype)
         elif operation == "cast":

@@ -10,16 +10,18 @@ import numpy as np
 from ...plan.views import View
 from .operations import OPERATIONS
 
-BOOL = np.dtype(bool)
+BOOL, HALF = np.dtype(bool), np.dtype(np.float16)
+CALL = "call "
 
 
 class Expression(NamedTuple):
     """One of OPERATIONS on its arguments, or else one of these:
 
     - "load": the elements of the view `leaf`.
-    - "scalar": the number whose bytes are `leaf`.
+    - "scalar": the number whose bytes are `leaf`, or that a `Variable` gives at each run.
     - "take": `leaf` is a view with one more axis, along which its argument, a load, picks.
-    - "cast": its argument, converted as C does.
+    - "cast": its argument, converted as C does. Half floats can only be loaded and cast.
+    - "call " and a name: any of OpenCL's functions, on one element at a time.
     - "variable": a number that the kernel has just computed, such as a convolution's sum.
     """
 
@@ -73,6 +75,18 @@ def scalar(value: Any, dtype: np.dtype[Any]) -> Expression:
 def applied(operation: str, *arguments: Expression) -> Expression:
     dtype = BOOL if OPERATIONS[operation].gives_bool else arguments[-1].dtype
     return Expression(operation, dtype, arguments)
+
+
+def cast(expression: Expression, dtype: np.dtype[Any]) -> Expression:
+    """Converts as NumPy does, in as many of C's casts as that takes."""
+    given = expression.dtype
+    if given == dtype:
+        return expression
+    if HALF in (given, dtype) and not given.kind == dtype.kind == "f":
+        expression = cast(expression, np.dtype(np.float32))
+    elif given.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 4:
+        expression = cast(expression, np.dtype(np.int32))  # so that a large number wraps round
+    return Expression("cast", dtype, (expression,))
 
 
 class Term(NamedTuple):

@@ -91,7 +91,8 @@ def _transpose(arch: Arch, y: View, x: View, axes: list[Axis]) -> Launch | None:
         _transpose_source(arch),
         "transpose",
         (count * ceiling(height, band), width),
-        *(x.buffer, x.start, x_matrix, x_row, y.buffer, y.start, y_matrix, y_row, height, band),
+        *(x.buffer, operands.start_of(x), x_matrix, x_row),
+        *(y.buffer, operands.start_of(y), y_matrix, y_row, height, band),
         weight=band,
         width=_BLOCK,
     )

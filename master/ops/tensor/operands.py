@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ...plan.tasks import Known
+from ...plan.tasks import Known, Offset, Window
 from ...plan.views import Shape, View
 from .arch import Arch
-from .expressions import BOOL, Terms, evaluate
+from .expressions import BOOL, CALL, Terms, evaluate
 from .operations import OPERATIONS
 
 AXES = 4  # along which a kernel steps through each operand
@@ -30,7 +30,7 @@ def lanes_for(arch: Arch, terms: Terms, leaves: Sequence[Any], steps: Sequence[i
     for operation, dtype, inputs in terms:
         if dtype not in (arch.dtype, BOOL) and (dtype.kind == "f" or not arch.has_any_vector):
             return 1
-        if operation == "take" and step_of[inputs[0]]:
+        if operation.startswith(CALL) or (operation == "take" and step_of[inputs[0]]):
             return 1
         if operation in OPERATIONS and dtype.kind in OPERATIONS[operation].scalar_kinds:
             return 1
@@ -44,6 +44,12 @@ def padded_axes(axes: list[Axis], count: int, views: int) -> list[Axis]:
     return [(1, (0,) * views)] * (count - len(axes)) + axes
 
 
+def start_of(view: View, distance: int = 0) -> int | Offset:
+    """A kernel's parameter for the element that lies so far from the view's first."""
+    start = view.start + distance
+    return Offset(view.buffer, start) if type(view.buffer) is Window else start
+
+
 def places(views: Sequence[View], axes: Sequence[Axis]) -> Iterator[list[tuple[Any, ...]]]:
     """Yields each view's buffer and STEPS, once for each launch that it takes to cover the axes.
 
@@ -54,7 +60,7 @@ def places(views: Sequence[View], axes: Sequence[Axis]) -> Iterator[list[tuple[A
         yield [
             (
                 view.buffer,
-                view.start + sum(i * steps[n] for i, (_, steps) in zip(index, outer)),
+                start_of(view, sum(i * steps[n] for i, (_, steps) in zip(index, outer))),
                 *(steps[n] for _, steps in reversed(inner)),
             )
             for n, view in enumerate(views)
@@ -72,7 +78,8 @@ def operand_parameters(
             parameters += next(remaining)
             parameters += (leaf.shape[-1], leaf.steps[-1]) if operation == "take" else ()
         elif operation == "scalar":
-            parameters.append(float(np.frombuffer(leaf, dtype)[0]) if dtype == arch.dtype else leaf)
+            is_real = dtype == arch.dtype and isinstance(leaf, bytes)
+            parameters.append(float(np.frombuffer(leaf, dtype)[0]) if is_real else leaf)
     return parameters
 
 
@@ -80,8 +87,10 @@ def example(terms: Terms, shape: Shape, lane_axis: int) -> tuple[list[Any], np.n
     """Makes leaves of known buffers, and the values that the terms then have.
 
     Only inputs whose result is moderate, and does not hang on rounding, can tell a wrong build from
-    a right one. Returns None if it finds none.
+    a right one. Returns None if it finds none, or if NumPy lacks one of the functions.
     """
+    if any(term.operation.startswith(CALL) for term in terms):
+        return None
     random = np.random.RandomState(len(terms))
     indices = {term.inputs[0] for term in terms if term.operation == "take"}
     drawn: list[Any] = []

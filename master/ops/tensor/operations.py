@@ -49,26 +49,34 @@ _IS_MINUS_ONE = "({T})-1 < 0 && {1} == ({T})-1"
 _REMAINDER = f"({{1}} == 0 || ({_IS_MINUS_ONE}) ? 0 : {{0}} % {{1}})"
 _FLOORED = "{r} != ({T})0 && ({r} < ({T})0) != ({1} < ({T})0) ? {r} + {1} : {r}"
 _GATE = "LIMITED({1} * {0} + {2}, ({T})0, ({T})1)"
-_SAME_NAME = "sqrt", "exp", "log", "log1p", "expm1", "floor", "ceil", "rint", "sin", "cos"
+_QUOTIENT = f"({{1}} == 0 ? 0 : {_IS_MINUS_ONE} ? -{{0}} : {{0}} / {{1}})"
+_WAS_ROUNDED_UP = f"({_REMAINDER} != 0 && ({{0}} < ({{T}})0) != ({{1}} < ({{T}})0))"
+# OpenCL's functions of real numbers that NumPy has too.
+_SAME_NAME = """sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil rint trunc sin cos tan sinh
+    cosh fabs asin acos atan asinh acosh atanh"""
+_SAME_NAME_OF_TWO = "atan2 hypot fmax fmin copysign"
 
 OPERATIONS = {
     "add": Elementwise("{0} + {1}", np.add),
     "subtract": Elementwise("{0} - {1}", np.subtract),
     "multiply": Elementwise("{0} * {1}", np.multiply),
-    "divide": Elementwise(
-        "{0} / {1}",
-        _truncated_quotient,
-        f"{{1}} == 0 ? 0 : {_IS_MINUS_ONE} ? -{{0}} : {{0}} / {{1}}",
-        scalar_kinds="iu",
+    "divide": Elementwise("{0} / {1}", _truncated_quotient, _QUOTIENT, scalar_kinds="iu"),
+    "floor_divide": Elementwise(
+        "floored_quotient({0}, {1})",
+        np.floor_divide,
+        f"{_QUOTIENT} - {_WAS_ROUNDED_UP}",
+        scalar_kinds="iuf",
     ),
     "fmod": Elementwise("fmod({0}, {1})", np.fmod, _REMAINDER, scalar_kinds="iuf"),
     "remainder": Elementwise(
-        _FLOORED.replace("{r}", "fmod({0}, {1})"),
+        "copysign(" + _FLOORED.replace("{r}", "fmod({0}, {1})") + ", {1})",
         np.remainder,
         _FLOORED.replace("{r}", _REMAINDER),
         scalar_kinds="iuf",
     ),
-    "power": Elementwise("pow({0}, {1})", _power, "integer_power({0}, {1})", scalar_kinds="iu"),
+    "power": Elementwise(
+        "pow({0}, {1})", _power, "integer_power({0}, {1}, {1} < 0)", scalar_kinds="iu"
+    ),
     # Unlike OpenCL's own, these keep NaN.
     "maximum": Elementwise("{0} > {1} || {0} != {0} ? {0} : {1}", np.maximum, "max({0}, {1})"),
     "minimum": Elementwise("{0} < {1} || {0} != {0} ? {0} : {1}", np.minimum, "min({0}, {1})"),
@@ -78,7 +86,12 @@ OPERATIONS = {
     "negative": Elementwise("-{0}", np.negative),
     "absolute": Elementwise("fabs({0})", np.absolute, "{0} < ({T})0 ? -{0} : {0}"),
     "sign": Elementwise("{0} > ({T})0 ? ({T})1 : {0} < ({T})0 ? ({T})-1 : {0}", np.sign),
-    **{name: _real(f"{name}({{0}})", getattr(np, name)) for name in _SAME_NAME},
+    **{name: _real(f"{name}({{0}})", getattr(np, name)) for name in _SAME_NAME.split()},
+    **{n: _real(f"{n}({{0}}, {{1}})", getattr(np, n)) for n in _SAME_NAME_OF_TWO.split()},
+    "rsqrt": _real("rsqrt({0})", lambda x: 1 / np.sqrt(x)),
+    "fma": _real("fma({0}, {1}, {2})", lambda a, b, c: a * b + c),
+    "mad": _real("mad({0}, {1}, {2})", lambda a, b, c: a * b + c),
+    "mix": _real("mix({0}, {1}, {2})", lambda a, b, share: a + (b - a) * share),
     "tanh": _real("TANH({0})", np.tanh),
     "erf": _real("ERF({0})", np.vectorize(math.erf, "d")),
     "sigmoid": _real("1 / (1 + exp(-{0}))", lambda x: 1 / (1 + np.exp(-x))),
@@ -100,5 +113,8 @@ OPERATIONS = {
     "and": Elementwise("{0} & {1}", np.bitwise_and, kinds="biu"),
     "or": Elementwise("{0} | {1}", np.bitwise_or, kinds="biu"),
     "xor": Elementwise("{0} ^ {1}", np.bitwise_xor, kinds="biu"),
+    "invert": Elementwise("~{0}", np.invert, kinds="iu"),
+    "left_shift": Elementwise("{0} << {1}", np.left_shift, kinds="iu"),
+    "right_shift": Elementwise("{0} >> {1}", np.right_shift, kinds="iu"),
     "where": Elementwise("{0} ? {1} : {2}", np.where, kinds="biuf"),
 }

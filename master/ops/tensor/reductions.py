@@ -41,10 +41,15 @@ def identity(kind: str, dtype: np.dtype[Any]) -> Any:
     return np.iinfo(dtype).min if kind == "maximum" else np.iinfo(dtype).max
 
 
-def reduce(arch: Arch, kind: str, y: View, expression: Expression, length: int) -> list[Launch]:
-    """Reduces the last axis, of `length` elements. In `y` that axis has one."""
+def reduce(
+    arch: Arch, kind: str, y: View, expression: Expression, length: int, count: int = 0
+) -> list[Launch]:
+    """Reduces the last axis, of `length` elements. In `y` that axis has one.
+
+    If the elements are partial sums, a mean is of the `count` numbers that went into them.
+    """
     dtype, launches = expression.dtype, list[Launch]()
-    divisor, rank = length if kind == "mean" else 1, len(y.shape)
+    divisor, rank = (count or length) if kind == "mean" else 1, len(y.shape)
     while True:
         terms, leaves = flattened(expression)
         views = operands.views_among(leaves)

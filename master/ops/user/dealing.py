@@ -11,10 +11,9 @@ from ...plan.ndrange import NDRange
 from ...plan.work_profile import EVEN, WorkProfile
 from ...runtime.device import RemoteDevice
 from ...runtime.memory.buffer import Buffer
+from ..shares import Shares
 from .fit import KernelState
 from .survey import Survey
-
-Shares = dict[RemoteDevice, float]
 
 LONG_SECONDS = 1.0
 _OVERLAP_SECONDS = 0.05  # what cutting a launch for one device must save

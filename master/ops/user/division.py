@@ -17,7 +17,6 @@ from ...plan.costs import (
     Choice,
     Offer,
     capped,
-    levelled,
     seconds_with,
 )
 from ...plan.placement import Part, Placement, Split
@@ -27,14 +26,14 @@ from ...plan.work_profile import EVEN
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Restrictions, offer
 from ...runtime.memory.buffer import Buffer
+from ..shares import FULLEST, Shares, by_speed, oldest_placement, with_timings
 from .arguments import Array
-from .dealing import Dealer, Shares
+from .dealing import Dealer
 from .explain import doubt_in_words
 from .fit import Fit, KernelState
 from .survey import Survey
 
 _BUILD_SECONDS = 0.5
-_FULLEST = 0.95  # of a device's memory, that its share of the cluster arrays may take
 _COMPARE_BYTES_PER_SECOND = 2e9  # copying a buffer on a node, and later comparing the two
 _SHIFT_BYTES = 1 << 20  # for smaller arrays, whole blocks cost less than one more build
 
@@ -113,7 +112,8 @@ class Divider:
         return total
 
     async def _shares(self, devices: list[RemoteDevice]) -> tuple[Shares, dict[str, str]]:
-        former = self._former = self._former_placement(devices)
+        sizes = ((array.buffer, array.nbytes) for array in self._resident)
+        former = self._former = oldest_placement(sizes, devices)
         parts: Parts = max(len(devices), 2)
         # Not by the shares, which follow timings: another axis would move all the arrays.
         self._axis = await self._survey.ask(Cutter.best_axis, parts)
@@ -156,49 +156,28 @@ class Divider:
         self, split: Split[RemoteDevice], part: Part, most: int, must_split: bool
     ) -> Split[RemoteDevice]:
         """Weighs the split against what the kernel's launches have taken since its last plan."""
-        work, offers, launches = math.prod(self._whole.size), dict(self._offers), 0.0
-        for device, rate in self._kernel.rates.items():
-            if rate.work and device in offers:
-                offers[device] = offers[device]._replace(compute=work * rate.seconds / rate.work)
-                launches += rate.work / work
-        if len(split.shares) == 1 and self._kernel.rates:
-            launches = max(launches, 1)  # this one, or many would be queued before any is timed
+        work = math.prod(self._whole.size)
+        offers, launches = with_timings(self._offers, self._kernel.rates, work, split)
         ideal = self._by_speed(Choice(offers, most, must_split).chosen, offers)
         if must_split and ideal.keys() != split.shares.keys():
             return replace(split, shares=ideal)
         seconds = functools.partial(self._seconds, offers=offers)
         return split.reviewed(Split(ideal, part), launches, seconds, self._move_seconds)
 
-    def _former_placement(self, devices: list[RemoteDevice]) -> Placement[RemoteDevice] | None:
-        """The oldest placement among the larger arrays, so that arrays used together agree."""
-        placed = [
-            (array.nbytes, placement)
-            for array in self._resident
-            if (placement := array.buffer.placement)
-            and placement.split.shares.keys() <= set(devices)
-        ]
-        largest = max((nbytes for nbytes, _ in placed), default=0)
-        large = (placement for nbytes, placement in placed if 4 * nbytes >= largest)
-        return min(large, key=lambda placement: placement.number, default=None)
-
     def _by_speed(
         self, chosen: Iterable[RemoteDevice], offers: dict[RemoteDevice, Offer]
     ) -> Shares:
         """Shares of the arrays, by speed and within memory. They keep the fleet's order."""
         taken = set(chosen)
-        speeds = {d: 1 / each.pace for d, each in offers.items() if d in taken}
-        # Shares of arrays last long, and a new set of devices has had few timings.
-        if self._resident and not (self._former and self._former.split.shares.keys() == taken):
-            speeds = levelled(speeds, lambda device: (device.traits, device.duty))
-        total = sum(speeds.values())
-        shares = {device: speed / total for device, speed in speeds.items()}
+        is_settled = self._former and self._former.split.shares.keys() == taken
+        shares = by_speed(taken, offers, is_new=bool(self._resident) and not is_settled)
         held = [
             max(loads, key=sum) for s, loads in zip(self._buffers, self._loads) if s.home is None
         ]
         if not (divided := sum(load.divided for load in held)):
             return self._profile.in_arrays(shares)
         fixed = sum(load.fixed for load in held)
-        caps = {d: max(_FULLEST * self._memory(d) - fixed, 0) / divided for d in shares}
+        caps = {d: max(FULLEST * self._memory(d) - fixed, 0) / divided for d in shares}
         return self._profile.in_arrays(capped(shares, caps))
 
     def _main_array(self) -> tuple[int | None, Part]:

@@ -99,7 +99,7 @@ class Operation(Event):
         """Ends its event, unless that has ended already."""
         if not self.done:
             self.value = value
-            self.tally.seconds += perf_counter() - self.times[0]
+            self.tally.seconds = perf_counter() - self.tally.started  # others may share it
             self._end(error, self._ended_at)
 
     def clear(self) -> None:

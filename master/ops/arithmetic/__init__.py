@@ -1,0 +1,1 @@
+"""Arithmetic on cluster arrays: operators, reductions and `evaluate`, on the tensor kernels."""
