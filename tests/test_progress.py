@@ -65,7 +65,7 @@ def test_a_pipe_gets_none(script):
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert "%" not in done.stdout + done.stderr
+    assert not re.search("%|elapsed", done.stdout + done.stderr)
 
 
 def test_a_notebook_gets_a_bar(script):

@@ -13,7 +13,7 @@ from commands import report as command_report
 from opencl_programs import compile_c, on, python, run_command, run_under, started
 from services import ROOT, wait_until
 
-FIELDS = {"name", "launches", "kernel_seconds", "work", "why_whole"}
+FIELDS = {"name", "launches", "kernel_seconds", "work", "why_whole", "why_slow"}
 FIELDS |= {"bytes_sent", "bytes_received", "bytes_between_nodes"}
 KERNELS = '''
 import os, sys, numpy as np, pyopencl as cl

@@ -6,6 +6,7 @@ import pytest
 
 from master.cli.run_report import as_text
 from master.opencl.report import KernelReport
+from master.plan.slowness import Turn
 from master.runtime.tally import Interval, Tally
 
 TOO_COSTLY = "it would cost more time than it saves"
@@ -42,6 +43,7 @@ def test_shares_are_of_all_work_items():
             "kernel_seconds": 1.5,
             "work": {"a": 0.101, "b": 0.899},
             "why_whole": "it has a single work-group",
+            "why_slow": None,
             "bytes_sent": 3,
             "bytes_received": 4,
             "bytes_between_nodes": 8,
@@ -67,6 +69,19 @@ def test_transfers_that_overlap_count_once():
     tally.traffic.sent = 10
     tally.traffic.events += [Interval("a", "upload", 0, 2), Interval("b", "relay", 1, 3)]
     assert "transfers took longer than computing: 3 s against 1 s" in as_text(report_of(tally))
+
+
+@pytest.mark.parametrize(("replanned", "is_named"), [(100, True), (20, False)])
+def test_it_names_what_slowed_most_of_a_kernels_launches(replanned, is_named):
+    report, turns = KernelReport(), []
+    for number in range(100):
+        changed = ["t"] * (number < replanned)
+        turns.append(Turn("k", 0, 0, 0.05 if changed else 0.01, 0.01, changed=changed))
+        (tally := launch({"a": 1}, 0.01)).note_history(turns)
+        report.add("k", tally)
+    cause = "k needs a new plan at each launch, for each new value of t"
+    assert (f"k: slow: {cause}" in as_text(report)) == is_named
+    assert (cause in (report.as_json()["kernels"][0]["why_slow"] or "")) == is_named
 
 
 def test_retries_and_unlike_devices_are_noted():
@@ -97,4 +112,4 @@ def test_its_memory_does_not_grow_with_launches():
         tallies = (launch({"a": 1}, why_whole=why, left_out={"b": why + "."}) for why in reasons)
         return len(pickle.dumps(report_of(*tallies)))
 
-    assert size(2000) == pytest.approx(size(20), abs=20)
+    assert size(2004) == pytest.approx(size(20), abs=20)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from ..runtime.report import FLOAT_SUMS, as_shares
+from ..plan.slowness import BRIEF_SECONDS, MOST_TURNS, Cause, Fault
+from ..runtime.report import FLOAT_SUMS, as_shares, describe_causes
 from ..runtime.tally import Tally
 
 # Reasons may quote indices, so that every launch could bring a new one.
 _MOST_REASONS = 4
 _NOT_WORTHWHILE = "it would cost more time than it saves"
-_BRIEF_SECONDS = 0.002  # about what it takes to hand out and collect the pieces of a launch
 
 
 class KernelTotals:
@@ -27,6 +27,9 @@ class KernelTotals:
         self._left_out: dict[str, str] = {}  # each device's latest reason
         self._arithmetics: set[tuple[str, str, str]] = set()
         self._sums_floats = False
+        self._latest: Tally | None = None  # unless it has been judged
+        self._judged = 0  # stretches of launches
+        self._causes: dict[tuple[Fault, str], tuple[Cause, int]] = {}  # and in how many stretches
 
     def add(self, tally: Tally) -> None:
         """Counts a launch that has ended."""
@@ -51,6 +54,15 @@ class KernelTotals:
                 self._left_out[device] = why
         self._arithmetics |= tally.arithmetics
         self._sums_floats |= tally.sums_floats
+        self._latest = tally
+        if self.launches % MOST_TURNS == 0:
+            self._judge_latest()
+
+    def slowness(self) -> list[str]:
+        """Names what held up the loops of at least half of its launches."""
+        self._judge_latest()
+        usual = (cause for cause, count in self._causes.values() if 2 * count >= self._judged)
+        return describe_causes(usual)
 
     @property
     def work(self) -> dict[str, float]:
@@ -64,6 +76,7 @@ class KernelTotals:
             "kernel_seconds": self.kernel_seconds,
             "work": self.work,
             "why_whole": "; ".join(self._why_whole) or None,
+            "why_slow": "; ".join(self.slowness()) or None,
             "bytes_sent": self.bytes_sent,
             "bytes_received": self.bytes_received,
             "bytes_between_nodes": self.bytes_between_nodes,
@@ -80,7 +93,7 @@ class KernelTotals:
             lines.append(f"{', '.join(devices)} left out{when}: {why}")
         each = self.kernel_seconds / self.launches
         could_gain = self.split_launches or _NOT_WORTHWHILE in devices_by_reason
-        if could_gain and 0 < each < _BRIEF_SECONDS:
+        if could_gain and 0 < each < BRIEF_SECONDS:
             lines.append(f"too brief to gain from more devices: {1000 * each:.2g} ms a launch")
         if self.transfer_seconds > self.kernel_seconds:
             lines.append(
@@ -95,7 +108,15 @@ class KernelTotals:
             lines.append("mixed unlike devices, which may round differently")
         if self._sums_floats:
             lines.append(FLOAT_SUMS)
-        return lines
+        return lines + [f"slow: {each}" for each in self.slowness()]
+
+    def _judge_latest(self) -> None:
+        tally, self._latest = self._latest, None
+        if tally:
+            self._judged += 1
+            for cause in (each for each in tally.slowness() if each.label == self.name):
+                _, count = self._causes.get(key := (cause.fault, cause.name), (cause, 0))
+                self._causes[key] = cause, count + 1
 
     def _in(self, count: int) -> str:
         return "" if count == self.launches else f" in {count} of {self.launches} launches"

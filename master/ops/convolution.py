@@ -82,6 +82,7 @@ class ConvolutionJob(BuiltinJob):
         self._recipe = ConvRecipe(layer, bool(self._bias), self._weights.home is None)
         self._reads_once = True
         self.buffers = [*operands, result]
+        self.names = *("x", "w", "bias")[: len(operands)], "the result"
 
     def graph_keys(self) -> Iterable[Hashable]:
         # With the filters themselves, as a graph uses the form of them that its devices keep.

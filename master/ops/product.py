@@ -57,6 +57,7 @@ class ProductJob(BuiltinJob):
         self.temporaries: list[Buffer] = []
         self._operands = a, b
         self._result, self.buffers = result, [a.buffer, b.buffer, result]
+        self.names = "a", "b", "the result"
         self._itemsize = dtype.itemsize
         self._whole = Extent(len(a.picks), a.rows, b.columns, a.columns)
         self._parts: dict[tuple[int, range, range, range], Matrices] = {}

@@ -14,7 +14,8 @@ from ..plan.hardware import Device
 from .execute.job import Job
 from .fleet import Fleet, Scope
 from .memory.buffer import Buffer
-from .queue.engine import Engine, ProgressBar
+from .queue.backlog import ProgressBar
+from .queue.engine import Engine
 from .queue.operation import Operation
 from .recovery.computations import JobCall
 from .recovery.durable import durable
@@ -74,7 +75,10 @@ class Context:
         if scope.outer and durable((*reads, *writes)) and self.fleet.within(scope):
             scope = self.lasting_scope  # or losing the view's nodes would lose the arrays
         call = JobCall(job, label, reads, writes, self.fleet, scope, self.lasting_scope)
-        return call.operation(self.journal, tally)
+        operation = call.operation(self.journal, tally)
+        if not tally:
+            operation.name_of = job.name_of
+        return operation
 
     def run(
         self,

@@ -6,13 +6,36 @@ They print as plain text. HTML and pictures are left to a `Renderer`, which disp
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ..plan.slowness import Cause, Fault
 from .tally import Tally
 
 FLOAT_SUMS = "split floating-point atomic sums, whose rounding depends on their order"
+_FAULTS = {
+    Fault.NUMPY: (
+        "{label} moves {names} to or from NumPy at each launch, and blocks: "
+        "pass cluster arrays, and get() them after the loop"
+    ),
+    Fault.THROUGH_MASTER: (
+        "{label} moves {names} between the master and the nodes at each launch: "
+        "read and write less often, or add memory if the nodes are full"
+    ),
+    Fault.BETWEEN_NODES: (
+        "{label} moves {names} between nodes at each launch: "
+        "have work-items read near where they write, or use fewer nodes"
+    ),
+    Fault.NEW_PLANS: (
+        "{label} needs a new plan at each launch, for each new value of {names}: "
+        "keep to a few values, or do more work in each launch"
+    ),
+    Fault.OVERHEAD: (
+        "launch overhead takes most of the loop, whose kernels average {milliseconds:.2g} ms: "
+        "do more work in each launch, and wait for results less often"
+    ),
+}
 
 
 class Picture(Protocol):
@@ -105,6 +128,11 @@ class Run:
         return self.wait()._tally.why_whole
 
     @property
+    def why_slow(self) -> str | None:
+        """Why the loop that led up to this run spends much of its time outside kernels, if so."""
+        return "; ".join(describe_causes(self.wait()._tally.slowness())) or None
+
+    @property
     def mixed(self) -> bool:
         """Whether devices of different models or drivers took part. They may round differently."""
         return len(self.wait()._tally.arithmetics) > 1
@@ -192,6 +220,19 @@ def describe_traffic(plan: Plan, device: str) -> list[str]:
     ]
 
 
+def describe_causes(causes: Iterable[Cause]) -> list[str]:
+    """Says what holds a loop up and what may help, in a line for each kernel and fault."""
+    groups: dict[tuple[Fault, str], list[Cause]] = {}
+    for cause in causes:
+        groups.setdefault((cause.fault, cause.label), []).append(cause)
+    lines = []
+    for (fault, label), own in groups.items():
+        names = (f"{e.name} ({format_size(e.nbytes)})" if e.nbytes else e.name for e in own)
+        listed, milliseconds = " and ".join(sorted(names)), 1000 * own[0].kernel_seconds
+        lines.append(_FAULTS[fault].format(label=label, names=listed, milliseconds=milliseconds))
+    return lines
+
+
 def remarks(report: Run | Plan) -> list[str]:
     """A line for each thing that limited or disturbed the work."""
     lines = [f"not split: {report.why_whole}"] if report.why_whole else []
@@ -205,6 +246,7 @@ def remarks(report: Run | Plan) -> list[str]:
             lines.append("mixed unlike devices, which may round differently")
         if report.sums_floats:
             lines.append(FLOAT_SUMS)
+        lines += (f"slow: {each}" for each in describe_causes(report._tally.slowness()))
     return lines
 
 

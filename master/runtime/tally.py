@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 from node.wire import MAX_PRINTED
 
+from ..plan.slowness import Cause, Movement, Turn, causes
 from .executor import Execution, Member
 
 logger = logging.getLogger("clspan")
 
 _MOST_INTERVALS = 20_000  # from runs; a long fit has millions
+_NOTHING: Mapping[int, int] = {}
 _COUNTING = threading.RLock()  # several threads may read one report at once
 
 
@@ -34,11 +36,16 @@ class Interval(NamedTuple):
 class Traffic:
     """The bytes that moved for an operation, and when its devices moved them or computed."""
 
-    __slots__ = ("between_nodes", "events", "received", "sent")
+    __slots__ = ("between_nodes", "events", "moved", "received", "sent")
 
     def __init__(self) -> None:
         self.sent = self.received = self.between_nodes = 0
         self.events: list[Interval] = []
+        self.moved: dict[int, int] = {}  # bytes by the id of their buffer, apart from a graph's
+
+    def note_moved(self, buffer: object, nbytes: int) -> None:
+        """Says whose bytes have travelled. The totals are counted where they do."""
+        self.moved[id(buffer)] = self.moved.get(id(buffer), 0) + nbytes
 
     def note(self, device: Member, kind: str, started: float, nbytes: int) -> None:
         """Adds a transfer that has just ended."""
@@ -68,6 +75,10 @@ class Tally:
     why_whole: str | None = None
     sums_floats = False  # it combined partial floating-point sums
     printed = b""  # by its kernels, once it has ended
+    graph_movements: Sequence[Movement] = ()  # that its command graph makes between nodes
+    changed: Sequence[str] = ()  # the arguments whose new values it had to be planned for
+    replanning_seconds = 0.0  # that this took
+    _history: tuple[Sequence[Turn], int] = (), 0  # the latest jobs, and how many reach up to it
     _echo: contextvars.Context | None = None
 
     def __init__(self, label: str = "") -> None:
@@ -100,6 +111,20 @@ class Tally:
         if (uncounted := self._uncounted) and not self._counts:
             return float(uncounted[0].value[0])
         return max(self.busy.values(), default=0.0)
+
+    @property
+    def moved(self) -> Mapping[int, int]:
+        """`traffic.moved`, without counting a repeated graph."""
+        return self._counts.traffic.moved if self._counts else _NOTHING
+
+    def note_history(self, turns: Sequence[Turn]) -> None:
+        """Takes the cluster's latest jobs, of which it is the last so far."""
+        self._history = turns, len(turns)
+
+    def slowness(self) -> list[Cause]:
+        """Finds why the loop that led up to it is slow, if it is."""
+        turns, count = self._history
+        return causes(turns[:count])
 
     def explain(self, left_out: dict[str, str], why_whole: str | None) -> None:
         """Takes a plan's reasons for leaving devices out, and for not splitting."""

@@ -21,6 +21,7 @@ from ...plan.tasks import Source
 from ...runtime.device import RemoteDevice
 from .builds import build
 from .data_bounds import DataBounds
+from .replans import Replans
 from .survey import Surveys, in_background, remember
 
 # Lane-cycles for one work-item of a kernel that has never run: without loops, and with them.
@@ -69,6 +70,7 @@ class KernelState:
 
     def __post_init__(self) -> None:
         self.surveys = Surveys(self.analysis)
+        self.replans = Replans()
         self.data_bounds = DataBounds(self.surveys)
         self._guessed_cycles: float = _GUESSED_CYCLES[self.facts.has_loops]
 

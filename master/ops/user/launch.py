@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Hashable, Iterable, Sequence
@@ -20,6 +21,7 @@ from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Frame, Interior, Launch, Local, Origin, Source, Task, Variable, Window
 from ...runtime.device import RemoteDevice
 from ...runtime.execute.job import Assignment, Job, Restrictions
+from ...runtime.memory.buffer import Buffer
 from ...runtime.report import Plan
 from ...runtime.tally import Traffic
 from .arguments import Array, ArrayPart, Binding
@@ -107,7 +109,11 @@ class LaunchJob(Job):
                     f"it does not build with the range functions replaced: {error}"
                 )
             return await self.plan(devices, restrictions)
-        self._key = planned_key(kernel, self._demand, self._binding, survey, fit.range is not given)
+        demand, binding, is_spread = self._demand, self._binding, fit.range is not given
+        self._key = planned_key(kernel, demand, binding, survey, is_spread)
+        changed = kernel.replans.changed(
+            self._key, kernel.facts, demand[:3], binding, question[1], survey, is_spread
+        )
         in_place = len(pieces) == len(division.pieces) and _are_apart(pieces)
         return Assignment(
             {device: list(map(self._task, listed)) for device, listed in division.pieces.items()},
@@ -117,6 +123,7 @@ class LaunchJob(Job):
             self._task(max(pieces, key=_memory)) if len(pieces) > 1 else None,
             in_place,
             any(frame.is_shared and frame.writes for piece in pieces for frame in piece.frames),
+            changed=changed,
         )
 
     async def admit(self, device: RemoteDevice) -> float:
@@ -138,6 +145,10 @@ class LaunchJob(Job):
 
     def planned_key(self) -> Hashable:
         return self._key
+
+    def name_of(self, buffer: Buffer) -> str:
+        held = (value.parameter.name for _, value in self._given.held if value.buffer is buffer)
+        return next(itertools.chain((a.name for a in self._arrays if a.buffer is buffer), held))
 
     def observe(self, device: RemoteDevice, work: float, seconds: float) -> None:
         self._kernel.rates.setdefault(device, KernelRate()).add(work, seconds, time.monotonic())

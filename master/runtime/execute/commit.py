@@ -24,12 +24,14 @@ async def commit(every: list[Result], traffic: Traffic) -> None:
             versions = settled.setdefault(array, [])
             versions.append(combined := Buffer(array.nbytes))
             stack.callback(combined.clear)
+            before = traffic.between_nodes
             if listed[0].reductions:
                 await combine.reduce(array, listed, combined, traffic)
-                continue
-            if listed[0].unit and len(listed) > 1:
-                await combine.merge(array, listed, combined, traffic)
-            versions += (result.version for result in listed)
+            else:
+                if listed[0].unit and len(listed) > 1:
+                    await combine.merge(array, listed, combined, traffic)
+                versions += (result.version for result in listed)
+            traffic.note_moved(array, traffic.between_nodes - before)
         await _adopt(settled)
 
 

@@ -82,6 +82,7 @@ class Dispatch:
 
     async def _plan(self) -> Assignment:
         restrictions, devices = self._restrictions, self._fleet.within(self._scope)
+        started = time.perf_counter()
         while True:
             if not devices or self._tally.retries:
                 for buffer in self._operation.reads:
@@ -99,6 +100,9 @@ class Dispatch:
                 break
             devices = self._fleet.within(self._scope)
         self._tally.explain(assignment.left_out, assignment.why_whole)
+        if assignment.changed:
+            self._tally.changed = assignment.changed
+            self._tally.replanning_seconds = time.perf_counter() - started
         return assignment
 
     def _leave_out_refusers(self, assignment: Assignment) -> bool:

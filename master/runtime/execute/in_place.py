@@ -15,13 +15,14 @@ from ...plan import graphs
 from ...plan.graphs import Command, CommandGraph, Exchange, Stage, Transfer
 from ...plan.patterns import ZEROS
 from ...plan.regions import EMPTY, Region
+from ...plan.slowness import Fault, Movement
 from ...plan.tasks import Launch, Read, Scratch, footprint, launches_of
 from ..device import Block, RemoteDevice
 from ..executor import Execution
 from ..fleet import Scope
 from ..memory import supply
 from ..memory.buffer import Buffer, Copy
-from ..memory.moves import QUEUED_BYTES
+from ..memory.moves import QUEUED_BYTES, travels
 from ..pool import reservation
 from ..tally import Tally, Traffic
 from .job import Assignment, Job, Restrictions, blame
@@ -82,7 +83,7 @@ class InPlaceRun:
                 members, graph, blocks = self._compile(moves)
                 new = {copy for copy in self._made if not copy.valid}
                 recording = Recording(self._job.buffers, new, blocks)
-                repeat = Repeat(self._job, assignment, graph, members, recording)
+                repeat = Repeat(self._job, assignment, graph, members, recording, self._far(moves))
                 execution = repeat.run_first(self._job, blocks, scope, tally)
                 recording.finish(self._commit(moves))
                 return execution, repeat
@@ -147,6 +148,16 @@ class InPlaceRun:
             for device, keys in zip(members, graph.slots)
         ]
         return list(members), graph, blocks
+
+    def _far(self, moves: dict[Copy, Sources]) -> list[Movement]:
+        """Sums, for each array, what the graph moves between nodes."""
+        totals = collections.Counter[Buffer]()
+        for copy, sources in moves.items():
+            for source, part in sources:
+                if source.block and travels(copy.on_device, source.block):
+                    totals[copy.buffer] += part.nbytes
+        name_of = self._job.name_of
+        return [Movement(Fault.BETWEEN_NODES, name_of(b), n, b.nbytes) for b, n in totals.items()]
 
     def _commit(self, moves: dict[Copy, Sources]) -> dict[Buffer, Region]:
         """Has the arrays show what the graph will leave. Returns what it writes of each."""

@@ -85,11 +85,13 @@ class Assignment:
     reads_ahead: bool = False  # later tasks' inputs are worth fetching early
     schedule: Schedule | None = None  # what the devices, in order, do together in place of tasks
     pipelines: PipelinePlan | None = None  # likewise
+    changed: Sequence[str] = ()  # the arguments whose new values called for this plan
 
 
 class Job(ABC):
     temporaries: Sequence[Buffer] = ()  # arrays that it made for itself, freed when it ends
     buffers: Sequence[Buffer] = ()  # all that it uses, in an order that jobs with its keys share
+    names: Sequence[str] = ()  # of those, as the user knows them
     arguments: Sequence[Any] = ()  # the values of its variables, which are named by position
     is_racy = False  # as last planned, running it again may give another result
 
@@ -112,6 +114,11 @@ class Job(ABC):
     def planned_key(self) -> Hashable:
         """The one of `graph_keys` that its last plan holds for, or None."""
         return next(iter(self.graph_keys()), None)
+
+    def name_of(self, buffer: Buffer) -> str:
+        """What a report calls one of its arrays."""
+        named = zip(self.buffers, self.names)
+        return next((name for each, name in named if each is buffer), "an array")
 
     def note_repeated(self, is_racy: bool) -> None:
         """Called in place of `plan`, when an earlier job's graph has run for it."""

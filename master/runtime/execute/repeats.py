@@ -11,6 +11,7 @@ from typing import Any
 from ...net.routes import open_route
 from ...plan.graphs import CommandGraph, Stage
 from ...plan.regions import EMPTY, Region
+from ...plan.slowness import Movement
 from ...plan.tasks import Launch
 from ..device import Block, RemoteDevice
 from ..executor import BoundGraph, Execution
@@ -85,8 +86,9 @@ class Repeat:
         graph: CommandGraph,
         members: list[RemoteDevice],
         recording: Recording,
+        movements: Sequence[Movement],
     ) -> None:
-        self.members, self.recording = members, recording
+        self.members, self.recording, self._movements = members, recording, movements
         self._parts, self._names = graph.parts, [variable.name for variable in graph.variables]
         self._is_racy = job.is_racy
         self._placements = [buffer.placement for buffer in job.buffers]
@@ -173,6 +175,7 @@ class Repeat:
                 tally.note_execution(execution, self._work)
                 self._note_success(execution, job)
 
+        tally.graph_movements = self._movements
         scalars = [job.arguments[name] for name in self._names]
         execution = bound.run(tally.label, scalars, scope.kernel_timeout)
         execution.when_done(note_end)

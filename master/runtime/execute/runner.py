@@ -166,6 +166,8 @@ class DeviceRunner:
             return
         array, block, layout = draft.array, draft.block, draft.layout
         there, pipe = written.within(layout), self.device.link.pipe
+        if array.home is not None:
+            self._traffic.note_moved(array, written.nbytes)
         if array.is_result and array.home is not None:
             await moves.move(array.home, written, block, there, self._traffic)
             return

@@ -25,7 +25,7 @@ from ..device import Block, RemoteDevice
 from ..losses import is_loss
 from ..pool import Owner
 from ..tally import Traffic
-from .moves import Place, move, move_on_master
+from .moves import Place, move, move_on_master, travels
 from .residence import Change, Residence, residence_of
 
 _generations = itertools.count()
@@ -156,6 +156,8 @@ class Copy:
 
 class Buffer:
     """Untyped bytes, and the copies of them. Each is valid in some copy, which may have failed."""
+
+    carried = 0  # the bytes that the user has read and written, since a job last used it
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -387,4 +389,6 @@ async def _supply(
     finally:
         if copy.block:
             copy.block.unpin()
+    if travels(target, copy.place):
+        traffic.note_moved(copy.buffer, part.nbytes)
     return True

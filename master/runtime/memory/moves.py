@@ -61,6 +61,12 @@ async def move(
                 )
 
 
+def travels(target: Block | Bytes, source: Place) -> bool:
+    """Whether a move is between two nodes, or between a node and the master."""
+    to, origin = (each.device.link if type(each) is Block else None for each in (target, source))
+    return to is not origin and type(source) is not Pattern
+
+
 def move_on_master(target: Bytes, to: Region, source: Bytes | Pattern, origin: Region) -> None:
     """`move`, between two places that are not on devices."""
     if isinstance(source, Pattern):

@@ -133,7 +133,9 @@ class _Downloader:
                 self._swarm.passing[holder, number] -= 1
                 source.unpin()
                 self._swarm.trunk.relays += 1
-            if not has_come:
+            if has_come:
+                self._traffic.note_moved(self._copy.buffer, to.nbytes)
+            else:
                 self._shunned.add(holder)
             self._settle(number, has_come)
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import threading
-from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any
 
 from ...errors import ClusterError
 from ..memory.buffer import Buffer
-from .event import POLL_SECONDS
+from .backlog import Backlog, ProgressBar
 from .loop import CANCEL_SECONDS
 from .operation import Operation
 from .sequencer import Recorder, Sequencer, mark_reported
@@ -22,30 +20,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
-class ProgressBar(Protocol):
-    """Shows how much of a long call is done. `display.progress.Progress` explains each method."""
-
-    def begin_part(self, start: float, share: float, note: str = "") -> None: ...
-    def show(self, label: str, fraction: float) -> None: ...
-    def close(self) -> None: ...
-
-
-class _PerThread(threading.local):
-    """Each thread's queued operations, from the first that is unfinished."""
-
-    def __init__(self) -> None:
-        self.backlog: deque[Operation] = deque()
-
-
 class Engine:
     """Passes operations to the sequencer's thread. Any thread may use it."""
 
     def __init__(self, journal: Recorder, new_progress: Callable[[], ProgressBar]) -> None:
-        self.new_progress = new_progress
         self._sequencer = Sequencer(journal)
         self._loop = self._sequencer.loop
         self._forks = len(_forks)
-        self._per_thread = _PerThread()
+        self._backlog = Backlog(new_progress)
 
     @property
     def closed(self) -> bool:
@@ -67,15 +49,11 @@ class Engine:
     def submit(self, operation: Operation, progress: ProgressBar | None = None) -> None:
         """Queues an operation. If it is a blocking one, also waits for it as `wait` does."""
         self.check_open()
-        backlog = self._per_thread.backlog
-        while backlog and backlog[0].done:
-            backlog.popleft()
+        backlog = self._backlog.drop_ended()
         if not operation.queued:
             return self.wait(operation, progress, start=True)
         if len(backlog) >= _QUEUE_DEPTH:
-            backlog[_QUEUE_DEPTH // 2].wait()
-            # Not only from the front, where one long operation may stay while thousands end.
-            backlog = self._per_thread.backlog = deque(each for each in backlog if not each.done)
+            backlog = self._backlog.hold_back()
         # One that needs the result of unfinished work cannot be keeping a node idle.
         can_wait = bool(backlog) and not set(backlog[-1].writes).isdisjoint(operation.reads)
         self._start(operation, can_wait)
@@ -121,8 +99,7 @@ class Engine:
                 self._start(operation)
             if not operation.done:
                 self._loop.wake()
-                if not operation.wait(POLL_SECONDS):
-                    self._wait_with_progress(operation, progress)
+                self._backlog.wait_for(operation, progress)
         except BaseException:
             self.cancel(operation)
             operation.wait(CANCEL_SECONDS)
@@ -156,19 +133,3 @@ class Engine:
     def _start(self, operation: Operation, can_wait: bool = False) -> None:
         if not self._loop.post(self._sequencer.add, operation, can_wait):
             operation.conclude(None, ClusterError("the cluster is closed"))
-
-    def _wait_with_progress(self, operation: Operation, shared: ProgressBar | None) -> None:
-        """An operation that only waits for others, such as a read, shows their progress."""
-        progress = shared or self.new_progress()
-        try:
-            while not operation.done:
-                has_own = operation.tally.fraction_done is not None
-                parts = [operation] if has_own else operation.after
-                fractions = [1 if each.done else each.tally.fraction_done for each in parts]
-                if any(each is not None for each in fractions):
-                    mean = sum(each or 0 for each in fractions) / len(parts)
-                    progress.show(parts[-1].tally.label, mean)
-                operation.wait(POLL_SECONDS)
-        finally:
-            if not shared:
-                progress.close()

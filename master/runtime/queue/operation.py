@@ -20,6 +20,8 @@ class Operation(Event):
     """
 
     _ended_at = 0.0
+    # Set for a job that is a whole call, and so may be a turn of the caller's loop.
+    name_of: Callable[[Buffer], str] | None = None
 
     def __init__(
         self,
@@ -95,6 +97,10 @@ class Operation(Event):
         """Dates its end, which a node may report some time after."""
         self._ended_at = when
 
+    def work_ended_at(self) -> float:
+        """The time that was noted, or else the present."""
+        return self._ended_at or perf_counter()
+
     def conclude(self, value: Any, error: BaseException | None) -> None:
         """Ends its event, unless that has ended already."""
         if not self.done:
@@ -106,3 +112,4 @@ class Operation(Event):
         """Drops its references to buffers and other operations, since a report may keep it."""
         self.reads = self.writes = self.after = self.prerequisites = ()
         self.body = self.repeat = self.entry = self._interrupt = self._on_issue = None
+        self.name_of = None

@@ -13,6 +13,7 @@ from ...net.outcome import Outcome, call_guarded
 from ..losses import is_loss
 from ..memory.buffer import Buffer
 from .event import COMPLETE, SUBMITTED, Event
+from .history import JobHistory
 from .loop import CANCEL_SECONDS, LoopThread
 from .operation import Operation
 from .order import BufferOrder
@@ -56,6 +57,7 @@ class Sequencer:
         # Each has the master's own bug, if one was met while it was unfinished.
         self.unfinished: dict[Operation, BaseException | None] = {}
         self._journal, self._order = journal, BufferOrder()
+        self._history = JobHistory()
         self._unordered: dict[Operation, None] = {}  # those that wait for prerequisites
         self._running: dict[Operation, object] = {}  # with its task, which the loop holds weakly
         # The calls to make when an operation is issued.
@@ -233,6 +235,8 @@ class Sequencer:
         operation.issue()
         self._journal.leave(operation, error)
         self._order.remove(operation)
+        if not error:
+            self._history.add(operation)
         if not operation.queued:
             for buffer in (*operation.reads, *operation.writes):
                 if buffer.home is not None:
