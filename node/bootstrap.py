@@ -43,7 +43,8 @@ def end_with_parent(parent: int) -> None:
         raise SystemExit
 
 
-def run(module: str) -> None:
+def run(module: str, *arguments: object) -> None:
+    """Calls `module.main` with the arguments."""
     if not can_run_nodes():
         sys.exit(f"clspan: {NEEDS_UNIX}")
     folder = Path(__file__).resolve().parent
@@ -57,7 +58,7 @@ def run(module: str) -> None:
         main = importlib.import_module(f"node.{module}").main
     except ModuleNotFoundError as error:
         sys.exit(f"{error}. Run: {sys.executable} -m pip install -r {folder / 'requirements.txt'}")
-    main()
+    main(*arguments)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,11 @@ class Graphs:
         for number, (device, graph, buffers, programs, routes) in enumerate(parts):
             tables = buffers, scalars, programs
             member = _Member(run, number, self._workers[device], tables, routes, limit)
-            own = self._kept[device, graph] if type(graph) is int else wire.unpack(graph)
+            if type(graph) is int:
+                own = self._kept[device, graph]
+            else:
+                own = wire.unpack(graph)
+                member.worker.use.note_in(len(graph))  # small arrays travel inside it
             steps += [(member, *step) for step in own]
         if len(parts) > 1:  # devices share routes, which carry bytes in the order of the graph
             steps.sort(key=lambda step: step[1])
@@ -146,6 +150,8 @@ class Graphs:
                     waits.append(history.transfers.pop(0).ticket)
         self._ledger.begin(ticket, member.run, member.number, tuple(writes), not is_move)
         limit = None if is_move else member.limit
+        if computes:
+            member.worker.use.queued_kernel = member.run.label
         member.worker.accept((wire.RUN, ticket, member.tables, waits, (), needs, limit, commands))
 
     def _start_exchange(
@@ -178,8 +184,9 @@ class Graphs:
             after += [each.ticket for each in history.transfers if _follows(own, each, first)]
             history.transfers.append(own)
             ledger.begin(ticket, member.run, member.number, (), is_cancellable=not is_awaited)
+            count = member.worker.use.note_in if is_receive else member.worker.use.note_out
             pending = PendingTransfer(
-                ticket, after, view, spans, receive, is_awaited and is_receive
+                ticket, after, view, spans, receive, is_awaited and is_receive, count
             )
             self._peers.start(member.routes[route], kind, pending)
 

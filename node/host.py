@@ -16,6 +16,7 @@ import uuid
 from pathlib import Path
 
 from . import caches, grants
+from .activity import NodeActivity
 from .arena import Budget
 from .drivers import find_devices
 from .limits import Limits
@@ -85,4 +86,5 @@ def survey(
             log.warning("warning: %s has a faulty driver. %s.", name, defect)
     identity = repr((_hardware_address(), allowed_addresses(), port)) if port else name
     tag = hashlib.sha256(identity.encode()).hexdigest()[:6]
-    return Host(name, tag, secrets.token_hex(8), found, Budget(memory), duty)
+    instance, activity = secrets.token_hex(8), NodeActivity(len(found))
+    return Host(name, tag, instance, found, Budget(memory), duty, activity)

@@ -13,6 +13,7 @@ from .printed import add_printed
 # master soon wants to know of a task, but seldom of one step of a loop, which is a kept graph.
 _DEEP_QUEUE = {False: 16, True: 4}  # by whether the run's graph is kept
 _GATHER_SECONDS_PER_RUN = 0.004
+UNLABELLED = "unnamed"  # an older master sends no labels
 
 
 class GraphRun:
@@ -22,6 +23,7 @@ class GraphRun:
         "cancellable",
         "failures",
         "is_kept",
+        "label",
         "printed",
         "remaining",
         "seconds",
@@ -29,8 +31,8 @@ class GraphRun:
         "values",
     )
 
-    def __init__(self, ticket: int, members: int, is_kept: bool) -> None:
-        self.ticket, self.is_kept = ticket, is_kept
+    def __init__(self, ticket: int, members: int, is_kept: bool, label: str) -> None:
+        self.ticket, self.is_kept, self.label = ticket, is_kept, label
         self.remaining = 0  # steps
         self.cancellable: list[int] = []
         self.seconds = [0.0] * members
@@ -65,6 +67,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.events: list[Any] = []  # that the master has yet to hear
+        self.label = UNLABELLED  # of the runs that are opened from now on
         self.ends = 0  # how many tickets have ended
         self.runs: dict[int, GraphRun] = {}  # the unfinished ones
         self.unfinished: dict[int, tuple[GraphRun, int, Any, bool]] = {}  # their steps
@@ -75,7 +78,7 @@ class Ledger:
 
     def open(self, ticket: int, members: int, is_kept: bool) -> GraphRun:
         """Begins a run. It cannot be reported until `end` is called with its own ticket."""
-        run = self.runs[ticket] = GraphRun(ticket, members, is_kept)
+        run = self.runs[ticket] = GraphRun(ticket, members, is_kept, self.label)
         self.begin(ticket, run, 0, (), False)
         return run
 

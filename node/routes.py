@@ -11,6 +11,7 @@ import selectors
 import socket
 import ssl
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from . import tcp_info, wire
@@ -28,7 +29,14 @@ class PendingTransfer:
     """What is left to move of a `send` or a `receive`."""
 
     def __init__(
-        self, ticket: int, after: Any, view: memoryview, spans: list[Any], tag: int, is_needed: bool
+        self,
+        ticket: int,
+        after: Any,
+        view: memoryview,
+        spans: list[Any],
+        tag: int,
+        is_needed: bool,
+        note_moved: Callable[[int], None],
     ) -> None:
         self.ticket = ticket
         self.after = after
@@ -36,12 +44,14 @@ class PendingTransfer:
         self.is_needed = is_needed  # whether later work fails with it
         self.spans = [span for span in reversed(spans) if span[0] < span[1]]
         self._view = view
+        self._note_moved = note_moved
 
     def peek(self, limit: int) -> memoryview:
         start, stop = self.spans[-1]
         return self._view[start : min(stop, start + limit)]
 
     def advance(self, count: int) -> None:
+        self._note_moved(count)
         start, stop = self.spans.pop()
         if start + count < stop:
             self.spans.append((start + count, stop))

@@ -10,6 +10,7 @@ import threading
 import time
 
 from . import network, wire
+from .activity import describe_master
 from .keys import ClusterKey
 from .session import Host, Session
 
@@ -120,7 +121,7 @@ class Server:
                 wire.send_message(connection, {"protocol": wire.PROTOCOL})
                 session.serve_data(connection)
             else:
-                self._serve_master(connection, peer)
+                self._serve_master(connection, peer, greeting.get("master"))
         except wire.ProtocolError as error:
             log.warning("dropped %s: %.200s", peer, error)
         except (ConnectionError, ssl.SSLError, socket.timeout, EOFError):
@@ -131,8 +132,9 @@ class Server:
             if not is_handed_over:
                 connection.close()
 
-    def _serve_master(self, connection: ssl.SSLSocket, peer: str) -> None:
+    def _serve_master(self, connection: ssl.SSLSocket, peer: str, identity: object) -> None:
         session = Session(self._host, connection, self._key.client)
+        self._host.activity.join(session.token, describe_master(identity, peer), session.uses)
         self._sessions[session.token] = session, threading.current_thread()
         self.has_served = True
         log.info("master %s connected", peer)
@@ -141,6 +143,7 @@ class Server:
             wire.send_message(connection, {**session.description(), **place})
             session.serve()
         finally:
+            self._host.activity.leave(session.token)
             session.close()
             del self._sessions[session.token]
             log.info("master %s left", peer)

@@ -48,8 +48,10 @@ def memory_size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="service.py", description=__doc__)
+def parse_options(
+    arguments: list[str] | None = None, command: str = "service.py"
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=command, description=__doc__)
     add = parser.add_argument
     add("--port", type=int, default=wire.DEFAULT_PORT, help="0 picks one (default: %(default)s)")
     add("--name", help="how masters show this node (default: the host name)")
@@ -107,8 +109,9 @@ def serve(options: argparse.Namespace, wakeup: socket.socket) -> None:
             server.poll(0.5)
 
 
-def main() -> None:
-    options = parse_options()
+def main(arguments: list[str] | None = None, command: str = "service.py") -> None:
+    """Serves until a signal comes. `command` is what the help and its errors call the service."""
+    options = parse_options(arguments, command)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%F %T")
     # It would repeat itself at each retry, and describe every stranger's malformed packet.
     logging.getLogger("zeroconf").setLevel(logging.CRITICAL)

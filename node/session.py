@@ -9,23 +9,26 @@ import selectors
 import socket
 import ssl
 import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import rpyc
 from rpyc.core.consts import HANDLE_CLOSE
 
 from . import status, wire
+from .activity import DeviceUse, NodeActivity, short_name
 from .arena import Arena, Budget
 from .control import Control
 from .drivers import Found
 from .graphs import Graphs
-from .ledger import Ledger
+from .ledger import UNLABELLED, Ledger
 from .limits import LOOK_SECONDS, Limits
 from .peers import Peers
 from .version import VERSION
 from .workers import Worker
 
 _REST_SECONDS = 0.001
+_COUNTED_BYTES = 256 << 10  # at a time, so that a long transfer on a slow link shows a steady rate
 
 
 class Host(NamedTuple):
@@ -37,6 +40,7 @@ class Host(NamedTuple):
     devices: list[Found]
     budget: Budget
     duty: float
+    activity: NodeActivity
 
 
 class _ExchangeConnection(rpyc.Connection):  # type: ignore[misc]
@@ -73,9 +77,10 @@ class Session(rpyc.Service):  # type: ignore[misc]
         self._selector.register(control, selectors.EVENT_READ)
         limits = Limits.from_environment()
         self._workers = [
-            Worker(device, host.duty, self.arena, self._selector, self._ledger, limits)
-            for device in host.devices
+            Worker(device, host.duty, self.arena, self._selector, self._ledger, limits, use)
+            for device, use in zip(host.devices, map(DeviceUse, host.activity.meters))
         ]
+        self._owners: dict[int, DeviceUse] = {}  # by buffer: whose traffic its transfers are
         self.peers = Peers(tls, handover, self._selector, self._ledger)
         self._graphs = Graphs(self._workers, self.peers, self.arena, self._ledger)
 
@@ -83,7 +88,7 @@ class Session(rpyc.Service):  # type: ignore[misc]
         return {
             "protocol": wire.PROTOCOL,
             "version": VERSION,
-            "extras": [wire.STATUS],
+            "extras": [wire.STATUS, wire.LABEL],
             "session": self.token,
             "name": self._host.name,
             "tag": self._host.tag,
@@ -93,6 +98,10 @@ class Session(rpyc.Service):  # type: ignore[misc]
             "duty": self._host.duty,
             "devices": [device.traits for device in self._host.devices],
         }
+
+    def uses(self, now: float) -> list[dict[str, Any] | None]:
+        """What this master does on each device. Any thread may call this."""
+        return [worker.describe(now) for worker in self._workers]
 
     def serve(self) -> None:
         """Returns by raising, when the master leaves."""
@@ -157,23 +166,36 @@ class Session(rpyc.Service):  # type: ignore[misc]
         kind = message[0]
         if kind == wire.RUN:
             self._graphs.run(*message[1:])
+        elif kind == wire.LABEL:
+            self._ledger.label = short_name(message[1]) or UNLABELLED
         elif kind == wire.KEEP:
             self._graphs.keep(*message[1:])
         elif kind == wire.CANCEL:
             self._graphs.cancel(message[1])
         elif kind == wire.LEASE:
-            self._ledger.end(message[1], None, self.arena.lease(*message[2:]))
+            self._ledger.end(message[1], None, self._lease(*message[2:]))
         elif kind in (wire.RELEASE, wire.FORGET):
-            self._graphs.release(message[3] if kind == wire.RELEASE else ())
+            if kind == wire.RELEASE:
+                self._graphs.release(message[3])
+                for buffer in message[3]:
+                    self._owners.pop(buffer, None)
             self._workers[message[2]].accept(message)
         elif kind == wire.DEFINE:
             self._workers[message[1]].accept(message)
         elif kind == wire.STATUS:
-            self._ledger.end(message[1], None, status.read())
+            answer = {**status.read(), **self._host.activity.report(self.token)}
+            self._ledger.end(message[1], None, answer)
         elif kind in (wire.INTRODUCE, wire.ATTACH, wire.PART):
             self.peers.accept(message)
         else:
             raise wire.ProtocolError(f"unknown message {kind!r}")
+
+    def _lease(self, nbytes: int, used: int, device: int = 0) -> int | None:
+        buffer = self.arena.lease(nbytes, used)
+        if buffer is not None:
+            use = self._owners[buffer] = self._workers[device].use
+            use.has_begun = True
+        return buffer
 
     def serve_data(self, stream: socket.socket) -> None:
         """Moves raw bytes between a data connection and the arena. Returns by raising."""
@@ -182,10 +204,11 @@ class Session(rpyc.Service):  # type: ignore[misc]
             kind, buffer, packed_spans, acknowledge = wire.receive_message(stream)
             view = self.arena.view(buffer)
             spans = wire.spans_in(view, packed_spans)
+            use = self._owners.get(buffer) or self._workers[0].use  # it may be being released
             if kind == wire.UPLOAD:
-                wire.receive_spans(stream, view, spans)
+                wire.receive_spans(stream, view, _counted(spans, use.note_in))
             else:
-                wire.send_spans(stream, view, spans)
+                wire.send_spans(stream, view, _counted(spans, use.note_out))
             del view  # or an idle connection would keep a released buffer mapped
             if acknowledge:
                 wire.send_message(stream, None)
@@ -198,8 +221,25 @@ class Session(rpyc.Service):  # type: ignore[misc]
         for worker in self._workers:
             if worker.is_running:
                 worker.stop()
+            worker.use.end_work()
         for connection in [self._control, *self._streams]:
             wire.hang_up(connection)
         self.peers.close()
         self._selector.close()
         self.arena.close()
+
+
+def _counted(spans: list[Any], note_moved: Callable[[int], None]) -> Iterator[tuple[int, int]]:
+    """Yields the spans, with long ones cut up, and reports their bytes as they are taken."""
+    uncounted = 0
+    for start, stop in spans:
+        while stop - start > _COUNTED_BYTES:
+            yield start, start + _COUNTED_BYTES
+            start += _COUNTED_BYTES
+            note_moved(_COUNTED_BYTES)
+        yield start, stop
+        uncounted += stop - start
+        if uncounted >= _COUNTED_BYTES:
+            note_moved(uncounted)
+            uncounted = 0
+    note_moved(uncounted)

@@ -15,6 +15,7 @@ from collections import deque
 from typing import Any
 
 from . import bootstrap, caches, wire
+from .activity import DeviceUse
 from .arena import Arena
 from .drivers import Found, describe_exit
 from .ledger import Ledger
@@ -43,7 +44,9 @@ class Worker:
         selector: selectors.BaseSelector,
         ledger: Ledger,
         limits: Limits,
+        use: DeviceUse,
     ) -> None:
+        self.use = use
         self._device = device
         self._duty = duty
         self._arena = arena
@@ -138,6 +141,15 @@ class Worker:
     def has_backlog(self) -> bool:
         return len(self._unanswered) >= _BACKLOG
 
+    def describe(self, now: float) -> dict[str, Any] | None:
+        """What it is doing and has done, or None if it has had no use. Any thread may call this."""
+        if not self.use.has_begun:
+            return None
+        label = None
+        with contextlib.suppress(LookupError):  # it is idle, or not on a run
+            label = self._ledger.unfinished[self._unanswered[0][1]][0].label
+        return {"running": label, "is_compiling": self.is_compiling, **self.use.history(now)}
+
     def _release(self) -> None:
         """Passes on the messages that no transfer holds back."""
         while self._held:
@@ -169,6 +181,8 @@ class Worker:
         if message[0] == wire.DEFINE:
             self._definitions[message[2]] = message
         else:
+            if not self._unanswered:
+                self.use.begin_work()
             self._unanswered.append(message)
         self._unsent += wire.pack(message)
 
@@ -203,6 +217,10 @@ class Worker:
             del self._definitions[message[3]]
             for subject in [each for each in self._past_limits if each[0] == message[3]]:
                 del self._past_limits[subject]
+        elif value and value[1]:  # small arrays travel back inside the answer
+            self.use.note_out(sum(len(each) for each in value[1] if type(each) is bytes))
+        if not self._unanswered:
+            self.use.end_work(bool(self._held))
         self._cancelled.pop(ticket, None)
         self._next_ticket, self._has_compiled = ticket + 1, False
         self._ledger.end(ticket, failure, value, is_inherited=True)

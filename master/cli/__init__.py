@@ -6,22 +6,27 @@ import argparse
 import errno
 import importlib
 import os
+import re
 import sys
 
 from node import replaced
 from node.version import VERSION
 
 from ..errors import ClusterError
-from . import run
+from ..net import identity
+from . import node, run
 from .terminal import escape_log, escape_unencodable, printable_lines
 
-_COMMANDS = "run", "deploy", "key", "nodes", "doctor", "bench"
+_COMMANDS = "run", "deploy", "key", "node", "nodes", "doctor", "bench"
 _EXIT_CODES = "exit codes: 0 all is well, 1 something failed, 2 bad arguments, 130 interrupted"
 _CLOSED_PIPE = 141  # as the shell reports SIGPIPE, for `clspan nodes | head`
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["node"]:  # the service has its own options, log and exit codes
+        return node.serve(sys.argv[2:])
     options = _parse(sys.argv[1:])
+    identity.name_program(_program_name(options))
     replaced.restore(os.environ)  # under `clspan run`, it is still this machine that we look at
     escape_log()
     escape_unencodable()
@@ -53,6 +58,15 @@ def _parse(words: list[str]) -> argparse.Namespace:
         return parser.parse_args(words, argparse.Namespace(program=[]))
     ours, program = run.split_arguments(words[1:])
     return parser.parse_args(["run", *ours], argparse.Namespace(program=program))
+
+
+def _program_name(options: argparse.Namespace) -> str:
+    """What nodes call this master: the program of `clspan run`, or else the subcommand."""
+    if not options.program:
+        return f"clspan {options.command}"
+    program, *arguments = map(os.path.basename, options.program)
+    scripts = (word for word in arguments if re.fullmatch(r"\S+\.py", word))
+    return str(next(scripts, program) if program.startswith("python") else program)
 
 
 def _is_closed_pipe(error: Exception) -> bool:

@@ -17,7 +17,7 @@ from ..cluster import Cluster
 from ..net.addresses import Address
 from ..runtime.context import Context
 from . import doctor_network as network
-from . import terminal
+from . import doctor_throttling, terminal
 from .doctor_findings import FAILED, OK, WARNING, Check, Finding
 from .known_answer import generate
 from .scan import NodeScan, only_on
@@ -102,6 +102,8 @@ def _examine(options: argparse.Namespace) -> Iterator[Finding]:
             has_working_node |= finding[:2] == ("kernel", OK)
             yield finding
 
+    fix = "check that `vcgencmd get_throttled` answers"
+    yield from Check("throttling", doctor_throttling.this_machine, _QUICK_SECONDS, fix).findings()
     found = drivers.findings()
     for finding in found:
         if finding.status == FAILED and has_working_node:
@@ -172,6 +174,7 @@ def _nodes(
                 release = f"clspan {version}" if version else "an earlier clspan"
                 detail = f"{accepts} and can be used, but runs {release}"
                 yield Finding("node", WARNING, detail, _UPGRADE)
+        yield from doctor_throttling.nodes(scan.context)
         yield from _kernels(scan.context, timeout, _KERNEL_FIX)
 
 

@@ -24,7 +24,7 @@ _BROWSE_SECONDS = 1.5  # where a firewall drops direct answers, multicast ones t
 _ANSWER_SECONDS = 8  # longer than a dial may take, but for looking up a name
 
 NO_NODES = (
-    "no node was found. Start one with `python -m node.service` or `clspan deploy`; "
+    "no node was found. Start one with `clspan node` or `clspan deploy`; "
     "where multicast does not pass, name the nodes as arguments or in CLSPAN_NODES"
 )
 

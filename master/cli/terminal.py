@@ -10,7 +10,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from ..display.markup import printable
@@ -70,6 +70,18 @@ def _seconds(word: str) -> float:
     if not 0 < value <= 3600:
         raise argparse.ArgumentTypeError(f"give seconds above 0 and up to 3600, not {word!r}")
     return value
+
+
+def at_least(least: int, most: float = math.inf) -> Callable[[str], int]:
+    """The type of an option that is a whole number."""
+
+    def whole_number(word: str) -> int:
+        if not (word.isdecimal() and least <= int(word) <= most):
+            limits = f"from {least} to {most}" if most < math.inf else f"of {least} or more"
+            raise argparse.ArgumentTypeError(f"give a whole number {limits}, not {word!r}")
+        return int(word)
+
+    return whole_number
 
 
 def printable_lines(text: object) -> str:

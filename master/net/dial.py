@@ -14,6 +14,7 @@ from node import wire
 from node.keys import ClusterKey
 
 from ..errors import AuthError, ClusterError
+from . import identity
 from .addresses import Address
 from .pipes import Pipe, SocketPipe
 
@@ -95,7 +96,7 @@ def _connect(family: int, target: Any, key: ClusterKey) -> ssl.SSLSocket:
             raise ConnectionError(f"it does not answer as a clspan node ({error.reason})") from None
 
 
-def _greet(connection: socket.socket, **greeting: str | None) -> dict[str, Any]:
+def _greet(connection: socket.socket, **greeting: object) -> dict[str, Any]:
     """Exchanges greetings on a new connection, and checks the protocol's number."""
     wire.send_message(connection, {"protocol": wire.PROTOCOL, **greeting})
     reply: dict[str, Any] = wire.receive_message(connection)
@@ -114,7 +115,7 @@ def _open_session(
 ) -> SessionSockets:
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(control)
-        description = _greet(control, instance=instance)
+        description = _greet(control, instance=instance, master=identity.describe())
         if instance not in (None, description["instance"]):
             raise ConnectionError("another node answers at its address")
         description["cipher"] = (control.cipher() or [None])[0]

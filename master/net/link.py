@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import socket
 import time
@@ -17,11 +18,13 @@ from node import wire
 from ..errors import ClusterError
 from .dial import SessionSockets
 from .failures import Failures
+from .identity import encodable
 from .outcome import Outcome, call_guarded
 from .pipes import SharedPipe
 
 # Counted in beats rather than seconds, so that a pause of the master does not condemn its nodes.
 _SILENT_BEATS = 6
+_STATUS_SECONDS = 2
 _EXCHANGE_BYTES = 1 << 20
 # Repeated runs for a node with this many in hand wait for its next reply, which comes by the time
 # that half are done. A call costs far more than a run does.
@@ -135,6 +138,11 @@ def _receive_handover(control: socket.socket) -> socket.socket:
     return handover
 
 
+@functools.lru_cache(maxsize=256)
+def _label_message(label: str) -> bytes:
+    return wire.pack((wire.LABEL, encodable(label)))
+
+
 class Link:
     """The connection to one node. After `start`, it is used only in the event loop."""
 
@@ -155,6 +163,10 @@ class Link:
         self._pending: dict[int, Call] = {}
         self.failures = Failures()
         self._outbox: list[bytes] = []
+        # Only a service can be watched, so a private node is spared what watchers need.
+        extras = () if isinstance(self.pipe, SharedPipe) else self.description.get("extras", ())
+        self._takes_labels = wire.LABEL in extras
+        self._label = ""  # the last that the node was told
         self._unanswered = 0
         self._refusals: int | None = None
         self._flush_is_due = False
@@ -186,11 +198,26 @@ class Link:
         self.submit(request, wire.pack((kind, request.ticket, *fields)))
         return request
 
+    def lease(self, device: int, nbytes: int, used: int) -> Outcome:
+        """Asks for memory. The outcome is a buffer's id, or None if the node has no room."""
+        return self.ask(wire.LEASE, nbytes, used, *([device] if self._takes_labels else []))
+
+    async def status(self) -> dict[str, Any]:
+        """The node's load, health and activity. It is empty if the node does not tell in time."""
+        if wire.STATUS not in self.description.get("extras", ()):
+            return {}
+        answer = self.ask(wire.STATUS)
+        await answer.settled(_STATUS_SECONDS)
+        return answer.value or {}
+
     def submit(self, request: Call, message: bytes, can_wait: bool = False) -> None:
         """Sends a packed message. One that `can_wait` does, if the node has plenty to do."""
         if self.ended.done:
             self._answer_lost(request)
             return
+        if request.label != self._label and request.label and self._takes_labels:
+            self._label = request.label
+            message = _label_message(request.label) + message
         self._pending[request.ticket] = request
         self._outbox.append(message)
         if not (can_wait and len(self._pending) - len(self._outbox) >= _BACKLOG):
