@@ -1,27 +1,36 @@
 """`clspan nodes`, `clspan bench`, and what the subcommands share."""
 
+import contextlib
+import getpass
 import json
 import os
+import pty
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 from commands import COMMAND, clspan, report
-from machines import Lan
+from machines import ENDLESS, Lan, Master
 from services import ROOT, wait_until
 
 from master import KernelError
 from master.cli import bench, bench_jobs, known_answer, main, terminal
+from master.cli.nodes_report import NodeLister
+from master.cli.scan import NodeScan
+from master.net.addresses import parse_addresses
 from node import status
+from node.keys import ClusterKey
 from node.version import VERSION
 
 
 def call(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["clspan", *arguments])
     monkeypatch.setattr("master.cli.escape_log", lambda: None)
+    monkeypatch.setattr("master.net.identity._program", None)  # so that it is put back
     with pytest.raises(SystemExit) as ending:
         main()
     return ending.value.code
@@ -42,7 +51,10 @@ def altered_node(folder, file, old, new):
         (["nodes", "a:99999"], "the port must be"),
         (["nodes", ""], "names no node"),
         (["nodes", "--interval", "nan"], "give seconds"),
+        (["nodes", "--watch", "--count", "0"], "give a whole number of 1 or more"),
+        (["nodes", "--count", "2"], "--count needs --watch"),
         (["bench", "--seconds", "0"], "give seconds"),
+        (["bench", "--repeats", "4"], "give a whole number from 5"),
         (["doctor", "--port", "x"], "give a port"),
     ],
 )
@@ -102,13 +114,10 @@ def test_the_known_answer_is_that_of_single_steps():
         states = states * np.uint32(1664525) + np.uint32(1013904223)
 
 
-def test_counts_and_limits():
+def test_counts_of_nodes():
     assert bench.node_counts(3) == [1, 2, 3]
     assert bench.node_counts(16) == [1, 2, 4, 8, 16]
     assert bench.node_counts(20) == [1, 2, 4, 8, 16, 20]
-    assert bench_jobs.limit(1, 0.9, 0.6) == "devices"
-    assert bench_jobs.limit(1, 0.6, 0.9) == "network"
-    assert bench_jobs.limit(1, 0.1, 0.3) == "overhead"
 
 
 @pytest.mark.slow
@@ -136,8 +145,112 @@ def test_nodes_lists_devices_and_refusals(services, start_service, tmp_path):
 @pytest.mark.systems
 def test_a_node_that_knows_no_status_is_not_asked(start_service, tmp_path):
     old = start_service(script=altered_node(tmp_path, "session.py", '"extras"', '"other"'))
-    code, found = report("nodes", "--no-speed", old.address)
+    code, found = report("nodes", "--watch", "--count", 1, "--interval", 0.1, old.address)
     assert code == 0 and found["nodes"][0]["load"] is None
+    assert found["nodes"][0]["devices"][0]["busy"] is None
+
+
+@pytest.mark.slow
+def test_watch_shows_a_long_kernel_while_it_runs_and_whose_it_is(services):
+    address, size = services[0].address, 3 << 20
+    script = r"sys.argv[0] = '/home/ana/heat\x1b[2J\udcff.py'"
+    with NodeScan(parse_addresses(address), ClusterKey()) as scan:
+        lister, link = NodeLister(scan, measures=False), scan.context.fleet.devices[0].link
+
+        def look():
+            return lister.look()["nodes"][0]["devices"][0]
+
+        def doing():
+            return [(each["state"], each["kernel"]) for each in look()["masters"] or ()]
+
+        def traffic():
+            (device,) = scan.context.engine.call(lambda _: link.status())["devices"]
+            return np.array([device["bytes_in"], device["bytes_out"]])
+
+        assert look()["busy"] is None
+        with Master(before=script) as master:
+            master.connect(repr([address]))
+            before = traffic()
+            master(f"(x := cluster.array(np.ones({size}, np.uint8))).get().size")
+            wait_until(lambda: (traffic() - before >= size).all())
+            assert (traffic() - before < 1.01 * size).all()
+            wait_until(lambda: doing() == [("idle", None)])
+
+            master("(a := np.ones((8, 8), np.float32)).size")
+            master("cluster.matmul(a, a).size")
+            assert doing() == [("computing", "matmul")]
+
+            master.send(f"cluster.program({ENDLESS!r}).f((1,), (1,), np.zeros(2, np.int32))")
+            wait_until(lambda: doing() == [("computing", "f")] and look()["busy"] > 0.999)
+            (owner,) = look()["masters"]
+            assert (owner["user"], owner["pid"]) == (getpass.getuser(), master.process.pid)
+            done = clspan("nodes", address, "--watch", "--count", 2, "--interval", 0.05)
+        wait_until(lambda: not doing() and look()["busy"] == 0)
+    assert done.returncode == 0 and "\x1b" not in done.stdout
+    assert done.stdout.count(rf" heat\x1b[2J\udcff.py ({master.process.pid})") == 2
+
+
+@pytest.mark.slow
+def test_traffic_between_nodes_is_counted(cluster):
+    def traffic():
+        context = cluster._context
+        links = [device.link for device in context.fleet.devices]
+        answers = [context.engine.call(lambda _, link=link: link.status()) for link in links]
+        return np.array(
+            [[a["devices"][0][way] for way in ("bytes_in", "bytes_out")] for a in answers]
+        )
+
+    x = cluster.on("a").array(np.ones(1 << 19, np.uint8))
+    first = "kernel void first(global const uchar *x, global int *y) { y[0] = x[y[0]]; }"
+    before = traffic()
+    run = cluster.on("b").program(first).first((1,), None, x, np.zeros(1, np.int32))
+    (_, from_a), (to_b, _) = traffic() - before
+    assert run.bytes_between_nodes and min(from_a, to_b) >= run.bytes_between_nodes
+
+
+@pytest.mark.slow
+def test_clspan_node_on_an_imitated_pi_is_watched_on_a_terminal(start_service, tmp_path):
+    (vcgencmd := tmp_path / "vcgencmd").write_text("#!/bin/sh\necho throttled=0x50000\n")
+    vcgencmd.chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    as_command = ["sh", "-c", 'shift; exec "$0" -m master.cli node "$@"']
+    pi = start_service("--name", "pi", prefix=as_command, environment=environment)
+    reader, screen = pty.openpty()
+    command = [*COMMAND, "nodes", pi.address, "--watch", "--interval", "0.05"]
+    settings = {"cwd": ROOT, "env": {**os.environ, "TERM": "xterm"}, "stderr": subprocess.PIPE}
+    with (
+        subprocess.Popen(command, stdout=screen, **settings) as watch,
+        open(reader, "rb", 0) as seen,
+    ):
+        os.close(screen)
+
+        def await_frame(text):
+            frames = b""
+            while text not in frames.partition(b"\x1b[H")[2]:
+                frames += seen.read(1 << 12)
+
+        try:
+            await_frame(b"pi: under-voltage and throttled earlier since boot")
+            pi.process.send_signal(signal.SIGINT)
+            await_frame(b"cannot use")
+        finally:
+            watch.send_signal(signal.SIGINT)
+        threading.Thread(target=drain, args=(seen,), daemon=True).start()
+        assert (watch.stderr.read(), watch.wait()) == (b"", 130)
+    assert (
+        pi.process.wait() == 0 and pi.log.endswith("stopped\n") and pi.log.count("listening") == 1
+    )
+
+
+def drain(terminal):
+    with contextlib.suppress(OSError, ValueError):  # its writer has ended
+        while terminal.read(1 << 12):
+            pass
+
+
+def test_clspan_node_has_the_options_of_the_service():
+    done = clspan("node", "--duty", 2)
+    assert done.returncode == 2 and "clspan node: error: --duty must be" in done.stderr
 
 
 @pytest.mark.slow
@@ -146,7 +259,8 @@ def test_bench_reports_each_count(services):
     assert code == 0 and sorted(found["nodes"]) == ["a", "b"] and found["verdict"]
     for job in found["jobs"]:
         assert [run["nodes"] for run in job["runs"]] == [1, 2]
-        assert job["runs"][0]["speed_up"] == 1
+        assert job["runs"][0]["speed_up"] == 1 and job["limit"] != "network"
+        assert all(run["speed_up"] == 1 for run in job["runs"] if run["nodes_used"] == 1)
 
 
 @pytest.mark.slow
@@ -192,5 +306,6 @@ def test_bench_blames_a_slow_link():
         home, other = lan.machine("10.77.0.1/24"), lan.machine("10.77.0.2/24")
         lan.shape(other, 20e6)
         address = f"10.77.0.2:{other.service().port}"
-        code, found = report("bench", address, prefix=home.prefix, CLSPAN_INTERFACES="")
+        settings = {"prefix": home.prefix, "CLSPAN_INTERFACES": ""}
+        code, found = report("bench", "--seconds", 0.6, address, **settings)
     assert code == 0 and [job["limit"] for job in found["jobs"]] == ["devices", "network"]

@@ -1,4 +1,4 @@
-"""The two jobs of `clspan bench`, and what one run of them shows."""
+"""The two jobs of `clspan bench`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ _LARGE_GROUP = 256
 _WIDTH = 256  # 64 FLOP for each byte that moves
 _MOST_BYTES = 512 << 20
 _MOST_GROWTH, _NEAR_ENOUGH = 8, 1.5
-_BUSY = 0.5  # the part of a run's time that kernels and transfers must explain
 
 
 class Workload(NamedTuple):
@@ -89,10 +88,3 @@ def _multiply(context: Context, rows: int) -> Run:
     if wrong := np.count_nonzero(found != np.einsum("ij,j", a, np.einsum("ij,j", b, probe))):
         raise KernelError(f"{wrong} of {rows} rows from {', '.join(run.work)} are wrong")
     return run
-
-
-def limit(seconds: float, in_kernels: float, in_transfers: float) -> str:
-    """Names what limited a run. Kernels and transfers overlap, so the longer sets the pace."""
-    if in_kernels + in_transfers < _BUSY * seconds:
-        return "overhead"
-    return "devices" if in_kernels >= in_transfers else "network"
