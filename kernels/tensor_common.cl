@@ -172,8 +172,13 @@ INLINE vector ERF(vector value)
     q = (((q * t + 0.0149833169f) * t + 0.114183287f) * t + 0.502243252f) * t + 1;
     return limit(x * p / q, -1, 1);
 }
+
+// In PoCL, one huge lane, or a NaN, spoils the sines of the small lanes beside it.
+#define IS_SMALL(v) (fabs(v) < 0x1p23f)
+#define PERIODIC(f, v) (all(IS_SMALL(v)) ? f(v) : IS_SMALL(v) ? f(IS_SMALL(v) ? v : 0) : f(v))
 #else
 #define ERF erf
+#define PERIODIC(f, v) f(v)
 #endif
 
 // As in master/ops/tensor/activations.py. A program holds at most one CURVE, which is generated.

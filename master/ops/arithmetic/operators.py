@@ -66,9 +66,7 @@ def compare(name: str, a: Side, b: Side) -> ClusterArray:
 def unary(name: str, x: ClusterArray) -> ClusterArray:
     """Queues `-x` or `abs(x)`."""
     getattr(np, name)(np.empty(0, check_type(x.dtype, name)))  # which refuses to negate booleans
-    value = _operand(0, x.dtype, x.dtype)
-    expression = value if x.dtype == BOOL else cast(applied(name, value), x.dtype)
-    return _queue(name, expression, [x])
+    return _queue(name, cast(applied(name, _operand(0, x.dtype, x.dtype)), x.dtype), [x])
 
 
 def convert(x: ClusterArray, dtype: np.dtype[Any]) -> ClusterArray:

@@ -54,7 +54,10 @@ def translate(
         *_, function = unit.cursor.get_children()
         root = Tree(unit, 64, (), {}).definition(function)
         assert root
-        return _Translator(values).value(root.operands[-1].operands[0], 0)
+        (whole,) = root.operands[-1].operands
+        if whole.kind != "PAREN_EXPR":
+            raise ValueError("evaluate() takes one expression, whose brackets must match")
+        return _Translator(values).value(whole, 0)
 
 
 def _c_name(dtype: np.dtype[Any]) -> str:
@@ -68,7 +71,7 @@ def _explained(problem: Any, text: str, names: list[str]) -> str:
     if "undeclared identifier" in problem.spelling:
         hint = f"; the operands given are: {', '.join(names) or 'none'}"
     elif "ambiguous" in problem.spelling:
-        hint = "; cast its arguments to one type, such as (float)"
+        hint = "; cast its arguments to one type, as in (float)n, and write 0.0 for a float's 0"
     elif "**" in text:
         hint = "; OpenCL C has pow(a, b) for a ** b"
     return f"cannot evaluate {text!r:.200}: {problem.spelling}{hint}"

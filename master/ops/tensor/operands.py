@@ -32,7 +32,8 @@ def lanes_for(arch: Arch, terms: Terms, leaves: Sequence[Any], steps: Sequence[i
             return 1
         if operation.startswith(CALL) or (operation == "take" and step_of[inputs[0]]):
             return 1
-        if operation in OPERATIONS and dtype.kind in OPERATIONS[operation].scalar_kinds:
+        scalar_kinds = OPERATIONS[operation].scalar_kinds if operation in OPERATIONS else ""
+        if dtype.kind in scalar_kinds or dtype.char in scalar_kinds:
             return 1
     stores_bool = any(t.dtype == BOOL and t.operation == "load" for t in terms)
     is_plain = not (stores_bool or terms[-1].dtype == BOOL)

@@ -21,8 +21,8 @@ class Elementwise(NamedTuple):
     integer_code: str | None = None  # if it differs
     kinds: str = "iuf"  # of NumPy's types that it takes
     gives_bool: bool = False
-    # Kinds that it takes one at a time. A vector's conditions evaluate both sides, which would
-    # divide by zero, and PoCL's fmod() of doubles is wrong in vectors.
+    # Kinds that it takes one at a time, with "d" for doubles alone. A vector's conditions evaluate
+    # both sides, which would divide by zero, and PoCL's fmod() and pow() of 8 doubles are wrong.
     scalar_kinds: str = ""
 
 
@@ -52,8 +52,8 @@ _GATE = "LIMITED({1} * {0} + {2}, ({T})0, ({T})1)"
 _QUOTIENT = f"({{1}} == 0 ? 0 : {_IS_MINUS_ONE} ? -{{0}} : {{0}} / {{1}})"
 _WAS_ROUNDED_UP = f"({_REMAINDER} != 0 && ({{0}} < ({{T}})0) != ({{1}} < ({{T}})0))"
 # OpenCL's functions of real numbers that NumPy has too.
-_SAME_NAME = """sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil rint trunc sin cos tan sinh
-    cosh fabs asin acos atan asinh acosh atanh"""
+_SAME_NAME = """sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil rint trunc sinh cosh fabs
+    asin acos atan asinh acosh atanh"""
 _SAME_NAME_OF_TWO = "atan2 hypot fmax fmin copysign"
 
 OPERATIONS = {
@@ -75,7 +75,7 @@ OPERATIONS = {
         scalar_kinds="iuf",
     ),
     "power": Elementwise(
-        "pow({0}, {1})", _power, "integer_power({0}, {1}, {1} < 0)", scalar_kinds="iu"
+        "pow({0}, {1})", _power, "integer_power({0}, {1}, {1} < 0)", scalar_kinds="iud"
     ),
     # Unlike OpenCL's own, these keep NaN.
     "maximum": Elementwise("{0} > {1} || {0} != {0} ? {0} : {1}", np.maximum, "max({0}, {1})"),
@@ -88,6 +88,9 @@ OPERATIONS = {
     "sign": Elementwise("{0} > ({T})0 ? ({T})1 : {0} < ({T})0 ? ({T})-1 : {0}", np.sign),
     **{name: _real(f"{name}({{0}})", getattr(np, name)) for name in _SAME_NAME.split()},
     **{n: _real(f"{n}({{0}}, {{1}})", getattr(np, n)) for n in _SAME_NAME_OF_TWO.split()},
+    **{
+        name: _real(f"PERIODIC({name}, {{0}})", getattr(np, name)) for name in ("sin", "cos", "tan")
+    },
     "rsqrt": _real("rsqrt({0})", lambda x: 1 / np.sqrt(x)),
     "fma": _real("fma({0}, {1}, {2})", lambda a, b, c: a * b + c),
     "mad": _real("mad({0}, {1}, {2})", lambda a, b, c: a * b + c),
