@@ -14,7 +14,9 @@ HALO = Movement(Fault.BETWEEN_NODES, "a", 32 << 10, 4 * MB)
 SOURCE = """
 #define I get_global_id(0)
 kernel void bump(global float *x) { x[I] += 1; }
-kernel void mirror(global float *to, global const float *from, int n) { to[I] = from[n - 1 - I]; }
+kernel void pick(global float *to, global const float *from, uint n) {
+    to[I] = from[as_uint(to[I]) % n];
+}
 kernel void blur(global float *to, global const float *from, float dt, int seed) {
     to[I + 1] = dt * (from[I] + from[I + 2]) + seed;
 }
@@ -110,9 +112,9 @@ def test_an_array_that_changes_hands_is_named_but_a_halo_is_not(cluster, program
         a, b = b, a
     assert run.bytes_between_nodes and run.why_slow is None
     for _ in range(24):
-        run = program.mirror((N,), (64,), a, b, N)
+        run = program.pick((N,), (64,), a, b, N)
         a, b = b, a
-    assert run.why_slow.startswith("mirror moves from (")
+    assert run.why_slow.startswith("pick moves from (")
     assert "between nodes" in run.why_slow
 
 
