@@ -201,6 +201,7 @@ class Cluster:
 
         return evaluate(self._context, expression, operands)
 
+    @takes_no_queue
     def program(
         self, source: str | os.PathLike[str], options: str | Sequence[str] | None = ""
     ) -> Program:

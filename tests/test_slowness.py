@@ -135,3 +135,12 @@ def test_a_products_operands_have_names_too(cluster):
     for _ in range(6):
         cluster.matmul(a, b)
     assert cluster.last_run.why_slow.startswith("matmul moves b (")
+
+
+@pytest.mark.slow
+def test_a_reduction_is_judged_too(cluster, monkeypatch):
+    monkeypatch.setattr(history, "_turn", lambda t: Turn(*t[:2], 0, MS, MS / 10, *t[5:]))
+    x = cluster.zeros(N, np.float32)
+    for _ in range(6):
+        x.sum()
+    assert cluster.last_run.why_slow.startswith("launch overhead")

@@ -76,8 +76,7 @@ class Context:
             scope = self.lasting_scope  # or losing the view's nodes would lose the arrays
         call = JobCall(job, label, reads, writes, self.fleet, scope, self.lasting_scope)
         operation = call.operation(self.journal, tally)
-        if not tally:
-            operation.name_of = job.name_of
+        operation.name_of = job.name_of
         return operation
 
     def run(
@@ -93,9 +92,10 @@ class Context:
         The jobs of one call share the tally and the bar that they are `part_of`.
         """
         tally, progress = part_of or (None, None)
+        operation = self.operation(job, label, reads, writes, tally)
         if tally:
-            tally.fraction_done = 0
-        return self.submit(self.operation(job, label, reads, writes, tally), progress)
+            tally.fraction_done, operation.name_of = 0, None  # the loop is not the caller's
+        return self.submit(operation, progress)
 
     def skip(self, label: str, reads: Collection[Buffer] = ()) -> Run:
         """Returns the run of a call that has no work to do. It still fails if its inputs have."""

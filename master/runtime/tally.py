@@ -78,6 +78,7 @@ class Tally:
     graph_movements: Sequence[Movement] = ()  # that its command graph makes between nodes
     changed: Sequence[str] = ()  # the arguments whose new values it had to be planned for
     replanning_seconds = 0.0  # that this took
+    _told_seconds = 0.0
     _history: tuple[Sequence[Turn], int] = (), 0  # the latest jobs, and how many reach up to it
     _echo: contextvars.Context | None = None
 
@@ -116,6 +117,11 @@ class Tally:
     def moved(self) -> Mapping[int, int]:
         """`traffic.moved`, without counting a repeated graph."""
         return self._counts.traffic.moved if self._counts else _NOTHING
+
+    def new_kernel_seconds(self) -> float:
+        """What `kernel_seconds` has gained since the last call, as jobs may share a tally."""
+        before, self._told_seconds = self._told_seconds, self.kernel_seconds
+        return self._told_seconds - before
 
     def note_history(self, turns: Sequence[Turn]) -> None:
         """Takes the cluster's latest jobs, of which it is the last so far."""

@@ -173,9 +173,9 @@ class Repeat:
                 self._note_failure(execution)
             else:
                 tally.note_execution(execution, self._work)
+                tally.graph_movements = self._movements
                 self._note_success(execution, job)
 
-        tally.graph_movements = self._movements
         scalars = [job.arguments[name] for name in self._names]
         execution = bound.run(tally.label, scalars, scope.kernel_timeout)
         execution.when_done(note_end)

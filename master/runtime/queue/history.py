@@ -41,7 +41,8 @@ class JobHistory:
             seconds = max(seconds, tally.replanning_seconds)
         if len(turns := self._turns) >= 2 * _TURNS_KEPT:
             turns = self._turns = turns[_TURNS_KEPT:]
-        form, idle, kernel = (nbytes, operation.queued), self._idle_seconds, tally.kernel_seconds
+        form, idle = (nbytes, operation.queued), self._idle_seconds
+        kernel = tally.new_kernel_seconds()
         turns.append(_turn((tally.label, form, idle, seconds, kernel, movements, tally.changed)))
         tally.note_history(turns)
         self._idle_seconds = self._seconds = 0.0

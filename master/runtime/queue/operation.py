@@ -20,7 +20,7 @@ class Operation(Event):
     """
 
     _ended_at = 0.0
-    # Set for a job that is a whole call, and so may be a turn of the caller's loop.
+    # Names the arrays of a job that may be a turn of the caller's loop.
     name_of: Callable[[Buffer], str] | None = None
 
     def __init__(
