@@ -124,7 +124,7 @@ class NodeActivity:
 
 
 def describe_master(claimed: Any, address: str) -> dict[str, Any]:
-    """Takes what a master's greeting says of it. An older master says nothing."""
+    """Takes what a master's greeting says of it. Any field may be missing."""
     fields = claimed if isinstance(claimed, dict) else {}
     names = {field: short_name(fields.get(field)) or None for field in ("user", "host", "program")}
     pid = fields.get("pid")

@@ -13,7 +13,6 @@ from .printed import add_printed
 # master soon wants to know of a task, but seldom of one step of a loop, which is a kept graph.
 _DEEP_QUEUE = {False: 16, True: 4}  # by whether the run's graph is kept
 _GATHER_SECONDS_PER_RUN = 0.004
-UNLABELLED = "unnamed"  # an older master sends no labels
 
 
 class GraphRun:
@@ -67,7 +66,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.events: list[Any] = []  # that the master has yet to hear
-        self.label = UNLABELLED  # of the runs that are opened from now on
+        self.label = ""  # of the runs that are opened from now on
         self.ends = 0  # how many tickets have ended
         self.runs: dict[int, GraphRun] = {}  # the unfinished ones
         self.unfinished: dict[int, tuple[GraphRun, int, Any, bool]] = {}  # their steps

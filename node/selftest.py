@@ -45,7 +45,7 @@ class _Master:
     def square(self, device: int) -> bytes:
         """Builds and runs the kernel in the device's worker, and returns what it wrote."""
         size = len(_SQUARES)
-        buffer, slot = (self._ask(wire.LEASE, size, size), size, 0), (wire.BUFFERS, 0)
+        buffer, slot = (self._ask(wire.LEASE, size, size, device), size, 0), (wire.BUFFERS, 0)
         self._session.exchange(wire.pack((wire.DEFINE, device, 0, _KERNEL, "", None)))
         launch = "launch", [slot], 0, "square", (96,), None, None
         commands = wire.pack([launch, ("read", [slot, wire.SPAN.pack(0, size)])])

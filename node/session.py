@@ -21,7 +21,7 @@ from .arena import Arena, Budget
 from .control import Control
 from .drivers import Found
 from .graphs import Graphs
-from .ledger import UNLABELLED, Ledger
+from .ledger import Ledger
 from .limits import LOOK_SECONDS, Limits
 from .peers import Peers
 from .version import VERSION
@@ -88,7 +88,7 @@ class Session(rpyc.Service):  # type: ignore[misc]
         return {
             "protocol": wire.PROTOCOL,
             "version": VERSION,
-            "extras": [wire.STATUS, wire.LABEL],
+            "extras": [wire.STATUS],
             "session": self.token,
             "name": self._host.name,
             "tag": self._host.tag,
@@ -167,7 +167,7 @@ class Session(rpyc.Service):  # type: ignore[misc]
         if kind == wire.RUN:
             self._graphs.run(*message[1:])
         elif kind == wire.LABEL:
-            self._ledger.label = short_name(message[1]) or UNLABELLED
+            self._ledger.label = short_name(message[1])
         elif kind == wire.KEEP:
             self._graphs.keep(*message[1:])
         elif kind == wire.CANCEL:
@@ -190,7 +190,7 @@ class Session(rpyc.Service):  # type: ignore[misc]
         else:
             raise wire.ProtocolError(f"unknown message {kind!r}")
 
-    def _lease(self, nbytes: int, used: int, device: int = 0) -> int | None:
+    def _lease(self, nbytes: int, used: int, device: int) -> int | None:
         buffer = self.arena.lease(nbytes, used)
         if buffer is not None:
             use = self._owners[buffer] = self._workers[device].use

@@ -28,7 +28,7 @@ MAX_PRINTED = 16 << 20  # of what one launch prints, the bytes that are kept
 HEARTBEAT_SECONDS = 0.5
 
 # Messages of `exchange`.
-LEASE = "lease"  # ticket, nbytes, how many of them will be used, [device] -> the buffer's id
+LEASE = "lease"  # ticket, nbytes, how many of them will be used, device -> the buffer's id
 RELEASE = "release"  # ticket, device, buffer ids
 DEFINE = "define"  # device, program id, text, options, known-answer check
 FORGET = "forget"  # ticket, device, program id
@@ -39,8 +39,7 @@ INTRODUCE = "introduce"  # ticket, route, addresses, the other node's instance a
 ATTACH = "attach"  # route, the kinds of transfer that this node makes on it
 PART = "part"  # route, reason
 STATUS = "status"  # ticket -> the machine's load and health, and what each device is doing
-# The name of the runs that follow. A node with this among its extras also takes a lease's device.
-LABEL = "label"
+LABEL = "label"  # the name of the runs that follow, for the status
 
 # What a Raspberry Pi reports in a status, in the order of the bits of `vcgencmd get_throttled`.
 PI_CONDITIONS = "under-voltage", "frequency capped", "throttled", "soft temperature limit"

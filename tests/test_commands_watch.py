@@ -74,10 +74,9 @@ def test_a_row():
     assert live(node())[2].split() == row.split()
 
 
-def test_older_nodes_and_masters():
-    assert device_activity({}, {"load": 1}, 0) == UNKNOWN
-    *_, row, note = live(node(activity=UNKNOWN))
-    assert row.split()[-5:] == ["-"] * 5 and "too old" in note
+def test_a_silent_node_and_a_nameless_master():
+    assert device_activity({}, {}, 0) == UNKNOWN
+    assert live(node(activity=UNKNOWN))[2].split()[-5:] == ["-"] * 5
     nameless = status(1, **describe_master(None, "192.0.2.1"))
     assert live(node(activity=device_activity({}, nameless, 0)))[2].endswith("(idle)  192.0.2.1")
 

@@ -31,7 +31,7 @@ class LinkProbe(NamedTuple):
     """The rate between the master and some nodes at once, and what it cost their processors."""
 
     bytes_per_second: float
-    cores_used: dict[str, float]  # by machine; infinite if it does not tell
+    cores_used: dict[str, float]  # by machine; infinite if it did not answer
     is_loopback: bool
 
     def sample(self, machines: dict[str, list[RestSample]]) -> LinkSample:
@@ -63,7 +63,7 @@ async def _measure(context: Context, seconds: float) -> LinkProbe:
     try:
         for link in links:
             size = min(_MOST_BYTES, link.memory // 4)
-            number = await link.lease(0, size, size).result()
+            number = await link.ask(wire.LEASE, size, size, 0).result()
             if number is None:
                 raise ClusterError(f"{link.name} has no memory to spare; is another master on it?")
             buffers[link] = number, size

@@ -16,7 +16,7 @@ _IDENTITY = "user", "host", "pid", "program", "address"
 def device_activity(before: Record, after: Record, device: int) -> Record:
     """A device's busy share and traffic between two statuses, and its masters, idle ones last.
 
-    A figure is None if the statuses cannot give it: the node has just joined, or is too old.
+    A figure is None if the statuses cannot give it: the node has just joined, or did not answer.
     """
     if "devices" not in after:
         return UNKNOWN

@@ -31,9 +31,6 @@ def listing(report: Record) -> str:
 def live(report: Record, heading: str, screen: os.terminal_size | None = None) -> str:
     """The table of what each device is doing. On a screen, it is cut to fit."""
     rows, notes = _rows(report, _activity), _notes(report)
-    for node in report["nodes"]:
-        if node["load"] is not None and node["devices"][0]["masters"] is None:
-            notes.append(printable(f"{node['name']}: too old to say what it does; upgrade it"))
     if not rows and not notes:
         notes = ["no node yet"]
     if not screen:
@@ -123,7 +120,7 @@ def _doing(master: Record) -> str:
 
 
 def _who(master: Record) -> str:
-    """As in `ana@desk heat.py (4711)`. An older master is known only by its address."""
+    """As in `ana@desk heat.py (4711)`. The address stands in for a missing host name."""
     place = "@".join(filter(None, [master["user"], master["host"] or master["address"]]))
     return " ".join(
         filter(None, [place, master["program"], master["pid"] and f"({master['pid']})"])

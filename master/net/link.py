@@ -163,9 +163,7 @@ class Link:
         self._pending: dict[int, Call] = {}
         self.failures = Failures()
         self._outbox: list[bytes] = []
-        # Only a service can be watched, so a private node is spared what watchers need.
-        extras = () if isinstance(self.pipe, SharedPipe) else self.description.get("extras", ())
-        self._takes_labels = wire.LABEL in extras
+        self._takes_labels = not isinstance(self.pipe, SharedPipe)  # nobody watches a private node
         self._label = ""  # the last that the node was told
         self._unanswered = 0
         self._refusals: int | None = None
@@ -197,10 +195,6 @@ class Link:
         request = Call(next_ticket(), label)
         self.submit(request, wire.pack((kind, request.ticket, *fields)))
         return request
-
-    def lease(self, device: int, nbytes: int, used: int) -> Outcome:
-        """Asks for memory. The outcome is a buffer's id, or None if the node has no room."""
-        return self.ask(wire.LEASE, nbytes, used, *([device] if self._takes_labels else []))
 
     async def status(self) -> dict[str, Any]:
         """The node's load, health and activity. It is empty if the node does not tell in time."""

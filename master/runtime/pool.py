@@ -291,7 +291,7 @@ class Memory(Generic[L]):
                 block.unpin()
 
         self._leased += size
-        outcome = self._link.lease(self._index, extent, size)
+        outcome = self._link.ask(wire.LEASE, extent, size, self._index)
         try:
             await outcome.result()
         except BaseException:
