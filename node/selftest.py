@@ -50,7 +50,8 @@ class _Master:
         launch = "launch", [slot], 0, "square", (96,), None, None
         commands = wire.pack([launch, ("read", [slot, wire.SPAN.pack(0, size)])])
         graph = wire.pack([(1, wire.STAGE, False, True, [0], [0], commands)])
-        _, values, failures = self._ask(wire.RUN, (), None, [(device, graph, [buffer], [0], ())])
+        part = device, graph, [buffer], [0], ()
+        _, values, failures, _ = self._ask(wire.RUN, (), None, [part])
         for _, text, _ in (failures or {}).values():
             raise _Failure(text)
         return bytes(values[0])

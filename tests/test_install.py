@@ -1,6 +1,7 @@
 """The package's metadata and the systemd unit."""
 
 import configparser
+import json
 import re
 import shutil
 import subprocess
@@ -8,6 +9,8 @@ import sys
 
 import pytest
 from services import ROOT
+
+from node import bootstrap
 
 UNIT = ROOT / "systemd/clspan.service"
 
@@ -56,3 +59,10 @@ def test_the_unit_is_valid(tmp_path):
 def test_the_unit_is_hardened():
     report = analyze("security", "--offline=true", UNIT)
     assert float(re.search(r"Overall exposure level for \S+ (\d+\.\d)", report)[1]) <= 4.0
+
+
+@pytest.mark.slow
+def test_the_installer_s_self_test_runs_a_kernel():
+    """It speaks the protocol by itself, so it must follow each change to that."""
+    done = subprocess.run([*bootstrap.command("selftest"), "compute"], capture_output=True)
+    assert done.returncode == 0 and json.loads(done.stdout), done.stderr
