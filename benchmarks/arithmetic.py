@@ -15,7 +15,7 @@ from comparison import comparison
 from contender import Configurations, Work, local_cluster, only
 from measure import CORES, IS_TINY, judge, print_row, report, services
 
-SIDE, ITERATIONS = (256, 2) if IS_TINY else (2048, 50)
+SIDE, ITERATIONS = (256, 2) if IS_TINY else (2048, 20)
 FORMULA_SIZE = 1 << (16 if IS_TINY else 24)
 LAB_NODES, LAB_ITERATIONS = (2, 2) if IS_TINY else (4, 100)
 LAB_ROUNDS = int(os.environ.get("ROUNDS", "1" if IS_TINY else "3"))

@@ -19,6 +19,7 @@ _PATIENCE_SECONDS = 0.25  # a split that works is left alone until it has lost t
 _BACKOFF, _CALMING = 4, 0.02
 _SAME_PART = 0.9
 _FEWEST_GROUPS = 16  # for each device, or following a kernel would unbalance the others
+_FEWEST_FOLLOWED = 4  # likewise, for work that can be cut anywhere, and so follows at no cost
 
 Part = tuple[float, float]  # of an array: its start and stop, as fractions
 
@@ -47,9 +48,7 @@ class Split(Generic[D]):
         """
         if not _FEWEST_GROUPS * len(self.shares) <= groups < self.grain:
             return self
-        blocks = NDRange((groups,), (1,), (0,)).divide(0, list(self.shares.values()))
-        shares = {device: block.size[0] / groups for device, block in zip(self.shares, blocks)}
-        return replace(self, shares=shares, grain=groups)
+        return replace(self, shares=_rounded(self.shares, groups), grain=groups)
 
     def shares_of(self, part: Part) -> dict[D, float]:
         """The shares of a launch. One on less than the usual part runs where its bytes lie."""
@@ -102,9 +101,22 @@ class Placement(Generic[D]):
     def __init__(self, split: Split[D]) -> None:
         self.split = split
         self.number = next(_numbers)  # older ones have lower numbers
+        self.groups = 0  # of the latest kernel that was cut by it
+
+    @property
+    def kernel_shares(self) -> dict[D, float]:
+        """The shares as that kernel rounded them, unless its work-groups were very coarse."""
+        shares = self.split.shares
+        is_coarse = self.groups < _FEWEST_FOLLOWED * len(shares)
+        return shares if is_coarse or self.split.grain < self.groups else _rounded(shares, self.groups)
 
     def change_to(self, split: Split[D]) -> None:
         self.split = split
+
+
+def _rounded(shares: dict[D, float], groups: int) -> dict[D, float]:
+    blocks = NDRange((groups,), (1,), (0,)).divide(0, list(shares.values()))
+    return {device: block.size[0] / groups for device, block in zip(shares, blocks)}
 
 
 def _is_less(part: Part, other: Part) -> bool:

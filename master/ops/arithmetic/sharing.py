@@ -66,7 +66,7 @@ class Sharer:
         for buffer in [*buffers, self._buffers[self._formula.result.number]]:
             if buffer in buffers or not buffer.placement:
                 buffer.follow(placement)
-        return split.shares
+        return placement.kernel_shares
 
     def _first_split(self) -> Split[RemoteDevice]:
         """The best split for this one call, which must first bring the devices their inputs."""
@@ -75,7 +75,24 @@ class Sharer:
             for device, each in self._offers.items()
         }
         chosen = Choice(offers, self.most, self._must_split).chosen
-        return self._split_among(chosen, self._offers, is_new=True)
+        split, held = self._split_among(chosen, self._offers, is_new=True), self._as_held()
+        is_wide_enough = len(chosen) <= len(held) <= self.most
+        if is_wide_enough and self._move_seconds(held) < self._move_seconds(split.shares) / 2:
+            return Split(held)
+        return split
+
+    def _as_held(self) -> Shares:
+        """The shares that the devices hold of the largest input, such as a product's result."""
+        if not (array := max(self._formula.inputs, key=_nbytes, default=None)):
+            return {}
+        left, buffer, held = _region(array, 0, 1), self._buffers[array.number], {}
+        for device in self._offers:
+            if own := left & Region.union([copy.valid for copy in buffer.held_by(device)]):
+                held[device], left = own, left - own
+        ordered = sorted(held, key=lambda device: held[device].start)
+        shares = {device: held[device].nbytes / _nbytes(array) for device in ordered}
+        fits = all(share * self._nbytes <= self._memory(d) for d, share in shares.items())
+        return shares if fits and not left else {}
 
     def _reviewed(
         self, split: Split[RemoteDevice], rates: Mapping[RemoteDevice, KernelRate]

@@ -99,6 +99,7 @@ class Divider:
         if self._split:
             placement = self._former or Placement(self._split)
             placement.change_to(self._split)
+            placement.groups = round(self._whole.groups[self._axis] * self._profile.busy)
             for array in self._resident:
                 array.buffer.follow(placement)
 
