@@ -143,6 +143,7 @@ def test_the_tour_runs():
     NotebookClient(tour, timeout=200).execute()
     outputs = [output for cell in cells for output in cell.outputs]
     pages = "".join(each.get("data", {}).get("text/html", "") for each in outputs)
-    for expected in "2 devices on 2 nodes", "Plan for diffuse", "<svg", "closed":
+    for expected in "2 devices on 2 nodes", "Plan for laplace", "<svg", "closed":
         assert expected in pages
-    assert not any("Warning" in each.get("text", "") for each in outputs)
+    printed = "".join(each.get("text", "") for each in outputs)
+    assert "The hottest point is at 0.074" in printed and "Warning" not in printed
