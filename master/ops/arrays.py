@@ -22,6 +22,7 @@ from ..runtime.recovery.durable import DurableBuffer
 from ..runtime.tally import Traffic
 from . import transfers
 from .fetched import marked
+from .habits import takes_no_queue
 from .numpy_calls import FetchedByNumPy
 
 Axes = Union[int, tuple[int, ...], None]
@@ -113,10 +114,12 @@ class ClusterArray(FetchedByNumPy):
     def nbytes(self) -> int:
         return math.prod(self._shape) * self._dtype.itemsize
 
+    @takes_no_queue
     def get(self) -> np.ndarray:
         """Waits for the queued work that writes the array, and returns its contents."""
         return self[...]  # type: ignore[no-any-return]
 
+    @takes_no_queue
     def set(self, values: ArrayLike) -> None:
         """Replaces the contents with a number, or with an array of the same shape and kind."""
         is_array = isinstance(values, (np.ndarray, ClusterArray))
@@ -131,6 +134,7 @@ class ClusterArray(FetchedByNumPy):
             raise ValueError(f"cannot set an array of shape {self._shape} to shape {values.shape}")
         self[...] = values
 
+    @takes_no_queue
     def copy(self) -> ClusterArray:
         """Queues a copy, which is made on the nodes."""
         twin = ClusterArray(self._context, self._shape, self._dtype)
@@ -138,6 +142,7 @@ class ClusterArray(FetchedByNumPy):
         self._context.engine.submit(transfers.copy(self, whole, twin, whole))
         return twin
 
+    @takes_no_queue
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> ClusterArray:
         """Queues a copy of another type. Without `copy`, it returns itself if it has that type."""
         if np.dtype(dtype) == self._dtype:
@@ -145,6 +150,7 @@ class ClusterArray(FetchedByNumPy):
         converted: ClusterArray = _module("arithmetic.operators").convert(self, np.dtype(dtype))
         return converted
 
+    @takes_no_queue
     def fill(self, value: Any) -> None:
         """Queues setting every element to a number, or to the value of a 0-d cluster array."""
         if np.ndim(value):

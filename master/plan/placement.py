@@ -108,7 +108,9 @@ class Placement(Generic[D]):
         """The shares as that kernel rounded them, unless its work-groups were very coarse."""
         shares = self.split.shares
         is_coarse = self.groups < _FEWEST_FOLLOWED * len(shares)
-        return shares if is_coarse or self.split.grain < self.groups else _rounded(shares, self.groups)
+        return (
+            shares if is_coarse or self.split.grain < self.groups else _rounded(shares, self.groups)
+        )
 
     def change_to(self, split: Split[D]) -> None:
         self.split = split

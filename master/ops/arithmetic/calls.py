@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
-from typing import Any, Optional, Union
+from collections.abc import Callable, Sequence
+from typing import Any, Union
 
 import numpy as np
 
 from ...plan.tasks import Variable
+from ...plan.tiles import ceiling
 from ...plan.views import Shape, View
 from ...runtime.context import Context
 from ...runtime.memory.buffer import Buffer
@@ -20,7 +20,8 @@ from .formulas import ArraySpec, Formula, MapFormula, ReduceFormula
 from .job import FormulaJob
 
 Input = Union[ClusterArray, bytes]  # a number is given as its bytes
-Layouts = tuple[Optional[tuple[ArraySpec, Shape]], ...]  # of the inputs that are arrays
+# For each input and then the result: an array's `ArraySpec` and shape, or None for a number.
+Layouts = tuple[Any, ...]
 
 _FORMULAS_KEPT = 512
 
@@ -52,21 +53,21 @@ _broadcast_shapes = functools.lru_cache(256)(np.broadcast_shapes)
 
 def compute(
     context: Context,
-    label: str,
+    tally: Tally,
     expression: Expression,
-    inputs: Sequence[Input],
+    inputs: dict[str, Input],
     target: ClusterArray | Shape,
-    tally: Tally | None = None,
 ) -> ClusterArray:
-    """Queues `target = expression`, element by element. Given a shape, it makes the target."""
+    """Queues `target = expression`, element by element. Given a shape, it makes the target.
+
+    The inputs are in order, under the names that a report gives them.
+    """
     if isinstance(target, ClusterArray):
-        inputs = [_apart_from(target, each) for each in inputs]
+        inputs = {name: _apart_from(target, each) for name, each in inputs.items()}
     else:
         target = new_result(context, target, expression.dtype, resident=True)[0]
     assert isinstance(target, ClusterArray)
-    buffers, (*layouts, result) = _locate(context, [*inputs, target])
-    formula = _map(expression, tuple(layouts), result) if target.size else None
-    _submit(context, label, formula, buffers, inputs, tally)
+    _submit(context, tally, functools.partial(_map, expression), inputs, target)
     return target
 
 
@@ -75,7 +76,7 @@ def reduce_chunks(
     tally: Tally,
     kind: str,
     expression: Expression,
-    inputs: Sequence[ClusterArray],
+    inputs: dict[str, Input],
     sizes: tuple[Shape, int, int],
 ) -> ClusterArray:
     """Queues the reduction of each chunk of the middle axis, and returns the flat results.
@@ -83,44 +84,41 @@ def reduce_chunks(
     `sizes` are the inputs' three axes, a chunk's length, and the count that a mean divides by.
     """
     (outer, length, inner), chunk, _ = sizes
-    size = outer * math.ceil(length / chunk) * inner
+    size = outer * ceiling(length, chunk) * inner
     target: ClusterArray = new_result(context, (size,), expression.dtype, resident=True)[0]
-    buffers, (*layouts, result) = _locate(context, [*inputs, target])
-    formula = _reduction(kind, expression, tuple(layouts), result[0], sizes)
-    _submit(context, tally.label, formula, buffers, (), tally)
+    _submit(context, tally, functools.partial(_reduction, kind, expression, sizes), inputs, target)
     return target
 
 
 def _submit(
     context: Context,
-    label: str,
-    formula: Formula | None,
-    buffers: list[Buffer],
-    inputs: Sequence[Input],
-    tally: Tally | None,
+    tally: Tally,
+    formula_for: Callable[[Layouts], Formula],
+    inputs: dict[str, Input],
+    target: ClusterArray,
 ) -> None:
-    if not formula:
-        context.submit(context.skipped(label, buffers, queued=True))
-        return
-    # The journal keeps the job, which must not keep the arrays from being freed.
-    numbers = [each if type(each) is bytes else None for each in inputs]
-    job = FormulaJob(context, formula, buffers, numbers)
-    reads, writes = [buffers[n] for n in formula.buffers_read], [buffers[formula.result.number]]
-    context.submit(context.operation(job, label, reads, writes, tally))
-
-
-def _locate(context: Context, inputs: Sequence[Input]) -> tuple[list[Buffer], list[Any]]:
-    """Lists the inputs' different buffers, and where in them each array lies."""
-    buffers: dict[Buffer, int] = {}
+    numbers: dict[Buffer, int] = {}
     layouts: list[Any] = []
-    for each in inputs:
+    names, values = [], []  # no arrays, since the journal keeps the job after they are dropped
+    for name, each in *inputs.items(), ("the result", target):
         if isinstance(each, bytes):
             layouts.append(None)
+            values.append(each)
             continue
-        number, dtype = buffers.setdefault(each._buffer_for(context), len(buffers)), each.dtype
-        spec = ArraySpec(number, each._start // dtype.itemsize, each.size, dtype)
+        if (buffer := each._buffer_for(context)) not in numbers:
+            numbers[buffer] = len(numbers)
+            names.append(name)
+        spec = ArraySpec(numbers[buffer], each._start // each.dtype.itemsize, each.size, each.dtype)
         layouts.append((spec, each.shape))
-    return list(buffers), layouts
+        values.append(b"")
+    buffers = list(numbers)
+    if not target.size:
+        context.submit(context.skipped(tally.label, buffers, queued=True))
+        return
+    formula = formula_for(tuple(layouts))
+    job = FormulaJob(context, formula, buffers, names, values)
+    reads = [buffers[number] for number in formula.buffers_read]
+    context.submit(context.operation(job, tally.label, reads, [target._buffer], tally))
 
 
 def _apart_from(target: ClusterArray, given: Input) -> Input:
@@ -141,18 +139,16 @@ def _dense(array: ArraySpec, shape: Shape) -> View:
 
 
 @functools.lru_cache(_FORMULAS_KEPT)
-def _map(expression: Expression, layouts: Layouts, result: tuple[ArraySpec, Shape]) -> Formula:
-    views = {n: _dense(*each).broadcast(result[1]) for n, each in enumerate(layouts) if each}
-    return MapFormula(_dense(*result), _bound(expression, views))
+def _map(expression: Expression, layouts: Layouts) -> Formula:
+    target = _dense(*layouts[-1])
+    views = {n: _dense(*each).broadcast(target.shape) for n, each in enumerate(layouts) if each}
+    return MapFormula(target, _bound(expression, views))
 
 
 @functools.lru_cache(_FORMULAS_KEPT)
 def _reduction(
-    kind: str,
-    expression: Expression,
-    layouts: Layouts,
-    result: ArraySpec,
-    sizes: tuple[Shape, int, int],
+    kind: str, expression: Expression, sizes: tuple[Shape, int, int], layouts: Layouts
 ) -> Formula:
-    views = {n: _dense(each[0], sizes[0]) for n, each in enumerate(layouts) if each}
+    *inputs, (result, _) = layouts
+    views = {number: _dense(array, sizes[0]) for number, (array, _) in enumerate(inputs)}
     return ReduceFormula(kind, result, _bound(expression, views), *sizes[1:])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...runtime.context import Context
+from ...runtime.tally import Tally
 from ..arrays import ClusterArray
 from ..tensor.expressions import BOOL
 from .calls import Input, array_input, broadcast_shape, check_type, compute, number_input
@@ -36,8 +37,8 @@ def evaluate(context: Context, text: str, operands: dict[str, Any]) -> Any:
         for number, value in enumerate(values)
     )
     expression = translate(text, tuple(zip(given, leaves)), real)
-    inputs = [_input(context, value) for value in values]
-    result = compute(context, "evaluate", expression, inputs, shape)
+    inputs = {name: _input(context, value) for name, value in zip(given, values)}
+    result = compute(context, Tally("evaluate"), expression, inputs, shape)
     if not any(isinstance(each, np.ndarray) for each in arrays):
         return result
     if any(isinstance(each, ClusterArray) for each in arrays):

@@ -6,7 +6,7 @@ import functools
 import math
 import time
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -36,10 +36,15 @@ class FormulaJob(Job):
     """Each device computes its share where the arrays lie, or in tasks if it lacks the room."""
 
     def __init__(
-        self, context: Context, formula: Formula, buffers: list[Buffer], arguments: Sequence[Any]
+        self,
+        context: Context,
+        formula: Formula,
+        buffers: list[Buffer],
+        names: list[str],
+        arguments: list[bytes],
     ) -> None:
         """`arguments` has the bytes of each of the formula's variables."""
-        self._formula, self.buffers, self.arguments = formula, buffers, arguments
+        self._formula, self.buffers, self.names, self.arguments = formula, buffers, names, arguments
         self._memos, self._always_split = context.memos, context.scope.always_split
 
     def graph_keys(self) -> Iterable[Hashable]:

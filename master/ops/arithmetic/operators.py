@@ -8,11 +8,13 @@ from typing import Any, Union
 
 import numpy as np
 
+from ...runtime.tally import Tally
 from ..arrays import ClusterArray
 from ..tensor.expressions import BOOL, HALF, Expression, applied, cast, scalar
 from .calls import Input, array_input, broadcast_shape, check_type, compute, number_input
 
 Side = Union[ClusterArray, int, float, complex]
+SIDES = "the left operand", "the right operand"
 
 _SINGLE, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 _SIGNED, _UNSIGNED = np.dtype(np.int64), np.dtype(np.uint64)
@@ -97,7 +99,8 @@ def _queue(
     first, shape = arrays[0], broadcast_shape([each.shape for each in arrays])
     if in_place and shape != first.shape:
         raise ValueError(f"an array of shape {first.shape} cannot hold a result of shape {shape}")
-    return compute(first._context, label, expression, inputs, first if in_place else shape)
+    named = dict(zip(SIDES if len(inputs) > 1 else ["the operand"], inputs))
+    return compute(first._context, Tally(label), expression, named, first if in_place else shape)
 
 
 def _dtype_of(side: Side) -> np.dtype[Any] | None:

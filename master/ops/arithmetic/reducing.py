@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,13 +12,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
+from ...plan.tiles import ceiling
 from ...plan.views import Shape
 from ...runtime.context import Context
 from ...runtime.tally import Tally
 from ..arrays import ClusterArray
 from ..tensor.expressions import BOOL, Expression, applied, cast, scalar
-from .calls import array_input, check_type, compute, reduce_chunks
-from .operators import working_type
+from .calls import Input, array_input, check_type, compute, reduce_chunks
+from .operators import SIDES, working_type
 
 _KINDS = {"sum": "sum", "mean": "mean", "min": "minimum", "max": "maximum"}
 # An axis is reduced in one pass if its rows have at most so many elements: those of the array,
@@ -57,28 +59,30 @@ def _reduced(
     context: Context,
     name: str,
     value: Expression,
-    inputs: list[ClusterArray],
+    arrays: list[ClusterArray],
     axes: Sequence[int],
     result: tuple[Shape, np.dtype[Any]],
 ) -> ClusterArray:
-    (shape, dtype), given, tally = result, inputs[0].shape, Tally(name)
-    if not inputs[0].size:
+    (shape, dtype), x, tally = result, arrays[0], Tally(name)
+    inputs: dict[str, Input] = dict(zip(SIDES if len(arrays) > 1 else ["the operand"], arrays))
+    if not x.size:
         nothing = scalar(math.nan if name == "mean" else 0, working_type(dtype))
-        for each in inputs:
+        for each in arrays:
             each._buffer_for(context)
-        return compute(context, name, cast(nothing, dtype), [], shape)
+        return compute(context, tally, cast(nothing, dtype), {}, shape)
     kind = "maximum" if dtype == BOOL and name != "min" else _KINDS.get(name, "sum")
-    count, passes = math.prod(given[axis] for axis in axes), _passes(given, axes)
+    count, passes = math.prod(x.shape[axis] for axis in axes), _passes(x.shape, tuple(axes))
     for number, (sizes, chunk) in enumerate(passes, 1):
         step = "sum" if kind == "mean" and number < len(passes) else kind
-        inputs = [reduce_chunks(context, tally, step, value, inputs, (sizes, chunk, count))]
-        value = array_input(0, value.dtype)
+        x = reduce_chunks(context, tally, step, value, inputs, (sizes, chunk, count))
+        value, inputs = array_input(0, value.dtype), {"the partial results": x}
     if value.dtype.itemsize != dtype.itemsize:
-        inputs = [compute(context, name, cast(value, dtype), inputs, inputs[0].shape, tally)]
-    return inputs[0]._view(0, shape, dtype)
+        x = compute(context, tally, cast(value, dtype), inputs, x.shape)
+    return x._view(0, shape, dtype)
 
 
-def _passes(shape: Shape, axes: Sequence[int]) -> list[tuple[Shape, int]]:
+@functools.lru_cache(256)
+def _passes(shape: Shape, axes: tuple[int, ...]) -> list[tuple[Shape, int]]:
     """Lists each pass's three axes, of which it reduces the middle one, and its chunk's length."""
     long = (axis for axis, length in enumerate(shape) if length > 1)
     grouped = itertools.groupby(long, lambda axis: axis in axes)
@@ -91,7 +95,7 @@ def _passes(shape: Shape, axes: Sequence[int]) -> list[tuple[Shape, int]]:
         while is_reduced and length > 1:
             chunk = _chunk(outer, length, inner, _SHORT_PARTIAL_ROW if passes else _SHORT_ROW)
             passes.append(((outer, length, inner), chunk))
-            length = math.ceil(length / chunk)
+            length = ceiling(length, chunk)
         inner *= length
     return passes or [((inner, 1, 1), 1)]
 
