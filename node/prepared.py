@@ -1,4 +1,4 @@
-"""Long stages that a worker runs again and again, with a kernel object for each of their launches.
+"""Stages that a worker runs again and again, with a kernel object for each of their launches.
 
 Such a kernel keeps its constant arguments, and setting those is most of the cost of a small launch.
 """
@@ -13,7 +13,8 @@ import pyopencl as cl
 from .programs import Programs
 
 _STAGES_KEPT, _LAUNCHES_KEPT = 64, 4096
-_FEWEST_LAUNCHES, _FEWEST_RUNS = 4, 2  # making kernel objects must repay itself
+# Making kernel objects must repay itself, which takes a short stage more runs.
+_LONG_STAGE, _FEWEST_RUNS, _SHORT_STAGES_RUNS, _FEWEST_ARGUMENTS = 4, 2, 8, 12
 _RUNS_TO_RETRY = 32  # after a stage has had to make room
 
 
@@ -35,15 +36,16 @@ class PreparedStages:
 
     def note_success(self, packed: bytes, programs: Any, commands: Any) -> None:
         """Takes a stage whose kernels are all compiled now, and prepares it if it keeps coming."""
-        if not _FEWEST_LAUNCHES <= len(commands) <= _LAUNCHES_KEPT:
+        is_long = len(commands) >= _LONG_STAGE
+        has_many = is_long or (commands and len(commands[0][1]) >= _FEWEST_ARGUMENTS)
+        if not has_many or len(commands) > _LAUNCHES_KEPT:
             return
         mark = hash((packed, programs))
         runs = self._runs[mark] = self._runs.pop(mark, 0) + 1
         if len(self._runs) > 4 * _STAGES_KEPT:
             del self._runs[next(iter(self._runs))]
-        if runs % _RUNS_TO_RETRY == _FEWEST_RUNS and all(
-            self._suits(programs, *each) for each in commands
-        ):
+        is_due = runs % _RUNS_TO_RETRY == (_FEWEST_RUNS if is_long else _SHORT_STAGES_RUNS)
+        if is_due and all(self._suits(programs, *each) for each in commands):
             self._stages[packed, programs] = [self._prepare(programs, *each) for each in commands]
             stages = self._stages
             while len(stages) > _STAGES_KEPT or sum(map(len, stages.values())) > _LAUNCHES_KEPT:

@@ -215,6 +215,9 @@ class _Placer:
         if not self._devices:
             return {}
         sources, homes = self._copies(source, _valid), self._copies(target, _valid)
+        if source.placement and len(source.placement.split.shares) > 1:
+            # The device that got the upload still holds it all, but a copy should be divided too.
+            sources.sort(key=lambda each: each[1] == source.whole)
         held = [(device, pairing.in_target(part)) for device, part in sources]
         # A few bytes may as well travel now, which leaves the target lying as launches know it.
         is_slight = region.nbytes <= QUEUED_BYTES and region != target.whole
