@@ -150,7 +150,9 @@ def solver_in_the_lab() -> None:
     def unsplit() -> tuple[np.ndarray, float]:
         runs: list[Any] = []
         x = alone(LAB_ITERATIONS, runs).get()
-        return x, sum(run.kernel_seconds for run in runs) * _REFERENCE_DUTY
+        # A median, so that a stall does not loosen the bound. Two runs precede the loop.
+        each = np.reshape([run.kernel_seconds for run in runs[2:]], (LAB_ITERATIONS, -1)).sum(1)
+        return x, float(np.median(each)) * LAB_ITERATIONS * _REFERENCE_DUTY
 
     charges, rounds = _charges(), []
     with (

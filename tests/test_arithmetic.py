@@ -18,6 +18,7 @@ from gemm_variants import families
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
+from IPython.lib.pretty import pretty
 from numpy.testing import assert_array_equal
 
 from master import Cluster, ClusterError, KernelError
@@ -195,6 +196,22 @@ def test_a_row_is_worked_on_where_it_lies(cluster):
     assert (list(cluster.last_run.work), moved(cluster.last_run)) == (["b/cpu0"], 0)
 
 
+def test_the_copy_of_a_divided_array_is_divided(cluster):
+    x = cluster.array(floats(600, 512))
+    (x - 1).get()
+    x.copy() - 1
+    assert (len(cluster.last_run.work), moved(cluster.last_run)) == (2, 0)
+
+
+def test_arithmetic_follows_the_borders_of_coarse_work_groups(cluster):
+    stencil, u = cluster.program(STENCIL).stencil, cluster.array(floats(330, 330))
+    v = u.copy()
+    for _ in range(4):
+        stencil((330, 330), (2, 30), u, v, 330)
+        u = u - v
+    assert (len(cluster.last_run.work), moved(cluster.last_run)) == (2, 0)
+
+
 def solve(cluster, side, iterations, between=lambda: None):
     """Conjugate gradients. Returns the solution, and the runs of the last iteration."""
     stencil, r = cluster.program(STENCIL).stencil, cluster.array(floats(side * side))
@@ -277,6 +294,7 @@ def test_misuse_is_named(cluster, services):
         (lambda: x.sum(axis=(0, 0)), ValueError, "repeated axis"),
         (lambda: x.reshape(4), ValueError, "cannot reshape"),
         (lambda: x.view(np.int32), TypeError, "astype"),
+        (lambda: x.argmax(), AttributeError, r"x.get\(\).argmax"),
         (lambda: x.fill([1, 2, 3]), ValueError, "one value"),
     ]:
         with pytest.raises(error, match=message):
@@ -294,6 +312,11 @@ def test_a_device_without_a_type_is_left_out(cluster, monkeypatch):
 def test_a_number_prints_as_its_value(cluster):
     total = cluster.array(np.float32(2.5))
     assert (str(total), f"{total:.2f}") == ("2.5", "2.50")
+    assert (total.item(), round(total, 1), pretty(total)) == (
+        2.5,
+        2.5,
+        "ClusterArray(2.5, dtype=float32)",
+    )
     assert repr(total) == "ClusterArray(shape=(), dtype=float32)"
 
 

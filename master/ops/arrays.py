@@ -21,9 +21,9 @@ from ..runtime.queue.operation import Operation
 from ..runtime.recovery.durable import DurableBuffer
 from ..runtime.tally import Traffic
 from . import transfers
+from .fetchable import Fetchable
 from .fetched import marked
 from .habits import takes_no_queue
-from .numpy_calls import FetchedByNumPy
 
 Axes = Union[int, tuple[int, ...], None]
 
@@ -70,7 +70,7 @@ def new_result(
     return result, result._buffer
 
 
-class ClusterArray(FetchedByNumPy):
+class ClusterArray(Fetchable):
     """A C-ordered array on the nodes. Make one with `cluster.array` or `cluster.zeros`."""
 
     # It is a typed view of a buffer's bytes, from this offset on. One that shares another
@@ -235,18 +235,6 @@ class ClusterArray(FetchedByNumPy):
             raise TypeError("len() of an array with no dimensions")
         return self._shape[0]
 
-    def __iter__(self) -> Any:
-        return iter(self.get())
-
-    def __bool__(self) -> bool:
-        return bool(self.get())
-
-    def __float__(self) -> float:
-        return float(self.get())
-
-    def __int__(self) -> int:
-        return int(self.get())
-
     __add__, __radd__, __iadd__ = _arithmetic("add")
     __sub__, __rsub__, __isub__ = _arithmetic("subtract")
     __mul__, __rmul__, __imul__ = _arithmetic("multiply")
@@ -259,6 +247,9 @@ class ClusterArray(FetchedByNumPy):
 
     def __neg__(self) -> Any:
         return _module("arithmetic.operators").unary("negative", self)
+
+    def __pos__(self) -> ClusterArray:
+        return self.copy()
 
     def __abs__(self) -> Any:
         return _module("arithmetic.operators").unary("absolute", self)
@@ -282,18 +273,10 @@ class ClusterArray(FetchedByNumPy):
         freed = "" if self._release.alive else ", freed"
         return f"ClusterArray(shape={self._shape}, dtype={self._dtype}{freed})"
 
-    def __format__(self, spec: str) -> str:
-        """Shows the value of a 0-d array, as `str` does. Both wait for it."""
-        return format(self[()], spec) if self._is_number else super().__format__(spec)
-
-    def __str__(self) -> str:
-        return str(self[()]) if self._is_number else repr(self)
-
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
         """Has a notebook's cell that ends in `x.sum()` show the sum."""
-        printer.text(
-            f"ClusterArray({self}, dtype={self._dtype})" if self._is_number else repr(self)
-        )
+        is_number = self._is_number
+        printer.text(f"ClusterArray({self!s}, dtype={self._dtype})" if is_number else repr(self))
 
     @property
     def _is_number(self) -> bool:

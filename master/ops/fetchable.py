@@ -1,4 +1,4 @@
-"""Lets NumPy's functions work on fetched copies of cluster arrays, and warns where that is slow."""
+"""Lets Python and NumPy work on fetched copies of cluster arrays, and warns where that is slow."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -47,14 +47,48 @@ _IN_OPENCL = """sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil rint tr
     cosh tanh asin acos atan atan2 hypot fabs fmax fmin max min isnan isinf isfinite"""
 
 
-class FetchedByNumPy:
-    """The methods by which NumPy works on a cluster array. They give NumPy arrays."""
+class Fetchable:
+    """The methods of a cluster array that work on a fetched copy, and so wait for it."""
 
     # Not an abstract class, which would slow the `isinstance` tests of every launch.
     _context: Context
     _matmul: Callable[..., Any]
     get: Callable[..., np.ndarray]
     nbytes: Any
+    _is_number: Any
+
+    def item(self) -> Any:
+        """Fetches the only element, as a Python number."""
+        return self.get().item()
+
+    def __iter__(self) -> Any:
+        return iter(self.get())
+
+    def __bool__(self) -> bool:
+        return bool(self.get())
+
+    def __float__(self) -> float:
+        return float(self.get())
+
+    def __int__(self) -> int:
+        return int(self.get())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __format__(self, spec: str) -> str:
+        """Shows the value of a 0-d array, as `str` does."""
+        return format(self.get()[()], spec) if self._is_number else super().__format__(spec)
+
+    def __str__(self) -> str:
+        return str(self.get()) if self._is_number else repr(self)
+
+    if not TYPE_CHECKING:  # or no misspelt attribute would be found
+
+        def __getattr__(self, name: str) -> Any:
+            is_numpys = hasattr(np.ndarray, name) and not name.startswith("_")
+            hint = f"; x.get().{name} has NumPy work on a fetched copy" * is_numpys
+            raise AttributeError(f"a cluster array has no attribute {name!r}{hint}")
 
     def __eq__(self, other: object) -> Any:
         _note_fetch(self._context, np.equal, self.nbytes)
@@ -76,11 +110,11 @@ class FetchedByNumPy:
         if ufunc is np.matmul and method == "__call__" and not options:
             return self._matmul(*inputs)
         written = (*options.get("out", ()), *inputs[: method == "at"])
-        if any(isinstance(each, FetchedByNumPy) for each in written):
+        if any(isinstance(each, Fetchable) for each in written):
             return NotImplemented
         if method == "__call__":
-            nbytes = sum(each.nbytes for each in inputs if isinstance(each, FetchedByNumPy))
-            others = (each for each in inputs if not isinstance(each, FetchedByNumPy))
+            nbytes = sum(each.nbytes for each in inputs if isinstance(each, Fetchable))
+            others = (each for each in inputs if not isinstance(each, Fetchable))
             _note_fetch(self._context, ufunc, nbytes, others)
         return getattr(ufunc, method)(*_fetched(inputs), **_fetched(options))
 
@@ -102,7 +136,7 @@ def _fetched(value: Any) -> Any:
         return type(value)(map(_fetched, value))
     if type(value) is dict:
         return {key: _fetched(each) for key, each in value.items()}
-    return value.get() if isinstance(value, FetchedByNumPy) else value
+    return value.get() if isinstance(value, Fetchable) else value
 
 
 def _note_fetch(
@@ -114,7 +148,7 @@ def _note_fetch(
     """
     if nbytes < _LARGE_BYTES or not (form := _form(function, list(others))):
         return
-    if form not in (warned := context.memos.setdefault(FetchedByNumPy, set())):
+    if form not in (warned := context.memos.setdefault(Fetchable, set())):
         warned.add(form)
         frame, level = sys._getframe(), 1
         while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
