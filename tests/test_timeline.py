@@ -44,6 +44,22 @@ def test_text(monkeypatch):
     ]
 
 
+def test_a_wait_in_the_queue_is_left_off_the_axis(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "44")
+    run = run_of(
+        Interval("a/cpu0", "relay", 103, 103.125), Interval("a/cpu0", "compute", 103.125, 103.5)
+    )
+    assert str(run.timeline()).splitlines() == [
+        "heat: 4 s",
+        "a/cpu0 relay    |~~~~~               |  25%",
+        "       compute  |     ###############|  75%",
+        "                0               500 ms",
+        "                0 is 3 s after the call",
+    ]
+    assert "0 is 3 s after the call" in run.timeline()._markup()
+    assert min(each["ts"] for each in slices(run.trace())) == 3e6
+
+
 def test_overlapping_events_get_threads_of_their_own():
     spans = (100, 102), (101, 103), (102, 104)
     found = slices(run_of(*(Interval("a", "relay", *span, 5) for span in spans)).trace())
@@ -82,6 +98,13 @@ def test_events_that_a_node_gathers_carry_their_age():
     ledger.end(2)
     (*_, first), (*_, second) = ledger.take_events()
     assert first - second > 0.019
+
+
+def test_a_launch_on_numpy_arrays_shows_its_downloads(cluster):
+    x = np.zeros(1 << 16, np.float32)
+    program = cluster.program("kernel void bump(global float *x) { x[get_global_id(0)] += 1; }")
+    found = slices(program.bump(x.shape, None, x).trace())
+    assert sum(each["args"]["bytes"] for each in found if each["cat"] == "download") == x.nbytes
 
 
 def test_a_real_run(cluster, tmp_path):

@@ -27,9 +27,17 @@ _LOOKS = {
     "download": _Look("<", "#e69f00"),
 }
 _LONGEST_NAME = 28
+_LEAST_FILLED = 0.5  # of a run; if its events span less, the axis covers only them
 _PLOT_WIDTH, _BAR_HEIGHT, _GAP, _MARGIN, _LETTER_WIDTH = 720, 7, 9, 12, 7.3  # pixels
 
 Span = tuple[float, float]
+
+
+class _Axis(NamedTuple):
+    """The part of a run that is drawn."""
+
+    start: float  # in seconds after the call
+    seconds: float
 
 
 class Timeline:
@@ -47,6 +55,12 @@ class Timeline:
             event = event._replace(start=start, end=max(event.end - started, start))
             self._rows.setdefault(event.device, {}).setdefault(event.kind, []).append(event)
             self._seconds = max(self._seconds, event.end)
+        shown = [event for kinds in self._rows.values() for own in kinds.values() for event in own]
+        first = min((event.start for event in shown), default=0)
+        span = max((event.end - first for event in shown), default=self._seconds)
+        # A wait in the queue, or for a compiler, would squeeze all the bars into one column.
+        self._is_zoomed = span < _LEAST_FILLED * self._seconds
+        self._axis = _Axis(first, max(span, 1e-6)) if self._is_zoomed else _Axis(0, self._seconds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as SVG."""
@@ -60,14 +74,16 @@ class Timeline:
         for name, kinds in zip(names, self._rows.values()):
             for kind in (kind for kind in _LOOKS if kind in kinds):
                 cells = [" "] * width
-                for start, end in _merged(kinds[kind], width / self._seconds, 0):
+                for start, end in _merged(kinds[kind], self._axis, width, 0):
                     first = min(round(start), width - 1)
                     last = max(round(end), first + 1)
                     cells[first:last] = _LOOKS[kind].character * (last - first)
                 heading, name = f"{name:{indent - 10}} {kind:8} ", ""
                 lines.append(f"{heading}|{''.join(cells)}| {self._share(kinds[kind]):4.0%}")
         if self._rows:
-            lines.append(f"{'':{indent}}0{format_duration(self._seconds):>{width + 1}}")
+            lines.append(f"{'':{indent}}0{format_duration(self._axis.seconds):>{width + 1}}")
+        if self._is_zoomed:
+            lines.append(f"{'':{indent}}{self._origin}")
         return "\n".join(lines)
 
     def _repr_svg_(self) -> str:
@@ -83,7 +99,7 @@ class Timeline:
         """
         longest = max((len(_shortened(device)) for device in self._rows), default=0)
         left, top = round(2 * _MARGIN + longest * _LETTER_WIDTH), 56
-        pitch, scale = len(_LOOKS) * _BAR_HEIGHT + _GAP, _PLOT_WIDTH / self._seconds
+        pitch, scale = len(_LOOKS) * _BAR_HEIGHT + _GAP, _PLOT_WIDTH / self._axis.seconds
         right, bottom = left + _PLOT_WIDTH, top + pitch * len(self._rows)
         width, height = right + 56 + _MARGIN, bottom + 10 + _MARGIN
         title = _text(_MARGIN, 20, self._title, 'font-weight="bold"')
@@ -92,6 +108,8 @@ class Timeline:
         for number, (kind, look) in enumerate(_LOOKS.items()):
             key = left + 100 * number
             parts += _box(key, 33, 10, 10, look.colour), _text(key + 15, 42, kind)
+        if self._is_zoomed:
+            parts.append(_text(left + 100 * len(_LOOKS) + 20, 42, self._origin))
         parts.append(_text(right + 56, 42, "computing", 'text-anchor="end"'))
         for number, (device, kinds) in enumerate(self._rows.items()):
             y = top + pitch * number
@@ -102,9 +120,9 @@ class Timeline:
             for place, (kind, look) in enumerate(_LOOKS.items()):
                 parts += (
                     _box(left + start, y + place * _BAR_HEIGHT, end - start, 6, look.colour)
-                    for start, end in _merged(kinds.get(kind, []), scale, 0.5)
+                    for start, end in _merged(kinds.get(kind, []), self._axis, _PLOT_WIDTH, 0.5)
                 )
-        for tick in _ticks(self._seconds):
+        for tick in _ticks(self._axis.seconds):
             x = left + tick * scale
             parts.append(_box(x, top, 1, bottom - top - 4, ink, 'opacity="0.15"'))
             parts.append(_text(x, bottom + 10, format_duration(tick), 'text-anchor="middle"'))
@@ -153,19 +171,24 @@ class Timeline:
         title = f"{self._label}: {format_duration(self._seconds)}"
         return title if self._rows else f"{title}, on no device"
 
+    @property
+    def _origin(self) -> str:
+        return f"0 is {format_duration(self._axis.start)} after the call"
+
     def _share(self, events: list[Interval]) -> float:
-        return sum(end - start for start, end in _merged(events, 1 / self._seconds, 0))
+        return sum(end - start for start, end in _merged(events, self._axis, 1, 0))
 
 
-def _merged(events: list[Interval], scale: float, grain: float) -> list[Span]:
-    """Scales events into spans at least `grain` long, and joins those that touch.
+def _merged(events: list[Interval], axis: _Axis, width: float, grain: float) -> list[Span]:
+    """Lays events along `width` as spans at least `grain` long, and joins those that touch.
 
     Joining bounds the size of a picture.
     """
     spans: list[Span] = []
+    scale = width / axis.seconds
     for event in events:
-        start = event.start * scale
-        end = max(event.end * scale, start + grain)
+        start = (event.start - axis.start) * scale
+        end = max((event.end - axis.start) * scale, start + grain)
         if spans and start <= spans[-1][1]:
             spans[-1] = spans[-1][0], max(end, spans[-1][1])
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -178,11 +179,13 @@ class DeviceRunner:
             Copy(version, block, layout, written, draft.room)
         elif isinstance(pipe, SharedPipe) and block.size <= self._room_to_borrow:
             self._room_to_borrow -= block.size  # as good as the master's own memory, while pinned
+            started = time.perf_counter()
             await moves.store(block, there)
             with self.device.link.in_use():
                 Copy(version, pipe.view(block.reference), layout, written)
             self._borrowed.append(block.pin())
             self._traffic.received += written.nbytes
+            self._traffic.note(self.device, "download", started, written.nbytes)
         else:
             packed = np.empty(written.nbytes, np.uint8)
             await moves.move(packed, Region.span(0, len(packed)), block, there, self._traffic)
