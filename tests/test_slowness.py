@@ -52,6 +52,8 @@ def verdict(turns):
         ),
         pytest.param([turn(1, 0.02)] * 20 + [turn(1, 0.02, label="new")], id="first launch"),
         pytest.param([turn(1, 0.02)] * 20 + [turn(900, 899)], id="now long"),
+        pytest.param([turn(1, 0.95), turn(1.1, 1), turn(3, 2.9)] * 9, id="1 ms, under load"),
+        pytest.param([turn(12, 12), *[turn(0.1, 0.03)] * 7] * 4, id="work at some steps"),
     ],
 )
 def test_no_alarm(turns):
@@ -62,6 +64,14 @@ def test_brief_launches_lose_to_overhead():
     overhead = [(Fault.OVERHEAD, "k", "")]
     assert verdict([turn(1, 0.1, HALO)] * 5) == overhead
     assert verdict(([turn(0.01, 0.03)] * 30 + [turn(5, 4), turn(0.01, 0.03)]) * 2) == overhead
+
+
+def test_load_and_bursts_do_not_hide_overhead():
+    overhead = [(Fault.OVERHEAD, "k", "")]
+    held_up = [*[turn(0.02, 0.08)] * 7, turn(4, 4)] * 3
+    assert verdict(held_up) == overhead
+    assert causes(held_up)[0].kernel_seconds == pytest.approx(0.08 * MS)
+    assert verdict([turn(4, 0.25), *[turn(0.02, 0.25)] * 3] * 5) == overhead
 
 
 def test_the_culprit_is_named_whichever_kernel_ran_last():

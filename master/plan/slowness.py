@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from statistics import median
+from statistics import fmean, median, median_low
 from typing import NamedTuple
 
 FEWEST_TURNS, MOST_TURNS = 4, 16  # that are judged, after a first one
@@ -18,6 +18,8 @@ _PAUSE_SECONDS = 1.0  # a longer rest ends a loop
 _DRIVER_SECONDS = 50e-6  # of a kernel's measured time, about so much is the driver's launch
 _LEAST_SECONDS = 150e-6  # that a job costs. Jobs are sent in bursts, so most seem to cost less.
 _BLOCKING_SECONDS = 0.01  # beside a longer kernel, a wait for its end costs little
+_HELD_UP_SECONDS = 0.05  # the longest that a brief kernel may seem to take under load
+_MOST_STRETCH = 5  # that load may give to the mean time of brief kernels
 _USUALLY = 0.75  # of the turns
 _HALO_SHARE, _SLIGHT_BYTES = 0.25, 16 << 10  # moving less of a cluster array is no fault
 
@@ -60,33 +62,35 @@ class Cause(NamedTuple):
     label: str
     name: str = ""  # of the argument
     nbytes: float = 0  # that move for each job
-    kernel_seconds: float = 0  # of the loop's average job, if the fault is overhead
+    kernel_seconds: float = 0  # of the loop's usual job, if the fault is overhead
 
 
 def causes(turns: Sequence[Turn]) -> list[Cause]:
     """Judges the loop that ends with the last of these turns. It may run several kinds of job."""
     if not (loop := _loop(turns)):
         return []
-    kinds: dict[Hashable, list[Turn]] = {}
+    by_kind: dict[Hashable, list[Turn]] = {}
     for turn in loop:
-        kinds.setdefault(turn[:2], []).append(turn)
+        by_kind.setdefault(turn[:2], []).append(turn)
+    kinds = list(by_kind.values())
+    kernels = [seconds for own in kinds for seconds in _kernel_times(own)]
+    idle = sum(len(own) * median(turn.idle_seconds for turn in own) for own in kinds)
+    useful = idle + sum(map(_computing, kernels))  # the idle time is the caller's own work
     named: dict[tuple[Fault, str, str], Cause] = {}
-    in_kernels = useful = lost = explained = 0.0
-    for own in kinds.values():
-        kernels = sorted(turn.kernel_seconds for turn in own)
-        if len(own) >= FEWEST_TURNS:
-            kernels[-1] = kernels[-2]  # the system may have held one up
-            loss, found = len(own) * median(map(_lost, own)), _recurring(own)
-            lost, explained = lost + loss, explained + loss * bool(found)
-            named.update({cause[:3]: cause for cause in found})
-        in_kernels += sum(kernels)
-        useful += sum(map(_computing, kernels))
-        useful += len(own) * median(turn.idle_seconds for turn in own)  # the caller's own work
+    lost = explained = 0.0
+    for own in (own for own in kinds if len(own) >= FEWEST_TURNS):
+        loss, found = len(own) * median(map(_lost, own)), _recurring(own)
+        lost, explained = lost + loss, explained + loss * bool(found)
+        named.update({cause[:3]: cause for cause in found})
     if 2 * explained > useful:
         return list(named.values())
-    each = in_kernels / len(loop)
-    if lost > useful and max(each, loop[-1].kernel_seconds) < BRIEF_SECONDS:
-        return [Cause(Fault.OVERHEAD, loop[-1].label, kernel_seconds=each)]
+    if fmean(kernels) >= BRIEF_SECONDS or loop[-1].kernel_seconds >= _HELD_UP_SECONDS:
+        return []
+    # On a loaded machine, many brief kernels are timed with a wait for the processor.
+    usual = [seconds for own in kinds for seconds in [median(_kernel_times(own))] * len(own)]
+    useful = max(idle + sum(map(_computing, usual)), useful / _MOST_STRETCH)
+    if max(lost, _lost_between_bursts(loop)) > useful:
+        return [Cause(Fault.OVERHEAD, loop[-1].label, kernel_seconds=fmean(usual))]
     return []
 
 
@@ -99,6 +103,22 @@ def _loop(turns: Sequence[Turn]) -> Sequence[Turn]:
         if len(starts) > MOST_TURNS or turns[number].idle_seconds > _PAUSE_SECONDS:
             break
     return turns[starts[-1] :] if len(starts) > FEWEST_TURNS else ()
+
+
+def _kernel_times(turns: list[Turn]) -> list[float]:
+    """Lists the times of one kind of job, without the longest: the system may have held it up."""
+    times = sorted(turn.kernel_seconds for turn in turns)
+    return times if len(times) < FEWEST_TURNS else [*times[:-1], times[-2]]
+
+
+def _lost_between_bursts(loop: Sequence[Turn]) -> float:
+    """Estimates the time outside kernels from the loop's quarters, of which two may have stalled.
+
+    Jobs that end in bursts leave it all to a few turns, which a median of the turns would miss.
+    """
+    quarters = (loop[len(loop) * n // 4 : len(loop) * (n + 1) // 4] for n in range(4))
+    gaps = (fmean(turn.seconds - turn.kernel_seconds for turn in own) for own in quarters)
+    return len(loop) * median_low(gaps)
 
 
 def _computing(kernel_seconds: float) -> float:

@@ -32,7 +32,7 @@ _FAULTS = {
         "keep to a few values, or do more work in each launch"
     ),
     Fault.OVERHEAD: (
-        "launch overhead takes most of the loop, whose kernels average {milliseconds:.2g} ms: "
+        "launch overhead takes most of the loop, whose kernels take about {milliseconds:.2g} ms: "
         "do more work in each launch, and wait for results less often"
     ),
 }
