@@ -88,7 +88,10 @@ class Server:
             connection.close()
             if time.monotonic() - self._last_complaint > 5:  # strangers must not fill the log
                 self._last_complaint = time.monotonic()
-                log.warning("refused %s, which did not show the cluster key (%s)", peer, error)
+                if _is_hang_up(error):  # as a master does when this machine is slow to answer
+                    log.warning("%s hung up during the handshake", peer)
+                else:
+                    log.warning("refused %s, which did not show the cluster key (%s)", peer, error)
         else:
             peer = self._end_handshake(connection)
             threading.Thread(target=self._serve, args=(connection, peer), daemon=True).start()
@@ -147,3 +150,9 @@ class Server:
             session.close()
             del self._sessions[session.token]
             log.info("master %s left", peer)
+
+
+def _is_hang_up(error: OSError) -> bool:
+    """Whether the peer left without objecting. One with another key sends a TLS alert."""
+    is_eof = getattr(error, "reason", None) == "UNEXPECTED_EOF_WHILE_READING"  # from OpenSSL 3
+    return is_eof or isinstance(error, (ssl.SSLEOFError, ConnectionError))

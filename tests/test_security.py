@@ -116,6 +116,7 @@ def test_nodes_with_another_key_are_named(node, start_service, tmp_path, key_fil
     with pytest.raises(NoNodesError, match=r"(?s)found 1 of the 2.*scp"):
         Cluster(both, min_nodes=2)
     assert "connected" not in other.log
+    wait_until(lambda: "did not show the cluster key" in other.log)
 
 
 @pytest.mark.parametrize("has_certificate", [False, True])
@@ -129,6 +130,13 @@ def test_a_client_without_the_key_gets_nothing(node, tmp_path, has_certificate):
             wire.send_message(connection, {"protocol": wire.PROTOCOL})
         assert everything_sent_back(connection) == b""
     wait_until(lambda: "did not show the cluster key" in node.log)
+
+
+def test_a_peer_that_hangs_up_is_not_said_to_lack_the_key(start_service):
+    node = start_service()
+    socket.create_connection(("127.0.0.1", node.port)).close()
+    wait_until(lambda: "hung up during the handshake" in node.log)
+    assert "did not show" not in node.log
 
 
 def test_old_tls_is_refused(node):
