@@ -5,16 +5,14 @@ from __future__ import annotations
 import asyncio
 import statistics
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from node import status
 
 from ..net.link import Link
 from ..net.outcome import together
 from ..runtime.context import Context
-from .nodes_activity import IDLE, device_activity
-
-Record = dict[str, Any]
+from .nodes_activity import IDLE, Record, device_activity
 
 MASTER = "this machine"
 _REST_SECONDS = 0.1  # ten ticks of the kernel's accounts
@@ -41,7 +39,7 @@ def rest(context: Context) -> dict[str, RestSample]:
     """Does nothing for a moment, and returns what each machine did meanwhile."""
 
     async def look(_: object) -> dict[str, RestSample]:
-        links = list(dict.fromkeys(device.link for device in context.fleet.devices))
+        links = context.fleet.links
         before = await statuses(links)
         await asyncio.sleep(_REST_SECONDS)
         after = await statuses(links)

@@ -155,7 +155,7 @@ def _nodes(
     addresses: list[Address], key: ClusterKey | None, own_nodes: list[str], timeout: float
 ) -> Iterator[Finding]:
     with NodeScan(addresses, key) as scan:
-        links = list(dict.fromkeys(device.link for device in scan.context.fleet.devices))
+        links = scan.context.fleet.links
         unusable = scan.unusable()
         if scan.browse_problem:
             yield Finding("discovery", WARNING, scan.browse_problem, _MULTICAST_FIX)

@@ -23,7 +23,7 @@ def this_machine() -> Iterator[Finding]:
 
 
 def nodes(context: Context) -> Iterator[Finding]:
-    links = list(dict.fromkeys(device.link for device in context.fleet.devices))
+    links = context.fleet.links
     statuses = context.engine.call(lambda _: together(link.status() for link in links))
     for link, status in zip(links, statuses):
         yield from findings(link.name, status.get("throttling"))

@@ -32,9 +32,9 @@ def add_to(commands: Any) -> None:
     parser = terminal.add_command(commands, "nodes", about, _DETAILS)
     add = parser.add_argument
     watch = "show each device's work, traffic, master and kernel until Ctrl-C"
-    add("--watch", action="store_true", help=f"{watch}; with --json, one line for each look")
-    terminal.add_seconds(parser, "--interval", 2, "how often --watch looks")
-    add("--count", type=terminal.at_least(1), metavar="N", help="end --watch after N looks")
+    add("--watch", action="store_true", help=f"{watch}; with --json, one line for each update")
+    terminal.add_seconds(parser, "--interval", 2, "how often --watch updates")
+    add("--count", type=terminal.at_least(1), metavar="N", help="end --watch after N updates")
     add("--no-speed", action="store_true", help="run nothing on the devices")
     parser.set_defaults(run=run, refuse=parser.error)
 

@@ -64,7 +64,7 @@ class NodeLister:
 
     async def _ask(self) -> tuple[dict[Link, Record], dict[Link, Record]]:
         """Each node's record, and the status that it was made from."""
-        links = dict.fromkeys(device.link for device in self._scan.context.fleet.devices)
+        links = self._scan.context.fleet.links
         statuses = dict(zip(links, await together(link.status() for link in links)))
         return {link: _node(link, status) for link, status in statuses.items()}, statuses
 

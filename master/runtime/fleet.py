@@ -64,6 +64,11 @@ class Fleet:
             scope.cache[generation] = devices
         return devices
 
+    @property
+    def links(self) -> list[Link]:
+        """Each connected node's link, in the order of the devices."""
+        return list(dict.fromkeys(device.link for device in self.devices))
+
     def nodes(self, scope: Scope) -> list[Node]:
         links = dict.fromkeys(device.link for device in self.within(scope))
         return [Node(link.name, link.address, link.memory) for link in links]

@@ -27,7 +27,7 @@ class Backlog(threading.local):
         self._new_progress = new_progress
         # A loop that is held back waits many times, and all those waits share a clock and a count.
         self._progress: ProgressBar | None = None
-        self._dropped = 0  # operations that have ended, since it was first held back
+        self._dropped = 0  # operations that have ended since the queue was last empty
 
     def drop_ended(self) -> deque[Operation]:
         """Drops those at the front that have ended, and returns the rest."""
