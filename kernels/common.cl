@@ -45,6 +45,9 @@ typedef vector __attribute__((aligned(sizeof(real)))) unaligned_vector;
     }
 DEFINE_STORE(global)
 DEFINE_STORE(private)
+#ifdef __opencl_c_generic_address_space  // as in PoCL 7, where a plain pointer is not private
+DEFINE_STORE(generic)
+#endif
 #define STORE store_vector
 #else
 #define STORE STORE_ANY
