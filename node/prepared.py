@@ -8,8 +8,6 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-import pyopencl as cl
-
 from .programs import Programs
 
 _STAGES_KEPT, _LAUNCHES_KEPT = 64, 4096
@@ -60,7 +58,7 @@ class PreparedStages:
 
     def _prepare(self, programs: Any, _: str, fields: Any, *launch: Any) -> PreparedLaunch:
         program, name, *sizes = launch
-        kernel, slots = cl.Kernel(self._programs.kernels(programs[program])[name].program, name), []
+        kernel, slots = self._programs.new_kernel(programs[program], name), []
         for number, field in enumerate(fields):
             if type(field) is bytes:
                 kernel._set_arg_buf(number, field)

@@ -24,6 +24,7 @@ class BuildFailure(Exception):
 class _Built(NamedTuple):
     kernels: dict[str, Any]
     log: str
+    program: Any  # on Intel's runtime, its kernels do not keep it usable
 
 
 class Programs:
@@ -46,6 +47,10 @@ class Programs:
         if program not in self._built:
             self._built[program] = self._build_checked(*self._definitions[program])
         return self._built[program].kernels
+
+    def new_kernel(self, program: int, name: str) -> Any:
+        """Makes another object for a kernel of a built program, with arguments of its own."""
+        return cl.Kernel(self._built[program].program, name)
 
     def describe(self, program: int) -> dict[str, Any]:
         """Builds the program. Returns what the driver says of each kernel, and its log."""
@@ -94,9 +99,9 @@ class Programs:
                 warnings.simplefilter("ignore")  # pyopencl warns of any compiler output
                 if wire.UNLINKED in options.split():
                     program.compile(options)
-                    return _Built({}, self._log(program))
+                    return _Built({}, self._log(program), program)
                 program.build(f"{options} -cl-kernel-arg-info")
-            return _Built(_kernels_of(program), self._log(program))
+            return _Built(_kernels_of(program), self._log(program), program)
         except ValueError as error:  # pyopencl could not split the options
             raise BuildFailure(str(error)) from None
         except cl.Error as error:

@@ -14,6 +14,11 @@ BINARY = [*ARITHMETIC, *(f"i{name}" for name in ARITHMETIC), "lt", "le", "gt", "
 NUMBERS = [True, 0, 1, 2, 3, -1, -7, 200, 70_000, 2**63, -(2**70), 0.5, -2.5, 0.1, 1e30, np.inf]
 
 
+def need_double(cluster):
+    if not all(device.traits.has_double for device in cluster._context.fleet.devices):
+        pytest.skip("a device lacks double")
+
+
 def values(random, shape, dtype, extremes=True):
     """Small numbers, mixed with those that are most often got wrong."""
     dtype = np.dtype(dtype)

@@ -12,6 +12,7 @@ from array_twins import (
     check_reduction,
     check_some_operator,
     check_some_reduction,
+    need_double,
     values,
 )
 from gemm_variants import families
@@ -65,6 +66,7 @@ def use_family(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.timeout(240 + 10 * SEEDS)
 def test_seeded_calls_on_the_installed_driver(cluster):
+    need_double(cluster)
     for seed in range(SEEDS or 10):
         check_some_operator(cluster, seed, 100_000)
         check_some_reduction(cluster, seed, 100_000)
@@ -111,6 +113,8 @@ def test_the_kernels_for_vc4cl(checked, use_family):
     ],
 )
 def test_the_rules_that_c_lacks(cluster, name, left, right):
+    if left == "f8":
+        need_double(cluster)
     random, one = np.random.default_rng(0), cluster.on("a")
     a, b = (values(random, (999,), x) if isinstance(x, str) else x for x in (left, right))
     check_operator(one, name, a, b)
@@ -193,7 +197,7 @@ def test_a_view_keeps_its_array_and_serves_everywhere(cluster):
 def test_a_row_is_worked_on_where_it_lies(cluster):
     m = cluster.array(floats(512, 512)) - 1
     m.view[500] -= 1
-    assert (list(cluster.last_run.work), moved(cluster.last_run)) == (["b/cpu0"], 0)
+    assert (list(cluster.last_run.work), moved(cluster.last_run)) == ([cluster.devices[1].name], 0)
 
 
 def test_the_copy_of_a_divided_array_is_divided(cluster):

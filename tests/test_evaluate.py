@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from array_twins import assert_same, values
+from array_twins import assert_same, need_double, values
 from numpy.testing import assert_array_equal
 
 from master import ClusterArray
@@ -134,6 +134,8 @@ def test_bad_operands_are_named(cluster):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_every_function_that_runs_in_vectors(cluster, dtype):
     """Drivers have faults in these that only some lanes show, or only beside a special value."""
+    if dtype == "f8":
+        need_double(cluster)
     names = """sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil rint trunc sin cos tan sinh
         cosh tanh fabs asin acos atan asinh acosh atanh""".split()  # noqa: SIM905
     pairs = ["atan2", "hypot", "fmax", "fmin", "copysign"]

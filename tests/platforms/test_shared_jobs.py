@@ -105,6 +105,15 @@ def test_a_kernel_of_ones_own(cluster, is_resident):
     assert_shared(cluster.last_run)
 
 
+def test_array_arithmetic(cluster):
+    a, b = numbers(301, 130), numbers(130)
+    y = cluster.evaluate("a > 0 ? a * exp(-b) : 2", a=cluster.array(a), b=cluster.array(b))
+    assert_shared(cluster.last_run)
+    for _ in range(12):  # until the workers keep the kernels' arguments
+        np.testing.assert_allclose(y.sum(), np.where(a > 0, a * np.exp(-b), 2).sum(), rtol=1e-5)
+    assert_shared(cluster.last_run)
+
+
 def test_a_training_step(cluster):
     layers = [nn.Conv(4, 3), nn.ReLU(), nn.MaxPool(), nn.Dense(3)]
     x, y = numbers(24, 2, 8, 8), np.arange(24) % 3
