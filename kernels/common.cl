@@ -44,10 +44,7 @@ typedef vector __attribute__((aligned(sizeof(real)))) unaligned_vector;
         *(space unaligned_vector *)pointer = value;                                             \
     }
 DEFINE_STORE(global)
-DEFINE_STORE(private)
-#ifdef __opencl_c_generic_address_space  // as in PoCL 7, where a plain pointer is not private
-DEFINE_STORE(generic)
-#endif
+DEFINE_STORE()  // a plain pointer is private in OpenCL 1.2, but not in PoCL 7's OpenCL 3.0
 #define STORE store_vector
 #else
 #define STORE STORE_ANY

@@ -1,5 +1,7 @@
 """Operators, reductions and views of cluster arrays. CLSPAN_ARITHMETIC_SEEDS=N tries more."""
 
+import collections
+import copy
 import math
 import os
 import re
@@ -23,6 +25,7 @@ from IPython.lib.pretty import pretty
 from numpy.testing import assert_array_equal
 
 from master import Cluster, ClusterError, KernelError
+from master.net.outcome import Outcome
 from master.ops.arithmetic import job
 from master.ops.arithmetic.formulas import boxes
 
@@ -192,6 +195,41 @@ def test_a_view_keeps_its_array_and_serves_everywhere(cluster):
     part.free()
     with pytest.raises(ClusterError, match="freed"):
         part.reshape(-1)
+
+
+def test_a_view_takes_any_cluster_array(cluster):
+    z = cluster.array(twin := np.arange(8) * 1j)
+    z.view[:6], twin[:6] = z.view[None, 2:], twin[2:].copy()
+    assert_same(z, twin)
+
+
+def test_work_row_by_row_leaves_few_blocks(cluster):
+    one = cluster.on("a")
+    m, row = one.zeros((6000, 64), np.float32), one.array(floats(64))
+    for number in range(0, 6000, 100):
+        m.view[number] -= row
+    assert_array_equal(m[::100], [-floats(64)] * 60)
+    assert sum(bool(each.block) for each in m._buffer.copies) <= 2
+
+
+@pytest.mark.slow
+def test_a_product_converts_cluster_arrays_on_the_nodes(cluster):
+    need_double(cluster)
+    a, b = floats(200, 300), floats(300).astype(float)
+    product = cluster.on("a").array(a) @ cluster.on("a").array(b)
+    assert cluster.last_run.bytes_sent < 100
+    np.testing.assert_allclose(product.get(), a @ b, atol=1e-9)
+
+
+def test_a_full_queue_waits_for_a_run_that_has_not_ended(cluster):
+    """A run on one device may end before an earlier one on several. Waiting for it would spin."""
+    device = copy.copy(cluster._context.fleet.devices[0])
+    device._backlog, runs = collections.deque(), [Outcome() for _ in range(5)]
+    for run in runs:
+        device.note_queued(run, 1.0)
+    assert device.congestion() is runs[2]
+    runs[2].settle()
+    assert device.congestion() is runs[0]
 
 
 def test_a_row_is_worked_on_where_it_lies(cluster):

@@ -19,15 +19,18 @@ OPERANDS = {
 a, b, i, m = OPERANDS.values()
 n = i.astype("i4")
 CASES = {
-    "a * exp(-b) + 0.5 * pow(b, 2) // a comment": a * np.exp(-b) + 0.5 * b**2,
+    "a * exp(-b) + 0.5 * pow(b, 2) /* a comment */": a * np.exp(-b) + 0.5 * b**2,
     "a > 0 && !m ? i / 7 : i % 7 - (i << 2)": np.where(
         (a > 0) & ~m, np.trunc(n / 7).astype("i4"), np.fmod(n, 7) - 4 * n
     ),
     "(a >= b) | m": (a >= b) | m,
     "m + (a < 0) * 2": (m + (a < 0) * 2).astype("i4"),
     "(uchar)~i": ~i.view("u1"),
-    "clamp(a, -1.0, 1.0) * M_PI + native_sqrt(b)": np.clip(a, -1, 1) * np.pi + np.sqrt(b),
+    "clamp(a, -1, 1) * M_PI + native_sqrt(b)": np.clip(a, -1, 1) * np.pi + np.sqrt(b),
     "max(i, (char)3) * 1.5f": np.maximum(i, 3).astype("f4") * 1.5,
+    "min(i, i)": i,
+    "max(m, 0.5) + max(0, a)": np.maximum(m, np.float32(0.5)) + np.maximum(a, 0),
+    "(a)": a,
     "(float)i": i.astype("f4"),
 }
 
@@ -56,7 +59,8 @@ def test_one_split_kernel_computes_it(cluster):
 
 @pytest.mark.slow
 def test_any_function_of_scalars_may_be_called(cluster):
-    text = "isnan(log(a)) ? popcount(as_uint(a)) : convert_uint_sat(remainder(a, b) * 9)"
+    text = "isnan(log(a)) ? popcount(as_uint(a)) * as_uint(a < 0)"
+    text += " : convert_uint_sat(remainder(a, b) * 9)"
     rest = a - np.rint(a / b) * b
     expected = np.where(a < 0, np.bitwise_count(a.view("u4")), np.maximum(rest * 9, 0).astype("u4"))
     assert_same(cluster.on("a").evaluate(text, a=cluster.array(a), b=cluster.array(b)), expected)
@@ -70,6 +74,7 @@ def test_any_function_of_scalars_may_be_called(cluster):
         ("x * k", {"x": "i4", "k": 0.5}, "f8"),
         ("x * k", {"x": "f4", "k": np.float64(2)}, "f8"),
         ("(double)x * 0.1", {"x": "f4"}, "f8"),
+        ("x * 0.1 * doubled", {"x": "f4", "doubled": 2}, "f4"),
         ("x + k", {"x": "u1", "k": 2**40}, "i8"),
         ("x < k", {"x": "u1", "k": True}, "?"),
         ("1", {"x": "f4"}, "i4"),
@@ -98,6 +103,8 @@ def test_numpy_operands_are_read_at_the_call(cluster):
         ("", "expected expression"),
         ("a ** 2", r"pow\(a, b\)"),
         ("sqrt(i)", "ambiguous; cast"),
+        ("(i + 1) // 2", "starts a comment"),
+        ("abs(a)", "fabs"),
         ("a = 1", "cannot assign"),
         ("a, a", "cannot take ','"),
         ("a); a; (a", "one expression"),
@@ -118,7 +125,7 @@ def test_mistakes_are_named(cluster, text, message):
 
 def test_bad_operands_are_named(cluster):
     for operands, error, message in [
-        ({"local": a}, ValueError, "local cannot be an operand's name"),
+        ({"max": a, "local": a}, ValueError, "local cannot be an operand's name"),
         ({"a b": a}, ValueError, "cannot be an operand's name"),
         ({"a": [1]}, TypeError, "an array or a number, not list"),
         ({"a": a * 1j}, TypeError, "not complex64"),

@@ -30,6 +30,7 @@ def test_operators_with_numpy_on_either_side(cluster, other):
     assert_array_equal(x.get(), TWIN)
 
 
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
 def test_functions_do_not_call_the_arrays_methods(cluster):
     x = cluster.array(TWIN)
     for call in [
@@ -43,6 +44,7 @@ def test_functions_do_not_call_the_arrays_methods(cluster):
         lambda y: np.concatenate([y, TWIN]),
         lambda y: np.concatenate([y, dask.array.from_array(TWIN)]),
         lambda y: y == y,
+        lambda y: TWIN.T.view(np.matrix) * y,
     ]:
         assert_as_in_numpy(call, x)
     assert type(TWIN.T @ x) is ClusterArray
@@ -59,7 +61,8 @@ def test_a_large_fetch_warns_once_and_names_the_better_form(cluster):
     x = cluster.zeros(1 << 18, np.float32)
     for call, form in [
         (lambda: x + np.ones(1), "x + cluster.array(y)"),
-        (lambda: np.float32(2) * x, "x * float(y)"),
+        (lambda: np.float32(2) * x, "x * y.item()"),
+        (lambda: x.set(x), "y.view[index] = x"),
         (lambda: np.sum(x), "x.sum()"),
         (lambda: np.reshape(x, (2, -1)), "x.reshape(shape)"),
         (lambda: np.arctan2(x, x), 'cluster.evaluate("atan2(x, y)", x=x, y=y)'),

@@ -308,10 +308,12 @@ def test_a_chain_that_frees_its_arrays_leaves_no_garbage_and_a_short_log(context
     chain()
     gc.collect()
     gc.disable()
+    gc.freeze()  # what earlier tests left may become garbage meanwhile, as their threads end
     try:
         before = len(gc.get_objects())
         chain()
         assert len(gc.get_objects()) - before < 100
         assert gc.collect() < 100
     finally:
+        gc.unfreeze()
         gc.enable()

@@ -33,7 +33,7 @@ _PLOT_WIDTH, _BAR_HEIGHT, _GAP, _MARGIN, _LETTER_WIDTH = 720, 7, 9, 12, 7.3  # p
 Span = tuple[float, float]
 
 
-class _Axis(NamedTuple):
+class _TimeAxis(NamedTuple):
     """The part of a run that is drawn."""
 
     start: float  # in seconds after the call
@@ -60,7 +60,9 @@ class Timeline:
         span = max((event.end - first for event in shown), default=self._seconds)
         # A wait in the queue, or for a compiler, would squeeze all the bars into one column.
         self._is_zoomed = span < _LEAST_FILLED * self._seconds
-        self._axis = _Axis(first, max(span, 1e-6)) if self._is_zoomed else _Axis(0, self._seconds)
+        self._axis = (
+            _TimeAxis(first, max(span, 1e-6)) if self._is_zoomed else _TimeAxis(0, self._seconds)
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as SVG."""
@@ -179,7 +181,7 @@ class Timeline:
         return sum(end - start for start, end in _merged(events, self._axis, 1, 0))
 
 
-def _merged(events: list[Interval], axis: _Axis, width: float, grain: float) -> list[Span]:
+def _merged(events: list[Interval], axis: _TimeAxis, width: float, grain: float) -> list[Span]:
     """Lays events along `width` as spans at least `grain` long, and joins those that touch.
 
     Joining bounds the size of a picture.

@@ -43,6 +43,8 @@ def _operator(function: str, name: str, is_reflected: bool = False) -> Callable[
 
     def method(self: ClusterArray, other: Any) -> Any:
         is_number = isinstance(other, (int, float, complex)) and not isinstance(other, np.generic)
+        if is_reflected and name == "multiply" and isinstance(other, np.matrix):
+            return other * self.get()  # a matrix leaves its product to whatever has `__rmul__`
         if not (is_number or isinstance(other, ClusterArray)):
             return NotImplemented  # NumPy then works on a fetched copy, by `__array_ufunc__`
         queue = getattr(_module("arithmetic.operators"), function)
@@ -129,7 +131,7 @@ class ClusterArray(Fetchable):
             is_free = not is_array and given.kind in "iu" and self._dtype.kind in "biu"
             if not (is_free or np.can_cast(given, self._dtype, "same_kind")):
                 raise TypeError(f"cannot set a {self._dtype} array to {given} values")
-        values = np.asarray(values, self._dtype)
+        values = np.asarray(self._assigned(values), self._dtype)
         if values.shape not in ((), self._shape):
             raise ValueError(f"cannot set an array of shape {self._shape} to shape {values.shape}")
         self[...] = values
@@ -145,15 +147,15 @@ class ClusterArray(Fetchable):
     @takes_no_queue
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> ClusterArray:
         """Queues a copy of another type. Without `copy`, it returns itself if it has that type."""
-        if np.dtype(dtype) == self._dtype:
-            return self.copy() if copy else self
+        if np.dtype(dtype) == self._dtype and not copy:
+            return self
         converted: ClusterArray = _module("arithmetic.operators").convert(self, np.dtype(dtype))
         return converted
 
     @takes_no_queue
     def fill(self, value: Any) -> None:
         """Queues setting every element to a number, or to the value of a 0-d cluster array."""
-        if np.ndim(value):
+        if np.ndim(value) and not (self._dtype.names and isinstance(value, tuple)):
             raise ValueError(f"fill() takes one value, not shape {np.shape(value)}; use set()")
         if isinstance(value, ClusterArray):
             return _module("arithmetic.operators").assign(self, value)  # type: ignore[no-any-return]
@@ -211,7 +213,7 @@ class ClusterArray(Fetchable):
         context, buffer = self._context, self._buffer_for(self._context)
         selection = Selection(self._shape, self._dtype.itemsize, index)
         region = selection.region
-        given = np.asarray(values, self._dtype)
+        given = np.asarray(self._assigned(values), self._dtype)
         if given.shape != selection.shape:
             spread = np.empty(selection.shape, self._dtype)
             spread[...] = given

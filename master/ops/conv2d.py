@@ -41,7 +41,8 @@ def conv2d(
         )
     dtype = np.dtype(f"f{max(x.dtype.itemsize, w.dtype.itemsize)}")
     resident = any(isinstance(array, ClusterArray) for array in arrays.values())
-    buffers = [_buffer(context, array, dtype) for array in arrays.values()]
+    typed = [x.astype(dtype) if x.dtype != dtype else x for x in arrays.values()]
+    buffers = [_buffer(context, array) for array in typed]
     result, target = new_result(context, layer.output_shape[4 - x.ndim :], dtype, resident)
     if result.size:
         tuner = Tuner.of(context, dtype)
@@ -62,12 +63,10 @@ def _floats(name: str, array: Any) -> Any:
     return array
 
 
-def _buffer(context: Context, array: Any, dtype: np.dtype[Any]) -> Buffer:
+def _buffer(context: Context, array: Any) -> Buffer:
     if isinstance(array, ClusterArray):
-        buffer = array._buffer_for(context)
-        if array.dtype == dtype:
-            return buffer
-    return Buffer.borrow(np.ascontiguousarray(array, dtype))
+        return array._buffer_for(context)
+    return Buffer.borrow(np.ascontiguousarray(array))
 
 
 def _layer(

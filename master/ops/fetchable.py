@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -23,6 +24,7 @@ _METHODS: dict[Callable[..., Any], str] = {
 }
 _FORMS: dict[Any, str] = {
     **{function: f"x.{name}()" for function, name in _METHODS.items()},
+    operator.setitem: "y.view[index] = x",
     np.reshape: "x.reshape(shape)",
     np.ravel: "x.reshape(-1)",
     np.copy: "x.copy()",
@@ -83,6 +85,13 @@ class Fetchable:
     def __str__(self) -> str:
         return str(self.get()) if self._is_number else repr(self)
 
+    @staticmethod
+    def _assigned(values: Any) -> Any:
+        """Passes on what is to be assigned to an array by way of the master."""
+        if isinstance(values, Fetchable):
+            _note_fetch(values._context, operator.setitem, values.nbytes)
+        return values
+
     if not TYPE_CHECKING:  # or no misspelt attribute would be found
 
         def __getattr__(self, name: str) -> Any:
@@ -142,7 +151,7 @@ def _fetched(value: Any) -> Any:
 def _note_fetch(
     context: Context, function: Callable[..., Any], nbytes: int, others: Iterable[Any] = ()
 ) -> None:
-    """Warns, once for each cluster, that the function fetches much that could stay on the nodes.
+    """Warns, the first time, that the function fetches much that could stay on the nodes.
 
     `others` are its operands that are not cluster arrays.
     """
@@ -154,7 +163,7 @@ def _note_fetch(
         while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
             frame, level = frame.f_back, level + 1
         warnings.warn(
-            f"NumPy's {function.__name__} fetches {nbytes / 1e6:.1f} MB of a cluster array to work "
+            f"{function.__name__} fetches {nbytes / 1e6:.1f} MB of a cluster array to work "
             f"on it here. {form} stays on the nodes. To fetch it without a warning, use x.get().",
             RuntimeWarning,
             level,
@@ -167,7 +176,7 @@ def _form(function: Any, others: list[Any]) -> str | None:
         if any(np.ndim(each) for each in others):
             return f"x {symbol} cluster.array(y)"
         if any(isinstance(each, (np.generic, np.ndarray)) for each in others):
-            return f"x {symbol} float(y), with a Python number in place of NumPy's,"
+            return f"x {symbol} y.item(), with a Python number in place of NumPy's,"
         return f"x {symbol} y"
     name = _OPENCL_NAMES.get(function.__name__, function.__name__.replace("arc", "a"))
     if isinstance(function, np.ufunc) and name in _IN_OPENCL.split():

@@ -37,6 +37,7 @@ def matmul(context: Context, a: Any, b: Any) -> Any:
             raise ValueError(f"matmul takes vectors and matrices, but {name} is a scalar")
     dtype = np.dtype(f"f{max(a.dtype.itemsize, b.dtype.itemsize)}")
     a_shape, b_shape, batch, shape = _shapes(a.shape, b.shape)
+    a, b = (x.astype(dtype) if _is_resident(x) and x.dtype != dtype else x for x in (a, b))
     result, target = new_result(context, shape, dtype, resident)
     if not result.size or not a_shape[-1]:
         if not resident:
@@ -78,8 +79,7 @@ def _operand(context: Context, array: Any, shape: Shape, batch: Shape, dtype: np
     transposed = False
     if _is_resident(array):
         buffer = array._buffer_for(context)
-    if not _is_resident(array) or array.dtype != dtype:
-        array = np.asarray(array)
+    else:
         array = array if array.ndim > 1 else array.reshape(shape)
         # Matrices that NumPy merely repeats are sent once.
         array = array[tuple(slice(None) if step else slice(1) for step in array.strides[:-2])]

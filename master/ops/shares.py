@@ -1,4 +1,4 @@
-"""What the jobs that divide cluster arrays share: whose split to follow, and how to judge it."""
+"""Helps a job divide cluster arrays: finds the split to follow, and weighs it against timings."""
 
 from __future__ import annotations
 

@@ -150,12 +150,15 @@ class RemoteDevice:
         self._backlog.append((execution, seconds))
 
     def congestion(self) -> Outcome | None:
-        """If the backlog is too long, the run in its middle. Runs cost least in bursts."""
+        """If the backlog is too long, an unfinished run to wait for. Runs cost least in bursts."""
         ahead = self._backlog
         while ahead and ahead[0][0].done:
             ahead.popleft()
         is_full = len(ahead) >= _RUNS_AHEAD and len(ahead) * ahead[-1][1] > _SECONDS_AHEAD
-        return ahead[(len(ahead) - 1) // 2][0] if is_full else None
+        if not is_full:
+            return None
+        middle = ahead[(len(ahead) - 1) // 2][0]
+        return ahead[0][0] if middle.done else middle  # a run on more devices may end later
 
     @property
     def is_lagging(self) -> bool:

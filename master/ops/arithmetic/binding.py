@@ -16,6 +16,7 @@ from ...runtime.memory.buffer import Buffer
 from .formulas import ArraySpec, Formula, Portion
 
 _SPARE_BYTES, _SPARE_SHARE = 1 << 20, 0.25  # that a block may have beyond the part in use
+_FEW_BLOCKS = 16
 
 
 def region_of(view: View) -> Region:
@@ -58,11 +59,11 @@ def windows(
         for first, end in rooms if array in alike else ():
             start = min(start, (array.start + first) * unit)
             stop = max(stop, (array.start + end) * unit)
-        if buffer.nbytes <= min(_SPARE_BYTES, device.memory.capacity // 64):
-            start, stop = 0, buffer.nbytes  # as kernels want small arrays
-        layout = Region.span(
-            start - start % ALIGNMENT, min(round_up(stop, ALIGNMENT), buffer.nbytes)
-        )
+        # Kernels want small arrays whole, and a loop over a long one's rows must leave few blocks.
+        grain = min(max(_SPARE_BYTES, buffer.nbytes // _FEW_BLOCKS), _spare_memory(device))
+        is_coarse = buffer.nbytes <= grain or 2 * array.nbytes <= grain
+        grain = round_up(max(grain, 1), ALIGNMENT) if is_coarse else ALIGNMENT
+        layout = Region.span(start - start % grain, min(round_up(stop, grain), buffer.nbytes))
         writes = region if array == formula.result else EMPTY
         needs = region if array in formula.inputs else EMPTY
         frame = Frame(region, layout, layout, needs, writes, is_anchored=False)
@@ -70,11 +71,16 @@ def windows(
     return found
 
 
+def _spare_memory(device: RemoteDevice) -> int:
+    """How much a block may waste."""
+    return device.memory.capacity // 64
+
+
 def _roomy_blocks(
     array: ArraySpec, region: Region, buffer: Buffer, device: RemoteDevice
 ) -> list[tuple[int, int]]:
     """Lists the elements that each block has room for, of those that hold little but the region."""
-    spare = min(max(_SPARE_BYTES, _SPARE_SHARE * region.nbytes), device.memory.capacity // 64)
+    spare = min(max(_SPARE_BYTES, _SPARE_SHARE * region.nbytes), _spare_memory(device))
     unit = array.dtype.itemsize
     return [
         (max(room.start // unit - array.start, 0), min(room.stop // unit - array.start, array.size))

@@ -63,7 +63,9 @@ def compute(
     The inputs are in order, under the names that a report gives them.
     """
     if isinstance(target, ClusterArray):
-        inputs = {name: _apart_from(target, each) for name, each in inputs.items()}
+        inputs = {
+            k: x if isinstance(x, bytes) else apart_from(target, x) for k, x in inputs.items()
+        }
     else:
         target = new_result(context, target, expression.dtype, resident=True)[0]
     assert isinstance(target, ClusterArray)
@@ -121,9 +123,9 @@ def _submit(
     context.submit(context.operation(job, tally.label, reads, [target._buffer], tally))
 
 
-def _apart_from(target: ClusterArray, given: Input) -> Input:
+def apart_from(target: ClusterArray, given: ClusterArray) -> ClusterArray:
     """Copies an input that the target overlaps, as NumPy does, unless it is the same elements."""
-    if isinstance(given, bytes) or given._buffer is not target._buffer:
+    if given._buffer is not target._buffer:
         return given
     ours, theirs = ((each._start, each._start + each.nbytes) for each in (target, given))
     overlaps = ours != theirs and ours[0] < theirs[1] and theirs[0] < ours[1]

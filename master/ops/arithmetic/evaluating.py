@@ -30,7 +30,7 @@ def evaluate(context: Context, text: str, operands: dict[str, Any]) -> Any:
     shape = broadcast_shape([each.shape for each in arrays])
     floats = [x.dtype for x in given.values() if hasattr(x, "dtype") and x.dtype.kind == "f"]
     is_single = floats and max(each.itemsize for each in floats) < 8
-    real = np.dtype("f4" if is_single and not re.search(r"double", text) else "f8")
+    real = np.dtype("f4" if is_single and not re.search(r"(\b|_)double(\b|_)", text) else "f8")
     values = [_typed(name, value, real) for name, value in given.items()]
     leaves = (
         (number_input if isinstance(value, np.generic) else array_input)(number, value.dtype)

@@ -28,6 +28,10 @@ class ArraySpec(NamedTuple):
     size: int
     dtype: np.dtype[Any]
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
 
 class Portion(NamedTuple):
     """Some of a formula's results, and the expression that gives them."""

@@ -96,7 +96,7 @@ class FormulaJob(Job):
     def _rate(self, device: RemoteDevice) -> float:
         """As measured, or else as it should be beside a device that has been."""
         now, formula = time.monotonic(), self._formula
-        nbytes = sum(array.size * array.dtype.itemsize for array in formula.arrays)
+        nbytes = sum(array.nbytes for array in formula.arrays)
         per_cycle = formula.size / (nbytes * _CYCLES_PER_BYTE)
         for other, rate in self._rates.items():
             per_cycle = rate.current(0, now) / other.nominal_speed or per_cycle

@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
+from collections.abc import Sequence
 from typing import Any, Union
 
 import numpy as np
 
+from ...plan.regions import Region
 from ...runtime.tally import Tally
+from .. import transfers
 from ..arrays import ClusterArray
 from ..tensor.expressions import BOOL, HALF, Expression, applied, cast, scalar
-from .calls import Input, array_input, broadcast_shape, check_type, compute, number_input
+from .calls import (
+    Input,
+    apart_from,
+    array_input,
+    broadcast_shape,
+    check_type,
+    compute,
+    number_input,
+)
 
 Side = Union[ClusterArray, int, float, complex]
-SIDES = "the left operand", "the right operand"
 
 _SINGLE, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 _SIGNED, _UNSIGNED = np.dtype(np.int64), np.dtype(np.uint64)
-# By the name of NumPy's function.
+# NumPy's name for each operator, and that of Python's `operator` module.
 _ARITHMETIC = {
     **{"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv"},
     **{"floor_divide": "floordiv", "remainder": "mod", "power": "pow"},
@@ -73,18 +84,30 @@ def unary(name: str, x: ClusterArray) -> ClusterArray:
 
 def convert(x: ClusterArray, dtype: np.dtype[Any]) -> ClusterArray:
     """Queues `x.astype(dtype)`."""
+    if dtype == x.dtype:
+        assign(twin := ClusterArray(x._context, x.shape, dtype), x)
+        return twin
     given = array_input(0, check_type(x.dtype, "astype"))
     return _queue("astype", cast(given, check_type(dtype, "astype")), [x])
 
 
 def assign(target: ClusterArray, x: ClusterArray) -> None:
     """Queues `target[...] = x`."""
-    places = [(each._buffer, each._start, each.shape) for each in (target, x)]
-    if places[0] == places[1]:
-        return
-    given = array_input(1, check_type(x.dtype, "assigning"))
-    expression = cast(given, check_type(target.dtype, "assigning"))
-    _queue("assign", expression, [target, x], in_place=True)
+    if x.ndim > target.ndim and math.prod(x.shape[: x.ndim - target.ndim]) == 1:
+        x = x.reshape(x.shape[x.ndim - target.ndim :])
+    if (x.shape, x.dtype) != (target.shape, target.dtype):
+        given = array_input(1, check_type(x.dtype, "converting"))
+        value = cast(given, check_type(target.dtype, "converting"))
+        _queue("assign", value, [target, x], in_place=True)
+    elif (x._buffer, x._start) != (target._buffer, target._start):
+        source, whole = apart_from(target, x), Region.span(0, x.nbytes)
+        target._context.submit(transfers.copy(source, whole, target, whole))
+
+
+def named(inputs: Sequence[Input]) -> dict[str, Input]:
+    """Gives an operator's operands the names that a report uses."""
+    names = ["the left operand", "the right operand"] if len(inputs) > 1 else ["the operand"]
+    return dict(zip(names, inputs))
 
 
 def working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -99,8 +122,8 @@ def _queue(
     first, shape = arrays[0], broadcast_shape([each.shape for each in arrays])
     if in_place and shape != first.shape:
         raise ValueError(f"an array of shape {first.shape} cannot hold a result of shape {shape}")
-    named = dict(zip(SIDES if len(inputs) > 1 else ["the operand"], inputs))
-    return compute(first._context, Tally(label), expression, named, first if in_place else shape)
+    target = first if in_place else shape
+    return compute(first._context, Tally(label), expression, named(inputs), target)
 
 
 def _dtype_of(side: Side) -> np.dtype[Any] | None:

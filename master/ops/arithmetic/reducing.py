@@ -18,8 +18,8 @@ from ...runtime.context import Context
 from ...runtime.tally import Tally
 from ..arrays import ClusterArray
 from ..tensor.expressions import BOOL, Expression, applied, cast, scalar
-from .calls import Input, array_input, check_type, compute, reduce_chunks
-from .operators import SIDES, working_type
+from .calls import array_input, check_type, compute, reduce_chunks
+from .operators import named, working_type
 
 _KINDS = {"sum": "sum", "mean": "mean", "min": "minimum", "max": "maximum"}
 # An axis is reduced in one pass if its rows have at most so many elements: those of the array,
@@ -45,14 +45,14 @@ def reduce(
     shape = tuple(length for number, length in enumerate(kept) if keepdims or number not in axes)
     value = array_input(0, x.dtype)
     value = cast(value if dtype is None else cast(value, result), working_type(result))
-    return _reduced(x._context, name, value, [x], axes, (shape, result))
+    return _reduced(x._context, name, value, [x], axes, shape, result)
 
 
 def dot(context: Context, a: ClusterArray, b: ClusterArray) -> ClusterArray:
     """Queues the product of two vectors of one length."""
     result = np.promote_types(check_type(a.dtype, "matmul"), check_type(b.dtype, "matmul"))
     factors = (cast(array_input(n, x.dtype), working_type(result)) for n, x in enumerate((a, b)))
-    return _reduced(context, "matmul", applied("multiply", *factors), [a, b], [0], ((), result))
+    return _reduced(context, "matmul", applied("multiply", *factors), [a, b], [0], (), result)
 
 
 def _reduced(
@@ -61,10 +61,12 @@ def _reduced(
     value: Expression,
     arrays: list[ClusterArray],
     axes: Sequence[int],
-    result: tuple[Shape, np.dtype[Any]],
+    shape: Shape,
+    dtype: np.dtype[Any],
 ) -> ClusterArray:
-    (shape, dtype), x, tally = result, arrays[0], Tally(name)
-    inputs: dict[str, Input] = dict(zip(SIDES if len(arrays) > 1 else ["the operand"], arrays))
+    """Reduces a value of the arrays' elements, to a result of this shape and type."""
+    x, tally = arrays[0], Tally(name)
+    inputs = named(arrays)
     if not x.size:
         nothing = scalar(math.nan if name == "mean" else 0, working_type(dtype))
         for each in arrays:

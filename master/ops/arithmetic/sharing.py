@@ -37,7 +37,7 @@ class Sharer:
         self._formula, self._buffers, self._memory = formula, buffers, restrictions.memory_of
         self._offers = {device: _offer(device, each) for device, each in seconds.items()}
         self._large = [array for array in formula.arrays if 4 * array.size >= formula.size]
-        self._nbytes = sum(map(_nbytes, self._large))
+        self._nbytes = sum(array.nbytes for array in self._large)
         self._must_split = always_split or self._nbytes > max(map(self._memory, seconds))
         self.most = formula.cells // formula.grain  # the devices that it could keep busy
 
@@ -51,7 +51,7 @@ class Sharer:
 
     def _shares(self, rates: Mapping[RemoteDevice, KernelRate]) -> Shares:
         buffers = [self._buffers[array.number] for array in self._large]
-        former = oldest_placement(zip(buffers, map(_nbytes, self._large)), self._offers)
+        former = oldest_placement(zip(buffers, (a.nbytes for a in self._large)), self._offers)
         if self.most == 1:
             return self._first_split().shares
         if former and (where := self._where_part_lies(former.split)):
@@ -83,14 +83,14 @@ class Sharer:
 
     def _as_held(self) -> Shares:
         """The shares that the devices hold of the largest input, such as a product's result."""
-        if not (array := max(self._formula.inputs, key=_nbytes, default=None)):
+        if not (array := max(self._formula.inputs, key=lambda each: each.nbytes, default=None)):
             return {}
         left, buffer, held = _region(array, 0, 1), self._buffers[array.number], {}
         for device in self._offers:
             if own := left & Region.union([copy.valid for copy in buffer.held_by(device)]):
                 held[device], left = own, left - own
         ordered = sorted(held, key=lambda device: held[device].start)
-        shares = {device: held[device].nbytes / _nbytes(array) for device in ordered}
+        shares = {device: held[device].nbytes / array.nbytes for device in ordered}
         fits = all(share * self._nbytes <= self._memory(d) for d, share in shares.items())
         return shares if fits and not left else {}
 
@@ -147,12 +147,8 @@ def _offer(device: RemoteDevice, seconds: float) -> Offer:
     return offer(device, seconds, 0, 0, 0)._replace(master=GRAPH_SECONDS, split=_SPLIT_SECONDS)
 
 
-def _nbytes(array: ArraySpec) -> int:
-    return array.size * array.dtype.itemsize
-
-
 def _is_part(array: ArraySpec, buffer: Buffer) -> bool:
-    return _nbytes(array) < _MOST_OF_A_BUFFER * buffer.nbytes
+    return array.nbytes < _MOST_OF_A_BUFFER * buffer.nbytes
 
 
 def _region(array: ArraySpec, start: float, stop: float) -> Region:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
 
 from ...analysis.frontend import parser
+from ...analysis.frontend.libclang import place_of
 from ...analysis.frontend.syntax import AS_TYPE, CAST, AstNode
 from ...analysis.frontend.tree import Tree
 from ..tensor.codegen import c_type
@@ -24,6 +27,7 @@ _OPERATORS = {
     **{"<": "less", "<=": "less_equal", "==": "equal", "!=": "not_equal"},
 }
 _MIRRORED, _LOGICAL = {">": "<", ">=": "<="}, {"&&": "and", "||": "or"}
+_MIXING, _NUMBERS = "clspan_", "char uchar short ushort int uint long ulong float double"
 _RENAMED = {"pow": "power", "min": "minimum", "max": "maximum"}
 # OPERATIONS has these names too, but gives other results than OpenCL does.
 _UNLIKE = "remainder", "sign", "divide"
@@ -41,11 +45,14 @@ def translate(
         raise ValueError(f"an expression has at most {MOST_CHARACTERS} characters, not {len(text)}")
     if found := re.search(r"[#;{}\0]|%:|<%|%>|\?\?", text):
         raise ValueError(f"evaluate() takes one expression, which cannot hold {found[0]!r}")
+    if "//" in text:
+        raise ValueError("// starts a comment in OpenCL C; write a / b, or floor(a / b) for floats")
     values = {name: cast(x, _SINGLE) if x.dtype == HALF else x for name, x in operands}
     if odd := [name for name in values if not name.isidentifier()]:
         raise ValueError(f"{odd[0]!r} cannot be an operand's name")
     declared = (f"const {_c_name(value.dtype)} {name},\n" for name, value in values.items())
-    source = f"void clspan_f(\n{''.join(declared)}int clspan_end) {{ (\n{text}\n); }}"
+    source = _mixing(re.findall(r"\b(min|max|clamp)\s*\(", text), values)
+    source += f"#line 1\nvoid clspan_f(\n{''.join(declared)}int clspan_end) {{ (\n{text}\n); }}"
     with LOCK:
         unit = parser.parse(source, ["-cl-single-precision-constant"] * (real == _SINGLE))
         for problem in unit.diagnostics:
@@ -55,9 +62,22 @@ def translate(
         root = Tree(unit, 64, (), {}).definition(function)
         assert root
         (whole,) = root.operands[-1].operands
+        whole = whole.operands[0] if whole.kind == CAST else whole
         if whole.kind != "PAREN_EXPR":
             raise ValueError("evaluate() takes one expression, whose brackets must match")
         return _Translator(values).value(whole, 0)
+
+
+def _mixing(names: Iterable[str], taken: Container[str]) -> str:
+    """Lets min, max and clamp mix types as `+` does. In OpenCL C, `max(x, 0)` is ambiguous."""
+    lines = []
+    for name in (each for each in sorted(set(names)) if each not in taken):
+        lines.append(f"#define {name} {_MIXING}{name}\n")
+        for types in itertools.product(_NUMBERS.split(), repeat=3 if name == "clamp" else 2):
+            result = " + ".join(f"({each})0" for each in dict.fromkeys(types))
+            head = f"__attribute__((overloadable)) __typeof__({result})"
+            lines.append(f"{head} {name}({', '.join(types)});\n")
+    return "".join(lines)
 
 
 def _c_name(dtype: np.dtype[Any]) -> str:
@@ -65,13 +85,16 @@ def _c_name(dtype: np.dtype[Any]) -> str:
 
 
 def _explained(problem: Any, text: str, names: list[str]) -> str:
-    if 0 <= (number := problem.location.line - 2) < len(names):
+    line = int(place_of(problem.location).rpartition(":")[2])
+    if 0 <= (number := line - 2) < len(names):
         return f"{names[number]} cannot be an operand's name, since OpenCL C reserves it"
     hint = ""
     if "undeclared identifier" in problem.spelling:
         hint = f"; the operands given are: {', '.join(names) or 'none'}"
+    elif "'abs'" in problem.spelling:
+        hint = "; for floats, OpenCL C has fabs"
     elif "ambiguous" in problem.spelling:
-        hint = "; cast its arguments to one type, as in (float)n, and write 0.0 for a float's 0"
+        hint = "; cast its arguments to one type, as in (float)n"
     elif "**" in text:
         hint = "; OpenCL C has pow(a, b) for a ** b"
     return f"cannot evaluate {text!r:.200}: {problem.spelling}{hint}"
@@ -99,7 +122,8 @@ class _Translator:
         if kind in (CAST, "CSTYLE_CAST_EXPR"):
             return _converted(given[0], dtype)
         if kind == AS_TYPE:
-            return Expression(f"{CALL}as_{c_type(dtype)}", dtype, (given[0],))
+            bits = _converted(given[0], _dtype(node.operands[0]))
+            return Expression(f"{CALL}as_{c_type(dtype)}", dtype, (bits,))
         if kind == "CONDITIONAL_OPERATOR" and len(given) == 3:
             return applied("where", cast(given[0], BOOL), *(cast(x, dtype) for x in given[1:]))
         if kind == "UNARY_OPERATOR" and node.op in ("+", "-", "~", "!"):
@@ -115,6 +139,8 @@ class _Translator:
         given = [
             _converted(self.value(each, depth + 1), _dtype(each)) for each in node.operands[1:]
         ]
+        if name.startswith(_MIXING):
+            name, given = name.removeprefix(_MIXING), [_converted(each, dtype) for each in given]
         if name in ("pow", "pown") and given[1].number == 2:
             return applied("multiply", given[0], given[0])
         plain = re.sub(r"^(native|half)_", "", name)  # which may be as exact as a driver likes
