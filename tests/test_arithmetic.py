@@ -115,6 +115,7 @@ def test_the_kernels_for_vc4cl(checked, use_family):
         ("pow", "i2", -1),
     ],
 )
+@pytest.mark.slow
 def test_the_rules_that_c_lacks(cluster, name, left, right):
     if left == "f8":
         need_double(cluster)

@@ -150,6 +150,7 @@ def test_repeated_launches_keep_their_order_and_their_own_arguments(services):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_a_node_is_not_left_out_for_want_of_a_measured_link(services):
     a = np.ones((600, 600), np.float32)
     with Cluster([each.address for each in services], min_nodes=2) as cluster:

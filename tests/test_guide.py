@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 from services import ROOT, Service
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 BIN = Path(sys.executable).parent
 NOT_RUN = (
@@ -53,14 +53,13 @@ def examples(page):
 
 
 GUIDE = examples("docs/guide.md")
-CHEAP = ["A first cluster", "Running an existing program", "Will my program gain?"]
 PICTURES = "A model on a folder of pictures"
 
 
 @pytest.fixture(scope="module")
 def nodes():
     """The nodes that the guide starts on one machine."""
-    lines = [line for each in GUIDE[CHEAP[0]] for line in each.code.splitlines()]
+    lines = [line for each in GUIDE["A first cluster"] for line in each.code.splitlines()]
     commands = [shlex.split(line) for line in lines if line.startswith("clspan node ")]
     how = {"python": BIN / "clspan", "script": "node", "environment": {"PYTHONPATH": str(ROOT)}}
     with contextlib.ExitStack() as stack:
@@ -94,10 +93,7 @@ def outline(output, varying=MEASURED):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize(
-    "heading",
-    [pytest.param(h, marks=[] if h in CHEAP else pytest.mark.slow) for h in GUIDE if h != PICTURES],
-)
+@pytest.mark.parametrize("heading", [each for each in GUIDE if each != PICTURES])
 def test_a_part_prints_what_the_guide_shows(run, heading):
     assert any(example.shown for example in GUIDE[heading])
     for example in GUIDE[heading]:
@@ -107,7 +103,6 @@ def test_a_part_prints_what_the_guide_shows(run, heading):
             assert re.findall(r"(?m)^pi\d", printed) == ["pi1", "pi2"]
 
 
-@pytest.mark.slow
 def test_the_model_gives_each_picture_its_class(run):
     """The model's classes are red, green and blue, so only their numbers differ from the guide."""
     onnx.save(onnx.parser.parse_model(MEANS), "resnet50.onnx")
@@ -122,7 +117,6 @@ def test_the_model_gives_each_picture_its_class(run):
     assert outline(printed, r"\d+") == outline(script.shown, r"\d+")
 
 
-@pytest.mark.slow
 def test_the_readmes_script_prints_what_its_comment_says(run):
     blocks = [each for part in examples("README.md").values() for each in part]
     (script,) = [each for each in blocks if each.language == "python"]

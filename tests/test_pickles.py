@@ -45,6 +45,7 @@ def test_old_pickles_predict_and_train_on_as_they_did(cluster, file, name):
             assert_allclose(ours, theirs, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_an_old_pickle_loads_before_anything_is_imported():
     script = "import pickle, sys; print(*pickle.load(sys.stdin.buffer)['fitted']['mlp'].classes_)"
     given = (FOLDER / FILES[0]).read_bytes()

@@ -100,6 +100,7 @@ def test_events_that_a_node_gathers_carry_their_age():
     assert first - second > 0.019
 
 
+@pytest.mark.slow
 def test_a_launch_on_numpy_arrays_shows_its_downloads(cluster):
     x = np.zeros(1 << 16, np.float32)
     program = cluster.program("kernel void bump(global float *x) { x[get_global_id(0)] += 1; }")

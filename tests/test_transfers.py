@@ -162,6 +162,7 @@ def test_random_operations_while_nodes_are_lost(monkeypatch, seed):
         work_at_random(cluster, seed, SIZES, 250, disturb)
 
 
+@pytest.mark.slow
 def test_new_bytes_wait_on_the_master_until_a_launch_needs_them(cluster, program):
     x = Buffer(cluster, LARGE)
     x.write()

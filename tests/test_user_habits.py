@@ -41,6 +41,7 @@ def m(cluster):
     return cluster.array(VALUES)
 
 
+@pytest.mark.slow
 def test_a_real_queue_and_context_are_to_be_dropped():
     script = f"""
 import sys, numpy as np, master

@@ -57,6 +57,7 @@ def test_work_item_functions_answer_for_the_whole_range(check, size, local, offs
     assert is_split(check(GEOMETRY, "geometry", size, local, out, global_offset=offset))
 
 
+@pytest.mark.slow
 def test_the_chosen_local_size_is_the_same_split_or_not(cluster, reference):
     kernel, size = cluster.program(GEOMETRY).geometry, (24, 22)
     out = np.zeros((*size, 21), np.uint32)

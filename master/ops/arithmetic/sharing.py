@@ -134,9 +134,8 @@ class Sharer:
         seconds = start = 0.0
         for device, share in shares.items():
             for array in self._formula.inputs:
-                region = _region(
-                    array, *((start, start + share) if array in self._large else (0, 1))
-                )
+                part = (start, start + share) if array in self._large else (0, 1)
+                region = _region(array, *part)
                 missing = self._buffers[array.number].missing_from(device, region)
                 seconds += missing / device.link.pipe.bytes_per_second
             start += share
