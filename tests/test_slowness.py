@@ -153,4 +153,5 @@ def test_a_reduction_is_judged_too(cluster, monkeypatch):
     x = cluster.zeros(N, np.float32)
     for _ in range(6):
         x.sum()
+        cluster.finish()  # or the last sum might end first, as none needs another
     assert cluster.last_run.why_slow.startswith("launch overhead")
