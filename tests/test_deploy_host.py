@@ -38,7 +38,7 @@ def host(tmp_path_factory):
 def site(tmp_path_factory):
     """The unpacked wheel, beside which the key lies."""
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
-    for name in "master", "node", "kernels":
+    for name in "master", "node", "kernels", "driver":
         shutil.copytree(ROOT / name, source / name)
     for name in "setup.cfg", "pyproject.toml", "README.md":
         shutil.copy(ROOT / name, source)

@@ -20,7 +20,7 @@ def assert_as_in_numpy(call, array):
     assert_array_equal(found, expected, strict=True)
 
 
-@pytest.mark.parametrize("other", [TWIN, np.float32(2), np.float64(2), np.int8(2), np.array(2)])
+@pytest.mark.parametrize("other", [TWIN, np.float32(3), np.float64(3), np.int8(3), np.array(3)])
 def test_operators_with_numpy_on_either_side(cluster, other):
     x = cluster.array(TWIN)
     for name in [*BINARY, "eq", "ne"]:

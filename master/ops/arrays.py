@@ -46,6 +46,8 @@ def _operator(function: str, name: str, is_reflected: bool = False) -> Callable[
         if is_reflected and name == "multiply" and isinstance(other, np.matrix):
             return other * self.get()  # a matrix leaves its product to whatever has `__rmul__`
         if not (is_number or isinstance(other, ClusterArray)):
+            if (function, name) == ("update", "power"):
+                return self**other  # Python 3.9 would not try that by itself
             return NotImplemented  # NumPy then works on a fetched copy, by `__array_ufunc__`
         queue = getattr(_module("arithmetic.operators"), function)
         return queue(name, other, self) if is_reflected else queue(name, self, other)
