@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from ..analysis.frontend.dialect import USUAL_MACROS, words_in_code
+from ..plan.hardware import has_long
 from ..plan.tasks import Source
 from .device import VirtualDevice
 from .extensions import IMAGE_WRITES
@@ -23,15 +24,15 @@ def language_version(options: str) -> int:
 def device_macros(source: Source, device: VirtualDevice) -> dict[str, str | None]:
     """Gives the value of each such macro that the source may use, or None if it is undefined."""
     words, version = words_in_code(source.text), language_version(source.options)
-    has_long = not device.is_embedded or "cles_khr_int64" in device.extensions
+    has_int64 = has_long(device.is_embedded, device.extensions)
     is_defined = {
         "__IMAGE_SUPPORT__": device.has_images,
         "__EMBEDDED_PROFILE__": device.is_embedded,
         "__FAST_RELAXED_MATH__": "-cl-fast-relaxed-math" in source.options.split(),
         "__opencl_c_fp64": "cl_khr_fp64" in device.extensions,
         "__opencl_c_fp16": "cl_khr_fp16" in device.extensions,
-        "__opencl_c_int64": has_long,
-        "cl_khr_int64": has_long,  # no extension, but PoCL's word for the same
+        "__opencl_c_int64": has_int64,
+        "cl_khr_int64": has_int64,  # no extension, but PoCL's word for the same
     }
     for name in sorted({*words.words, *USUAL_MACROS, *device.extensions}.difference(is_defined)):
         if _EXTENSION.fullmatch(name):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from ..plan.costs import NOT_WORTHWHILE
 from ..plan.slowness import BRIEF_SECONDS, MOST_TURNS, Cause, Fault
 from ..runtime.report import FLOAT_SUMS, as_shares, describe_causes
 from ..runtime.tally import Tally
 
 # Reasons may quote indices, so that every launch could bring a new one.
 _MOST_REASONS = 4
-_NOT_WORTHWHILE = "it would cost more time than it saves"
 
 
 class KernelTotals:
@@ -92,7 +92,7 @@ class KernelTotals:
             when = "" if self.work_items.keys().isdisjoint(devices) else " at times"
             lines.append(f"{', '.join(devices)} left out{when}: {why}")
         each = self.kernel_seconds / self.launches
-        could_gain = self.split_launches or _NOT_WORTHWHILE in devices_by_reason
+        could_gain = self.split_launches or NOT_WORTHWHILE in devices_by_reason
         if could_gain and 0 < each < BRIEF_SECONDS:
             lines.append(f"too brief to gain from more devices: {1000 * each:.2g} ms a launch")
         if self.transfer_seconds > self.kernel_seconds:

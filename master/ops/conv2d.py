@@ -41,7 +41,7 @@ def conv2d(
         )
     dtype = np.dtype(f"f{max(x.dtype.itemsize, w.dtype.itemsize)}")
     resident = any(isinstance(array, ClusterArray) for array in arrays.values())
-    typed = [x.astype(dtype) if x.dtype != dtype else x for x in arrays.values()]
+    typed = [_as_type(array, dtype) for array in arrays.values()]  # kept until the job is queued
     buffers = [_buffer(context, array) for array in typed]
     result, target = new_result(context, layer.output_shape[4 - x.ndim :], dtype, resident)
     if result.size:
@@ -63,10 +63,16 @@ def _floats(name: str, array: Any) -> Any:
     return array
 
 
+def _as_type(array: Any, dtype: np.dtype[Any]) -> Any:
+    if isinstance(array, ClusterArray):
+        return array.astype(dtype, copy=False)
+    return np.ascontiguousarray(array, dtype)
+
+
 def _buffer(context: Context, array: Any) -> Buffer:
     if isinstance(array, ClusterArray):
         return array._buffer_for(context)
-    return Buffer.borrow(np.ascontiguousarray(array))
+    return Buffer.borrow(array)
 
 
 def _layer(

@@ -10,7 +10,6 @@ import numpy as np
 
 from ..runtime.context import Context
 from ..runtime.memory.buffer import Buffer
-from .arithmetic.reducing import dot
 from .arrays import ClusterArray, new_result
 from .product import Operand, ProductJob
 from .tuning import Tuner
@@ -22,6 +21,8 @@ _ONLY = np.zeros(1, int)  # the picks of a single product
 def matmul(context: Context, a: Any, b: Any) -> Any:
     context.engine.check_open()
     if _is_resident(a) and _is_resident(b) and a.ndim == 1 and a.shape == b.shape:
+        from .arithmetic.reducing import dot  # here, so that other products need not load it
+
         return dot(context, a, b)
     resident = isinstance(a, ClusterArray) or isinstance(b, ClusterArray)
     a, b = (

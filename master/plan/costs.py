@@ -10,6 +10,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 D = TypeVar("D", bound=Hashable)
 
+# Why a device is left out. The report of `clspan run` looks for the first.
+NOT_WORTHWHILE = "it would cost more time than it saves"
+NO_MORE_PARTS = "the job cannot be cut into more parts"
+
 _SPLIT_SECONDS = 0.002  # tasks, and gathering their results
 # The master's time for each further device: for tasks, and for a graph that nodes keep.
 _TASK_SECONDS, GRAPH_SECONDS = 0.0005, 0.00005
@@ -49,10 +53,10 @@ class Choice(Generic[D]):
     def __init__(self, offers: dict[D, Offer], most: int, always_split: bool) -> None:
         ranked = sorted(offers, key=lambda device: offers[device].alone)
         self.chosen = ranked[:most]
-        reason = "the job cannot be cut into more parts"
+        reason = NO_MORE_PARTS
         if most > 1 and not always_split:
             self.chosen = _worthwhile(ranked, offers, most)
-            reason = "it would cost more time than it saves"
+            reason = NOT_WORTHWHILE
         taken = set(self.chosen)
         self.left_out = {device: reason for device in ranked if device not in taken}
         self.speeds = [1 / offers[device].pace for device in self.chosen]  # in jobs a second

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from .images import Formats
@@ -61,10 +62,6 @@ class Traits:
         return "cl_khr_fp64" in self.extensions
 
     @property
-    def has_long(self) -> bool:
-        return not self.is_embedded or "cles_khr_int64" in self.extensions
-
-    @property
     def arithmetic(self) -> tuple[str, str, str]:
         """Equal for devices that round alike."""
         return self.platform, self.model, self.driver
@@ -79,3 +76,8 @@ class Traits:
         """Rough lane-cycles a second, to rank devices until they are measured."""
         lanes = max(self.vector_width, 16 if self.type == "gpu" else 1)
         return max(self.compute_units, 1) * max(self.clock_mhz, 100) * 1e6 * lanes
+
+
+def has_long(is_embedded: bool, extensions: Container[str]) -> bool:
+    """Whether a device has 64-bit integers, which only the embedded profile may leave out."""
+    return not is_embedded or "cles_khr_int64" in extensions

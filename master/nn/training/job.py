@@ -14,6 +14,7 @@ from ...net.outcome import in_thread
 from ...ops.builtin import Room, TunedJob
 from ...ops.tensor.arch import Arch
 from ...ops.tuning import Tuner
+from ...plan.costs import NOT_WORTHWHILE
 from ...plan.graphs import PortBinding, Round, Schedule
 from ...plan.regions import EMPTY, Region
 from ...plan.tasks import Frame, Read, Window
@@ -114,7 +115,7 @@ class TrainingJob(TunedJob):
             self.team = self.planner.deal(rates, rooms, self._samples.nbytes, self._always_split)
             schedule, needs = self._fitted(rooms)
             if not needs:
-                why = "it would cost more time than it saves"
+                why = NOT_WORTHWHILE
                 why = "the batch has too few samples" if self._always_split else why
                 left_out = {**{d.name: why for d in devices if d not in self.team}, **left_out}
                 self.planned_at = time.perf_counter()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Union
 
 import numpy as np
@@ -44,11 +44,7 @@ def check_type(dtype: np.dtype[Any], what: str) -> np.dtype[Any]:
     return dtype
 
 
-def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    return _broadcast_shapes(*shapes) if shapes else ()
-
-
-_broadcast_shapes = functools.lru_cache(256)(np.broadcast_shapes)
+broadcast_shapes = functools.lru_cache(256)(np.broadcast_shapes)
 
 
 def compute(

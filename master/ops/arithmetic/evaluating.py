@@ -11,7 +11,7 @@ from ...runtime.context import Context
 from ...runtime.tally import Tally
 from ..arrays import ClusterArray
 from ..tensor.expressions import BOOL
-from .calls import Input, array_input, broadcast_shape, check_type, compute, number_input
+from .calls import Input, array_input, broadcast_shapes, check_type, compute, number_input
 from .translation import translate
 
 MOST_ARRAYS = 24  # their arguments fit the 1,024 bytes that OpenCL promises a kernel
@@ -27,7 +27,7 @@ def evaluate(context: Context, text: str, operands: dict[str, Any]) -> Any:
     arrays = [each for each in given.values() if isinstance(each, (ClusterArray, np.ndarray))]
     if len(arrays) > MOST_ARRAYS:
         raise ValueError(f"evaluate() takes at most {MOST_ARRAYS} arrays, not {len(arrays)}")
-    shape = broadcast_shape([each.shape for each in arrays])
+    shape = broadcast_shapes(*[each.shape for each in arrays])
     floats = [x.dtype for x in given.values() if hasattr(x, "dtype") and x.dtype.kind == "f"]
     is_single = floats and max(each.itemsize for each in floats) < 8
     real = np.dtype("f4" if is_single and not re.search(r"(\b|_)double(\b|_)", text) else "f8")

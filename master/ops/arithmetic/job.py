@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import KernelError
-from ...plan.hardware import Traits
+from ...plan.costs import NO_MORE_PARTS, NOT_WORTHWHILE
+from ...plan.hardware import Traits, has_long
 from ...plan.rates import KernelRate
 from ...plan.tasks import Launch, Task, Variable
 from ...runtime.context import Context
@@ -61,9 +62,7 @@ class FormulaJob(Job):
         runs = sharer.divide(self._rates)
         for rate in self._rates.values():
             rate.clear_totals()
-        why = "it would cost more time than it saves"
-        if len(runs) == sharer.most:
-            why = "the job cannot be cut into more parts"
+        why = NO_MORE_PARTS if len(runs) == sharer.most else NOT_WORTHWHILE
         left_out.update((device.name, why) for device in rates if device not in runs)
         in_place = self._tasks_in_place(runs, restrictions)
         return Assignment(
@@ -162,10 +161,9 @@ class FormulaJob(Job):
 
 def _lacking(traits: Traits, formula: Formula) -> str | None:
     """Why a device cannot compute in one of the formula's types, if it cannot."""
+    has_int64 = has_long(traits.is_embedded, traits.extensions)
     for dtype in formula.dtypes:
-        if dtype.itemsize == 8 and not (
-            traits.has_double if dtype.kind == "f" else traits.has_long
-        ):
+        if dtype.itemsize == 8 and not (traits.has_double if dtype.kind == "f" else has_int64):
             return f"it does not support {dtype}; use astype() or dtype= to stay within 32 bits"
     return None
 

@@ -19,7 +19,7 @@ from .calls import (
     Input,
     apart_from,
     array_input,
-    broadcast_shape,
+    broadcast_shapes,
     check_type,
     compute,
     number_input,
@@ -119,7 +119,7 @@ def _queue(
     label: str, expression: Expression, inputs: list[Input], in_place: bool = False
 ) -> ClusterArray:
     arrays = [each for each in inputs if isinstance(each, ClusterArray)]
-    first, shape = arrays[0], broadcast_shape([each.shape for each in arrays])
+    first, shape = arrays[0], broadcast_shapes(*[each.shape for each in arrays])
     if in_place and shape != first.shape:
         raise ValueError(f"an array of shape {first.shape} cannot hold a result of shape {shape}")
     target = first if in_place else shape

@@ -14,6 +14,8 @@ from ...analysis import balance
 from ...analysis.pieces import Cutter, Load, Parts, Piece, PieceLimits, TooLarge
 from ...plan.costs import (
     GRAPH_SECONDS,
+    NO_MORE_PARTS,
+    NOT_WORTHWHILE,
     Choice,
     Offer,
     capped,
@@ -139,9 +141,9 @@ class Divider:
             if self._resident and not (former or self._why_whole):
                 self._split = Split(shares, part).snapped(round(most * self._profile.busy))
                 shares = self._split.shares
-        why = "it would cost more time than it saves"
+        why = NOT_WORTHWHILE
         if len(shares) == most:
-            why = self._why_whole or "the job cannot be cut into more parts"
+            why = self._why_whole or NO_MORE_PARTS
         return shares, {device.name: why for device in devices if device not in shares}
 
     async def _estimate_profile(self, parts: Parts) -> None:

@@ -13,6 +13,7 @@ from ...analysis.pieces import Piece
 from ...analysis.program import Facts
 from ...errors import BuildError, ClusterError, KernelError
 from ...net.outcome import together
+from ...plan.costs import NOT_WORTHWHILE
 from ...plan.ndrange import NDRange, Sizes
 from ...plan.patterns import ZEROS
 from ...plan.preamble import Preamble, preamble_for
@@ -259,7 +260,7 @@ class LaunchJob(Job):
                     costs[device] = seconds + moved / link
         if not costs:
             return None
-        best, why = min(costs, key=costs.__getitem__), "it would cost more time than it saves"
+        best, why = min(costs, key=costs.__getitem__), NOT_WORTHWHILE
         piece = Piece(fit.range, tuple(map(_whole_frame, arrays)))
         return Division({best: [piece]}, {d.name: why for d in fit.kernels if d is not best})
 
